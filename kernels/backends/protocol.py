@@ -1,0 +1,109 @@
+"""The two halves of a backend: a dialect for any process, and a runner for workers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from importlib import import_module
+from typing import Any, ClassVar
+
+from moetune.kernels import buckets
+from moetune.kernels.candidates import Candidate, Space
+from moetune.kernels.results import Device, Timing
+from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape, Shape
+
+# What a sweep tells its runners, as JSON values: a landscape's path, or `patched`.
+Settings = Mapping[str, Any]
+
+
+class Runner(ABC):
+    """Measures on the first visible device. Its constructor leaves that device alone.
+
+    `compile`, `check` and `time` raise InvalidCandidate for a candidate that cannot run.
+    Shapes arrive layer by layer, so a runner keeps only the newest layer's weights.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def device(self) -> Device:
+        """The device and its software. Raises BackendUnavailable, saying what is missing."""
+
+    @abstractmethod
+    def space(self, shape: Shape) -> Space:
+        """Every candidate that is not known to fail, and the baselines."""
+
+    @abstractmethod
+    def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> float | None:
+        """The relative error, or None where there is no output. Raises WrongResult.
+
+        `thorough` adds what a winner must pass: unequal weights, lopsided routing, and
+        another token count of the bucket.
+        """
+
+    @abstractmethod
+    def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
+        """`count` timings of the whole layer."""
+
+    def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
+        """Fill the compile cache. Runs in a process of its own, and launches nothing."""
+        return None
+
+    def memory_needed(self, shape: Shape) -> int:
+        """The device bytes that measuring takes, found without allocating them."""
+        return 0
+
+    def shipped_table(self) -> str | None:
+        """The engine's own tuned table, where an export would replace it."""
+        return None
+
+    def foreign_load(self) -> str | None:
+        """What else is keeping the device busy, if anything is."""
+        return None
+
+
+class Dialect:
+    """What a backend's keys and buckets look like. Imports no torch."""
+
+    name: ClassVar[str]
+    runner_path: ClassVar[str]  # "module:Class"
+    quants: ClassVar[tuple[str, ...]]
+    activations: ClassVar[tuple[str, ...]] = ("silu", "gelu", "swiglu")
+    kinds: ClassVar[tuple[str, ...]] = ("moe",)
+    export_format: ClassVar[str] = "tuned_fmoe"
+    default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
+    needs_gpu: ClassVar[bool] = True
+    compiles: ClassVar[bool] = True
+    compile_timeout_s: ClassVar[float] = 120.0
+
+    def runner(self, settings: Settings) -> Runner:
+        module, name = self.runner_path.split(":")
+        return getattr(import_module(module), name)(settings)
+
+    def bucket(self, token: int) -> int:
+        """The token count to tune so that a call with `token` tokens finds its row."""
+        return buckets.round_up(token)
+
+    def serving_bucket(self, token: int, tuned: Collection[int]) -> int | None:
+        """Which of the tuned token counts serves a call."""
+        return buckets.rounded_bucket(token, tuned)
+
+    def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
+        """The key that the engine looks up for `shape`. Applying it twice changes nothing."""
+        return shape.with_token(self.bucket(shape.token))
+
+    def refusal(self, shape: Shape) -> str | None:
+        """Why this backend cannot tune an engine shape on any device, if it cannot."""
+        if shape.kind not in self.kinds:
+            return f"the {self.name} backend tunes no {shape.kind} shapes"
+        if not isinstance(shape, MoeShape):
+            return None
+        if shape.quant not in self.quants:
+            quant = shape.quant or f"{shape.q_dtype_a} x {shape.q_dtype_w} at {shape.q_type}"
+            return f"the {self.name} backend lacks {quant}; it has {', '.join(self.quants)}"
+        if shape.activation not in self.activations:
+            return f"the {self.name} backend lacks the activation {shape.activation}"
+        block = QUANT_BLOCKS.get(shape.q_type, 1)
+        for name, width in (("model_dim", shape.model_dim), ("inter_dim", shape.inter_dim)):
+            if width % block:
+                return f"{name} {width} is no multiple of {shape.quant}'s block of {block}"
+        return None

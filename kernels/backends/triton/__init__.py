@@ -1,0 +1,13 @@
+"""moetune's own Triton kernels, for NVIDIA and AMD GPUs."""
+
+from moetune.kernels.backends.protocol import Dialect
+
+
+class TritonDialect(Dialect):
+    name = "triton"
+    runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
+    kinds = ("moe", "router")
+    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
+
+
+DIALECT = TritonDialect()

@@ -1,0 +1,39 @@
+"""The errors that cross package boundaries."""
+
+
+class MoetuneError(Exception):
+    """The work failed for a reason that the message states. The command line exits with 1."""
+
+
+class InputError(MoetuneError, ValueError):
+    """What the user gave cannot be used. The command line exits with 2; HTTP answers 422."""
+
+    def __init__(
+        self,
+        reason: str,
+        field: str | None = None,
+        line: int | None = None,
+        source: str | None = None,
+    ) -> None:
+        super().__init__(reason, field, line, source)
+        self.reason, self.field, self.line, self.source = reason, field, line, source
+
+    def at(self, *, source: str | None = None, line: int | None = None) -> "InputError":
+        """The same error, with its place filled in by a caller that knows it."""
+        return InputError(self.reason, self.field, self.line or line, self.source or source)
+
+    def __str__(self) -> str:
+        place = [self.source, self.line and f"line {self.line}", self.field]
+        return ": ".join([*filter(None, place), self.reason])
+
+
+class BackendUnavailable(InputError):
+    """A backend cannot run on this machine; the message says what is missing."""
+
+
+class InvalidCandidate(MoetuneError):
+    """A candidate does not compile, does not fit, or is not what the engine would launch."""
+
+
+class WrongResult(MoetuneError):
+    """A candidate ran, and its output breaks the accuracy rules."""

@@ -1,0 +1,234 @@
+"""The problems that get tuned: MoE shapes and router sizes, in AITER's spellings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from moetune.kernels.errors import InputError
+
+BF16 = "torch.bfloat16"
+FP16 = "torch.float16"
+FP32 = "torch.float32"
+FP8 = "torch.float8_e4m3fn"
+FP8_FNUZ = "torch.float8_e4m3fnuz"
+FP4 = "torch.float4_e2m1fn_x2"
+INT8 = "torch.int8"
+INT4 = "torch.int4"
+OPERAND_DTYPES = (BF16, FP16, FP8, FP8_FNUZ, FP4, INT8, INT4)
+
+SILU = "ActivationType.Silu"
+GELU = "ActivationType.Gelu"
+SWIGLU = "ActivationType.Swiglu"
+SITUV2 = "ActivationType.Situv2"
+ACTIVATIONS = {SILU: "silu", GELU: "gelu", SWIGLU: "swiglu", SITUV2: "situv2"}
+
+UNQUANTISED = "QuantType.No"
+PER_TENSOR = "QuantType.per_Tensor"
+PER_TOKEN = "QuantType.per_Token"
+PER_1X32 = "QuantType.per_1x32"
+PER_1X128 = "QuantType.per_1x128"
+Q_TYPES = (UNQUANTISED, PER_TENSOR, PER_TOKEN, PER_1X32, PER_1X128)
+
+GATE_MODES = ("separated", "interleave")
+LARGEST_SIZE = 2**31 - 1
+MAX_ROUTER_EXPERTS = 1024
+MAX_ROUTER_TOPK = 16
+
+
+class Quant(NamedTuple):
+    """A quantisation's columns. None stands for the layer's own 16-bit dtype."""
+
+    q_dtype_a: str | None
+    q_dtype_w: str | None
+    q_type: str
+
+
+QUANTS = {
+    "bf16": Quant(None, None, UNQUANTISED),
+    "fp16": Quant(None, None, UNQUANTISED),
+    "fp8_block": Quant(FP8, FP8, PER_1X128),
+    "fp8_token": Quant(FP8, FP8, PER_TOKEN),
+    "fp8_tensor": Quant(FP8, FP8, PER_TENSOR),
+    "int8_token": Quant(INT8, INT8, PER_TOKEN),
+    "mxfp4": Quant(FP4, FP4, PER_1X32),
+    "mxfp4_a8": Quant(FP8, FP4, PER_1X32),
+    "mxfp4_w": Quant(None, FP4, PER_1X32),
+}
+# The number of values along K that share a scale, which both widths must be multiples of.
+QUANT_BLOCKS = {PER_1X32: 32, PER_1X128: 128}
+
+
+def quant_columns(quant: str, dtype: str = BF16) -> dict[str, str]:
+    """The `dtype`, `q_dtype_a`, `q_dtype_w` and `q_type` columns of a named quantisation."""
+    _require_choice("quant", quant, tuple(QUANTS))
+    dtype = {"bf16": BF16, "fp16": FP16}.get(quant, dtype)
+    activations, weights, q_type = QUANTS[quant]
+    return {
+        "dtype": dtype,
+        "q_dtype_a": activations or dtype,
+        "q_dtype_w": weights or dtype,
+        "q_type": q_type,
+    }
+
+
+_S = TypeVar("_S", bound="_Shape")
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All that the search, the workers and the database may know of a shape."""
+
+    kind: ClassVar[str]
+    KEY_COLUMNS: ClassVar[tuple[str, ...]]
+    SIZE_COLUMNS: ClassVar[tuple[str, ...]]
+
+    token: int
+
+    def columns(self) -> dict[str, Any]:
+        """Every field, the workload included."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def key(self) -> dict[str, Any]:
+        """The columns by which a table is looked up."""
+        return {name: getattr(self, name) for name in self.KEY_COLUMNS}
+
+    def sizes(self) -> dict[str, int]:
+        """The numbers by which one shape is near another."""
+        return {name: getattr(self, name) for name in self.SIZE_COLUMNS}
+
+    def with_token(self: _S, token: int) -> _S:
+        return replace(self, token=token)
+
+    def layer(self: _S) -> _S:
+        """A value that is equal for all the shapes that share weights."""
+        return self.with_token(1)
+
+
+@dataclass(frozen=True)
+class MoeShape(_Shape):
+    """One MoE call. `expert` and `inter_dim` are this rank's, and include any padding.
+
+    The last `shared_experts` experts take every token, and count in `expert` and `topk`.
+    With `ep` ranks, tokens choose among `ep` times the routed experts held here.
+    """
+
+    kind = "moe"
+    SIZE_COLUMNS = ("token", "model_dim", "inter_dim", "expert", "topk")
+    KEY_COLUMNS = (
+        *SIZE_COLUMNS,
+        "act_type",
+        "dtype",
+        "q_dtype_a",
+        "q_dtype_w",
+        "q_type",
+        "use_g1u1",
+        "doweight_stage1",
+    )
+
+    model_dim: int
+    inter_dim: int
+    expert: int
+    topk: int
+    act_type: str = SILU
+    dtype: str = BF16
+    q_dtype_a: str = BF16
+    q_dtype_w: str = BF16
+    q_type: str = UNQUANTISED
+    use_g1u1: int = 1
+    doweight_stage1: int = 0
+    shared_experts: int = 0
+    ep: int = 1
+    hidden_pad: int = 0
+    intermediate_pad: int = 0
+    gate_mode: str = "separated"
+
+    def __post_init__(self) -> None:
+        for name in (*self.SIZE_COLUMNS, "ep"):
+            _require_range(name, getattr(self, name), 1, LARGEST_SIZE)
+        _require_choice("act_type", self.act_type, tuple(ACTIVATIONS))
+        _require_choice("dtype", self.dtype, (BF16, FP16))
+        _require_choice("q_dtype_a", self.q_dtype_a, OPERAND_DTYPES)
+        _require_choice("q_dtype_w", self.q_dtype_w, OPERAND_DTYPES)
+        _require_choice("q_type", self.q_type, Q_TYPES)
+        _require_choice("gate_mode", self.gate_mode, GATE_MODES)
+        _require_range("use_g1u1", self.use_g1u1, 0, 1)
+        _require_range("doweight_stage1", self.doweight_stage1, 0, 1)
+        _require_range("shared_experts", self.shared_experts, 0, min(self.topk, self.expert) - 1)
+        _require_range("hidden_pad", self.hidden_pad, 0, self.model_dim - 1)
+        _require_range("intermediate_pad", self.intermediate_pad, 0, self.inter_dim - 1)
+        if self.topk > self.global_experts:
+            raise InputError(f"{self.topk} is above the {self.global_experts} experts", "topk")
+
+    @property
+    def global_experts(self) -> int:
+        """The experts of all ranks together."""
+        return (self.expert - self.shared_experts) * self.ep + self.shared_experts
+
+    @property
+    def activation(self) -> str:
+        return ACTIVATIONS[self.act_type]
+
+    @property
+    def quant(self) -> str | None:
+        """The name in QUANTS that these columns spell, in either fp8 flavour, if any does."""
+        own = {
+            "dtype": self.dtype,
+            "q_dtype_a": self.q_dtype_a.replace(FP8_FNUZ, FP8),
+            "q_dtype_w": self.q_dtype_w.replace(FP8_FNUZ, FP8),
+            "q_type": self.q_type,
+        }
+        return next((name for name in QUANTS if quant_columns(name, self.dtype) == own), None)
+
+    def with_quant(self, quant: str) -> "MoeShape":
+        return MoeShape(**{**self.columns(), **quant_columns(quant, self.dtype)})
+
+    def __str__(self) -> str:
+        quant = self.quant or f"{self.q_dtype_a} x {self.q_dtype_w}"
+        sizes = f"{self.model_dim}x{self.inter_dim}, top {self.topk} of {self.expert}"
+        return f"{self.token} tokens, {sizes}, {quant}"
+
+
+@dataclass(frozen=True)
+class RouterShape(_Shape):
+    """One router call. A grounded router adds `hidden @ expert_ground.T` to its logits."""
+
+    kind = "router"
+    SIZE_COLUMNS = ("token", "model_dim", "expert", "topk")
+    KEY_COLUMNS = (*SIZE_COLUMNS, "dtype", "grounded")
+
+    model_dim: int
+    expert: int
+    topk: int = 2
+    dtype: str = FP32
+    grounded: int = 1
+
+    def __post_init__(self) -> None:
+        _require_range("token", self.token, 1, LARGEST_SIZE)
+        _require_range("model_dim", self.model_dim, 1, LARGEST_SIZE)
+        _require_range("expert", self.expert, 2, MAX_ROUTER_EXPERTS)
+        _require_range("topk", self.topk, 1, min(self.expert, MAX_ROUTER_TOPK))
+        _require_choice("dtype", self.dtype, (FP32, BF16, FP16))
+        _require_range("grounded", self.grounded, 0, 1)
+
+    def __str__(self) -> str:
+        sizes = f"{self.model_dim} wide, top {self.topk} of {self.expert}"
+        return f"{self.token} tokens, router {sizes}, {self.dtype.removeprefix('torch.')}"
+
+
+Shape = MoeShape | RouterShape
+SHAPE_KINDS: dict[str, type[Shape]] = {MoeShape.kind: MoeShape, RouterShape.kind: RouterShape}
+
+
+def shape_of(kind: str, columns: Mapping[str, Any]) -> Shape:
+    """The inverse of `shape.kind` and `shape.columns()`."""
+    return SHAPE_KINDS[kind](**columns)
+
+
+def _require_range(field: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise InputError(f"must be a whole number from {least} to {most}, not {value!r}", field)
+
+
+def _require_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{value!r} is not one of {', '.join(choices)}", field)

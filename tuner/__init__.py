@@ -1,0 +1,1 @@
+"""Everything that decides: sources, search, measuring, pools, formats and sweeps."""

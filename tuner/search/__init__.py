@@ -1,0 +1,1 @@
+"""Which candidate next, and which one wins. Knows no backend, device or database."""
