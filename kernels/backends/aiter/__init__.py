@@ -1,0 +1,28 @@
+"""AMD's AITER: its own kernels, launched through its own `fused_moe`."""
+
+from moetune.kernels.backends.aiter import keys
+from moetune.kernels.backends.aiter.locate import require_aiter
+from moetune.kernels.backends.protocol import Dialect, Runner, Settings
+from moetune.kernels.shapes import ACTIVATIONS, QUANTS, MoeShape, Shape
+
+
+class AiterDialect(Dialect):
+    name = "aiter"
+    runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
+    quants = tuple(QUANTS)
+    activations = tuple(ACTIVATIONS.values())
+    # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
+    compile_timeout_s = 3600.0
+
+    def runner(self, settings: Settings) -> Runner:
+        # `auto` asks on every machine, so the usual answer must not wait for torch.
+        require_aiter()
+        return super().runner(settings)
+
+    def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
+        if isinstance(shape, MoeShape):
+            shape = keys.looked_up(shape, arch)
+        return super().engine_shape(shape, arch)
+
+
+DIALECT = AiterDialect()

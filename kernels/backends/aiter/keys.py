@@ -1,0 +1,130 @@
+"""The key that AITER looks up for a call, and the variables that it depends on."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from moetune.kernels import buckets
+from moetune.kernels.shapes import (
+    FP4,
+    FP8,
+    FP8_FNUZ,
+    LARGEST_SIZE,
+    PER_1X32,
+    SITUV2,
+    SWIGLU,
+    MoeShape,
+)
+
+# Calls with fewer tokens than these bounds keep their activations in 16 bits.
+FP4_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"
+FP8_BOUND = "AITER_BF16_FP8_MOE_BOUND"
+DEFAULT_BOUND = 256
+SITUV2_SWITCHES = {FP8: "AITER_SITUV2_A8W4", FP4: "AITER_SITUV2_A4W4"}
+
+_FP8_FLAVOURS = {"gfx942": FP8_FNUZ, "gfx950": FP8}
+_ARCH_OF_CU_NUM = {80: "gfx942", 256: "gfx950", 304: "gfx942"}
+_MXFP4_K_TILE = 128
+_MXFP4_PADDING = 256
+
+
+def arch_of(cu_num: int) -> str | None:
+    """The architecture that AITER assumes for a row with no `gfx`, where it assumes one."""
+    return _ARCH_OF_CU_NUM.get(cu_num)
+
+
+def looked_up(shape: MoeShape, arch: str | None) -> MoeShape:
+    """`shape` with the engine's padding, fp8 flavour, gate layout and activation dtype."""
+    if _has_mxfp4_weights(shape):
+        shape = _with_activations(_padded(shape))
+    flavour = _FP8_FLAVOURS.get(arch or "")
+    respelled: dict[str, Any] = {
+        column: flavour
+        for column in ("q_dtype_a", "q_dtype_w")
+        if flavour and getattr(shape, column) in (FP8, FP8_FNUZ)
+    }
+    return replace(shape, **respelled)
+
+
+def variables(shape: MoeShape) -> dict[str, str]:
+    """What to set so that `fused_moe` derives this key's `q_dtype_a` in its whole bucket."""
+    if not _has_mxfp4_weights(shape):
+        return {}
+    quantised = shape.q_dtype_a != shape.dtype
+    if shape.act_type == SITUV2:
+        return {SITUV2_SWITCHES[shape.q_dtype_a.replace(FP8_FNUZ, FP8)]: "1"} if quantised else {}
+    bound = _bound_variable(shape)
+    return {bound: "0" if quantised else str(LARGEST_SIZE)} if bound else {}
+
+
+def missing_variables(shape: MoeShape) -> dict[str, str]:
+    """The `variables` without which no call at all reaches this key."""
+    needed = variables(shape)
+    if needed.keys() & {FP4_BOUND, FP8_BOUND} and _reaches(shape, DEFAULT_BOUND):
+        return {}
+    return needed
+
+
+def with_gate_mode(shape: MoeShape) -> MoeShape:
+    """`shape` with an interleaved gate, if only that leads to its `q_dtype_a`."""
+    if not _has_mxfp4_weights(shape):
+        return shape
+    keeps_16_bits = shape.q_dtype_a == shape.dtype and shape.act_type not in (SWIGLU, SITUV2)
+    if keeps_16_bits or shape.q_dtype_a in (FP8, FP8_FNUZ):
+        return replace(shape, gate_mode="interleave")
+    return shape
+
+
+def _has_mxfp4_weights(shape: MoeShape) -> bool:
+    derivable = (shape.dtype, FP4, FP8, FP8_FNUZ)
+    return shape.q_type == PER_1X32 and shape.q_dtype_w == FP4 and shape.q_dtype_a in derivable
+
+
+def _padded(shape: MoeShape) -> MoeShape:
+    """Engines pad a width that the K tile does not divide: gpt-oss's 2880 becomes 3072."""
+    hidden, intermediate = (
+        -width % _MXFP4_PADDING if width % _MXFP4_K_TILE else 0
+        for width in (shape.model_dim, shape.inter_dim)
+    )
+    return replace(
+        shape,
+        model_dim=shape.model_dim + hidden,
+        inter_dim=shape.inter_dim + intermediate,
+        hidden_pad=shape.hidden_pad + hidden,
+        intermediate_pad=shape.intermediate_pad + intermediate,
+    )
+
+
+def _with_activations(shape: MoeShape) -> MoeShape:
+    """Where AITER picks the activation dtype by token count, the dtype that it picks.
+
+    A checkpoint says nothing about that choice. A shape that asks for fp8, or for 16 bits
+    without SwiGLU, has chosen for itself, and keeps its dtype.
+    """
+    shape = with_gate_mode(shape)
+    bound_variable = _bound_variable(shape)
+    has_chosen = shape.q_dtype_a != FP4 and shape.act_type != SWIGLU
+    if not bound_variable or has_chosen or shape.q_dtype_a in (FP8, FP8_FNUZ):
+        return shape
+    setting = os.environ.get(bound_variable, "")
+    bound = int(setting) if setting.isdecimal() else DEFAULT_BOUND
+    narrow = FP8 if shape.gate_mode == "interleave" else FP4
+    if shape.q_dtype_a == shape.dtype and _reaches(shape, bound):
+        return shape
+    return replace(shape, q_dtype_a=shape.dtype if shape.token < bound else narrow)
+
+
+def _bound_variable(shape: MoeShape) -> str | None:
+    if shape.act_type == SITUV2:
+        return None
+    if with_gate_mode(shape).gate_mode == "interleave":
+        return FP8_BOUND
+    return FP4_BOUND if shape.act_type == SWIGLU else None
+
+
+def _reaches(shape: MoeShape, bound: int) -> bool:
+    """Whether a call of this bucket falls on the side of `bound` that the key stands for."""
+    bucket = buckets.round_up(shape.token)
+    if shape.q_dtype_a == shape.dtype:
+        return bucket // 2 + 1 < bound
+    return bucket >= bound
