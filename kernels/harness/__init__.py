@@ -1,0 +1,1 @@
+"""What every torch backend shares: test problems, the accuracy rules and timing."""

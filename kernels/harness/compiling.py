@@ -1,0 +1,64 @@
+"""Compiles what a function would launch, for any GPU, on a machine that has none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+from moetune.kernels.errors import InvalidCandidate
+
+
+def target_of(arch: str) -> GPUTarget:
+    if arch.startswith("sm_"):
+        return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+class _AbsentDriver:
+    def __init__(self, arch: str) -> None:
+        self._arch = arch
+
+    def get_current_target(self) -> GPUTarget:
+        return target_of(self._arch)
+
+    def get_current_device(self) -> str:
+        return self._arch  # Triton keeps kernels by device, so targets stay apart
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+
+@contextmanager
+def compile_only(arch: str) -> Iterator[list[Any]]:
+    """Inside, a Triton launch only compiles, and adds its kernel to the list.
+
+    Pass meta tensors: they specialise as aligned device tensors do, so the disk cache
+    then holds exactly what the real call will ask for.
+    """
+    compiled, run = [], JITFunction.run
+
+    def compile_instead(kernel: JITFunction, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        with invalid_if_triton_refuses():
+            compiled.append(run(kernel, *args, warmup=True, **kwargs))
+        return compiled[-1]
+
+    with (
+        patch.object(triton.runtime.driver, "_active", _AbsentDriver(arch)),
+        patch.object(JITFunction, "run", compile_instead),
+    ):
+        yield compiled
+
+
+@contextmanager
+def invalid_if_triton_refuses() -> Iterator[None]:
+    """A kernel that does not compile or fit is an invalid candidate, and no crash."""
+    try:
+        yield
+    except (triton.TritonError, RuntimeError) as error:
+        if not isinstance(error, triton.TritonError) and "PassManager" not in str(error):
+            raise
+        raise InvalidCandidate(str(error).strip()[-400:]) from error

@@ -1,0 +1,216 @@
+"""Seeded weights and inputs for a shape, and the verdict on an output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moetune.kernels.harness.accuracy import check_output, check_routes
+from moetune.kernels.quant import FP8_BLOCK, quantize_weight
+from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics, moe_reference
+from moetune.kernels.shapes import FP4, INT4, MoeShape, RouterShape, Shape
+
+# Weights are drawn this many values at a time, which bounds their fp32 temporaries.
+CHUNK_VALUES = 2**24
+ROUTER_ALPHA = 0.75
+
+
+class Routing(Enum):
+    EQUAL = "equal routing weights"  # no expert is light enough to be dropped unseen
+    UNEQUAL = "unequal routing weights"
+    LOPSIDED = "lopsided routing"
+
+
+class RouterWeights(NamedTuple):
+    expert_ground: Tensor | None
+    alpha: float
+
+
+class RouterInputs(NamedTuple):
+    logits: Tensor
+    hidden: Tensor | None
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, name.removeprefix("torch."))
+
+
+class Problem(ABC):
+    """Makes the data of one layer. Creating one allocates nothing."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    @abstractmethod
+    def weights(self) -> Any: ...
+
+    @abstractmethod
+    def inputs(self, token: int, routing: Routing, seed: int = 0) -> Any: ...
+
+    @abstractmethod
+    def timing_inputs(self, token: int, count: int) -> list[Any]:
+        """The calls that a timing cycles through."""
+
+    @abstractmethod
+    def judge(self, weights: Any, inputs: Any, numerics: Numerics) -> Callable[[Any], float]:
+        """A function that gives an output's error, or raises WrongResult."""
+
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @abstractmethod
+    def working_bytes(self, token: int) -> int:
+        """A bound on what inputs, workspaces and the reference take."""
+
+    def _normal(self, seed: int) -> Callable[..., Tensor]:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return lambda *size: torch.randn(size, generator=generator, device=self.device)
+
+
+class MoeProblem(Problem):
+    def __init__(self, shape: MoeShape, device: str) -> None:
+        super().__init__(device)
+        self.shape = shape
+        self.quant = shape.quant or shape.q_dtype_w
+        self.w1_rows = shape.inter_dim * (1 + shape.use_g1u1)
+
+    def weights(self) -> MoeWeights:
+        shape = self.shape
+        w1, w1_scale = self._weight(self.w1_rows, shape.model_dim, stage=1)
+        w2, w2_scale = self._weight(shape.model_dim, shape.inter_dim, stage=2)
+        return MoeWeights(self.quant, w1, w2, w1_scale, w2_scale)
+
+    def inputs(self, token: int, routing: Routing, seed: int = 0) -> MoeInputs:
+        normal = self._normal(seed)
+        x = normal(token, self.shape.model_dim).to(torch_dtype(self.shape.dtype))
+        if self.shape.hidden_pad:
+            x[:, -self.shape.hidden_pad :] = 0
+        return MoeInputs(x, *self._routes(token, routing, normal), self._expert_map())
+
+    def timing_inputs(self, token: int, count: int) -> list[MoeInputs]:
+        first, normal = self.inputs(token, Routing.UNEQUAL), self._normal(seed=1)
+        routes = [self._routes(token, Routing.UNEQUAL, normal) for _ in range(count)]
+        return [first._replace(topk_weights=weights, topk_ids=ids) for weights, ids in routes]
+
+    def judge(
+        self, weights: MoeWeights, inputs: MoeInputs, numerics: Numerics
+    ) -> Callable[[Tensor], float]:
+        expected = moe_reference(
+            weights,
+            inputs,
+            activation=self.shape.activation,
+            doweight_stage1=bool(self.shape.doweight_stage1),
+            numerics=numerics,
+        )
+        return lambda out: check_output(out, expected, quantised=numerics.quantise is not None)
+
+    def weight_bytes(self) -> int:
+        shape = self.shape
+        size = 17 / 32 if shape.q_dtype_w in (FP4, INT4) else torch_dtype(shape.q_dtype_w).itemsize
+        return int(shape.expert * shape.model_dim * (self.w1_rows + shape.inter_dim) * size)
+
+    def working_bytes(self, token: int) -> int:
+        shape = self.shape
+        drawing = 32 * self._chunk_experts(self.w1_rows * shape.model_dim) * self.w1_rows
+        per_token = shape.topk * 8 * (shape.model_dim + 2 * self.w1_rows) + 40 * shape.model_dim
+        return drawing * shape.model_dim + token * (per_token + 16 * shape.global_experts)
+
+    def _chunk_experts(self, values_each: int) -> int:
+        return min(max(CHUNK_VALUES // values_each, 1), self.shape.expert)
+
+    def _weight(self, rows: int, columns: int, stage: int) -> tuple[Tensor, Tensor | None]:
+        shape, normal = self.shape, self._normal(seed=-stage)
+        dtype = torch.uint8 if shape.q_dtype_w == FP4 else torch_dtype(shape.q_dtype_w)
+        step, chunks = self._chunk_experts(rows * columns), []
+        for first in range(0, shape.expert, step):
+            count = min(step, shape.expert - first)
+            # Blocks differ in size, so that a misread scale shows.
+            gain = normal(count, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)).tanh() / 4 + 1
+            gain = gain.repeat_interleave(FP8_BLOCK, 1)[:, :rows] * columns**-0.5
+            gain = gain.repeat_interleave(FP8_BLOCK, 2)[..., :columns]
+            drawn = self._without_padding(normal(count, rows, columns).mul_(gain), stage == 1)
+            chunks.append(quantize_weight(drawn, self.quant, dtype))
+        scales = [scale for _, scale in chunks if scale is not None]
+        return torch.cat([values for values, _ in chunks]), torch.cat(scales) if scales else None
+
+    def _without_padding(self, weight: Tensor, is_w1: bool) -> Tensor:
+        """Engines may skip a padded layer's padding, so it holds zeros, as it does in a model."""
+        shape = self.shape
+        by_inter = weight.unflatten(1, (-1, shape.inter_dim)) if is_w1 else weight.mT
+        by_inter[..., shape.inter_dim - shape.intermediate_pad :, :] = 0
+        by_inter[..., shape.model_dim - shape.hidden_pad :] = 0
+        return weight
+
+    def _routes(
+        self, token: int, routing: Routing, normal: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        shape, shared = self.shape, self.shape.shared_experts
+        routed = shape.global_experts - shared
+        scores = normal(token, routed)
+        if routing is Routing.LOPSIDED:
+            scores -= 3 * torch.arange(1, routed + 1, device=self.device).log()
+        elif routing is Routing.EQUAL:
+            scores[0, 0] += 100  # under expert parallelism, this rank gets some work
+        ids = scores.topk(shape.topk - shared).indices
+        always = torch.arange(routed, routed + shared, device=self.device).expand(token, -1)
+        weights = torch.cat([normal(*ids.shape).softmax(-1), torch.ones_like(always)], dim=1)
+        if routing is Routing.EQUAL:
+            weights.fill_(0.5)
+        return weights, torch.cat([ids, always], dim=1).int()
+
+    def _expert_map(self) -> Tensor | None:
+        """This rank holds the first routed experts, and the shared ones."""
+        shape = self.shape
+        if shape.ep == 1:
+            return None
+        local = torch.arange(shape.expert, dtype=torch.int32, device=self.device)
+        routed = shape.expert - shape.shared_experts
+        elsewhere = local.new_full((shape.global_experts - shape.expert,), -1)
+        return torch.cat([local[:routed], elsewhere, local[routed:]])
+
+
+class RouterProblem(Problem):
+    def __init__(self, shape: RouterShape, device: str) -> None:
+        super().__init__(device)
+        self.shape, self.dtype = shape, torch_dtype(shape.dtype)
+
+    def weights(self) -> RouterWeights:
+        shape = self.shape
+        if not shape.grounded:
+            return RouterWeights(None, ROUTER_ALPHA)
+        ground = self._normal(seed=-1)(shape.expert, shape.model_dim) * shape.model_dim**-0.5
+        return RouterWeights(ground.to(self.dtype), ROUTER_ALPHA)
+
+    def inputs(self, token: int, routing: Routing, seed: int = 0) -> RouterInputs:
+        shape, normal = self.shape, self._normal(seed)
+        logits = normal(token, shape.expert)
+        if routing is Routing.LOPSIDED:
+            logits[:, : max(shape.expert // 2 - shape.topk, 0)] = -torch.inf
+        hidden = normal(token, shape.model_dim).to(self.dtype) if shape.grounded else None
+        return RouterInputs(logits.to(self.dtype), hidden)
+
+    def timing_inputs(self, token: int, count: int) -> list[RouterInputs]:
+        return [self.inputs(token, Routing.UNEQUAL, seed) for seed in range(count)]
+
+    def judge(
+        self, weights: RouterWeights, inputs: RouterInputs, numerics: Numerics
+    ) -> Callable[[tuple[Tensor, Tensor]], float]:
+        return lambda out: check_routes(*out, *inputs, *weights)
+
+    def weight_bytes(self) -> int:
+        shape = self.shape
+        return shape.grounded * shape.expert * shape.model_dim * self.dtype.itemsize
+
+    def working_bytes(self, token: int) -> int:
+        shape = self.shape
+        width = 64 * shape.grounded * shape.model_dim + 96 * shape.expert
+        return token * width + 8 * self.weight_bytes()
+
+
+def problem_for(shape: Shape, device: str) -> Problem:
+    if isinstance(shape, MoeShape):
+        return MoeProblem(shape, device)
+    return RouterProblem(shape, device)

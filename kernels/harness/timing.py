@@ -1,0 +1,78 @@
+"""Stopwatches. Each turns a cycle of calls into a function that times one call, in µs."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+Call = Callable[[], object]
+Stopwatch = Callable[[], float]
+
+
+class Clock(Protocol):
+    cycle: int  # calls in one timing
+    cache_bytes: int
+
+    def stopwatch(self, calls: Sequence[Call]) -> Stopwatch: ...
+
+
+class WallClock:
+    cycle = 2
+    cache_bytes = 0
+
+    def stopwatch(self, calls: Sequence[Call]) -> Stopwatch:
+        def time_once() -> float:
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            return (time.perf_counter() - start) * 1e6 / len(calls)
+
+        return time_once
+
+
+class GraphClock:
+    """Times CUDA or HIP graphs, as serving runs them, starting from a cold cache."""
+
+    cycle = 8
+
+    def __init__(self) -> None:
+        device = torch.cuda.get_device_properties(0)
+        # AMD's 256 MiB last-level cache lies behind the L2 that torch reports.
+        self.cache_bytes = 2**28 if torch.version.hip else device.L2_cache_size
+        self._evictor = torch.ones(3 * self.cache_bytes // 4, device="cuda")
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        # A memory pool lives only as long as one of its graphs.
+        self._pool_keeper = self._capture([self._evictor.sum])
+
+    def stopwatch(self, calls: Sequence[Call]) -> Stopwatch:
+        graph = self._capture(calls)
+        graph.replay()
+
+        def time_once() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            # Reading leaves no dirty lines, and keeps the GPU busy while the graph is queued.
+            self._evictor.sum()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) * 1e3 / len(calls)
+
+        return time_once
+
+    def _capture(self, calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+        # Not torch.cuda.graph, whose emptying of the allocator costs more than a timing.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            calls[0]()
+            self._stream.synchronize()
+            graph.capture_begin(self._pool)
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
+        return graph

@@ -1,0 +1,124 @@
+"""MXFP4, FP8 and INT8 in plain torch: the formats that the kernels are held to.
+
+MXFP4 is E2M1 values, two to a byte with the low nibble first, and one E8M0 scale for each
+32 values along the last axis. The scaled formats have one fp32 scale for each block.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MX_BLOCK = 32
+FP8_BLOCK = 128
+E2M1_MAX = 6.0
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E8M0_BIAS = 127
+# Keeps the scale of an all-zero block finite.
+SMALLEST_AMAX = 1e-10
+MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
+
+
+def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Packed values and scales, as uint8. The scale is 2^ceil(log2(amax / 6)); ties go to even."""
+    blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
+    scales = _e8m0_scales(blocks, E2M1_MAX)
+    magnitude = blocks.abs() / _e8m0_to_float(scales)
+    # E2M1 steps by 0.5 below 2, by 1 below 4, and by 2 from there.
+    above_two = torch.where(magnitude < 4, magnitude.round() + 2, (magnitude / 2).round() + 4)
+    codes = torch.where(magnitude < 2, (magnitude * 2).round(), above_two).to(torch.uint8)
+    codes = (codes | (blocks < 0).to(torch.uint8) << 3).flatten(-2)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, scales.squeeze(-1)
+
+
+def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
+    table = torch.tensor(E2M1_VALUES, device=packed.device)
+    values = torch.cat([table, -table])[unpack_nibbles(packed.view(torch.uint8)).int()]
+    factors = _e8m0_to_float(scales.view(torch.uint8)).unsqueeze(-1)
+    return (values.unflatten(-1, (-1, MX_BLOCK)) * factors).flatten(-2)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+
+
+def quantize_blocks(
+    values: Tensor, block: tuple[int, int], dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """FP8 or INT8 values, with a scale for each `block` of the last two axes."""
+    (rows, columns), (height, width) = values.shape[-2:], block
+    padded = F.pad(values.float(), (0, -columns % width, 0, -rows % height))
+    tiles = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+    scales = tiles.abs().amax((-3, -1), keepdim=True).clamp(min=SMALLEST_AMAX) / largest
+    scaled = (tiles / scales).clamp(-largest, largest).view_as(padded)[..., :rows, :columns]
+    scaled = scaled if dtype.is_floating_point else scaled.round()
+    return scaled.to(dtype).contiguous(), scales.squeeze(-1).squeeze(-2)
+
+
+def dequantize_blocks(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    rows, columns = values.shape[-2:]
+    factors = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    return values.float() * factors[..., :rows, :columns]
+
+
+def quantize_weight(
+    weight: Tensor, quant: str, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """A weight `[..., rows, K]` in the plain layout of `quant`, and its scales.
+
+    Scales are `[..., rows, K/32]` for MXFP4, `[..., rows/128, K/128]` for block FP8,
+    `[..., rows, 1]` per token and `[..., 1, 1]` per tensor.
+    """
+    if quant in MXFP4_QUANTS:
+        return quantize_mxfp4(weight)
+    if quant in ("bf16", "fp16"):
+        return weight.to(dtype), None
+    return quantize_blocks(weight, _weight_block(quant, weight), dtype)
+
+
+def dequantize_weight(weight: Tensor, scales: Tensor | None, quant: str) -> Tensor:
+    if scales is None:
+        return weight.float()
+    if quant in MXFP4_QUANTS:
+        return dequantize_mxfp4(weight, scales)
+    return dequantize_blocks(weight, scales, _weight_block(quant, weight))
+
+
+def round_activations(
+    values: Tensor, quant: str, fp8: torch.dtype = torch.float8_e4m3fn
+) -> Tensor:
+    """Rows of activations as a GEMM of `quant` sees them, back in fp32."""
+    if quant == "mxfp4":
+        return dequantize_mxfp4(*quantize_mxfp4(values))
+    if quant == "mxfp4_a8":
+        blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
+        factors = _e8m0_to_float(_e8m0_scales(blocks, torch.finfo(fp8).max))
+        return ((blocks / factors).to(fp8).float() * factors).flatten(-2)
+    if not quantises_activations(quant):
+        return values.float()
+    rows, columns = values.shape
+    block = {"fp8_block": (1, FP8_BLOCK), "fp8_tensor": (rows, columns)}.get(quant, (1, columns))
+    dtype = torch.int8 if quant == "int8_token" else fp8
+    return dequantize_blocks(*quantize_blocks(values, block, dtype), block)
+
+
+def quantises_activations(quant: str) -> bool:
+    return quant not in ("bf16", "fp16", "mxfp4_w")
+
+
+def _weight_block(quant: str, weight: Tensor) -> tuple[int, int]:
+    rows, columns = weight.shape[-2:]
+    blocks = {"fp8_block": (FP8_BLOCK, FP8_BLOCK), "fp8_tensor": (rows, columns)}
+    return blocks.get(quant, (1, columns))
+
+
+def _e8m0_scales(blocks: Tensor, largest: float) -> Tensor:
+    # On the bits, since log2 can round across an integer.
+    amax = blocks.abs().amax(-1, keepdim=True).view(torch.int32)
+    top = torch.tensor(largest).view(torch.int32).item()
+    exponent = ((amax - top + 0x7FFFFF) >> 23) + E8M0_BIAS
+    return exponent.clamp(1, 254).to(torch.uint8)
+
+
+def _e8m0_to_float(scales: Tensor) -> Tensor:
+    return (scales.int() << 23).view(torch.float32)

@@ -1,0 +1,127 @@
+"""The MoE layer and its router in plain torch: slow, and the measure of every kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moetune.kernels.quant import dequantize_weight, quantises_activations, round_activations
+
+SWIGLU_ALPHA = 1.702
+SWIGLU_LIMIT = 7.0
+
+
+class MoeWeights(NamedTuple):
+    """Plain weights: w1 `[E, 2N, K]` with the gate rows first, or `[E, N, K]`; w2 `[E, K, N]`."""
+
+    quant: str
+    w1: Tensor
+    w2: Tensor
+    w1_scale: Tensor | None = None
+    w2_scale: Tensor | None = None
+    w1_bias: Tensor | None = None
+    w2_bias: Tensor | None = None
+
+
+class MoeInputs(NamedTuple):
+    """One call. `expert_map` gives each global expert's local index, or -1."""
+
+    x: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+    expert_map: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The rounding that belongs to a quantisation, and that is therefore not an error.
+
+    `quantise` is applied to the input of each GEMM. `intermediate` is the dtype that the
+    activation's output passes through first. `activate` replaces the named activation.
+    """
+
+    quantise: Callable[[Tensor], Tensor] | None = None
+    intermediate: torch.dtype = torch.float32
+    activate: Callable[[Tensor], Tensor] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        quant: str,
+        intermediate: torch.dtype = torch.float32,
+        fp8: torch.dtype = torch.float8_e4m3fn,
+    ) -> "Numerics":
+        quantise = partial(round_activations, quant=quant, fp8=fp8)
+        return cls(quantise if quantises_activations(quant) else None, intermediate)
+
+
+def activate(projected: Tensor, activation: str, gated: bool) -> Tensor:
+    """The activation on stage 1's output. Ungated, the gate's function is applied alone."""
+    gate, up = projected.chunk(2, dim=-1) if gated else (projected, None)
+    if activation == "swiglu":
+        gate = gate.clamp(max=SWIGLU_LIMIT)
+        gate = gate * torch.sigmoid(SWIGLU_ALPHA * gate)
+        return gate if up is None else gate * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    gate = {"silu": F.silu, "gelu": F.gelu}[activation](gate)
+    return gate if up is None else gate * up
+
+
+def moe_reference(
+    weights: MoeWeights,
+    inputs: MoeInputs,
+    *,
+    activation: str = "silu",
+    doweight_stage1: bool = False,
+    numerics: Numerics | None = None,
+) -> Tensor:
+    """The layer in fp32, one expert at a time."""
+    numerics = numerics or Numerics.of(weights.quant)
+    quantise = numerics.quantise or Tensor.float
+    x, ids = quantise(inputs.x), inputs.topk_ids.long().flatten()
+    ids = ids if inputs.expert_map is None else inputs.expert_map[ids].long()
+    routing = inputs.topk_weights.float().reshape(-1, 1)
+    topk = inputs.topk_ids.size(1)
+    slots = {e: (ids == e).nonzero().flatten() for e in ids.unique().tolist() if e >= 0}
+    out = torch.zeros_like(x, dtype=torch.float32)
+    if not slots:
+        return out
+
+    def project(rows: Tensor, w: Tensor, scale: Tensor | None, expert: int) -> Tensor:
+        scale = None if scale is None else scale[expert]
+        return rows @ dequantize_weight(w[expert], scale, weights.quant).T
+
+    inter_dim = weights.w2.size(2) * x.size(1) // weights.w1.size(2)
+    gated = weights.w1.size(1) != inter_dim
+    finish = numerics.activate or partial(activate, activation=activation, gated=gated)
+    activated = []
+    for expert, slot in slots.items():
+        projected = project(x[slot // topk], weights.w1, weights.w1_scale, expert)
+        projected = projected * routing[slot] if doweight_stage1 else projected
+        projected = projected if weights.w1_bias is None else projected + weights.w1_bias[expert]
+        activated.append(finish(projected).to(numerics.intermediate))
+    # Quantised together, since a per-tensor scale spans the experts.
+    hidden = quantise(torch.cat(activated)).split([len(slot) for slot in slots.values()])
+    for (expert, slot), rows in zip(slots.items(), hidden, strict=True):
+        down = project(rows, weights.w2, weights.w2_scale, expert)
+        down = down if weights.w2_bias is None else down + weights.w2_bias[expert]
+        out.index_add_(0, slot // topk, down if doweight_stage1 else down * routing[slot])
+    return out
+
+
+def router_scores(
+    logits: Tensor, hidden: Tensor | None, expert_ground: Tensor | None, alpha: float
+) -> Tensor:
+    """`logits + alpha * hidden @ expert_ground.T` in float64."""
+    if hidden is None or expert_ground is None:
+        return logits.double()
+    return logits.double() + alpha * (hidden.double() @ expert_ground.double().T)
+
+
+def route_reference(scores: Tensor, topk: int) -> tuple[Tensor, Tensor]:
+    """The softmax over the best scores, and their experts. The lower index wins a tie."""
+    best, ids = scores.sort(dim=-1, descending=True, stable=True)
+    return best[:, :topk].softmax(-1), ids[:, :topk].int()
