@@ -1,0 +1,81 @@
+"""Bytes to text, whichever program saved them."""
+
+import codecs
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from moetune.kernels.errors import InputError
+from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_GZIP = b"\x1f\x8b"
+_NOT_TEXT = {
+    b"PK\x03\x04": "is a workbook or a zip archive; save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook; save the sheet as CSV",
+    b"PAR1": "is a Parquet file; save the table as CSV",
+    b"SQLite format 3": "is a database, not a table; `moetune export` writes its tables",
+}
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file's bytes, unpacked if it is gzipped. Whatever goes wrong names the file."""
+    source = os.fspath(path)
+    try:
+        with Path(path).open("rb") as file:
+            packed = file.peek(2).startswith(_GZIP)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+    except InputError as error:
+        raise error.at(source=source) from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot be read: {reason}", source=source) from None
+
+
+def read_document(path: str | os.PathLike[str]) -> bytes:
+    """A table's or a config's bytes. No more is read than shows that it is too large."""
+    with opened(path) as file:
+        return file.read(MAX_DOCUMENT_BYTES + 1)
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a file that starts with `head`."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows as a zero in every other byte.
+    even, odd = head[0:256:2], head[1:256:2]
+    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if high.count(0) > 0.6 * len(high) and low.count(0) < 0.1 * len(low):
+            return encoding
+    return "utf-8"
+
+
+def decode(content: bytes | str) -> str:
+    """A whole table or config as text, with no byte order marks."""
+    if len(content) > MAX_DOCUMENT_BYTES:
+        limit = MAX_DOCUMENT_BYTES // 2**20
+        raise InputError(f"is larger than {limit} MB, the limit for a table or a config")
+    if isinstance(content, bytes):
+        for magic, reason in _NOT_TEXT.items():
+            if content.startswith(magic):
+                raise InputError(reason)
+        encoding = encoding_of(content)
+        try:
+            content = content.decode(encoding)
+        except UnicodeDecodeError:
+            content = content.replace(codecs.BOM_UTF8, b"") if encoding == "utf-8" else content
+            content = content.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
+    # Files joined end to end have marks in the middle too.
+    return content.replace("\ufeff", "").rstrip("\x00\x1a")
