@@ -1,1 +1,35 @@
-"""The database: tables, migrations and queries. The only place with SQL."""
+"""The store of sweeps, trials and winners: the only place with SQL."""
+
+from moetune.db.database import Database
+from moetune.db.records import (
+    ImportedRow,
+    Origin,
+    Selection,
+    ShapeProgress,
+    ShapeState,
+    StorageError,
+    Sweep,
+    SweepBusy,
+    SweepStatus,
+    Target,
+    Trial,
+    UnknownSweep,
+    Winner,
+)
+
+__all__ = [
+    "Database",
+    "ImportedRow",
+    "Origin",
+    "Selection",
+    "ShapeProgress",
+    "ShapeState",
+    "StorageError",
+    "Sweep",
+    "SweepBusy",
+    "SweepStatus",
+    "Target",
+    "Trial",
+    "UnknownSweep",
+    "Winner",
+]

@@ -1,0 +1,34 @@
+"""The way into the database."""
+
+import os
+from pathlib import Path
+
+from moetune.db.storage import Storage
+from moetune.db.sweeps import Sweeps
+from moetune.db.trials import Trials
+from moetune.db.winners import Winners
+
+
+class Database:
+    """A moetune database, which threads and processes may share.
+
+    A file that is something else, or is from a newer moetune, raises InputError and is left
+    untouched. Without `create`, a missing file stays missing and reads as empty.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        # Resolved, so that every name for one file leads to the same locks.
+        self.path = Path(path).expanduser().resolve()
+        self._storage = Storage(self.path if create or self.path.exists() else None)
+        self.sweeps = Sweeps(self._storage)
+        self.trials = Trials(self._storage)
+        self.winners = Winners(self._storage)
+
+    def close(self) -> None:
+        self._storage.close()
+
+    def __enter__(self) -> "Database":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,162 @@
+"""The tables. A change here needs a migration, and a new `REVISION`."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+REVISION = "0001"
+APPLICATION_ID = 0x4D6F4554  # "MoET", in the file's header
+
+metadata = MetaData()
+
+
+def _id() -> Column[int]:
+    return Column("id", Integer, primary_key=True)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _reference(name: str, *, nullable: bool = False) -> Column[int]:
+    return Column(f"{name}_id", Integer, ForeignKey(f"{name}s.id"), nullable=nullable)
+
+
+targets = Table(
+    "targets",
+    metadata,
+    _id(),
+    _required("backend", Text),
+    _required("arch", Text),
+    _required("cu_num", Integer),
+    _required("name", Text),
+    _required("software", Text),
+    UniqueConstraint("backend", "arch", "cu_num", "name", "software"),
+)
+
+# `fields` is JSON with sorted keys. `layer` spells the kind and the sizes other than the
+# token count, so that one index finds a layer of any kind.
+shapes = Table(
+    "shapes",
+    metadata,
+    _id(),
+    _required("kind", Text),
+    _required("layer", Text),
+    _required("fields", Text),
+    UniqueConstraint("layer", "kind", "fields"),
+)
+
+candidates = Table(
+    "candidates",
+    metadata,
+    _id(),
+    _required("fields", Text),
+    UniqueConstraint("fields"),
+)
+
+shipped_tables = Table(
+    "shipped_tables",
+    metadata,
+    _id(),
+    _required("digest", Text),
+    _required("content", Text),
+    UniqueConstraint("digest"),
+)
+
+sweeps = Table(
+    "sweeps",
+    metadata,
+    _id(),
+    _required("status", Text),
+    Column("label", Text),
+    _required("message", Text),
+    _required("cancel_requested", Boolean),
+    _required("created_at", Float),
+    Column("ended_at", Float),
+    _required("seconds", JSON),
+    _reference("shipped_table", nullable=True),
+    _required("options", JSON),
+    Index("sweeps_by_status", "status"),
+)
+
+# The counts are written with each trial, so that progress never scans the trials.
+sweep_shapes = Table(
+    "sweep_shapes",
+    metadata,
+    _id(),
+    _reference("sweep"),
+    _reference("shape"),
+    _reference("target"),
+    _required("state", Text),
+    _required("reason", Text),
+    _required("trials", Integer),
+    _required("failed_trials", Integer),
+    UniqueConstraint("sweep_id", "shape_id"),
+)
+
+# A timing is a list: the whole layer's microseconds, then each stage's.
+trials = Table(
+    "trials",
+    metadata,
+    _id(),
+    _reference("sweep"),
+    _reference("shape"),
+    _reference("target"),
+    _reference("candidate"),
+    _required("status", Text),
+    Column("error", Float),
+    _required("reason", Text),
+    _required("timings", JSON),
+    _required("retimings", JSON),
+    UniqueConstraint("shape_id", "candidate_id", "sweep_id"),
+    Index("trials_by_sweep", "sweep_id"),
+)
+
+# Ids order imports and decisions by age, so AUTOINCREMENT keeps them from being reused.
+imports = Table(
+    "imports",
+    metadata,
+    _id(),
+    _required("name", Text),
+    _required("digest", Text),
+    _required("created_at", Float),
+    UniqueConstraint("digest"),
+    sqlite_autoincrement=True,
+)
+
+# `cells` is a list of name and value pairs, in the order of the table's header.
+decisions = Table(
+    "decisions",
+    metadata,
+    _id(),
+    _reference("shape"),
+    _reference("target"),
+    _reference("candidate"),
+    _reference("sweep", nullable=True),
+    _reference("import", nullable=True),
+    Column("us", Float),
+    Column("default_us", Float),
+    _required("is_default", Boolean),
+    _required("stage_us", JSON),
+    Column("error", Float),
+    _required("patched", Boolean),
+    _required("serves", Boolean),
+    Column("line", Integer),
+    _required("cells", JSON),
+    Index("decisions_by_shape", "shape_id"),
+    UniqueConstraint("sweep_id", "shape_id", "patched"),
+    Index("decisions_by_import", "import_id"),
+    sqlite_autoincrement=True,
+)

@@ -1,0 +1,203 @@
+"""Sweeps and their progress."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, func, select
+from sqlalchemy.dialects.sqlite import insert
+
+from moetune.db import claims, values
+from moetune.db.claims import Claim
+from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Target, UnknownSweep
+from moetune.db.schema import shapes, shipped_tables, sweep_shapes, sweeps, targets
+from moetune.db.storage import Storage
+from moetune.kernels.shapes import Shape
+
+UNFINISHED = (SweepStatus.QUEUED.value, SweepStatus.RUNNING.value)
+INTERRUPTED = "its process ended; `moetune resume` or a server carries on with it"
+
+
+class Sweeps:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def add(
+        self, planned: Mapping[Shape, Target], options: Mapping[str, Any], label: str | None = None
+    ) -> Claim:
+        """Queue a sweep. It is claimed before any other process can see it."""
+        with ExitStack() as on_error:
+            with self._storage.writing() as connection:
+                row = {
+                    "status": SweepStatus.QUEUED.value,
+                    "label": label,
+                    "message": "",
+                    "cancel_requested": False,
+                    "created_at": time.time(),
+                    "seconds": {},
+                    "options": dict(options),
+                }
+                sweep_id = connection.execute(sweeps.insert(), row).lastrowid
+                _add_shapes(connection, sweep_id, planned)
+                claim = on_error.enter_context(Claim(self._storage, sweep_id))
+            on_error.pop_all()
+        return claim
+
+    def claim(self, sweep_id: int, patience_s: float = claims.PATIENCE_S) -> Claim:
+        """Take the right to run a sweep. Raises SweepBusy."""
+        self._column(sweep_id, sweeps.c.id)
+        return Claim(self._storage, sweep_id, patience_s)
+
+    def get(self, sweep_id: int) -> Sweep:
+        """Raises UnknownSweep."""
+        self._column(sweep_id, sweeps.c.id)
+        return self._as_it_stands(self._stored(sweeps.c.id == sweep_id)[0])
+
+    def newest_first(self) -> list[Sweep]:
+        return [self._as_it_stands(sweep) for sweep in self._stored()]
+
+    def unfinished(self) -> list[Sweep]:
+        """The queued and running sweeps, oldest first."""
+        found = map(self._as_it_stands, reversed(self._stored(sweeps.c.status.in_(UNFINISHED))))
+        return [sweep for sweep in found if not sweep.status.ended]
+
+    def options(self, sweep_id: int) -> dict[str, Any]:
+        return self._column(sweep_id, sweeps.c.options)
+
+    def progress(self, sweep_id: int) -> list[ShapeProgress]:
+        """Each shape of a sweep, in the order in which they were asked for."""
+        query = (
+            select(sweep_shapes, *values.SHAPE_COLUMNS, *values.TARGET_COLUMNS)
+            .select_from(sweep_shapes.join(shapes).join(targets))
+            .where(sweep_shapes.c.sweep_id == sweep_id)
+            .order_by(sweep_shapes.c.id)
+        )
+        with self._storage.reading() as connection:
+            return [_read_progress(row) for row in connection.execute(query)]
+
+    def set_status(self, sweep_id: int, status: SweepStatus, message: str = "") -> None:
+        """For the holder of the claim. An ended sweep has no cancellation pending."""
+        changes: dict[str, Any] = {"ended_at": None}
+        if status.ended:
+            changes = {"ended_at": time.time(), "cancel_requested": False}
+        self._update(sweep_id, status=status.value, message=values.storable(message), **changes)
+
+    def set_seconds(self, sweep_id: int, seconds: Mapping[str, float]) -> None:
+        self._update(sweep_id, seconds=dict(seconds))
+
+    def request_cancel(self, sweep_id: int) -> None:
+        """Ask whoever runs the sweep to stop. Does nothing to one that has ended."""
+        unfinished = sweeps.update().where(
+            sweeps.c.id == sweep_id, sweeps.c.status.in_(UNFINISHED)
+        )
+        with self._storage.writing() as connection:
+            connection.execute(unfinished.values(cancel_requested=True))
+
+    def cancel_requested(self, sweep_id: int) -> bool:
+        return self._column(sweep_id, sweeps.c.cancel_requested)
+
+    def fail_shape(self, sweep_id: int, shape: Shape, reason: str) -> None:
+        with self._storage.writing() as connection:
+            shape_id = values.shape_id(connection, shape)
+            connection.execute(
+                sweep_shapes.update()
+                .where(sweep_shapes.c.sweep_id == sweep_id, sweep_shapes.c.shape_id == shape_id)
+                .values(state=ShapeState.FAILED.value, reason=values.storable(reason))
+            )
+
+    def keep_shipped_table(self, sweep_id: int, content: str) -> None:
+        """Store the table that came with the engine which a sweep measures."""
+        digest = hashlib.sha256(content.encode()).hexdigest()
+        table_id = select(shipped_tables.c.id).where(shipped_tables.c.digest == digest)
+        with self._storage.writing() as connection:
+            row = {"digest": digest, "content": content}
+            connection.execute(insert(shipped_tables).on_conflict_do_nothing(), row)
+            sweep = sweeps.update().where(sweeps.c.id == sweep_id)
+            connection.execute(sweep.values(shipped_table_id=table_id.scalar_subquery()))
+
+    def shipped_table(self, sweep_id: int) -> str | None:
+        query = select(shipped_tables.c.content).join(sweeps).where(sweeps.c.id == sweep_id)
+        with self._storage.reading() as connection:
+            return connection.scalar(query)
+
+    def _column(self, sweep_id: int, column: ColumnElement[Any]) -> Any:
+        if 0 < sweep_id <= values.LARGEST_INTEGER:
+            with self._storage.reading() as connection:
+                if row := connection.execute(
+                    select(column).where(sweeps.c.id == sweep_id)
+                ).first():
+                    return row[0]
+        raise UnknownSweep(f"there is no sweep {sweep_id}")
+
+    def _update(self, sweep_id: int, **changes: Any) -> None:
+        with self._storage.writing() as connection:
+            connection.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(changes))
+
+    def _stored(self, *conditions: ColumnElement[bool]) -> list[Sweep]:
+        part = sweep_shapes.c
+        query = (
+            select(
+                *(column for column in sweeps.c if column is not sweeps.c.options),
+                func.sum(part.trials).label("trials"),
+                func.sum(part.failed_trials).label("failed_trials"),
+                func.count().label("shapes"),
+                func.count().filter(part.state == ShapeState.DONE.value).label("done_shapes"),
+                func.count().filter(part.state == ShapeState.FAILED.value).label("failed_shapes"),
+            )
+            .join(sweep_shapes)
+            .where(*conditions)
+            .group_by(sweeps.c.id)
+            .order_by(sweeps.c.id.desc())
+        )
+        with self._storage.reading() as connection:
+            return [_read_sweep(row) for row in connection.execute(query)]
+
+    def _as_it_stands(self, sweep: Sweep) -> Sweep:
+        """Corrects the status of a sweep whose process could not record its own end."""
+        if sweep.status.ended:
+            return sweep
+        if failure := claims.noted_failure(self._storage, sweep.id):
+            return replace(sweep, status=SweepStatus.FAILED, message=failure)
+        if sweep.status is SweepStatus.RUNNING and not claims.is_claimed(self._storage, sweep.id):
+            # It may have ended properly since it was read.
+            (sweep,) = self._stored(sweeps.c.id == sweep.id)
+            if sweep.status is SweepStatus.RUNNING:
+                return replace(sweep, status=SweepStatus.QUEUED, message=INTERRUPTED)
+        return sweep
+
+
+def _add_shapes(connection: Connection, sweep_id: int, planned: Mapping[Shape, Target]) -> None:
+    target_ids = {target: values.target_id(connection, target) for target in {*planned.values()}}
+    rows = [
+        {"shape_id": values.shape_id(connection, shape), "target_id": target_ids[target]}
+        for shape, target in planned.items()
+    ]
+    blank = {"state": ShapeState.PENDING.value, "reason": "", "trials": 0, "failed_trials": 0}
+    connection.execute(sweep_shapes.insert().values(sweep_id=sweep_id, **blank), rows)
+
+
+def _read_sweep(row: Row[Any]) -> Sweep:
+    return Sweep(
+        id=row.id,
+        status=SweepStatus(row.status),
+        label=row.label,
+        message=row.message,
+        created_at=datetime.fromtimestamp(row.created_at, timezone.utc),
+        ended_at=row.ended_at and datetime.fromtimestamp(row.ended_at, timezone.utc),
+        trials=row.trials,
+        failed_trials=row.failed_trials,
+        shapes=row.shapes,
+        done_shapes=row.done_shapes,
+        failed_shapes=row.failed_shapes,
+        seconds=row.seconds,
+    )
+
+
+def _read_progress(row: Row[Any]) -> ShapeProgress:
+    shape, target = values.read_shape(row), values.read_target(row)
+    state = ShapeState(row.state)
+    return ShapeProgress(shape, target, state, row.trials, row.failed_trials, row.reason)

@@ -1,0 +1,129 @@
+"""Trials, each committed as it ends."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, bindparam, select
+
+from moetune.db import values
+from moetune.db.records import Selection, Target, Trial
+from moetune.db.schema import candidates, shapes, sweep_shapes, targets, trials
+from moetune.db.storage import Storage
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.results import Outcome, Timing, TrialStatus
+from moetune.kernels.shapes import Shape
+
+BATCH = 2000
+
+_TRIALS = (
+    select(trials, *values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
+    .select_from(trials.join(shapes).join(targets).join(candidates))
+    .order_by(trials.c.id)
+)
+_COUNT = (
+    sweep_shapes.update()
+    .where(sweep_shapes.c.sweep_id == bindparam("sweep"))
+    .where(sweep_shapes.c.shape_id == bindparam("shape"))
+    .values(
+        trials=sweep_shapes.c.trials + bindparam("more"),
+        failed_trials=sweep_shapes.c.failed_trials + bindparam("more_failed"),
+    )
+)
+
+
+class Trials:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def add(
+        self, sweep_id: int, target: Target, shape: Shape, candidate: Candidate, outcome: Outcome
+    ) -> int:
+        """Store a trial, and return its id. A sweep tries a candidate on a shape only once."""
+        with self._storage.writing() as connection:
+            shape_id = values.shape_id(connection, shape)
+            row = {
+                "sweep_id": sweep_id,
+                "shape_id": shape_id,
+                "target_id": values.target_id(connection, target),
+                "candidate_id": values.candidate_id(connection, candidate),
+                "status": outcome.status.value,
+                "error": outcome.error,
+                "reason": values.storable(outcome.reason),
+                "timings": values.timing_lists(outcome.timings),
+                "retimings": [],
+            }
+            trial_id = connection.execute(trials.insert(), row).lastrowid
+            counts = {"more": 1, "more_failed": int(not outcome.ok)}
+            connection.execute(_COUNT, {"sweep": sweep_id, "shape": shape_id, **counts})
+        return trial_id
+
+    def add_retimings(self, timings_by_trial: Mapping[int, Sequence[Timing]]) -> None:
+        with self._storage.writing() as connection:
+            for trial_id, timings in timings_by_trial.items():
+                trial = trials.c.id == trial_id
+                earlier = connection.execute(select(trials.c.retimings).where(trial)).scalar_one()
+                retimings = earlier + values.timing_lists(timings)
+                connection.execute(trials.update().where(trial).values(retimings=retimings))
+
+    def overturn(self, trial_id: int, failure: Outcome) -> None:
+        """Record that a candidate which had passed has since failed."""
+        with self._storage.writing() as connection:
+            was = connection.execute(select(trials).where(trials.c.id == trial_id)).one()
+            connection.execute(
+                trials.update()
+                .where(trials.c.id == trial_id)
+                .values(status=failure.status.value, reason=values.storable(failure.reason))
+                .values(timings=[])
+            )
+            counts = {"more": 0, "more_failed": int(was.status == TrialStatus.OK.value)}
+            connection.execute(_COUNT, {"sweep": was.sweep_id, "shape": was.shape_id, **counts})
+
+    def of_shape(self, target: Target, shape: Shape) -> list[Trial]:
+        """Every sweep's trials of one shape, oldest first."""
+        return self._find([*values.is_shape(shape), *values.is_target(target)])
+
+    def page(
+        self, selection: Selection, *, limit: int, after: int = 0, offset: int = 0
+    ) -> list[Trial]:
+        """Up to `limit` trials with ids above `after`, oldest first, less the first `offset`."""
+        return self._find(
+            [*values.selected(selection, trials), trials.c.id > after], limit, offset
+        )
+
+    def stream(self, selection: Selection) -> Iterator[Trial]:
+        """All that are selected, oldest first, in bounded memory. Any thread may advance it."""
+        after = 0
+        while batch := self.page(selection, limit=BATCH, after=after):
+            yield from batch
+            after = batch[-1].id
+
+    def targets(self, selection: Selection) -> list[Target]:
+        """The targets of the selected trials."""
+        query = (
+            select(*values.TARGET_COLUMNS)
+            .select_from(sweep_shapes.join(shapes).join(targets))
+            .where(sweep_shapes.c.trials > 0, *values.selected(selection, sweep_shapes))
+            .distinct()
+            .order_by(*values.TARGET_COLUMNS)
+        )
+        with self._storage.reading() as connection:
+            return [values.read_target(row) for row in connection.execute(query)]
+
+    def _find(
+        self, conditions: Sequence[ColumnElement[bool]], limit: int | None = None, offset: int = 0
+    ) -> list[Trial]:
+        query = _TRIALS.where(*conditions).limit(limit).offset(offset)
+        with self._storage.reading() as connection:
+            return [_read_trial(row) for row in connection.execute(query)]
+
+
+def _read_trial(row: Row[Any]) -> Trial:
+    return Trial(
+        row.id,
+        row.sweep_id,
+        values.read_target(row),
+        values.read_shape(row),
+        values.read_candidate(row),
+        Outcome(TrialStatus(row.status), values.read_timings(row.timings), row.error, row.reason),
+        values.read_timings(row.retimings),
+    )

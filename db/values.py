@@ -1,0 +1,151 @@
+"""Shapes, candidates and targets are each stored once, and named by id everywhere else."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, lru_cache
+from itertools import takewhile
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, bindparam, func, or_, select
+
+from moetune.db import schema
+from moetune.db.records import Selection, Target
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.results import Device, Timing
+from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
+
+LARGEST_INTEGER = 2**63 - 1
+DECODED_VALUES = 16384
+
+SHAPE_COLUMNS = (schema.shapes.c.kind, schema.shapes.c.fields.label("shape_fields"))
+CANDIDATE_COLUMN = schema.candidates.c.fields.label("candidate_fields")
+TARGET_COLUMNS = tuple(column for column in schema.targets.c if column.name != "id")
+
+
+def shape_id(connection: Connection, shape: Shape) -> int:
+    return _intern(connection, schema.shapes, _shape_row(shape))
+
+
+def candidate_id(connection: Connection, candidate: Candidate) -> int:
+    return _intern(connection, schema.candidates, {"fields": _json(candidate.columns())})
+
+
+def target_id(connection: Connection, target: Target) -> int:
+    return _intern(connection, schema.targets, _target_row(target))
+
+
+def is_shape(shape: Shape) -> list[ColumnElement[bool]]:
+    return [schema.shapes.c[name] == value for name, value in _shape_row(shape).items()]
+
+
+def is_target(target: Target) -> list[ColumnElement[bool]]:
+    return [schema.targets.c[name] == value for name, value in _target_row(target).items()]
+
+
+def read_shape(row: Row[Any]) -> Shape:
+    return _decode_shape(row.kind, row.shape_fields)
+
+
+def read_candidate(row: Row[Any]) -> Candidate:
+    return _decode_candidate(row.candidate_fields)
+
+
+def read_target(row: Row[Any]) -> Target:
+    return _decode_target(row.backend, row.arch, row.cu_num, row.name, row.software)
+
+
+def timing_lists(timings: Iterable[Timing]) -> list[list[float]]:
+    return [[timing.us, *timing.stage_us] for timing in timings]
+
+
+def read_timings(lists: Iterable[Sequence[float]]) -> tuple[Timing, ...]:
+    return tuple(Timing(us, tuple(stages)) for us, *stages in lists)
+
+
+def storable(text: str) -> str:
+    """`text` without the lone surrogates that stand for undecodable bytes."""
+    return text.encode(errors="replace").decode()
+
+
+def selected(selection: Selection, table: Table) -> list[ColumnElement[bool]]:
+    """The conditions on `table`, once it is joined to its shapes and targets."""
+    target = schema.targets.c
+    wanted = [
+        (target.backend, selection.backend),
+        (target.cu_num, selection.cu_num),
+        (target.software, selection.software),
+        (table.c.sweep_id, selection.sweep_id),
+        (schema.shapes.c.kind, selection.kind),
+    ]
+    conditions = [column == value for column, value in wanted if value is not None]
+    if selection.device is not None:
+        device = func.lower(selection.device)
+        conditions.append(
+            or_(func.lower(target.arch) == device, func.lower(target.name) == device)
+        )
+    if selection.label is not None:
+        labelled = select(schema.sweeps.c.id).where(schema.sweeps.c.label == selection.label)
+        conditions.append(table.c.sweep_id.in_(labelled))
+    if selection.columns:
+        conditions.append(table.c.shape_id.in_(_shapes_with(selection.kind, selection.columns)))
+    return conditions
+
+
+def _shapes_with(kind: str | None, columns: Mapping[str, Any]) -> Select[Any]:
+    shapes = schema.shapes.alias()
+    query = select(shapes.c.id)
+    if kind is not None:
+        prefix = _layer(kind, columns)
+        query = query.where(shapes.c.layer.between(prefix, prefix + "~"))
+    for name, value in columns.items():
+        query = query.where(func.json_extract(shapes.c.fields, f"$.{name}") == value)
+    return query
+
+
+def _layer(kind: str, columns: Mapping[str, Any]) -> str:
+    """The `layer` column, or as much of its beginning as `columns` determine."""
+    sizes = (name for name in SHAPE_KINDS[kind].SIZE_COLUMNS if name != "token")
+    known = takewhile(columns.__contains__, sizes)
+    return f"{kind} " + "".join(f"{columns[name]} " for name in known)
+
+
+def _shape_row(shape: Shape) -> dict[str, Any]:
+    columns = shape.columns()
+    return {"layer": _layer(shape.kind, columns), "kind": shape.kind, "fields": _json(columns)}
+
+
+def _target_row(target: Target) -> dict[str, Any]:
+    device = {
+        name: getattr(target.device, name) for name in ("arch", "cu_num", "name", "software")
+    }
+    return {"backend": target.backend, **device}
+
+
+def _json(columns: Mapping[str, Any]) -> str:
+    return json.dumps(columns, sort_keys=True, separators=(",", ":"))
+
+
+def _intern(connection: Connection, table: Table, row: dict[str, Any]) -> int:
+    found = connection.scalar(_finder(table), row)
+    return found or connection.execute(table.insert(), row).lastrowid
+
+
+@cache
+def _finder(table: Table) -> Select[Any]:
+    matches = (column == bindparam(column.name) for column in table.c if column.name != "id")
+    return select(table.c.id).where(*matches)
+
+
+@lru_cache(DECODED_VALUES)
+def _decode_shape(kind: str, fields: str) -> Shape:
+    return shape_of(kind, json.loads(fields))
+
+
+@lru_cache(DECODED_VALUES)
+def _decode_candidate(fields: str) -> Candidate:
+    return Candidate.from_columns(json.loads(fields))
+
+
+@lru_cache(DECODED_VALUES)
+def _decode_target(backend: str, arch: str, cu_num: int, name: str, software: str) -> Target:
+    return Target(backend, Device(arch, cu_num, name, software))

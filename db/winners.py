@@ -1,0 +1,145 @@
+"""Decisions, measured and imported."""
+
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, select
+
+from moetune.db import values
+from moetune.db.records import ImportedRow, Selection, ShapeState, Target, Winner
+from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
+from moetune.db.storage import Storage
+from moetune.kernels.results import Decision, Device
+
+_MEASURED = decisions.c.import_id.is_(None)
+_DECISIONS = select(
+    decisions,
+    sweeps.c.label,
+    *values.SHAPE_COLUMNS,
+    *values.TARGET_COLUMNS,
+    values.CANDIDATE_COLUMN,
+).select_from(decisions.join(shapes).join(targets).join(candidates).outerjoin(sweeps))
+_PRECEDENCE = (_MEASURED.desc(), decisions.c.id.desc())
+
+
+class Winners:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def add(
+        self, sweep_id: int, target: Target, decision: Decision, error: float | None = None
+    ) -> None:
+        """Store a sweep's decision in place of any that it made before, and finish the shape."""
+        with self._storage.writing() as connection:
+            place = {"sweep_id": sweep_id, "shape_id": values.shape_id(connection, decision.shape)}
+            connection.execute(decisions.delete().filter_by(**place, patched=decision.patched))
+            row = {
+                **place,
+                "target_id": values.target_id(connection, target),
+                "candidate_id": values.candidate_id(connection, decision.candidate),
+                "us": decision.us,
+                "default_us": decision.default_us,
+                "is_default": decision.is_default,
+                "stage_us": list(decision.stage_us),
+                "error": error,
+                "patched": decision.patched,
+                "serves": True,
+                "cells": [],
+            }
+            connection.execute(decisions.insert(), row)
+            done = sweep_shapes.update().values(state=ShapeState.DONE.value, reason="")
+            connection.execute(done.filter_by(**place))
+
+    def add_import(self, backend: str, name: str, rows: Sequence[ImportedRow]) -> bool:
+        """Store a table as the newest import, all or nothing. False if it was stored before.
+
+        Among its rows for one device and shape, the first that serves wins.
+        """
+        content = [backend, *((row.arch, row.cu_num, row.serves, dict(row.cells)) for row in rows)]
+        digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        with self._storage.writing() as connection:
+            earlier = connection.scalar(select(imports.c.id).where(imports.c.digest == digest))
+            if earlier is not None:
+                if earlier == connection.scalar(select(func.max(imports.c.id))):
+                    return False
+                connection.execute(decisions.delete().filter_by(import_id=earlier))
+                connection.execute(imports.delete().filter_by(id=earlier))
+            table = {"name": values.storable(name), "digest": digest, "created_at": time.time()}
+            import_id = connection.execute(imports.insert(), table).lastrowid
+            # Last row first: then the newest decision wins, within a table as between tables.
+            stored = [_imported(connection, backend, import_id, row) for row in reversed(rows)]
+            if stored:
+                connection.execute(decisions.insert(), stored)
+        return earlier is None
+
+    def find(self, selection: Selection, *, patched: bool = False) -> list[Winner]:
+        """Each selected target and shape's newest measured and newest imported decision.
+
+        They come in order of precedence: measured before imported, newest first, and a
+        table's rows as written. So the first one for a key is the one that serves. With
+        `patched`, a sweep's patched decision takes the place of its stock one.
+        """
+        newest = (
+            select(func.max(decisions.c.id))
+            .select_from(decisions.join(shapes).join(targets))
+            .where(decisions.c.serves, *values.selected(selection, decisions))
+            .where(*([] if patched else [~decisions.c.patched]))
+            .group_by(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched)
+            .correlate(None)
+        )
+        query = _DECISIONS.where(decisions.c.id.in_(newest)).order_by(*_PRECEDENCE)
+        chosen: dict[tuple[int, int, bool], Winner] = {}
+        with self._storage.reading() as connection:
+            for row in connection.execute(query):
+                place = (row.shape_id, row.target_id, row.import_id is None)
+                if place not in chosen or (row.patched and row.sweep_id == chosen[place].sweep_id):
+                    chosen[place] = _read_winner(row)
+        return list(chosen.values())
+
+    def imported_rows(self, selection: Selection) -> list[Winner]:
+        """Every selected row, serving or not: newest table first, and its rows as written."""
+        query = _DECISIONS.where(~_MEASURED, *values.selected(selection, decisions))
+        with self._storage.reading() as connection:
+            return [_read_winner(row) for row in connection.execute(query.order_by(*_PRECEDENCE))]
+
+
+def _imported(
+    connection: Connection, backend: str, import_id: int, row: ImportedRow
+) -> dict[str, Any]:
+    target = Target(backend, Device(row.arch, row.cu_num, name="", software=""))
+    return {
+        "import_id": import_id,
+        "shape_id": values.shape_id(connection, row.shape),
+        "target_id": values.target_id(connection, target),
+        "candidate_id": values.candidate_id(connection, row.candidate),
+        "us": row.us,
+        "is_default": False,
+        "stage_us": [],
+        "patched": False,
+        "serves": row.serves,
+        "line": row.line,
+        "cells": list(row.cells.items()),
+    }
+
+
+def _read_winner(row: Row[Any]) -> Winner:
+    return Winner(
+        id=row.id,
+        target=values.read_target(row),
+        shape=values.read_shape(row),
+        candidate=values.read_candidate(row),
+        us=row.us,
+        default_us=row.default_us,
+        is_default=row.is_default,
+        stage_us=tuple(row.stage_us),
+        error=row.error,
+        patched=row.patched,
+        sweep_id=row.sweep_id,
+        label=row.label,
+        import_id=row.import_id,
+        line=row.line,
+        cells=dict(row.cells),
+    )
