@@ -56,6 +56,10 @@ class Runner(ABC):
         """The engine's own tuned table, where an export would replace it."""
         return None
 
+    def layer_notes(self, layer: Shape) -> str | None:
+        """What an export must know of how the engine treats a layer. A sweep stores it."""
+        return None
+
     def foreign_load(self) -> str | None:
         """What else is keeping the device busy, if anything is."""
         return None
