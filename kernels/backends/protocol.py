@@ -77,6 +77,8 @@ class Dialect:
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
     compiles: ClassVar[bool] = True
+    # An engine that builds only by launching compiles in the measuring worker instead.
+    compiles_on_device: ClassVar[bool] = False
     compile_timeout_s: ClassVar[float] = 120.0
 
     def runner(self, settings: Settings) -> Runner:

@@ -11,6 +11,7 @@ class AiterDialect(Dialect):
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
     quants = tuple(QUANTS)
     activations = tuple(ACTIVATIONS.values())
+    compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
     compile_timeout_s = 3600.0
 
