@@ -1,0 +1,85 @@
+"""Checks and times the CPU kernels."""
+
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from moetune.kernels.backends.cpu import variants
+from moetune.kernels.backends.cpu.moe import fused_moe
+from moetune.kernels.backends.cpu.router import route
+from moetune.kernels.backends.protocol import Settings
+from moetune.kernels.candidates import Candidate, Space
+from moetune.kernels.harness.problems import RouterInputs, RouterWeights
+from moetune.kernels.harness.runner import Launcher, TorchRunner
+from moetune.kernels.reference import MoeWeights
+from moetune.kernels.results import Device
+from moetune.kernels.shapes import MoeShape, Shape
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class CpuRunner(TorchRunner):
+    torch_device = "cpu"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        # Threads that wait for a busy core would swamp the differences between candidates.
+        torch.set_num_threads(1)
+
+    def device(self) -> Device:
+        return Device("cpu", 0, _processor(), f"torch={torch.__version__}", _free_memory())
+
+    def space(self, shape: Shape) -> Space:
+        if isinstance(shape, MoeShape):
+            return variants.moe_space(shape)
+        return variants.router_space(shape)
+
+    def arrange(self, shape: Shape, weights: MoeWeights | RouterWeights) -> tuple:
+        return weights  # the kernels read the plain layout
+
+    def memory_needed(self, shape: Shape) -> int:
+        if not isinstance(shape, MoeShape):
+            return super().memory_needed(shape)
+        padding = min(shape.expert, shape.token * shape.topk) * variants.MOE_BLOCKS_M[-1]
+        return super().memory_needed(shape) + 4 * padding * (shape.model_dim + 2 * shape.inter_dim)
+
+    @contextmanager
+    def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
+        if isinstance(shape, MoeShape):
+            run = partial(
+                fused_moe,
+                candidate=candidate,
+                activation=shape.activation,
+                doweight_stage1=bool(shape.doweight_stage1),
+            )
+            yield Launcher(run)
+        else:
+            yield Launcher(partial(_route, topk=shape.topk, candidate=candidate))
+
+
+def _route(
+    weights: RouterWeights, inputs: RouterInputs, topk: int, candidate: Candidate
+) -> tuple[Tensor, Tensor]:
+    return route(inputs.logits, topk, candidate, hidden=inputs.hidden, **weights._asdict())
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if model := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return model[1].strip()
+    return platform.machine() or "cpu"
+
+
+def _free_memory() -> int:
+    limits = [psutil.virtual_memory().available]
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such controller, or no limit
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
