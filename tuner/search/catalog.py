@@ -1,0 +1,168 @@
+"""A layer's spaces as arrays: one entry for each shape, group, stage and option."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moetune.kernels.candidates import Candidate, Group, Option
+from moetune.tuner.search.protocol import ShapeTask
+
+Floats = NDArray[np.floating]
+Ints = NDArray[np.integer]
+Mask = NDArray[np.bool_]
+
+# The part of the layer that an entry runs. A one-stage group's options run all of it.
+WHOLE, FIRST, SECOND = ROLES = (0, 1, 2)
+ABSENT = -1
+
+# A feature with a wider range is squeezed into this one, so that none drowns the others.
+WIDEST_OCTAVES = 4.0
+
+
+class Point(NamedTuple):
+    """A candidate on one shape, as the entry that fills each role."""
+
+    whole: int = ABSENT
+    first: int = ABSENT
+    second: int = ABSENT
+
+    @property
+    def entries(self) -> list[int]:
+        return [entry for entry in self if entry != ABSENT]
+
+
+class Block(NamedTuple):
+    """One group of one shape, and the entries of each of its stages."""
+
+    task: int
+    group: Group
+    stages: tuple[range, ...]
+
+    def point(self, entries: Sequence[int]) -> Point:
+        return Point(entries[0]) if len(self.stages) == 1 else Point(ABSENT, *entries)
+
+
+class Catalog:
+    """Pairs are never listed, so its size is the sum of the stages' lengths.
+
+    Each array has one row an entry. Entries with equal `variant` are the same option in the
+    same group at different token counts; entries with equal `key` share machine code.
+    """
+
+    def __init__(self, tasks: Sequence[ShapeTask]) -> None:
+        self.tasks = tasks
+        self.blocks: list[Block] = []
+        self._options: list[Option] = []
+        rows: list[tuple[int, int, int, int, int]] = []
+        variants: dict[Hashable, int] = {}
+        keys: dict[str, int] = {}
+        for index, task in enumerate(tasks):
+            for group in filter(len, task.space.groups):
+                roles = (WHOLE,) if len(group.stages) == 1 else (FIRST, SECOND)
+                settings = tuple(_group_features(group).items())
+                stages = []
+                for role, options in zip(roles, group.stages, strict=True):
+                    stages.append(range(len(rows), len(rows) + len(options)))
+                    self._options += options
+                    for option in options:
+                        identity = (settings, role, option.name, option.params)
+                        variant = variants.setdefault(identity, len(variants))
+                        key = keys.setdefault(option.compile_key, len(keys))
+                        rows.append((index, len(self.blocks), role, variant, key))
+                self.blocks.append(Block(index, group, tuple(stages)))
+        table = np.array(rows, dtype=np.int64).reshape(-1, 5)
+        self.task, self.block, self.role, self.variant, self.key = table.T.copy()
+        self.key_count = len(keys)
+        self.stock = np.array([block.group.stock for block in self.blocks], bool)[self.block]
+        self.log_tokens = np.log2([float(task.shape.token) for task in tasks])
+        self.features = self._feature_matrix()
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def task_of(self, point: Point) -> int:
+        return int(self.task[max(point)])
+
+    def candidate(self, point: Point) -> Candidate:
+        group = self.blocks[self.block[max(point)]].group
+        return group.candidate(*(self._options[entry] for entry in point.entries))
+
+    def compile_keys(self, point: Point) -> tuple[str, ...]:
+        return tuple(self._options[entry].compile_key for entry in point.entries)
+
+    def locate(self, task: int, candidate: Candidate) -> Point | None:
+        """Where a candidate lies in a shape's space, if it does. Stock groups come first."""
+        params = set(candidate.params)
+        names = (candidate.kernel_name1, candidate.kernel_name2)
+        blocks = [b for b in self.blocks if b.task == task and _may_hold(b.group, candidate)]
+        for block in sorted(blocks, key=lambda block: not block.group.stock):
+            matches = [
+                [
+                    entry
+                    for entry, option in zip(entries, options, strict=True)
+                    if option.name == name and params.issuperset(option.params)
+                ]
+                for entries, options, name in zip(
+                    block.stages, block.group.stages, names, strict=False
+                )
+            ]
+            for point in map(block.point, product(*matches)):
+                if self.candidate(point) == candidate:
+                    return point
+        return None
+
+    def _feature_matrix(self) -> Floats:
+        columns: dict[str, Floats] = defaultdict(lambda: np.full(len(self), np.nan))
+        for block in self.blocks:
+            for name, value in _group_features(block.group).items():
+                columns[name][block.stages[0].start : block.stages[-1].stop] = value
+        for entry, option in enumerate(self._options):
+            for name, value in option.features.items():
+                columns[name][entry] = value
+        scaled = (_in_octaves(name, columns[name]) for name in sorted(columns))
+        distinct = {column.tobytes(): column for column in scaled if np.ptp(column) > 1e-6}
+        return np.array(list(distinct.values()), np.float32).reshape(len(distinct), len(self)).T
+
+
+def as_array(points: Iterable[Point]) -> Ints:
+    return np.array(list(points), dtype=np.int64).reshape(-1, len(ROLES))
+
+
+def _may_hold(group: Group, candidate: Candidate) -> bool:
+    return (
+        group.block_m == candidate.block_m
+        and group.ksplit == candidate.ksplit
+        and group.use_non_temporal_load == candidate.use_non_temporal_load
+    )
+
+
+def _group_features(group: Group) -> dict[str, float]:
+    """A group's settings as numbers. A word becomes a flag that is named `setting=word`."""
+    features = {
+        f"family={group.family}": 1.0,
+        "group.block_m": float(group.block_m),
+        "group.ksplit": float(max(group.ksplit, 1)),
+        "group.non_temporal": float(group.use_non_temporal_load),
+    }
+    features.update({f"{name}={value}": 1.0 for name, value in group.params})
+    return features
+
+
+def _in_octaves(name: str, values: Floats) -> Floats:
+    """A column in which a step of 1 is a doubling, or a flag's flip."""
+    if "=" in name:
+        return np.nan_to_num(values)
+    known = np.isfinite(values)
+    if not known.any():
+        return np.zeros_like(values)
+    if values[known].min() > 0:
+        octaves = np.log2(values)
+    else:
+        octaves = np.sign(values) * np.log2(1 + np.abs(values))
+    # An option that lacks a feature sits in the middle of it; its family sets it apart.
+    octaves = np.where(known, octaves - octaves[known].mean(), 0.0)
+    return octaves / max(1.0, float(np.ptp(octaves)) / WIDEST_OCTAVES)

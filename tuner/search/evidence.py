@@ -1,0 +1,165 @@
+"""What the trials so far say, on the scale that the model works in."""
+
+from collections.abc import Mapping
+from math import inf, log1p
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from moetune.tuner.search.catalog import (
+    ABSENT,
+    FIRST,
+    SECOND,
+    Catalog,
+    Floats,
+    Ints,
+    Point,
+    as_array,
+)
+
+# Losses count in full up to about this fraction, and by their logarithm beyond it: the model
+# has to tell 1% from 2%, and need not tell twice as slow from three times.
+KNEE = 0.1
+# The model's cost is cubic in this. Beyond it, the slowest trials are thinned out.
+MOST_OBSERVATIONS = 700
+
+
+class Reading(NamedTuple):
+    """A trial's time. `stage_us` is empty where the backend cannot tell the stages apart."""
+
+    us: float
+    stage_us: tuple[float, ...] = ()
+
+    def shares(self) -> tuple[float, float] | None:
+        """The two stages' times, adding up to the whole: each bears half of the rest."""
+        if len(self.stage_us) != 2 or min(self.stage_us) <= 0:
+            return None
+        first, second = self.stage_us
+        rest = (self.us - first - second) / 2
+        return first + rest, second + rest
+
+
+# None stands for a trial that failed.
+Readings = Mapping[Point, Reading | None]
+
+
+class Evidence:
+    """`values` are the losses of `points` against the best that their shape has shown.
+
+    A trial with stage times gives two points, each of one stage. `to_beat[task, stock]` is
+    the value of a shape's best trial, overall (0) or among the stock groups (1).
+    """
+
+    def __init__(self, catalog: Catalog, readings: Readings) -> None:
+        self._catalog, self._readings = catalog, readings
+        by_task: list[dict[Point, Reading]] = [{} for _ in catalog.tasks]
+        for point, reading in readings.items():
+            if reading is not None:
+                by_task[catalog.task_of(point)][point] = reading
+        self.to_beat = np.full((len(by_task), 2), inf)
+        self.recombined: list[Point] = []
+        observed: dict[Point, list[float]] = {}
+        for task, own in enumerate(by_task):
+            for point, parts in _losses(own).items():
+                for part, value in parts.items():
+                    observed.setdefault(part, []).append(value)
+                rivals = self.to_beat[task, : 1 + int(catalog.stock[max(point)])]
+                np.minimum(rivals, sum(parts.values()), out=rivals)
+            self.recombined += self._recombine(own)
+        values = np.array([sum(repeats) / len(repeats) for repeats in observed.values()])
+        kept = _thinned(values)
+        self.points, self.values = as_array(observed)[kept], values[kept]
+
+    def chance_to_run(self, entries: Ints) -> Floats:
+        """How likely each entry is to work, judged by the trials that are most like it.
+
+        Failures stay out of the model of times: the fastest tile is often the largest that
+        fits, right beside one that does not.
+        """
+        catalog = self._catalog
+        worked = {e for point, seen in self._readings.items() if seen for e in point.entries}
+        blame: dict[int, float] = {}
+        for point, reading in self._readings.items():
+            if reading is None:
+                suspects = [entry for entry in point.entries if entry not in worked]
+                for entry in suspects:
+                    blame[entry] = blame.get(entry, 0.0) + 1 / len(suspects)
+        chance = np.ones(len(entries))
+        if not blame:
+            return chance
+        witnesses = np.array([*blame, *sorted(worked)])
+        failures = np.array([*blame.values()] + [0.0] * len(worked))
+        _, first, inverse = np.unique(
+            catalog.variant[entries], return_index=True, return_inverse=True
+        )
+        asked = entries[first]
+        weight = np.exp(
+            -2 * cdist(catalog.features[asked], catalog.features[witnesses], "sqeuclidean")
+        )
+        weight *= catalog.role[asked, None] == catalog.role[witnesses]
+        weight[catalog.variant[asked, None] == catalog.variant[witnesses]] = 20.0
+        against, in_favour = weight @ failures, weight @ (failures == 0) + 0.1
+        return (in_favour / (in_favour + against))[inverse]
+
+    def _recombine(self, readings: Mapping[Point, Reading]) -> list[Point]:
+        """The untried pair of measured stages that should beat a shape's best, if one does."""
+        catalog = self._catalog
+        times: dict[int, list[float]] = {}
+        for point, reading in readings.items():
+            if point.whole == ABSENT and (shares := reading.shares()):
+                for entry, share in zip(point.entries, shares, strict=True):
+                    times.setdefault(entry, []).append(share)
+        fastest: dict[tuple[int, int], tuple[float, int]] = {}
+        for entry, repeats in times.items():
+            place = (int(catalog.block[entry]), int(catalog.role[entry]))
+            fastest[place] = min(fastest.get(place, (inf, entry)), (median(repeats), entry))
+        pairs = [
+            (us + fastest[block, SECOND][0], Point(ABSENT, entry, fastest[block, SECOND][1]))
+            for (block, role), (us, entry) in fastest.items()
+            if role == FIRST
+        ]
+        found = []
+        for stock_only in (False, True):
+            eligible = catalog.stock | (not stock_only)
+            best = min((r.us for p, r in readings.items() if eligible[max(p)]), default=inf)
+            found += sorted(
+                (us, point)
+                for us, point in pairs
+                if us < best and eligible[max(point)] and point not in self._readings
+            )[:1]
+        return list(dict.fromkeys(point for _, point in found))
+
+
+def _losses(readings: Mapping[Point, Reading]) -> dict[Point, dict[Point, float]]:
+    """For each trial of one shape, the value of each part of it that was timed."""
+    shares = {p: s for p, r in readings.items() if p.whole == ABSENT and (s := r.shares())}
+    floor = min((reading.us for reading in readings.values()), default=inf)
+    stage_floors = [min(stage) for stage in zip(*shares.values(), strict=True)]
+    # Where a one-stage kernel leads, the stages share the blame for the gap to it.
+    gap = max(sum(stage_floors) - floor, 0.0) / 2
+    ideal = min(floor, sum(stage_floors)) if sum(stage_floors) > 0 else floor
+    losses = {}
+    for point, reading in readings.items():
+        if point in shares:
+            parts = (Point(first=point.first), Point(second=point.second))
+            losses[point] = {
+                part: _warp(2 * (us - least + gap) / floor) / 2
+                for part, us, least in zip(parts, shares[point], stage_floors, strict=True)
+            }
+        else:
+            losses[point] = {point: _warp((reading.us - ideal) / floor)}
+    return losses
+
+
+def _warp(loss: float) -> float:
+    return log1p(log1p(loss) / KNEE)
+
+
+def _thinned(values: Floats) -> Ints:
+    """The best half of what the model can hold, and an even sample of the rest."""
+    if len(values) <= MOST_OBSERVATIONS:
+        return np.arange(len(values))
+    order, half = np.argsort(values, kind="stable"), MOST_OBSERVATIONS // 2
+    return order[np.r_[:half, np.linspace(half, len(values) - 1, half).astype(int)]]

@@ -1,0 +1,228 @@
+"""A Gaussian process over a catalog's entries, observed through sums of them.
+
+A point's value is the sum of its entries' values, so one model learns from a stage's own
+time and from a whole layer's. Entries in different roles are independent.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import cho_solve, cholesky, lapack
+from scipy.optimize import minimize
+
+from moetune.tuner.search.catalog import ABSENT, ROLES, Catalog, Floats, Ints
+
+# A stage is taken to be half of the layer.
+ROLE_SHARE = np.array([1.0, 0.5, 0.5])
+PRIOR_MEAN = 2.0
+FIT_STEPS = 15
+CHUNK = 512  # entries predicted at a time, so that the temporaries stay in cache
+
+
+class Scales(NamedTuple):
+    """The kernel's variances, and how many doublings of the token count a lesson carries."""
+
+    shared: float = 0.3  # smooth in the features, and alike at every token count
+    local: float = 0.7  # smooth in the features, and drifting with the token count
+    quirk: float = 0.02  # one variant's own, which its features do not explain
+    level: float = 0.1  # common to all of a shape's entries
+    noise: float = 0.01
+    token_reach: float = 4.0
+
+
+FEATURE_REACH = 2.5
+SCALE_SPREAD = 1.0
+REACH_SPREAD = 0.7
+
+
+class Kernel:
+    """The prior covariance. `theta` holds the logs of `Scales` and of each feature's reach."""
+
+    def __init__(self, catalog: Catalog, theta: Floats | None = None) -> None:
+        self.catalog = catalog
+        self.theta = _prior(catalog)[0] if theta is None else theta
+        values = np.exp(self.theta)
+        self.scales = Scales(*values[: len(Scales._fields)].tolist())
+        self._reach = values[len(Scales._fields) :].astype(np.float32)
+        gaps = np.abs(catalog.log_tokens[:, None] - catalog.log_tokens)
+        self._token_gap = gaps / self.scales.token_reach
+        self._drift = np.exp(-self._token_gap)
+
+    def entry_variance(self, role: Ints | int) -> Floats:
+        scales = self.scales
+        return ROLE_SHARE[role] ** 2 * (scales.shared + scales.local + scales.quirk + scales.level)
+
+    def between_entries(self, left: Ints, right: Ints, dtype: type = np.float64) -> Floats:
+        """The covariance of entries that all have one role."""
+        catalog, scales = self.catalog, self.scales
+        tasks, right_tasks = catalog.task[left], catalog.task[right]
+        drift = self._drift[:, right_tasks].astype(dtype)
+        covariance = _matern(self._distances(left, right, dtype))
+        covariance *= (scales.shared + scales.local * drift)[tasks]
+        rows, columns = np.nonzero(catalog.variant[left, None] == catalog.variant[right])
+        covariance[rows, columns] += scales.quirk * drift[tasks[rows], columns]
+        covariance += (scales.level * np.eye(len(drift), dtype=dtype)[:, right_tasks])[tasks]
+        covariance *= float(ROLE_SHARE[catalog.role[left[0]]] ** 2)
+        return covariance
+
+    def between(self, left: Ints, right: Ints) -> Floats:
+        """The covariance of two arrays of points."""
+        covariance = np.zeros((len(left), len(right)))
+        for role, rows in _roles(left):
+            columns = np.flatnonzero(right[:, role] != ABSENT)
+            if len(columns):
+                block = self.between_entries(left[rows, role], right[columns, role])
+                covariance[np.ix_(rows, columns)] += block
+        return covariance
+
+    def variance(self, points: Ints) -> Floats:
+        return (points != ABSENT) @ self.entry_variance(np.array(ROLES))
+
+    def fitted(self, points: Ints, values: Floats) -> "Kernel":
+        """The kernel that is most probable given the data, searched for from this one."""
+        centre, spread = _prior(self.catalog)
+        residuals = values - _prior_mean(points)
+
+        def loss(theta: Floats) -> tuple[float, Floats]:
+            misfit, gradient = Kernel(self.catalog, theta)._misfit(points, residuals)
+            stray = (theta - centre) / spread
+            return misfit + stray @ stray / 2, gradient + stray / spread
+
+        bounds = list(zip(centre - 4 * spread, centre + 4 * spread, strict=True))
+        options = {"maxfun": FIT_STEPS, "ftol": 1e-3}
+        best = minimize(loss, self.theta, jac=True, bounds=bounds, options=options)
+        return Kernel(self.catalog, best.x)
+
+    def _misfit(self, points: Ints, residuals: Floats) -> tuple[float, Floats]:
+        """The negative log marginal likelihood, and its gradient in `theta`."""
+        catalog, scales = self.catalog, self.scales
+        factor = _factor(self, points)
+        weights = cho_solve((factor, True), residuals, check_finite=False)
+        slope = (_inverse(factor) - np.outer(weights, weights)) / 2
+        gradient = np.zeros_like(self.theta)
+        for role, rows in _roles(points):
+            entries = points[rows, role]
+            pairs = np.ix_(catalog.task[entries], catalog.task[entries])
+            part = slope[np.ix_(rows, rows)] * ROLE_SHARE[role] ** 2
+            distances, drift = self._distances(entries, entries, np.float64), self._drift[pairs]
+            smooth = part * _matern(distances)
+            local = scales.local * smooth * drift
+            same = catalog.variant[entries, None] == catalog.variant[entries]
+            quirk = scales.quirk * part * same * drift
+            gradient[: len(scales)] += Scales(
+                shared=scales.shared * smooth.sum(),
+                local=local.sum(),
+                quirk=quirk.sum(),
+                level=scales.level * part[pairs[0] == pairs[1]].sum(),
+                noise=0.0,
+                token_reach=((local + quirk) * self._token_gap[pairs]).sum(),
+            )
+            pull = part * (scales.shared + scales.local * drift) * np.exp(-distances)
+            x = self._positions(entries, np.float64)
+            gradient[len(scales) :] += 2 * (pull.sum(1) @ x**2 - ((pull @ x) * x).sum(0))
+        gradient[Scales._fields.index("noise")] = np.diag(slope) @ self.noise(points)
+        return float(residuals @ weights / 2 + np.log(np.diag(factor)).sum()), gradient
+
+    def noise(self, points: Ints) -> Floats:
+        return self.scales.noise * ((points != ABSENT) @ ROLE_SHARE)
+
+    def _positions(self, entries: Ints, dtype: type) -> Floats:
+        return (self.catalog.features[entries]).astype(dtype) * (3**0.5 / self._reach)
+
+    def _distances(self, left: Ints, right: Ints, dtype: type) -> Floats:
+        a, b = self._positions(left, dtype), self._positions(right, dtype)
+        squares = (-2 * a) @ b.T
+        squares += (a * a).sum(1)[:, None]
+        squares += (b * b).sum(1)
+        return np.sqrt(np.abs(squares, out=squares), out=squares)
+
+
+class Posterior:
+    """What the observed points say of all the others."""
+
+    def __init__(self, kernel: Kernel, points: Ints, values: Floats) -> None:
+        self.kernel, self._points = kernel, points
+        factor = _factor(kernel, points)
+        self._weights = cho_solve((factor, True), values - _prior_mean(points))
+        self._precision = _inverse(factor)
+
+    def of_entries(self, entries: Ints) -> tuple[Floats, Floats]:
+        """Means and variances in single precision: good for a shortlist, and fast."""
+        roles = self.kernel.catalog.role[entries]
+        mean, variance = PRIOR_MEAN * ROLE_SHARE[roles], self.kernel.entry_variance(roles)
+        for role, rows in _roles(self._points):
+            weights = self._weights[rows].astype(np.float32)
+            precision = self._precision[np.ix_(rows, rows)]
+            root = cholesky(precision, lower=True, check_finite=False).astype(np.float32)
+            places = np.flatnonzero(roles == role)
+            for start in range(0, len(places), CHUNK):
+                chunk = places[start : start + CHUNK]
+                seen = self._points[rows, role]
+                cross = self.kernel.between_entries(entries[chunk], seen, np.float32)
+                explained = cross @ root
+                mean[chunk] += cross @ weights
+                variance[chunk] -= np.einsum("ij,ij->i", explained, explained)
+        return mean, np.maximum(variance, 1e-6)
+
+    def jointly(self, points: Ints) -> "Belief":
+        cross = self.kernel.between(points, self._points)
+        mean = _prior_mean(points) + cross @ self._weights
+        return Belief(self.kernel, points, mean, cross, cross @ self._precision)
+
+
+class Belief:
+    """The joint posterior of some points, which narrows as they are picked for a batch."""
+
+    def __init__(
+        self, kernel: Kernel, points: Ints, mean: Floats, cross: Floats, solved: Floats
+    ) -> None:
+        self._kernel, self._points, self._cross, self._solved = kernel, points, cross, solved
+        self._lessons: list[Floats] = []
+        self.mean = mean
+        self.variance = np.maximum(kernel.variance(points) - (cross * solved).sum(1), 1e-9)
+
+    def expect_result(self, index: int) -> None:
+        """Take away the doubt that measuring one of the points will remove."""
+        point = self._points[index : index + 1]
+        covariance = self._kernel.between(self._points, point)[:, 0]
+        covariance -= self._cross @ self._solved[index]
+        for lesson in self._lessons:
+            covariance -= lesson * lesson[index]
+        lesson = covariance / np.sqrt(self.variance[index] + self._kernel.noise(point)[0])
+        self._lessons.append(lesson)
+        self.variance = np.maximum(self.variance - lesson**2, 1e-9)
+
+
+def _prior(catalog: Catalog) -> tuple[Floats, Floats]:
+    """The centre and spread of the normal prior on `theta`."""
+    features = catalog.features.shape[1]
+    centre = np.log([*Scales(), *[FEATURE_REACH] * features])
+    return centre, np.array([SCALE_SPREAD] * len(Scales._fields) + [REACH_SPREAD] * features)
+
+
+def _prior_mean(points: Ints) -> Floats:
+    return PRIOR_MEAN * ((points != ABSENT) @ ROLE_SHARE)
+
+
+def _roles(points: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each role that occurs, with the rows that fill it."""
+    for role in ROLES:
+        rows = np.flatnonzero(points[:, role] != ABSENT)
+        if len(rows):
+            yield role, rows
+
+
+def _matern(distances: Floats) -> Floats:
+    """Matérn 3/2, at distances that are already multiplied by the root of 3."""
+    return (1 + distances) * np.exp(-distances)
+
+
+def _factor(kernel: Kernel, points: Ints) -> Floats:
+    covariance = kernel.between(points, points) + np.diag(kernel.noise(points))
+    return cholesky(covariance, lower=True, check_finite=False)
+
+
+def _inverse(factor: Floats) -> Floats:
+    lower, _ = lapack.dpotri(factor, lower=True)
+    return lower + np.tril(lower, -1).T
