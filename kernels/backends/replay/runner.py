@@ -1,0 +1,94 @@
+"""A runner that answers from a landscape, one timing at a time."""
+
+from collections import Counter, defaultdict
+
+from moetune.kernels.backends.protocol import Runner, Settings
+from moetune.kernels.backends.replay.landscape import (
+    CONFIG_COLUMNS,
+    Config,
+    Recording,
+    Samples,
+    read_landscape,
+)
+from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
+from moetune.kernels.errors import InputError, InvalidCandidate
+from moetune.kernels.results import Device, Timing
+from moetune.kernels.shapes import UNQUANTISED, MoeShape, Shape
+
+KERNEL = "fused_moe_kernel"
+H100_SHARED_BYTES = 227 * 1024
+
+
+class ReplayRunner(Runner):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if not settings.get("landscapes"):
+            raise InputError("the replay backend needs a landscape file as its source", "backend")
+        self._landscape = read_landscape(settings["landscapes"])
+        self._served: Counter[tuple[Shape, Candidate]] = Counter()
+
+    def device(self) -> Device:
+        return Device("replay", 0, "replay", f"landscape={self._landscape.digest}")
+
+    def space(self, shape: Shape) -> Space:
+        """The recorded grid, less the tiles that overflow shared memory, as on a live GPU.
+
+        Every other failure has to be found by trying. A landscape does not name its GPU, so
+        the limit is an H100's, and is dropped if a tile beyond it ran.
+        """
+        assert isinstance(shape, MoeShape)
+        recording = self._recording(shape)
+        too_big = {c for c in recording.samples if _shared_bytes(shape, c) > H100_SHARED_BYTES}
+        if any(recording.samples[config].runs for config in too_big):
+            too_big.clear()
+        by_block_m = defaultdict(list)
+        for config in sorted(recording.samples.keys() - too_big):
+            by_block_m[config[0]].append(_option(shape, config))
+        groups = (Group(KERNEL, m, (tuple(options),)) for m, options in by_block_m.items())
+        return Space(tuple(groups), candidate_of(recording.default))
+
+    def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> None:
+        self._samples(shape, candidate)
+
+    def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
+        us1, us2 = self._samples(shape, candidate)
+        start = self._served[shape, candidate]
+        self._served[shape, candidate] += count
+        pairs = ((us1[i % len(us1)], us2[i % len(us2)]) for i in range(start, start + count))
+        return [Timing(sum(pair), pair) for pair in pairs]
+
+    def _recording(self, shape: Shape) -> Recording:
+        if not isinstance(shape, MoeShape) or shape not in self._landscape.recordings:
+            raise InputError(f"the landscape does not hold {shape}")
+        return self._landscape.recordings[shape]
+
+    def _samples(self, shape: Shape, candidate: Candidate) -> Samples:
+        samples = self._recording(shape).samples.get(config_of(candidate))
+        if samples is None:
+            raise InvalidCandidate("the landscape does not hold this config")
+        if not samples.runs:
+            raise InvalidCandidate("this config could not run when it was recorded")
+        return samples
+
+
+def candidate_of(config: Config) -> Candidate:
+    params = frozen_params(dict(zip(CONFIG_COLUMNS, config, strict=True)))
+    return Candidate(KERNEL, block_m=config[0], params=params)
+
+
+def config_of(candidate: Candidate) -> Config:
+    params = dict(candidate.params)
+    return tuple(value for name in CONFIG_COLUMNS if isinstance(value := params.get(name), int))
+
+
+def _option(shape: MoeShape, config: Config) -> Option:
+    features = dict(zip(CONFIG_COLUMNS, config, strict=True))
+    params = frozen_params(features)
+    return Option(KERNEL, features, "-".join(map(str, config)), params)
+
+
+def _shared_bytes(shape: MoeShape, config: Config) -> int:
+    """Triton's pipeline buffers. Hopper's asynchronous MMA, from 64 rows up, needs one more."""
+    block_m, block_n, block_k, _, _, stages = config
+    width = 2 if shape.q_type == UNQUANTISED else 1
+    return (block_m + block_n) * block_k * width * (stages - (block_m < 64))
