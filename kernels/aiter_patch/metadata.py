@@ -1,0 +1,38 @@
+"""Changing the dispatcher's answers, each once."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import lru_cache, partial, wraps
+from typing import Any
+
+from moetune.kernels.backends.aiter.installed import Aiter
+
+Call = Mapping[str, Any]
+
+
+def amending(aiter: Aiter, amend: Callable[[Call, Any], Any]) -> AbstractContextManager[None]:
+    """`amend` gets the dispatcher's arguments by name and its MOEMetadata, and returns one."""
+    bind = inspect.signature(aiter.stock_dispatcher).bind
+
+    def wrap(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
+        @lru_cache(maxsize=2048)
+        @wraps(dispatcher, updated=())
+        def amended(*args: Any, **kwargs: Any) -> Any:
+            return amend(bind(*args, **kwargs).arguments, dispatcher(*args, **kwargs))
+
+        return amended
+
+    return aiter.wrapped("get_2stage_cfgs", wrap)
+
+
+def with_keyword(metadata: Any, name: str, value: object) -> Any:
+    """A copy in which each stage that is given the keyword `name` gets `value` for it."""
+    stages = {"stage1": metadata.stage1, "stage2": metadata.stage2}
+    changed = {
+        field: partial(stage, **{name: value})
+        for field, stage in stages.items()
+        if stage is not None and name in stage.keywords
+    }
+    return replace(metadata, **changed)

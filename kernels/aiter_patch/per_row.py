@@ -1,0 +1,123 @@
+"""A row's non-temporal flag and its sorter's dispatch policy."""
+
+import inspect
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from moetune.kernels import buckets
+from moetune.kernels.aiter_patch.metadata import Call, amending, with_keyword
+from moetune.kernels.backends.aiter import names
+from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.rows import DISPATCH_POLICY, NON_TEMPORAL
+from moetune.kernels.errors import InputError
+from moetune.kernels.table import TableRow, whole_number
+
+_SIZES = ("model_dim", "inter_dim", "expert")
+_TYPES = ("dtype", "q_dtype_a", "q_dtype_w", "q_type")
+_FLAGS = ("use_g1u1", "doweight_stage1")
+
+
+@contextmanager
+def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
+    index = _RowIndex(aiter, rows)
+    # `fused_moe` asks the dispatcher and then sorts, so the answer can leave word for the sort.
+    pending = threading.local()
+
+    def amend(call: Call, metadata: Any) -> Any:
+        row = index.row_behind(call, metadata)
+        amended = with_keyword(metadata, NON_TEMPORAL, True) if _is_nt(row) else metadata
+        amended.dispatch_policy = _policy(row) if row else 0
+        return amended
+
+    def leaving_word(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(dispatcher)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            metadata = dispatcher(*args, **kwargs)
+            pending.policy = metadata.dispatch_policy
+            return metadata
+
+        return dispatch
+
+    def taking_word(moe_sorting: Callable[..., Any]) -> Callable[..., Any]:
+        bind = inspect.signature(moe_sorting).bind
+
+        @wraps(moe_sorting)
+        def sort(*args: Any, **kwargs: Any) -> Any:
+            if not (policy := vars(pending).pop("policy", 0)):
+                return moe_sorting(*args, **kwargs)
+            arguments = bind(*args, **kwargs).arguments
+            # An engine that asks for a policy keeps it.
+            arguments[DISPATCH_POLICY] = arguments.get(DISPATCH_POLICY) or policy
+            return moe_sorting(**arguments)
+
+        return sort
+
+    def leaving_no_word(two_stages: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(two_stages)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return two_stages(*args, **kwargs)  # asks again, after the sort
+            finally:
+                pending.policy = 0
+
+        return run
+
+    with (
+        amending(aiter, amend),
+        aiter.wrapped("get_2stage_cfgs", leaving_word),
+        aiter.wrapped("moe_sorting", taking_word),
+        aiter.wrapped("fused_moe_2stages", leaving_no_word),
+    ):
+        yield
+
+
+class _RowIndex:
+    def __init__(self, aiter: Aiter, rows: Sequence[TableRow]) -> None:
+        self._rows: dict[tuple[Any, ...], list[TableRow]] = defaultdict(list)
+        for row in rows:
+            _policy(row)  # refuse a bad cell now, and not in the middle of serving
+            is_live = row.cells.get("_tag") != names.FALLBACK_TAG
+            if is_live and row.cu_num == aiter.cu_num and row.gfx in ("", "0", aiter.gfx):
+                columns = row.shape.columns()
+                self._rows[_key(columns, row.shape.token, columns["topk"])].append(row)
+
+    def row_behind(self, call: Call, metadata: Any) -> TableRow | None:
+        """The row that AITER used. It may be another activation's, or the next bucket down."""
+        token, topk = call["token"], call["topk"] - call.get("is_ep", False)
+        rows = self._rows.get(_key(call, token, topk))
+        if not rows and token == buckets.LARGEST_BUCKET:
+            rows = self._rows.get(_key(call, buckets.LARGE_BUCKET, topk))
+        keywords = metadata.stage1.keywords
+        launched = keywords.get("kernelName", keywords.get("kernelName1"))
+        # CK-tile, which takes no name, runs by the row's ksplit.
+        used = [
+            row
+            for row in rows or ()
+            if launched == row.candidate.kernel_name1
+            or (launched is None and metadata.ksplit == row.candidate.ksplit)
+        ]
+        own = [row for row in used if row.cells.get("act_type") == str(call["activation"])]
+        return next(iter(own + used), None)
+
+
+def _key(columns: Call, token: int, topk: int) -> tuple[Any, ...]:
+    numbers = (int(columns[name]) for name in (*_SIZES, *_FLAGS))
+    return token, topk, *numbers, *(str(columns[name]) for name in _TYPES)
+
+
+def _is_nt(row: TableRow | None) -> bool:
+    return row is not None and row.candidate.use_non_temporal_load
+
+
+def _policy(row: TableRow) -> int:
+    try:
+        policy = whole_number(row.cells, DISPATCH_POLICY) if row.cells.get(DISPATCH_POLICY) else 0
+    except InputError as error:
+        raise error.at(line=row.line) from None
+    if policy not in (0, 1, 2):
+        raise InputError(f"must be 0, 1 or 2, not {policy}", DISPATCH_POLICY, row.line)
+    return policy

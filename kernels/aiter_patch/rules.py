@@ -1,0 +1,88 @@
+"""Rules by tokens per expert, for shapes that have no row."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from moetune.kernels.aiter_patch.metadata import Call, amending, with_keyword
+from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.rows import NON_TEMPORAL
+from moetune.kernels.errors import InputError
+
+_FLYDSL_HEURISTIC_KSPLIT = -1  # how AITER marks that answer
+_SPLIT_K_TILE = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Applies where `token * topk / expert` is under `below`. None leaves a choice to AITER."""
+
+    below: float
+    block_m: int | None = None
+    ksplit: int | None = None
+    use_non_temporal_load: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not self.below > 0:
+            raise InputError(f"must be above 0, not {self.below}", "below")
+        if self.block_m not in (None, 16, 32, 64, 128):
+            raise InputError(f"must be 16, 32, 64 or 128, not {self.block_m}", "block_m")
+        if self.ksplit is not None and (type(self.ksplit) is not int or self.ksplit < 0):
+            raise InputError(f"must be a whole number from 0, not {self.ksplit}", "ksplit")
+
+
+@contextmanager
+def following_rules(aiter: Aiter, rules: tuple[Rule, ...]) -> Iterator[None]:
+    def rule_for(token: int, topk: int, expert: int) -> Rule | None:
+        return next((rule for rule in rules if token * topk / expert < rule.below), None)
+
+    # The ksplit decides which family runs, so it must be known before the dispatcher chooses.
+    def ksplit(stock: Callable[..., int], *sizes: int) -> int:
+        token, topk, expert, _, model_dim = sizes
+        rule = rule_for(token, topk, expert)
+        if rule is None or rule.ksplit is None:
+            return stock(*sizes)
+        divides = rule.ksplit < 2 or model_dim % (rule.ksplit * _SPLIT_K_TILE) == 0
+        return rule.ksplit if divides else stock(*sizes)
+
+    def amend(call: Call, metadata: Any) -> Any:
+        rule = rule_for(call["token"], call["topk"] - call.get("is_ep", False), call["expert"])
+        if rule is None or metadata.run_1stage:
+            return metadata
+        if metadata.ksplit == _FLYDSL_HEURISTIC_KSPLIT:
+            return _renamed(aiter, metadata, rule)
+        if metadata.stage1.keywords.get("kernelName") != "":  # a row, or CK-tile's fixed choice
+            return metadata
+        if rule.use_non_temporal_load is not None:
+            metadata = with_keyword(metadata, NON_TEMPORAL, rule.use_non_temporal_load)
+        return replace(metadata, block_m=rule.block_m or metadata.block_m)
+
+    with (
+        aiter.wrapped("get_ksplit", lambda stock: partial(ksplit, stock)),
+        amending(aiter, amend),
+    ):
+        aiter.forget_table()
+        yield
+
+
+def _renamed(aiter: Aiter, metadata: Any, rule: Rule) -> Any:
+    """FlyDSL carries both settings in its names. A pair that AITER lacks changes nothing."""
+    block_m = rule.block_m or metadata.block_m
+    name1, name2 = (
+        re.sub(r"_t\d+x", f"_t{block_m}x", stage.keywords["kernelName"])
+        for stage in (metadata.stage1, metadata.stage2)
+    )
+    if rule.use_non_temporal_load is not None:
+        cached = "" if rule.use_non_temporal_load else "_bnt0"
+        name1 = re.sub(r"(?:_bnt0)?(_gui)?$", rf"{cached}\1", name1, count=1)
+    if not all(map(aiter.flydsl.get_flydsl_kernel_params, (name1, name2))):
+        return metadata
+    return replace(
+        metadata,
+        stage1=partial(metadata.stage1, kernelName=name1),
+        stage2=partial(metadata.stage2, kernelName=name2),
+        block_m=block_m,
+    )

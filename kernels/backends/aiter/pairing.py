@@ -1,0 +1,130 @@
+"""AITER's kernels in groups, within which any first stage goes with any second."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from moetune.kernels.backends.aiter import catalog, names, rows
+from moetune.kernels.backends.aiter.catalog import Kernel
+from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.names import Family
+from moetune.kernels.candidates import Group, Option
+from moetune.kernels.shapes import FP4, PER_1X128, MoeShape
+
+_SECOND_STAGES = {
+    Family.CK: (Family.CK, Family.FLYDSL),
+    Family.ASM: (Family.CK,),
+    Family.FLYDSL: (Family.FLYDSL, Family.FLYDSL_V2, Family.CK, Family.CKTILE, Family.OPUS),
+    Family.MXMOE: (Family.MXMOE, Family.FLYDSL_V2),
+    Family.OPUS: (Family.OPUS, Family.FLYDSL, Family.FLYDSL_V2),
+}
+_KSPLITS = range(2, 9)
+_DISPATCH_POLICIES = (1, 2)  # one kernel, several passes; stock AITER picks by size
+# Features that a name spells as a word with a number, with their values where it does not.
+_NUMBERED_WORDS = {"w": 1, "kb": 1, "kw": 1, "xcd": 0, "v": 0, "pf": 0, "occ": 0}
+_FLAG_WORDS = ("reduce", "persist", "go", "fp4", "fp8", "ps", "vs", "flat", "cshuffle", "f16in")
+
+
+def stock_groups(aiter: Aiter, shape: MoeShape) -> list[Group]:
+    """Legal by the pairing rules. Whether the dispatcher honours them is asked elsewhere."""
+    kernels = catalog.kernels_for(aiter, shape)
+    groups = [*_paired(shape, kernels)]
+    if shape.q_type == PER_1X128 and shape.use_g1u1:
+        split = [*_paired(shape, catalog.ck_kernels(aiter, shape, split=True))]
+        groups += [replace(group, ksplit=k) for k in _ksplits(shape, 128) for group in split]
+    if shape.q_dtype_w == FP4 and shape.quant != "mxfp4_a8":
+        # The dispatcher fixes CK-tile's block_m, so it honours at most one of these sizes.
+        stages = tuple((Option(label, {}, "cktile"),) for label in names.CKTILE_LABELS)
+        groups += [
+            Group(Family.CKTILE.value, block_m, stages, ksplit)
+            for ksplit in _ksplits(shape, 256)
+            for block_m in catalog.BLOCK_SIZES[:3]
+        ]
+    return groups
+
+
+def patched_groups(aiter: Aiter, shape: MoeShape, stock: Sequence[Group]) -> list[Group]:
+    """What `aiter_patch` adds to the `stock` groups that the dispatcher honours."""
+    added = []
+    for group in stock:
+        if shape.q_type == PER_1X128 and group.family == "ck+ck":  # only these read the flag
+            added.append(replace(group, use_non_temporal_load=True))
+    extra = [*catalog.extra_tiles(aiter, shape)]
+    for group in stock:
+        tiles = tuple(
+            _option(shape, kernel) for kernel in extra if kernel.block_m == group.block_m
+        )
+        if tiles and group.family.endswith("+flydsl"):
+            added.append(replace(group, stages=(group.stages[0], tiles)))
+    for group in [*stock, *added]:
+        sorted_for = tuple(
+            replace(
+                option,
+                features={**option.features, rows.DISPATCH_POLICY: policy},
+                params=(*option.params, (rows.DISPATCH_POLICY, policy)),
+            )
+            for option in group.stages[0]
+            if _uses_the_sorter(group, option)
+            for policy in _DISPATCH_POLICIES
+        )
+        if sorted_for:
+            added.append(replace(group, stages=(sorted_for, *group.stages[1:])))
+    return [replace(group, stock=False) for group in added]
+
+
+def _paired(shape: MoeShape, kernels: Iterable[Kernel]) -> Iterator[Group]:
+    lists: dict[tuple[int, Family, int, bool], list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        lists[kernel.stage, kernel.family, kernel.block_m, kernel.by_expert].append(kernel)
+    for (stage, family, block_m, by_expert), first in lists.items():
+        if stage != 1:
+            continue
+        options = tuple(_option(shape, kernel) for kernel in first)
+        if family is Family.ASM_ONE_STAGE:
+            yield Group(family.value, block_m, (options,))
+        for partner in _SECOND_STAGES.get(family, ()):
+            second = lists.get((2, partner, block_m, by_expert), [])
+            if family is Family.MXMOE:  # its scales are laid out for whole blocks
+                second = [kernel for kernel in second if _tile_m(kernel) == block_m]
+            if second:
+                stages = (options, tuple(_option(shape, kernel) for kernel in second))
+                yield Group(f"{family.value}+{partner.value}", block_m, stages)
+
+
+def _option(shape: MoeShape, kernel: Kernel) -> Option:
+    return Option(kernel.name, _features(kernel), _compile_key(shape, kernel), kernel.params)
+
+
+def _features(kernel: Kernel) -> dict[str, float]:
+    name = names.parse(kernel.name)
+    if name is None:
+        return {}
+    features: dict[str, float] = dict(zip(("tile_m", "tile_n", "tile_k"), name.tile, strict=False))
+    features |= {word: name.number(word, absent) for word, absent in _NUMBERED_WORDS.items()}
+    features |= {word: int(word in name.words) for word in _FLAG_WORDS}
+    on_by_default = kernel.family is Family.FLYDSL and kernel.stage == 1
+    features["nt"] = int("nt" in name.words or name.number("bnt", 2 * on_by_default) == 2)
+    return features
+
+
+def _compile_key(shape: MoeShape, kernel: Kernel) -> str:
+    if kernel.family in (Family.FLYDSL, Family.FLYDSL_V2, Family.MXMOE):
+        return f"{kernel.name} {kernel.by_expert} {shape.layer()!r}"
+    if kernel.family is Family.CK:  # one module holds every tile of both stages
+        module = (shape.quant, shape.dtype, shape.activation, shape.doweight_stage1)
+        return f"ck {module} {'Splitk' in kernel.name}"
+    return kernel.family.value
+
+
+def _tile_m(kernel: Kernel) -> int | None:
+    name = names.parse(kernel.name)
+    return name.tile[0] if name else None
+
+
+def _ksplits(shape: MoeShape, k_tile: int) -> list[int]:
+    return [ksplit for ksplit in _KSPLITS if shape.model_dim % (ksplit * k_tile) == 0]
+
+
+def _uses_the_sorter(group: Group, option: Option) -> bool:
+    flat = rows.one_stage_flags(group.candidate(option))["flat"]
+    return not flat and names.family_of(option.name) is not Family.MXMOE

@@ -1,0 +1,58 @@
+"""A candidate as the cells that AITER's dispatcher reads."""
+
+from moetune.kernels.backends.aiter import names
+from moetune.kernels.candidates import Candidate, Params
+from moetune.kernels.shapes import MoeShape
+
+# Marks the candidate that stands for having no row at all.
+HEURISTIC = "heuristic"
+# Marks a FlyDSL tile that the patch has to register.
+EXTRA_TILE = "extra_tile"
+NON_TEMPORAL = "use_non_temporal_load"
+DISPATCH_POLICY = "dispatch_policy"
+PATCH_COLUMNS = (NON_TEMPORAL, DISPATCH_POLICY)
+ONE_STAGE_COLUMNS = ("run_1stage", "xbf16", "flat")
+
+
+def one_stage_flags(candidate: Candidate) -> dict[str, int]:
+    """`run_1stage`, `xbf16` and `flat`: what the name implies, unless `params` differ."""
+    flags = dict.fromkeys(ONE_STAGE_COLUMNS, 0)
+    name = names.parse(candidate.kernel_name1)
+    if name and name.family is names.Family.ASM_ONE_STAGE:
+        flat = 2 if "emsort" in name.words else int("flat" in name.words)
+        takes_bf16 = flat or "blockscaleBf16" in name.words
+        flags.update(run_1stage=1, xbf16=int(takes_bf16), flat=flat)
+    params = dict(candidate.params)
+    return {column: int(params.get(column, implied)) for column, implied in flags.items()}
+
+
+def flag_params(kernel_name1: str, **flags: int) -> Params:
+    """The `params` that give a kernel these one-stage flags. Implied ones are left out."""
+    implied = one_stage_flags(Candidate(kernel_name1))
+    return tuple(sorted((name, flag) for name, flag in flags.items() if flag != implied[name]))
+
+
+def is_heuristic(candidate: Candidate) -> bool:
+    return HEURISTIC in dict(candidate.params)
+
+
+def needs_patch(candidate: Candidate) -> bool:
+    """Whether stock AITER would launch something else, given this candidate's row."""
+    patched_params = dict(candidate.params).keys() & {DISPATCH_POLICY, EXTRA_TILE}
+    return not is_heuristic(candidate) and bool(candidate.use_non_temporal_load or patched_params)
+
+
+def dispatch_cells(shape: MoeShape, candidate: Candidate, gfx: str, cu_num: int) -> dict[str, str]:
+    cells = {
+        "gfx": gfx,
+        "cu_num": cu_num,
+        **shape.key(),
+        "block_m": candidate.block_m,
+        "ksplit": candidate.ksplit,
+        "kernelName1": candidate.kernel_name1,
+        "kernelName2": candidate.kernel_name2,
+        **one_stage_flags(candidate),
+        NON_TEMPORAL: int(candidate.use_non_temporal_load),
+        DISPATCH_POLICY: dict(candidate.params).get(DISPATCH_POLICY, 0),
+    }
+    return {column: str(cell) for column, cell in cells.items()}
