@@ -1,0 +1,57 @@
+"""The installed vLLM's Triton MoE, measured through its `fused_experts`."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from importlib.util import find_spec
+
+from moetune.kernels import buckets
+from moetune.kernels.backends.protocol import Dialect, Runner, Settings
+from moetune.kernels.errors import BackendUnavailable
+from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
+
+# The token counts of vLLM's own tuner, and so of most files that it ships.
+TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+MOST_EXPERTS = 992
+
+
+class VllmDialect(Dialect):
+    name = "vllm"
+    runner_path = "moetune.kernels.backends.vllm.runner:VllmRunner"
+    quants = ("bf16", "fp16", "fp8_block", "fp8_token")
+    export_format = "vllm"
+    default_tokens = TOKENS
+
+    def runner(self, settings: Settings) -> Runner:
+        found = find_spec("vllm")
+        if found is None or found.origin is None:  # a bare folder of that name is no package
+            raise BackendUnavailable("vllm is not installed")
+        return super().runner(settings)
+
+    def bucket(self, token: int) -> int:
+        return token
+
+    def serving_bucket(self, token: int, tuned: Collection[int]) -> int | None:
+        return buckets.nearest_bucket(token, tuned)
+
+    def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
+        """The Triton backend pads no width; only the FP8 flavour follows the device."""
+        if not isinstance(shape, MoeShape) or arch is None:
+            return shape
+        fp8 = FP8_FNUZ if arch.startswith("gfx94") else FP8
+        flavour = {FP8: fp8, FP8_FNUZ: fp8}
+        return replace(
+            shape,
+            q_dtype_a=flavour.get(shape.q_dtype_a, shape.q_dtype_a),
+            q_dtype_w=flavour.get(shape.q_dtype_w, shape.q_dtype_w),
+        )
+
+    def refusal(self, shape: Shape) -> str | None:
+        if isinstance(shape, MoeShape):
+            if shape.activation == "swiglu" and not shape.use_g1u1:
+                return "the vllm backend lacks an ungated swiglu"
+            if shape.global_experts > MOST_EXPERTS:
+                return f"vLLM sorts at most {MOST_EXPERTS} experts, not {shape.global_experts}"
+        return super().refusal(shape)
+
+
+DIALECT = VllmDialect()

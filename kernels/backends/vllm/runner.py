@@ -1,0 +1,139 @@
+"""Lists, compiles and launches the configs of vLLM's Triton MoE."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from importlib import metadata
+
+import torch
+import triton
+from torch import Tensor
+
+from moetune.kernels.backends.protocol import Settings
+from moetune.kernels.backends.vllm import TOKENS, configs
+from moetune.kernels.backends.vllm.engine import Engine
+from moetune.kernels.backends.vllm.precompile import precompile, specialisation
+from moetune.kernels.buckets import nearest_bucket
+from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
+from moetune.kernels.errors import BackendUnavailable
+from moetune.kernels.harness.compiling import invalid_if_triton_refuses
+from moetune.kernels.harness.gpu import describe_gpu
+from moetune.kernels.harness.problems import torch_dtype
+from moetune.kernels.harness.runner import Launcher, TorchRunner
+from moetune.kernels.reference import MoeWeights, Numerics, activate
+from moetune.kernels.results import Device
+from moetune.kernels.shapes import MoeShape, Shape
+
+KEPT_GROUPS = 64
+
+
+class VllmRunner(TorchRunner):
+    """Only measuring imports vLLM: describing the device and compiling do not."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._group = lru_cache(KEPT_GROUPS)(self._make_group)
+        self._numerics = lru_cache(self._make_numerics)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine()
+
+    def device(self) -> Device:
+        device = describe_gpu("triton")
+        try:
+            return replace(device, software=f"{device.software} vllm={metadata.version('vllm')}")
+        except metadata.PackageNotFoundError as error:
+            raise BackendUnavailable("vllm is not installed") from error
+
+    def space(self, shape: Shape) -> Space:
+        shape = _moe(shape)
+        groups = [
+            self._group(shape.layer(), block_m, self._code_name(shape, block_m))
+            for block_m in configs.BLOCKS_M
+        ]
+        shipped = self.engine.shipped(shape)
+        return Space(
+            tuple(filter(len, groups)),
+            configs.candidate_of(self.engine.default(shape)),
+            configs.candidate_of(shipped) if shipped else None,
+        )
+
+    def layer_notes(self, layer: Shape) -> str:
+        return self.engine.untuned(_moe(layer)).to_json()
+
+    def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
+        precompile(_moe(shape), configs.config_of(candidate), device.arch)
+
+    @contextmanager
+    def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
+        with self.engine.forcing(configs.config_of(candidate)), invalid_if_triton_refuses():
+            yield Launcher(partial(self.engine.fused_experts, _moe(shape)))
+
+    def arrange(self, shape: Shape, weights: MoeWeights) -> MoeWeights:
+        serve = self.engine.as_served
+        return weights._replace(w1=serve(weights.w1), w2=serve(weights.w2))
+
+    def numerics(self, shape: Shape, candidate: Candidate) -> Numerics:
+        return self._numerics(_moe(shape).layer())
+
+    def odd_token(self, shape: Shape) -> int:
+        """Prefers a count that runs the same code, so that checking a winner compiles nothing."""
+        shape = _moe(shape)
+        tuned, nearby = {*TOKENS, shape.token}, range(shape.token - 16, shape.token + 17)
+        odd = [
+            token
+            for token in sorted(nearby, key=lambda token: abs(token - shape.token))
+            if token > 0 and token.bit_count() > 1 and nearest_bucket(token, tuned) == shape.token
+        ]
+        code = self._code_names(shape)
+        alike = (token for token in odd if self._code_names(shape.with_token(token)) == code)
+        return next(alike, odd[0] if odd else shape.token)
+
+    @cached_property
+    def _arch(self) -> str:
+        return self.device().arch
+
+    @cached_property
+    def _shared_memory(self) -> int:
+        return triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"]
+
+    def _code_name(self, shape: MoeShape, block_m: int) -> str:
+        """Names all that the machine code depends on besides the config."""
+        traits = (shape.layer(), specialisation(shape, block_m, self._arch))
+        return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
+
+    def _code_names(self, shape: MoeShape) -> list[str]:
+        return [self._code_name(shape, block_m) for block_m in configs.BLOCKS_M]
+
+    def _make_group(self, layer: MoeShape, block_m: int, code_name: str) -> Group:
+        options = tuple(
+            Option(
+                configs.KERNEL,
+                features=config,
+                compile_key="-".join([code_name, *map(str, config.values())]),
+                params=frozen_params(config),
+            )
+            for config in configs.grid(layer, self._arch, block_m, self._shared_memory)
+        )
+        return Group("vllm", block_m, (options,))
+
+    def _make_numerics(self, layer: MoeShape) -> Numerics:
+        return Numerics(
+            partial(self.engine.round_activations, layer) if configs.is_fp8(layer) else None,
+            torch_dtype(layer.dtype),
+            _interleaved_swiglu if layer.activation == "swiglu" else None,
+        )
+
+
+def _moe(shape: Shape) -> MoeShape:
+    assert isinstance(shape, MoeShape), "the dialect refuses routers"
+    return shape
+
+
+def _interleaved_swiglu(projected: Tensor) -> Tensor:
+    """vLLM's clamped SwiGLU reads w1's rows as gate and up in turn."""
+    gates_first = torch.cat([projected[:, 0::2], projected[:, 1::2]], dim=1)
+    return activate(gates_first, "swiglu", gated=True)
