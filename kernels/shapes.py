@@ -20,7 +20,9 @@ SILU = "ActivationType.Silu"
 GELU = "ActivationType.Gelu"
 SWIGLU = "ActivationType.Swiglu"
 SITUV2 = "ActivationType.Situv2"
-ACTIVATIONS = {SILU: "silu", GELU: "gelu", SWIGLU: "swiglu", SITUV2: "situv2"}
+# Squared ReLU, in Nemotron. AITER has no such activation; the name follows its pattern.
+RELU2 = "ActivationType.Relu2"
+ACTIVATIONS = {SILU: "silu", GELU: "gelu", SWIGLU: "swiglu", SITUV2: "situv2", RELU2: "relu2"}
 
 UNQUANTISED = "QuantType.No"
 PER_TENSOR = "QuantType.per_Tensor"
