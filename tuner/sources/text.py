@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from moetune.kernels.errors import InputError
-from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
+from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -19,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
+_TOO_DEEP = f"is JSON nested more than {MAX_JSON_DEPTH} deep, which is the limit"
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
     b"PK\x03\x04": "is a workbook or a zip archive; save the sheet as CSV",
@@ -49,33 +51,61 @@ def read_document(path: str | os.PathLike[str]) -> bytes:
         return file.read(MAX_DOCUMENT_BYTES + 1)
 
 
-def encoding_of(head: bytes) -> str:
-    """The encoding of a file that starts with `head`."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows as a zero in every other byte.
-    even, odd = head[0:256:2], head[1:256:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > 0.6 * len(high) and low.count(0) < 0.1 * len(low):
-            return encoding
-    return "utf-8"
-
-
 def decode(content: bytes | str) -> str:
     """A whole table or config as text, with no byte order marks."""
     if len(content) > MAX_DOCUMENT_BYTES:
         limit = MAX_DOCUMENT_BYTES // 2**20
         raise InputError(f"is larger than {limit} MB, the limit for a table or a config")
-    if isinstance(content, bytes):
-        for magic, reason in _NOT_TEXT.items():
-            if content.startswith(magic):
-                raise InputError(reason)
-        encoding = encoding_of(content)
-        try:
-            content = content.decode(encoding)
-        except UnicodeDecodeError:
-            content = content.replace(codecs.BOM_UTF8, b"") if encoding == "utf-8" else content
-            content = content.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
+    text = content if isinstance(content, str) else _decoded(content)
     # Files joined end to end have marks in the middle too.
-    return content.replace("\ufeff", "").rstrip("\x00\x1a")
+    return text.replace("\ufeff", "").rstrip("\x00\x1a")
+
+
+def parse_json(content: bytes | str) -> object:
+    """A JSON document within the limits of size and nesting."""
+    text = decode(content)
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"is not valid JSON: {error.msg}", line=error.lineno) from None
+    except ValueError:
+        raise InputError("is not valid JSON: a number is too long") from None
+    require_shallow(document)
+    return document
+
+
+def require_shallow(document: object) -> None:
+    level = [document]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
+    raise InputError(_TOO_DEEP)
+
+
+def _decoded(content: bytes) -> str:
+    for magic, reason in _NOT_TEXT.items():
+        if content.startswith(magic):
+            raise InputError(reason)
+    encoding = _encoding(content)
+    if encoding != "utf-8":
+        return content.decode(encoding, "replace")
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.replace(codecs.BOM_UTF8, b"").decode("cp1252", "replace")
+
+
+def _encoding(content: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if content.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows as a zero in every other byte.
+    even, odd = content[0:256:2], content[1:256:2]
+    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if high.count(0) > 0.6 * len(high) and low.count(0) < 0.1 * len(low):
+            return encoding
+    return "utf-8"

@@ -1,0 +1,127 @@
+"""A model's config as one set of keys, each of which remembers where it came from."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import LARGEST_SIZE
+from moetune.tuner.sources.models import families
+from moetune.tuner.sources.text import require_shallow
+
+_MAX_LAYERS = 4096
+
+
+class Entry(NamedTuple):
+    """A value, and the path of the key that holds it."""
+
+    value: Any
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.path}={self.value!r:.60}"
+
+
+@dataclass(frozen=True)
+class Config:
+    """The language model's keys, and those of the configs around it, innermost first."""
+
+    entries: Mapping[str, Entry]
+    outer: tuple[Mapping[str, Entry], ...] = ()
+
+    @classmethod
+    def of(cls, document: object) -> "Config":
+        if not isinstance(document, Mapping):
+            raise InputError("must be a JSON object, as a model's config.json is")
+        require_shallow(document)
+        levels = [_entries(document, "")]
+        while inner := _section(levels[0], families.LANGUAGE_SECTIONS):
+            levels.insert(0, _entries(inner.value, f"{inner.path}."))
+        # Some wrappers leave their section empty, or keep the MoE keys beside it.
+        holder = next((level for level in levels if level.keys() & families.EXPERTS), levels[0])
+        entries = dict(holder)
+        for name in families.MOE_SECTIONS:
+            if section := _section(holder, [name]):
+                for key, entry in _entries(section.value, f"{section.path}.").items():
+                    entries.setdefault(key, entry)
+                    entries[f"{name}.{key}"] = entry
+        return cls(entries, tuple(level for level in levels if level is not holder))
+
+    @property
+    def model_type(self) -> str:
+        entry = self.inherited(["model_type"])
+        return str(entry.value).lower().replace("-", "_") if entry else ""
+
+    def first(self, keys: Iterable[str]) -> Entry | None:
+        return next((self.entries[key] for key in keys if key in self.entries), None)
+
+    def inherited(self, keys: Iterable[str]) -> Entry | None:
+        """A setting that may stand at any level."""
+        levels = (self.entries, *self.outer)
+        return next((level[key] for level in levels for key in keys if key in level), None)
+
+    def number(self, keys: Iterable[str]) -> Entry | None:
+        """The whole number that `keys` are names for. Those that are present must agree."""
+        names = [f"{section}{key}" for key in keys for section in _PREFIXES]
+        found = [_whole(self.entries[name]) for name in names if name in self.entries]
+        for other in found[1:]:
+            if other.value != found[0].value:
+                raise InputError(f"the keys {found[0]} and {other} conflict")
+        return found[0] if found else None
+
+    def per_layer(self) -> list["Config"]:
+        """One config for each kind of layer, where sizes are listed layer by layer."""
+        blocks = self.entries.get("block_configs")
+        if blocks and isinstance(blocks.value, list):
+            overlays = [
+                _entries(block, f"{blocks.path}[{index}].")
+                for index, block in enumerate(blocks.value[:_MAX_LAYERS])
+                if isinstance(block, Mapping) and block.get("block_type") == "moe"
+            ]
+        else:
+            overlays = self._listed_sizes()
+        return [Config({**self.entries, **overlay}, self.outer) for overlay in overlays or [{}]]
+
+    def _listed_sizes(self) -> list[dict[str, Entry]]:
+        keys = families.EXPERTS + families.TOPK + families.EXPERT_WIDTH + families.SHARED_EXPERTS
+        lists = {key: entry for key in keys if (entry := self.entries.get(key))}
+        lists = {key: entry for key, entry in lists.items() if isinstance(entry.value, list)}
+        varying = [e for e in lists.values() if any(item != e.value[0] for item in e.value)]
+        if len({len(entry.value) for entry in varying}) > 1:
+            paths = " and ".join(entry.path for entry in varying)
+            raise InputError(f"the lists {paths} differ in length")
+        count = len(varying[0].value) if varying else 1
+        if count > _MAX_LAYERS:
+            raise InputError(f"lists more than {_MAX_LAYERS:,} layers", varying[0].path)
+        return [
+            {key: _item(entry, index if entry in varying else 0) for key, entry in lists.items()}
+            for index in range(count)
+        ]
+
+
+_PREFIXES = ("", *(f"{section}." for section in families.MOE_SECTIONS))
+
+
+def _entries(section: Mapping[Any, Any], prefix: str) -> dict[str, Entry]:
+    """Configs hold null, or an empty list, for what a model does not have."""
+    items = ((str(key), value) for key, value in section.items() if value not in (None, []))
+    return {key: Entry(value, prefix + key) for key, value in items}
+
+
+def _section(entries: Mapping[str, Entry], names: Iterable[str]) -> Entry | None:
+    present = (entries[name] for name in names if name in entries)
+    return next((entry for entry in present if isinstance(entry.value, Mapping)), None)
+
+
+def _item(entry: Entry, index: int) -> Entry:
+    return Entry(entry.value[index] or 0, f"{entry.path}[{index}]")
+
+
+def _whole(entry: Entry) -> Entry:
+    value = entry.value
+    if isinstance(value, str) and value.isdecimal() and len(value) < 12:
+        value = int(value)
+    if type(value) not in (int, float) or not 0 <= value <= LARGEST_SIZE or value % 1:
+        reason = f"must be a whole number from 0 to {LARGEST_SIZE}, not {value!r:.40}"
+        raise InputError(reason, entry.path)
+    return Entry(int(value), entry.path)

@@ -1,0 +1,122 @@
+"""What configs call each number, and the few facts that no key states."""
+
+from dataclasses import dataclass
+
+from moetune.kernels.shapes import GELU, RELU2, SILU, SITUV2, SWIGLU
+
+# Where multimodal models keep their language model, and where some keep their MoE keys.
+LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+MOE_SECTIONS = ("ffn_config", "moe", "moe_config")
+
+HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd", "dim")
+LATENT_SIZE = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size")
+EXPERTS = (
+    "n_routed_experts",
+    "num_experts",
+    "num_local_experts",
+    "moe_num_experts",
+    "num_routed_experts",
+    "num_moe_experts",
+)
+# A plain `top_k` is a sampling setting.
+TOPK = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "top_k_experts",
+    "moe_top_k",
+    "moe_topk",
+    "moe_k",
+    "moe_router_topk",
+    "n_activated_experts",
+)
+EXPERT_WIDTH = (
+    "moe_intermediate_size",
+    "expert_intermediate_size",
+    "expert_ffn_hidden_size",
+    "moe_ffn_hidden_size",
+    "expert_hidden_dim",
+    "moe_inter_dim",
+    "ffn_config.ffn_hidden_size",
+)
+# The experts' width in Mixtral and its kin, and the dense MLP's in models with a key above.
+MLP_WIDTH = ("intermediate_size", "hidden_dim")
+DENSE_WIDTH = (
+    "dense_intermediate_size",
+    "intermediate_size_mlp",
+    "prefix_dense_intermediate_size",
+)
+SIGNS_OF_DENSE_LAYERS = (
+    "n_routed_experts",
+    "first_k_dense_replace",
+    "num_dense_layers",
+    "decoder_sparse_step",
+    "moe_layer_start_index",
+    "moe_layers_enum",
+    "enable_moe_block",
+)
+SHARED_EXPERTS = (
+    "n_shared_experts",
+    "num_shared_experts",
+    "num_shared_expert",
+    "moe_num_shared_experts",
+)
+SHARED_WIDTH = (
+    "shared_expert_intermediate_size",
+    "shared_experts_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "share_expert_dim",
+    "share_expert_dims",
+)
+MOE_SWITCHES = ("enable_moe_block", "use_moe", "is_moe")
+DTYPE = ("dtype", "torch_dtype")
+
+# The most specific first: Gemma's configs can hold a stale `hidden_act` too.
+ACTIVATION = (
+    "mlp_hidden_act",
+    "hidden_activation",
+    "ffn_act_fn",
+    "hidden_act",
+    "activation_function",
+)
+ACTIVATION_NAMES = {
+    **dict.fromkeys(("silu", "swish", "swiglu"), SILU),
+    **dict.fromkeys(("gelu", "geglu", "gelu_new", "gelu_fast"), GELU),
+    **dict.fromkeys(("gelu_tanh", "gelu_pytorch_tanh"), GELU),
+    "swigluoai": SWIGLU,
+    "situ": SITUV2,
+    "relu2": RELU2,
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a family's code fixes. `mlp_width` says whose width `intermediate_size` is."""
+
+    act_type: str | None = None
+    is_gated: bool = True
+    weights_input: bool = False
+    shared_experts: int = 0
+    shared_width: tuple[str, ...] = SHARED_WIDTH
+    mlp_width: str | None = None
+
+
+_DENSE_MLP = Family(mlp_width="dense")
+# By the start of `model_type`.
+FAMILIES = {
+    "gpt_oss": Family(act_type=SWIGLU),
+    "minimax_m3": Family(act_type=SWIGLU),
+    "grok": Family(act_type=GELU),
+    "gemma": Family(act_type=GELU, mlp_width="dense"),
+    "llama4": Family(weights_input=True, shared_experts=1),
+    "hunyuan": Family(shared_experts=1, shared_width=MLP_WIDTH),
+    "nemotron": Family(act_type=RELU2, is_gated=False, mlp_width="dense"),
+    "cohere": Family(mlp_width="experts"),
+    "inkling": Family(mlp_width="experts"),
+    **dict.fromkeys(("deepseek", "kimi", "qwen", "glm", "ernie", "bailing", "step"), _DENSE_MLP),
+}
+
+
+def family_of(model_type: str) -> Family:
+    return next((FAMILIES[name] for name in FAMILIES if model_type.startswith(name)), Family())

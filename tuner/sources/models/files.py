@@ -1,0 +1,77 @@
+"""A model's config from its folder or from the Hugging Face Hub. Nothing else is read."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from moetune.kernels.errors import InputError
+from moetune.tuner.sources.text import parse_json, read_document
+
+# Mistral's own format has only the second.
+_CONFIG_FILES = ("config.json", "params.json")
+_MODEL_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".log", ".out", ".gz", ".xlsx")
+
+# A file's name to its path, or to None if the model has no such file.
+_Finder = Callable[[str], Path | None]
+
+
+def is_model_id(source: str) -> bool:
+    """A mistyped path should be reported as one, not sent to the Hub."""
+    return bool(_MODEL_ID.fullmatch(source)) and not source.lower().endswith(_FILE_SUFFIXES)
+
+
+def folder_config(folder: Path) -> object:
+    return _config(lambda name: folder / name if (folder / name).is_file() else None)
+
+
+def hub_config(model_id: str) -> object:
+    """The config of `owner/name` or `owner/name@revision`."""
+    repo, _, revision = model_id.partition("@")
+    return _config(lambda name: _download(repo, revision or None, name))
+
+
+def _config(find: _Finder) -> object:
+    path = next(filter(None, map(find, _CONFIG_FILES)), None)
+    if path is None:
+        raise InputError("has no config.json")
+    config = _load(path)
+    # NVIDIA's checkpoints may describe their quantisation in a file of its own.
+    is_silent = isinstance(config, dict) and not config.get("quantization_config")
+    if is_silent and isinstance(config, dict) and (path := find("hf_quant_config.json")):
+        config["quantization_config"] = _load(path)
+    return config
+
+
+def _load(path: Path) -> object:
+    try:
+        return parse_json(read_document(path))
+    except InputError as error:
+        raise InputError(error.reason, path.name, error.line) from None
+
+
+def _download(repo: str, revision: str | None, name: str) -> Path | None:
+    # Imported here: it takes longer than everything else that `shapes` does.
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision))
+    except errors.GatedRepoError:
+        reason = "is gated on the Hugging Face Hub; accept its licence there and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = (
+            "is no file here and no model on the Hugging Face Hub (a private one needs HF_TOKEN)"
+        )
+    except errors.RevisionNotFoundError:
+        reason = f"has no revision {revision} on the Hugging Face Hub"
+    except errors.LocalEntryNotFoundError:
+        if name != _CONFIG_FILES[0]:
+            return None  # Offline, with a cached config: the other files are optional.
+        reason = (
+            "is no file here, and the Hugging Face Hub cannot be reached; pass its config.json"
+        )
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
+        reason = f"cannot be fetched from the Hugging Face Hub: {str(error).strip():.200}"
+    raise InputError(reason)

@@ -1,0 +1,120 @@
+"""Finding out what each source is, and reading it."""
+
+import difflib
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.tuner.sources import logs, tables, text
+from moetune.tuner.sources.expansion import Part, Sources
+from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
+from moetune.tuner.sources.models import files
+from moetune.tuner.sources.models.ranks import Model
+from moetune.tuner.sources.options import Notice
+from moetune.tuner.sources.presets import PRESETS, preset_shapes
+from moetune.tuner.sources.shape_lists import object_shapes, table_shapes
+
+_CHUNK_BYTES = 2**20
+_SAMPLE_BYTES = 2**16
+_JSON_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
+_JSON_LINES = re.compile(r"\s*\{[^\n]*\}\s*\n\s*\{")
+
+
+def read_sources(sources: Sequence[str | os.PathLike[str]], notice: Notice) -> Sources:
+    """Read paths, presets, Hugging Face model ids, and `-` for standard input."""
+    if not sources:
+        raise InputError(f"name a table, a model, a log or a preset ({', '.join(PRESETS)})")
+    names = dict.fromkeys(os.fspath(source) for source in sources)
+    return Sources(tuple(_read(name, notice) for name in names))
+
+
+def read_content(
+    notice: Notice,
+    *,
+    shapes: object = None,
+    routers: object = None,
+    model: object = None,
+    preset: object = None,
+    text: str | bytes | None = None,
+) -> Sources:
+    """Read sources that are given as values. Nothing in them is opened or fetched."""
+    parts: list[Part] = []
+    if shapes is not None:
+        parts.append(object_shapes(shapes, MoeShape, "shapes"))
+    if routers is not None:
+        parts.append(object_shapes(routers, RouterShape, "routers"))
+    if preset is not None:
+        parts.append(preset_shapes(preset))
+    if model is not None:
+        with _blaming("model"):
+            parts.append(Model.read(model, "model", notice))
+    if text is not None:
+        content = text.encode(errors="replace") if isinstance(text, str) else text
+        parts.append(_read_stream(io.BytesIO(content), "text", notice))
+    if not parts:
+        raise InputError("give one of shapes, routers, model, preset and text")
+    return Sources(tuple(parts))
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise error.at(source=source) from None
+
+
+def _read(source: str, notice: Notice) -> Part:
+    if source in PRESETS:
+        return preset_shapes(source)
+    if source == "-":
+        return _read_stream(sys.stdin.buffer, "stdin", notice)
+    # os.path answers False for a name that the system refuses, where pathlib raises.
+    is_folder, exists = os.path.isdir(source), os.path.exists(source)  # noqa: PTH110, PTH112
+    path = Path(source)
+    with _blaming(source):
+        if is_folder:
+            return Model.read(files.folder_config(path), source, notice)
+        if exists and path.name == "config.json":
+            return Model.read(files.folder_config(path.parent), source, notice)
+        if exists:
+            with text.opened(path) as file:
+                return _read_stream(file, source, notice)
+        if files.is_model_id(source):
+            return Model.read(files.hub_config(source), source, notice)
+        close = difflib.get_close_matches(source, PRESETS, 1)
+        raise InputError(
+            f"no such file, folder or preset ({', '.join(PRESETS)}), and not a model id such as "
+            "owner/name" + (f"; did you mean {close[0]}?" if close else "")
+        )
+
+
+def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
+    """Tell a table, a config and a log apart by their content, since pipes have no name."""
+    head = file.read(MAX_DOCUMENT_BYTES + 1)
+    suffix = Path(source.lower().removesuffix(".gz")).suffix
+    with _blaming(source):
+        sample = text.decode(head[:_SAMPLE_BYTES])
+        if not head.strip():
+            raise InputError("is empty")
+        if suffix != ".log" and not _JSON_LINES.match(sample) and not logs.has_moe_line(head):
+            if suffix == ".json" or _JSON_START.match(sample):
+                document = text.parse_json(head)
+                if isinstance(document, list):
+                    return object_shapes(document, None, source)
+                return Model.read(document, source, notice)
+            if suffix in (".csv", ".tsv") or tables.has_header(sample):
+                return table_shapes(tables.read_table(head, source), notice)
+        chunks = (
+            head[start : start + _CHUNK_BYTES] for start in range(0, len(head), _CHUNK_BYTES)
+        )
+        return logs.read_log(chain(chunks, iter(partial(file.read, _CHUNK_BYTES), b"")), source)
