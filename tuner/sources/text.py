@@ -53,9 +53,7 @@ def read_document(path: str | os.PathLike[str]) -> bytes:
 
 def decode(content: bytes | str) -> str:
     """A whole table or config as text, with no byte order marks."""
-    if len(content) > MAX_DOCUMENT_BYTES:
-        limit = MAX_DOCUMENT_BYTES // 2**20
-        raise InputError(f"is larger than {limit} MB, the limit for a table or a config")
+    require_small(len(content))
     text = content if isinstance(content, str) else _decoded(content)
     # Files joined end to end have marks in the middle too.
     return text.replace("\ufeff", "").rstrip("\x00\x1a")
@@ -74,6 +72,12 @@ def parse_json(content: bytes | str) -> object:
         raise InputError("is not valid JSON: a number is too long") from None
     require_shallow(document)
     return document
+
+
+def require_small(size: int) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        limit = MAX_DOCUMENT_BYTES // 2**20
+        raise InputError(f"is larger than {limit} MB, the limit for a table or a config")
 
 
 def require_shallow(document: object) -> None:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 
 from moetune.kernels.errors import InputError
-from moetune.tuner.sources.text import parse_json, read_document
+from moetune.tuner.sources.text import parse_json, read_document, require_small
 
 # Mistral's own format has only the second.
 _CONFIG_FILES = ("config.json", "params.json")
@@ -37,9 +38,9 @@ def _config(find: _Finder) -> object:
         raise InputError("has no config.json")
     config = _load(path)
     # NVIDIA's checkpoints may describe their quantisation in a file of its own.
-    is_silent = isinstance(config, dict) and not config.get("quantization_config")
-    if is_silent and isinstance(config, dict) and (path := find("hf_quant_config.json")):
-        config["quantization_config"] = _load(path)
+    if isinstance(config, dict) and not config.get("quantization_config"):
+        path = find("hf_quant_config.json")
+        config["quantization_config"] = path and _load(path)
     return config
 
 
@@ -55,7 +56,10 @@ def _download(repo: str, revision: str | None, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(repo, name, revision=revision))
+        is_offline = not _answers(repo, revision, name)
+        return Path(hf_hub_download(repo, name, revision=revision, local_files_only=is_offline))
+    except InputError:
+        raise
     except errors.GatedRepoError:
         reason = "is gated on the Hugging Face Hub; accept its licence there and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -75,3 +79,16 @@ def _download(repo: str, revision: str | None, name: str) -> Path | None:
     except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
         reason = f"cannot be fetched from the Hugging Face Hub: {str(error).strip():.200}"
     raise InputError(reason)
+
+
+def _answers(repo: str, revision: str | None, name: str) -> bool:
+    """Ask once, since a download from a Hub that is out of reach retries for half a minute."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        size = get_hf_file_metadata(hf_hub_url(repo, name, revision=revision)).size
+    except Exception as error:
+        response = getattr(error, "response", None)
+        return response is not None and response.status_code < HTTPStatus.TOO_MANY_REQUESTS
+    require_small(size or 0)
+    return True
