@@ -22,7 +22,7 @@ def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Packed values and scales, as uint8. The scale is 2^ceil(log2(amax / 6)); ties go to even."""
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
     scales = _e8m0_scales(blocks, E2M1_MAX)
-    magnitude = blocks.abs() / _e8m0_to_float(scales)
+    magnitude = blocks.abs() / e8m0_to_float(scales)
     # E2M1 steps by 0.5 below 2, by 1 below 4, and by 2 from there.
     above_two = torch.where(magnitude < 4, magnitude.round() + 2, (magnitude / 2).round() + 4)
     codes = torch.where(magnitude < 2, (magnitude * 2).round(), above_two).to(torch.uint8)
@@ -33,7 +33,7 @@ def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
 def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
     table = torch.tensor(E2M1_VALUES, device=packed.device)
     values = torch.cat([table, -table])[unpack_nibbles(packed.view(torch.uint8)).int()]
-    factors = _e8m0_to_float(scales.view(torch.uint8)).unsqueeze(-1)
+    factors = e8m0_to_float(scales.view(torch.uint8)).unsqueeze(-1)
     return (values.unflatten(-1, (-1, MX_BLOCK)) * factors).flatten(-2)
 
 
@@ -92,7 +92,7 @@ def round_activations(
         return dequantize_mxfp4(*quantize_mxfp4(values))
     if quant == "mxfp4_a8":
         blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
-        factors = _e8m0_to_float(_e8m0_scales(blocks, torch.finfo(fp8).max))
+        factors = e8m0_to_float(_e8m0_scales(blocks, torch.finfo(fp8).max))
         return ((blocks / factors).to(fp8).float() * factors).flatten(-2)
     if not quantises_activations(quant):
         return values.float()
@@ -120,5 +120,5 @@ def _e8m0_scales(blocks: Tensor, largest: float) -> Tensor:
     return exponent.clamp(1, 254).to(torch.uint8)
 
 
-def _e8m0_to_float(scales: Tensor) -> Tensor:
+def e8m0_to_float(scales: Tensor) -> Tensor:
     return (scales.int() << 23).view(torch.float32)

@@ -1,0 +1,59 @@
+"""How our kernels are launched, and how they load what is read only once.
+
+On Hopper a kernel is launched while the one before it still runs. Every program therefore
+calls `await_previous_kernel` before it writes anything, and before it reads anything that
+kernel wrote. What earlier kernels wrote may be read sooner, through `load_early`.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moetune.kernels.chips import Chip
+
+
+def launch_options(chip: Chip, warps: int, stages: int = 1) -> dict[str, Any]:
+    overlap = {"launch_pdl": True} if chip.hopper else {}
+    return {"CHIP": chip, "num_warps": warps, "num_stages": stages, **overlap}
+
+
+@triton.jit
+def await_previous_kernel(CHIP: tl.constexpr) -> None:
+    if CHIP.hopper:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def load_early(pointers: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
+    # From L2, since L1 is only known to be fresh after the wait.
+    return tl.load(pointers, cache_modifier=".cg" if CHIP.hopper else "")
+
+
+@triton.jit
+def load_streamed(
+    pointers: tl.tensor, mask: tl.tensor, NON_TEMPORAL: tl.constexpr, CHIP: tl.constexpr
+) -> tl.tensor:
+    """Zeros where masked. Each vendor heeds only its own spelling of non-temporal."""
+    MODIFIER: tl.constexpr = ".cg" if NON_TEMPORAL and CHIP.amd else ""
+    POLICY: tl.constexpr = "evict_first" if NON_TEMPORAL and not CHIP.amd else ""
+    return tl.load(pointers, mask, 0.0, cache_modifier=MODIFIER, eviction_policy=POLICY)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start these cache lines on their way to L2. NVIDIA only."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def below(indices: tl.tensor, LIMIT: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """`indices < LIMIT`, which costs nothing where tiles of STEP divide LIMIT."""
+    if LIMIT // STEP * STEP == LIMIT:
+        return tl.full(indices.shape, True, tl.int1)
+    else:
+        return indices < LIMIT

@@ -1,0 +1,1 @@
+"""The fused MoE layer in Triton. `variants`, `space` and `defaults` need no torch."""

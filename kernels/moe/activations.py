@@ -1,0 +1,136 @@
+"""Device code: the activation functions, and the quantisation of a GEMM's input rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moetune.kernels import quant, reference
+from moetune.kernels.launching import await_previous_kernel
+from moetune.kernels.moe.layouts import Operand
+
+SWIGLU_ALPHA = tl.constexpr(reference.SWIGLU_ALPHA)
+SWIGLU_LIMIT = tl.constexpr(reference.SWIGLU_LIMIT)
+SMALLEST_AMAX = tl.constexpr(quant.SMALLEST_AMAX)
+
+
+class Rows(NamedTuple):
+    """A GEMM's input. FP8 has scales. MXFP4 is kept in 16 bits, which hold it exactly."""
+
+    data: Tensor
+    scales: Tensor | None = None
+
+
+@triton.jit
+def adjust(
+    gate: tl.tensor,
+    up: tl.tensor,
+    routing: tl.tensor,
+    W: Operand,
+    gate_rows: tl.tensor,
+    in_range: tl.tensor,
+    LAYER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """What comes before the activation: an early routing weight, then the bias."""
+    if LAYER.doweight_stage1:
+        gate, up = gate * routing, up * routing
+    if W.bias is not None:
+        gate += tl.load(W.bias + gate_rows, in_range, 0.0)
+        if LAYER.gated:
+            up += tl.load(W.bias + gate_rows + LAYER.inter_dim, in_range, 0.0)
+    return gate, up
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    if LAYER.activation == "swiglu":
+        gate = tl.minimum(gate, SWIGLU_LIMIT)
+        gate *= tl.sigmoid(SWIGLU_ALPHA * gate)
+        up = tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    elif LAYER.activation == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    else:
+        gate *= tl.sigmoid(gate)
+    return gate * up if LAYER.gated else gate
+
+
+@triton.jit
+def round_to_mxfp4(values: tl.tensor) -> tl.tensor:
+    """The twin of `quant.round_activations`, on fp32 `[rows, columns]`."""
+    blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
+    amax = tl.max(tl.abs(blocks), 2, keep_dims=True).to(tl.int32, bitcast=True)
+    exponent = tl.maximum((amax + 0x3FFFFF >> 23) - 2, 1)  # of amax / 6, rounded up
+    # Adding 1.5 * 2^23 steps rounds to a whole step, ties to even. E2M1's step is half the
+    # value's power of two, and never below half the scale.
+    power = tl.maximum(blocks.to(tl.int32, bitcast=True) >> 23 & 0xFF, exponent)
+    shifter = (tl.minimum(power + 22, 254) << 23 | 0x400000).to(tl.float32, bitcast=True)
+    return (blocks + shifter - shifter).reshape(values.shape)
+
+
+@triton.jit
+def fp8_scale(amax: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    return tl.maximum(amax, SMALLEST_AMAX) / (448.0 if tl.float8e4nv == FP8 else 240.0)
+
+
+@triton.jit
+def to_fp8_blocks(values: tl.tensor, FP8: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`[rows, columns]` as FP8 `[rows, blocks, 128]`, and the blocks' scales."""
+    blocks = values.reshape(values.shape[0], values.shape[1] // 128, 128)
+    scales = fp8_scale(tl.max(tl.abs(blocks), 2), FP8)
+    return (blocks / scales[:, :, None]).to(FP8), scales
+
+
+@triton.jit
+def row_amax(
+    starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """The largest magnitude in each of the rows that begin at `starts`, `[rows, 1]`."""
+    amax = tl.zeros((starts.shape[0], STEP), tl.float32)
+    for first in range(0, WIDTH, STEP):
+        columns = first + tl.arange(0, STEP)[None, :]
+        values = tl.load(starts + columns, live & (columns < WIDTH), 0.0)
+        amax = tl.maximum(amax, tl.abs(values.to(tl.float32)))
+    return tl.max(amax, 1, keep_dims=True)
+
+
+@triton.jit
+def quantise_row(
+    SOURCE: tl.tensor,
+    TARGET: Rows,
+    row: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    QUANT: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
+    row = row.to(tl.int64) + tl.zeros((1, 1), tl.int64)
+    if QUANT == "fp8_token":
+        scale = fp8_scale(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), DTYPE)
+        tl.store(TARGET.scales + row, scale)
+    for first in range(0, WIDTH, STEP):
+        columns = first + tl.arange(0, STEP)[None, :]
+        values = tl.load(SOURCE + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        if QUANT == "fp8_token":
+            values /= scale
+        elif QUANT == "fp8_block":
+            values, scales = to_fp8_blocks(values, DTYPE)
+            blocks = first // 128 + tl.arange(0, STEP // 128)[None, :]
+            tl.store(TARGET.scales + row * (WIDTH // 128) + blocks, scales, blocks < WIDTH // 128)
+        else:
+            values = round_to_mxfp4(values)
+        values = values.reshape(1, STEP).to(DTYPE)
+        tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def quantise_kernel(
+    SOURCE: tl.tensor,
+    TARGET: Rows,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    QUANT: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    await_previous_kernel(CHIP)
+    quantise_row(SOURCE, TARGET, tl.program_id(0), WIDTH, STEP, QUANT)

@@ -1,0 +1,122 @@
+"""Stage 2: the down GEMM with the routing weight, and the sum over each token's experts."""
+
+import triton
+import triton.language as tl
+
+from moetune.kernels.launching import await_previous_kernel, below
+from moetune.kernels.moe.activations import Rows
+from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.sort import Routes, Sorted, claim_tile, local_experts
+from moetune.kernels.moe.tiles import accumulate, empty_tile, finish_tile, load_inputs
+from moetune.kernels.moe.weights import prefetch_weights
+
+
+@triton.jit(do_not_specialize=["block_count", "group", "repeat"])
+def down_kernel(
+    HIDDEN: Rows,
+    W: Operand,
+    W_TMA: tl.tensor_descriptor,
+    ROUTES: Routes,
+    SORTED: Sorted,
+    OUT: tl.tensor,
+    block_count: tl.tensor,
+    group: tl.tensor,
+    repeat: tl.tensor,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    """OUT has a row for each token if the sum is atomic, and else one for each slot."""
+    if TILE.repeat == 1:
+        repeat = 1
+    columns = tl.cdiv(tl.cdiv(GEMM.n, TILE.block_n), repeat)
+    expert, start, count, column = claim_tile(SORTED, block_count, columns, group, CHIP)
+    if TILE.prefetch:
+        if count > 0:  # these loads fill the memory bus while stage 1 drains
+            rows = tl.minimum(
+                column * repeat * TILE.block_n + tl.arange(0, TILE.block_n), GEMM.n - 1
+            )
+            prefetch_weights(W, expert, rows, 4, GEMM)
+    await_previous_kernel(CHIP)
+    data, place = (HIDDEN, W, ROUTES, SORTED, OUT), (expert, start, count, column * repeat, repeat)
+    if count > (TILE.block_m // 4 if TILE.tail else 0):
+        _down_tiles(data, W_TMA, place, TILE.block_m, LAYER, GEMM, TILE, CHIP)
+    elif TILE.tail:
+        if count > 0:
+            _down_tiles(data, W_TMA, place, TILE.block_m // 4, LAYER, GEMM, TILE, CHIP)
+
+
+@triton.jit
+def _down_tiles(
+    data: tuple,
+    W_TMA: tl.tensor_descriptor,
+    place: tuple[tl.tensor, ...],
+    HEIGHT: tl.constexpr,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    HIDDEN, W, ROUTES, SORTED, OUT = data
+    expert, start, count, first_tile, repeat = place
+    live = tl.arange(0, HEIGHT) < count
+    positions = (start + tl.arange(0, HEIGHT)).to(tl.int64)
+    slots = tl.load(SORTED.order + positions, live, 0)
+    routing = tl.load(ROUTES.weights + slots, live, 0.0).to(tl.float32)[:, None]
+    targets = OUT + (slots // LAYER.topk if TILE.atomic else slots).to(tl.int64)[:, None] * GEMM.n
+
+    # Where one step spans K, the rows stay on chip and only weights stream by.
+    RESIDENT: tl.constexpr = GEMM.k <= TILE.block_k
+    if RESIDENT:
+        x = load_inputs(HIDDEN, positions, live, 0, GEMM, TILE)
+    tiles = (
+        1 if TILE.repeat == 1 else tl.minimum(repeat, tl.cdiv(GEMM.n, TILE.block_n) - first_tile)
+    )
+    for tile in tl.range(tiles, num_stages=TILE.stages, flatten=TILE.repeat > 1):
+        n = (first_tile + tile) * TILE.block_n
+        acc = empty_tile(HEIGHT, TILE)
+        if RESIDENT:
+            acc = accumulate(acc, x, W, W_TMA, expert, n, 0, GEMM, TILE, CHIP)
+        else:
+            for k in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.stages):
+                inputs = load_inputs(HIDDEN, positions, live, k, GEMM, TILE)
+                acc = accumulate(acc, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+
+        columns = n + tl.arange(0, TILE.block_n)
+        in_range = below(columns, GEMM.n, TILE.block_n)
+        rows = expert * GEMM.rows + columns
+        acc = finish_tile(acc, HIDDEN, positions, live, W, rows, in_range, GEMM, TILE)
+        if W.bias is not None:
+            acc += tl.load(W.bias + rows, in_range, 0.0)[None, :]
+        if not LAYER.doweight_stage1:
+            acc *= routing
+        out, mask = acc.to(OUT.dtype.element_ty), live[:, None] & in_range[None, :]
+        if TILE.atomic:
+            tl.atomic_add(targets + columns[None, :], out, mask, sem="relaxed")
+        else:
+            tl.store(targets + columns[None, :], out, mask)
+
+
+@triton.jit
+def sum_kernel(
+    PARTS: tl.tensor,
+    ROUTES: Routes,
+    OUT: tl.tensor,
+    GLOBAL: tl.constexpr,
+    STEP: tl.constexpr,
+    LAYER: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    await_previous_kernel(CHIP)
+    token = tl.program_id(0).to(tl.int64) // tl.cdiv(LAYER.model_dim, STEP)
+    columns = tl.program_id(0) % tl.cdiv(LAYER.model_dim, STEP) * STEP + tl.arange(0, STEP)
+    in_range = below(columns, LAYER.model_dim, STEP)
+    total = tl.zeros((STEP,), tl.float32)
+    for choice in tl.static_range(LAYER.topk):
+        slot = token * LAYER.topk + choice
+        written = local_experts(ROUTES, slot, True, GLOBAL) >= 0
+        total += tl.where(
+            written, tl.load(PARTS + slot * LAYER.model_dim + columns, in_range), 0.0
+        )
+    tl.store(OUT + token * LAYER.model_dim + columns, total, in_range)

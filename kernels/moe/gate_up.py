@@ -1,0 +1,149 @@
+"""Stage 1: gather, gate and up GEMM, activation and quantisation. Rows come out sorted."""
+
+import triton
+import triton.language as tl
+
+from moetune.kernels.launching import await_previous_kernel, below
+from moetune.kernels.moe.activations import Rows, activate, adjust, round_to_mxfp4, to_fp8_blocks
+from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.sort import Routes, Sorted, claim_tile
+from moetune.kernels.moe.tiles import accumulate, empty_tile, finish_tile, load_inputs
+
+
+@triton.jit(do_not_specialize=["slot_count", "block_count", "group"])
+def gate_up_kernel(
+    X: Rows,
+    W: Operand,
+    W_TMA: tl.tensor_descriptor,
+    ROUTES: Routes,
+    SORTED: Sorted,
+    HIDDEN: Rows,
+    PARTIALS: tl.tensor,
+    slot_count: tl.tensor,
+    block_count: tl.tensor,
+    group: tl.tensor,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    """With PARTIALS, the grid's second axis splits K, and `merge_kernel` finishes."""
+    await_previous_kernel(CHIP)
+    place = claim_tile(SORTED, block_count, tl.cdiv(GEMM.n, TILE.block_n), group, CHIP)
+    count = place[2]
+    data = (X, W, ROUTES, SORTED, HIDDEN, PARTIALS, slot_count)
+    if count > (TILE.block_m // 4 if TILE.tail else 0):
+        _gate_up_tile(data, W_TMA, place, TILE.block_m, LAYER, GEMM, TILE, CHIP)
+    elif TILE.tail:
+        if count > 0:
+            _gate_up_tile(data, W_TMA, place, TILE.block_m // 4, LAYER, GEMM, TILE, CHIP)
+
+
+@triton.jit
+def _gate_up_tile(
+    data: tuple,
+    W_TMA: tl.tensor_descriptor,
+    place: tuple[tl.tensor, ...],
+    HEIGHT: tl.constexpr,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    X, W, ROUTES, SORTED, HIDDEN, PARTIALS, slot_count = data
+    expert, start, count, column_tile = place
+    live = tl.arange(0, HEIGHT) < count
+    positions = (start + tl.arange(0, HEIGHT)).to(tl.int64)
+    slots = tl.load(SORTED.order + positions, live, 0)
+    tokens = (slots // LAYER.topk).to(tl.int64)
+    n = column_tile * TILE.block_n
+
+    STEPS: tl.constexpr = (GEMM.k + TILE.block_k - 1) // TILE.block_k
+    first_step, last_step = 0, STEPS
+    if PARTIALS is not None:
+        first_step = STEPS * tl.program_id(1) // tl.num_programs(1)
+        last_step = STEPS * (tl.program_id(1) + 1) // tl.num_programs(1)
+    gate, up = empty_tile(HEIGHT, TILE), empty_tile(HEIGHT, TILE)
+    for step in tl.range(first_step, last_step, num_stages=TILE.stages):
+        k = step * TILE.block_k
+        x = load_inputs(X, tokens, live, k, GEMM, TILE)
+        gate = accumulate(gate, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+        if GEMM.gated:
+            up = accumulate(up, x, W, W_TMA, expert, GEMM.n + n, k, GEMM, TILE, CHIP)
+
+    columns = n + tl.arange(0, TILE.block_n)
+    in_range = below(columns, GEMM.n, TILE.block_n)
+    rows = expert * GEMM.rows + columns
+    gate = finish_tile(gate, X, tokens, live, W, rows, in_range, GEMM, TILE)
+    up = finish_tile(up, X, tokens, live, W, rows + GEMM.rows - GEMM.n, in_range, GEMM, TILE)
+    if PARTIALS is not None:
+        positions += tl.program_id(1).to(tl.int64) * slot_count
+        pointers = PARTIALS + positions[:, None] * GEMM.rows + columns[None, :]
+        tl.store(pointers, gate, live[:, None] & in_range[None, :])
+        if GEMM.gated:
+            tl.store(pointers + GEMM.n, up, live[:, None] & in_range[None, :])
+    else:
+        routing = tl.load(ROUTES.weights + slots, live, 0.0)[:, None]
+        gate, up = adjust(gate, up, routing, W, rows[None, :], in_range[None, :], LAYER)
+        _store_hidden(activate(gate, up, LAYER), HIDDEN, positions, live, n, LAYER)
+
+
+@triton.jit(do_not_specialize=["slot_count", "block_count", "splits"])
+def merge_kernel(
+    PARTIALS: tl.tensor,
+    W: Operand,
+    ROUTES: Routes,
+    SORTED: Sorted,
+    HIDDEN: Rows,
+    slot_count: tl.tensor,
+    block_count: tl.tensor,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    """Sums the parts of a split K, and ends stage 1. The grid's second axis cuts a block."""
+    expert, start, count, tile = claim_tile(SORTED, block_count, tl.cdiv(GEMM.n, BLOCK_N), 1, CHIP)
+    await_previous_kernel(CHIP)
+    within = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    live, positions = within < count, (start + within).to(tl.int64)
+    columns = tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    in_range = below(columns, GEMM.n, BLOCK_N)
+    gate, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for split in range(splits):
+        pointers = PARTIALS + (positions + split * slot_count)[:, None] * GEMM.rows + columns
+        gate += tl.load(pointers, live[:, None] & in_range, 0.0)
+        if GEMM.gated:
+            up += tl.load(pointers + GEMM.n, live[:, None] & in_range, 0.0)
+    routing = tl.load(ROUTES.weights + tl.load(SORTED.order + positions, live, 0))[:, None]
+    gate, up = adjust(gate, up, routing, W, expert * GEMM.rows + columns, in_range, LAYER)
+    _store_hidden(activate(gate, up, LAYER), HIDDEN, positions, live, tile * BLOCK_N, LAYER)
+
+
+@triton.jit
+def _store_hidden(
+    hidden: tl.tensor,
+    HIDDEN: Rows,
+    positions: tl.tensor,
+    live: tl.tensor,
+    n: tl.tensor,
+    LAYER: tl.constexpr,
+) -> None:
+    """Quantises too, where the tile spans whole quantisation blocks."""
+    WIDTH: tl.constexpr = hidden.shape[1]
+    STORED: tl.constexpr = HIDDEN.data.dtype.element_ty
+    hidden = hidden.to(tl.float16 if LAYER.fp16 else tl.bfloat16)
+    if HIDDEN.scales is not None:
+        tl.static_assert(WIDTH == 128)
+        blocks, scales = to_fp8_blocks(hidden.to(tl.float32), STORED)
+        pointers = HIDDEN.scales + positions * (LAYER.inter_dim // 128) + n // 128
+        tl.store(pointers, scales.reshape(positions.shape), live)
+        hidden = blocks.reshape(positions.shape[0], WIDTH)
+    elif LAYER.quant == "mxfp4":
+        tl.static_assert(WIDTH % 32 == 0)
+        hidden = round_to_mxfp4(hidden.to(tl.float32)).to(STORED)
+    columns = n + tl.arange(0, WIDTH)[None, :]
+    mask = live[:, None] & below(columns, LAYER.inter_dim, WIDTH)
+    tl.store(HIDDEN.data + positions[:, None] * LAYER.inter_dim + columns, hidden, mask)

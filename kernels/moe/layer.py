@@ -1,0 +1,180 @@
+"""Host code: allocates one call's buffers and launches a plan's kernels. Never synchronises."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moetune.kernels.chips import Chip
+from moetune.kernels.launching import launch_options
+from moetune.kernels.moe.activations import Rows, quantise_kernel
+from moetune.kernels.moe.down import down_kernel, sum_kernel
+from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
+from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
+from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.sort import Routes, Sorted, sort_kernel
+from moetune.kernels.moe.specs import FP8, GemmSpec, LayerSpec
+from moetune.kernels.moe.variants import GEMV, Plan, Variant
+from moetune.kernels.quant import FP8_BLOCK
+
+SHORT_SCAN, LONG_SCAN = 512, 4096
+MERGE_ROWS = 8
+GEMV_PREFETCH_LINES = 512
+
+
+class LayerCall:
+    """One call of a layer. Its arguments are valid and contiguous."""
+
+    def __init__(
+        self,
+        layer: LayerSpec,
+        plan: Plan,
+        chip: Chip,
+        x: Tensor,
+        w1: Operand,
+        w2: Operand,
+        routes: Routes,
+    ) -> None:
+        self.layer, self.plan, self.chip = layer, plan, chip
+        self.x, self.w1, self.w2, self.routes = x, w1, w2, routes
+        self.tokens, self.slots = x.size(0), x.size(0) * layer.topk
+        self.global_experts = (
+            layer.experts if routes.expert_map is None else len(routes.expert_map)
+        )
+        block_m = plan.gate_up.block_m
+        self.block_count = min(self.slots, (self.slots + layer.experts * (block_m - 1)) // block_m)
+        self.out = torch.empty_like(x)
+
+    def run(self) -> Tensor:
+        if self.tokens:
+            hidden, by_expert = self.first_stage()
+            if by_expert is None:
+                self._gemv_down(hidden)
+            else:
+                self._down(hidden, by_expert)
+        return self.out
+
+    def first_stage(self) -> tuple[Rows, Sorted | None]:
+        if self.plan.gate_up.family == GEMV:
+            return self._gemv_gate_up(), None
+        x, by_expert = self._sort()
+        return self._gate_up(x, by_expert), by_expert
+
+    def _sort(self) -> tuple[Rows, Sorted]:
+        layer, clear = self.layer, self.plan.down.atomic
+        by_expert = Sorted(
+            self.x.new_empty(self.slots, dtype=torch.int32),
+            self.x.new_empty((self.block_count, 3), dtype=torch.int32),
+        )
+        x = Rows(self.x)
+        if layer.quantises_activations:
+            x = self._quantised_rows(self.tokens, layer.model_dim)
+        token_programs = self.tokens if clear or layer.quantises_activations else 0
+        sort_kernel[(1 + layer.experts + token_programs,)](
+            *(self.routes, by_expert, self.x, x, self.out),
+            *(self.slots, self.plan.gate_up.block_m, self.block_count, int(clear)),
+            GLOBAL=self.global_experts,
+            SCAN=SHORT_SCAN if self.slots <= 3 * SHORT_SCAN else LONG_SCAN,
+            BINS=max(next_power_of_2(layer.experts), self.chip.warp_size),
+            STEP=min(next_power_of_2(layer.model_dim), 8192),
+            LAYER=layer,
+            **launch_options(self.chip, warps=8),
+        )
+        return x, by_expert
+
+    def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:
+        layer, tile, splits = self.layer, self.plan.gate_up, max(self.plan.ksplit, 1)
+        gemm, width = self._gemm(1), layer.inter_dim
+        fused = layer.quant == "fp8_block" and (splits > 1 or tile.block_n == FP8_BLOCK)
+        hidden = Rows(self.x.new_empty((self.slots, width))) if not fused else None
+        hidden = hidden or self._quantised_rows(self.slots, width)
+        partials = None
+        if splits > 1:
+            partials = self.x.new_empty((splits, self.slots, gemm.rows), dtype=torch.float32)
+        gate_up_kernel[(self.block_count * cdiv(width, tile.block_n), splits)](
+            *(x, self.w1, _descriptor(self.w1, gemm, tile), self.routes, by_expert, hidden),
+            *(partials, self.slots, self.block_count, self._group(tile)),
+            **self._compiled_for(gemm, tile),
+        )
+        if partials is not None:
+            grid = (self.block_count * cdiv(width, FP8_BLOCK), cdiv(tile.block_m, MERGE_ROWS))
+            merge_kernel[grid](
+                *(partials, self.w1, self.routes, by_expert, hidden),
+                *(self.slots, self.block_count, splits, MERGE_ROWS, FP8_BLOCK, layer, gemm),
+                **launch_options(self.chip, warps=4),
+            )
+        if fused or layer.quant not in FP8:
+            return hidden
+        quantised, step = (
+            self._quantised_rows(self.slots, width),
+            min(next_power_of_2(width), 2048),
+        )
+        quantise_kernel[(self.slots,)](
+            *(hidden.data, quantised, width, step, layer.quant),
+            **launch_options(self.chip, warps=max(step // 512, 1)),
+        )
+        return quantised
+
+    def _down(self, hidden: Rows, by_expert: Sorted) -> None:
+        layer, tile, gemm = self.layer, self.plan.down, self._gemm(2)
+        parts = self.out if tile.atomic else self.x.new_empty((self.slots, layer.model_dim))
+        down_kernel[(self.block_count * cdiv(layer.model_dim, tile.block_n * tile.repeat),)](
+            *(hidden, self.w2, _descriptor(self.w2, gemm, tile), self.routes, by_expert, parts),
+            *(self.block_count, self._group(tile), tile.repeat),
+            **self._compiled_for(gemm, tile),
+        )
+        if not tile.atomic:
+            step = min(next_power_of_2(layer.model_dim), 1024)
+            sum_kernel[(self.tokens * cdiv(layer.model_dim, step),)](
+                *(parts, self.routes, self.out, self.global_experts, step, layer),
+                **launch_options(self.chip, warps=4),
+            )
+
+    def _gemv_gate_up(self) -> Rows:
+        tile, width = self.plan.gate_up, self.layer.inter_dim
+        hidden = self.x.new_empty((self.slots, width))
+        gemv_gate_up_kernel[(self.slots * cdiv(width, tile.block_n),)](
+            *(self.x, self.w1, self.routes, hidden, self.global_experts),
+            **self._compiled_for(self._gemm(1), tile),
+        )
+        return Rows(hidden)
+
+    def _gemv_down(self, hidden: Rows) -> None:
+        tile, gemm, topk = self.plan.down, self._gemm(2), self.layer.topk
+        affordable = max(GEMV_PREFETCH_LINES // (topk * tile.block_n), 1)
+        lines = min(cdiv(int(gemm.k * gemm.weight_bytes), 128), affordable)
+        gemv_down_kernel[(self.tokens * cdiv(gemm.n, tile.block_n),)](
+            *(hidden.data, self.w2, self.routes, self.out, self.global_experts),
+            CHOICES=tile.repeat,
+            LINES=next_power_of_2(lines),
+            **self._compiled_for(gemm, tile),
+        )
+
+    def _gemm(self, stage: int) -> GemmSpec:
+        arranged = (self.w1 if stage == 1 else self.w2).data.dtype == torch.int32
+        return self.layer.gemm(stage, arranged, self.plan.non_temporal)
+
+    def _group(self, tile: Variant) -> int:
+        return min(tile.group, self.block_count)
+
+    def _compiled_for(self, gemm: GemmSpec, tile: Variant) -> dict[str, Any]:
+        options = launch_options(self.chip, tile.warps, tile.stages)
+        return {"LAYER": self.layer, "GEMM": gemm, "TILE": tile.compiled(), **options}
+
+    def _quantised_rows(self, count: int, width: int) -> Rows:
+        if self.layer.quant not in FP8:
+            return Rows(self.x.new_empty((count, width)))
+        blocks = width // FP8_BLOCK if self.layer.quant == "fp8_block" else 1
+        return Rows(
+            self.x.new_empty((count, width), dtype=self.w1.data.dtype),
+            self.x.new_empty((count, blocks), dtype=torch.float32),
+        )
+
+
+def _descriptor(weight: Operand, gemm: GemmSpec, tile: Variant) -> TensorDescriptor | None:
+    if not tile.tma:
+        return None
+    depth = FP8_BLOCK if gemm.chunked else tile.block_k
+    return TensorDescriptor.from_tensor(weight.data.flatten(0, 1), [tile.block_n, depth])

@@ -1,0 +1,141 @@
+"""One launch that sorts tokens by expert, quantises them, and clears the output.
+
+A slot is one of a token's top-k choices. `order` lists the slots expert by expert, with no
+padding. `blocks` cuts that list into rows of (expert, start, count), with at most `block_m`
+slots in each; spare rows have a count of 0. No program waits for another: each expert's
+program counts for itself how many slots come before its own.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moetune.kernels.launching import await_previous_kernel, load_early
+from moetune.kernels.moe.activations import Rows, quantise_row
+
+
+class Routes(NamedTuple):
+    weights: Tensor
+    ids: Tensor
+    expert_map: Tensor | None
+
+
+class Sorted(NamedTuple):
+    order: Tensor
+    blocks: Tensor
+
+
+@triton.jit
+def local_experts(
+    ROUTES: Routes, slots: tl.tensor, live: tl.tensor, GLOBAL: tl.constexpr
+) -> tl.tensor:
+    """Each slot's expert on this rank, or -1. An id out of range belongs to no rank."""
+    ids = tl.load(ROUTES.ids + slots, live, -1)
+    known = (ids >= 0) & (ids < GLOBAL)
+    if ROUTES.expert_map is not None:
+        return tl.load(ROUTES.expert_map + ids, known, -1).to(tl.int32)
+    else:
+        return tl.where(known, ids, -1).to(tl.int32)
+
+
+@triton.jit
+def claim_tile(
+    SORTED: Sorted,
+    block_count: tl.tensor,
+    columns: tl.tensor,
+    group: tl.tensor,
+    CHIP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's expert, start, count and column tile. `group` blocks share a column."""
+    first = tl.program_id(0) // (group * columns) * group
+    height = tl.minimum(block_count - first, group)
+    within = tl.program_id(0) % (group * columns)
+    block = SORTED.blocks + 3 * (first + within % height)
+    expert, start = load_early(block, CHIP), load_early(block + 1, CHIP)
+    return expert.to(tl.int64), start, load_early(block + 2, CHIP), within // height
+
+
+@triton.jit(do_not_specialize=["slot_count", "block_m", "block_count", "clear"])
+def sort_kernel(
+    ROUTES: Routes,
+    SORTED: Sorted,
+    X: tl.tensor,
+    QUANTISED: Rows,
+    OUT: tl.tensor,
+    slot_count: tl.tensor,
+    block_m: tl.tensor,
+    block_count: tl.tensor,
+    clear: tl.tensor,
+    GLOBAL: tl.constexpr,
+    SCAN: tl.constexpr,
+    BINS: tl.constexpr,
+    STEP: tl.constexpr,
+    LAYER: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    await_previous_kernel(CHIP)
+    program = tl.program_id(0)
+    if program == 0:
+        _cut_blocks(ROUTES, SORTED, slot_count, block_m, block_count, GLOBAL, SCAN, BINS)
+    elif program <= LAYER.experts:
+        _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN)
+    else:
+        token = (program - 1 - LAYER.experts).to(tl.int64)
+        if LAYER.quantises_activations:
+            quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER.quant)
+        if clear:
+            for first in range(0, LAYER.model_dim, STEP):
+                columns = first + tl.arange(0, STEP)
+                tl.store(OUT + token * LAYER.model_dim + columns, 0.0, columns < LAYER.model_dim)
+
+
+@triton.jit
+def _cut_blocks(
+    ROUTES: Routes,
+    SORTED: Sorted,
+    slot_count: tl.tensor,
+    block_m: tl.tensor,
+    block_count: tl.tensor,
+    GLOBAL: tl.constexpr,
+    SCAN: tl.constexpr,
+    BINS: tl.constexpr,
+) -> None:
+    counts = tl.zeros((BINS,), tl.int32)
+    for first in range(0, slot_count, SCAN):
+        slots = first + tl.arange(0, SCAN)
+        experts = local_experts(ROUTES, slots, slots < slot_count, GLOBAL)
+        counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
+    blocks = tl.cdiv(counts, block_m)
+    starts = tl.cumsum(counts) - counts
+    rows = SORTED.blocks + 3 * (tl.cumsum(blocks) - blocks)
+    for nth in range(tl.max(blocks)):
+        tl.store(rows + 3 * nth, tl.arange(0, BINS), nth < blocks)
+        tl.store(rows + 3 * nth + 1, starts + nth * block_m, nth < blocks)
+        tl.store(rows + 3 * nth + 2, tl.minimum(counts - nth * block_m, block_m), nth < blocks)
+    for first in range(3 * tl.sum(blocks), 3 * block_count, SCAN):
+        spare = first + tl.arange(0, SCAN)
+        tl.store(SORTED.blocks + spare, 0, spare < 3 * block_count)
+
+
+@triton.jit
+def _gather_slots(
+    ROUTES: Routes,
+    SORTED: Sorted,
+    expert: tl.tensor,
+    slot_count: tl.tensor,
+    GLOBAL: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> None:
+    earlier = tl.zeros((SCAN,), tl.int32)
+    for first in range(0, slot_count, SCAN):
+        slots = first + tl.arange(0, SCAN)
+        experts = local_experts(ROUTES, slots, slots < slot_count, GLOBAL)
+        earlier += ((experts >= 0) & (experts < expert)).to(tl.int32)
+    position = tl.sum(earlier)
+    for first in range(0, slot_count, SCAN):
+        slots = first + tl.arange(0, SCAN)
+        mine = local_experts(ROUTES, slots, slots < slot_count, GLOBAL) == expert
+        tl.store(SORTED.order + position + tl.cumsum(mine.to(tl.int32)) - 1, slots, mine)
+        position += tl.sum(mine.to(tl.int32))

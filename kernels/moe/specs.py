@@ -1,0 +1,71 @@
+"""The facts that kernels are compiled for. Token counts are not among them."""
+
+from dataclasses import dataclass
+
+from moetune.kernels.shapes import FP16, MoeShape
+
+MXFP4 = ("mxfp4", "mxfp4_w")
+FP8 = ("fp8_block", "fp8_token")
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    model_dim: int
+    inter_dim: int
+    experts: int
+    topk: int
+    quant: str
+    activation: str = "silu"
+    gated: bool = True
+    doweight_stage1: bool = False
+    fp16: bool = False
+
+    @classmethod
+    def of(cls, shape: MoeShape) -> "LayerSpec":
+        sizes = shape.model_dim, shape.inter_dim, shape.expert, shape.topk
+        flags = bool(shape.use_g1u1), bool(shape.doweight_stage1), shape.dtype == FP16
+        return cls(*sizes, str(shape.quant), shape.activation, *flags)
+
+    @property
+    def quantises_activations(self) -> bool:
+        return self.quant in ("mxfp4", *FP8)
+
+    def gemm(self, stage: int, arranged: bool = False, non_temporal: bool = False) -> "GemmSpec":
+        if stage == 1:
+            sizes = self.inter_dim, self.model_dim, self.gated
+        else:
+            sizes = self.model_dim, self.inter_dim, False
+        return GemmSpec(*sizes, self.quant, arranged, non_temporal)
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """`[tokens, k]` times an expert's `[rows, k]`, transposed, giving `n` columns."""
+
+    n: int
+    k: int
+    gated: bool
+    quant: str
+    arranged: bool = False
+    non_temporal: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.n * (1 + self.gated)
+
+    @property
+    def mxfp4(self) -> bool:
+        return self.quant in MXFP4
+
+    @property
+    def weight_bytes(self) -> float:
+        return 0.5 if self.mxfp4 else self.activation_bytes
+
+    @property
+    def activation_bytes(self) -> int:
+        return 1 if self.quant in FP8 else 2
+
+    @property
+    def chunked(self) -> bool:
+        """Whether a dot spans 128 columns, as its scales do, whatever the tile's depth."""
+        return self.arranged or self.quant == "fp8_block"

@@ -1,0 +1,62 @@
+"""Mends Triton's interpreter, which as shipped miscomputes bf16 and FP8 without a word."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+
+
+def widen(handle):
+    dtype = NARROW.get(handle.dtype.scalar.name)
+    if dtype is None:
+        return handle
+    values = torch.from_numpy(np.array(handle.data)).view(dtype)
+    return TensorHandle(values.float().numpy(), tl.float32)
+
+
+def convert(handle, target):
+    target, values = target.scalar, widen(handle).data
+    dtype = NARROW.get(target.name)
+    if dtype is None:
+        return TensorHandle(values.astype(interpreter._get_np_dtype(target)), target)
+    values = torch.from_numpy(np.array(values, dtype=np.float32))
+    if dtype.itemsize == 1:
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    bits = torch.uint16 if dtype.itemsize == 2 else torch.uint8
+    return TensorHandle(values.to(dtype).view(bits).numpy(), target)
+
+
+def repair():
+    builder = InterpreterBuilder
+    binary_op, dot, atomic = builder.binary_op, builder.create_dot, builder.create_atomic_rmw
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def bf16_binary_op(self, a, b, op):
+        if a.dtype.scalar.name != "bf16":
+            return binary_op(self, a, b, op)
+        result = binary_op(self, widen(a), widen(b), op)
+        return result if result.data.dtype == bool else convert(result, a.dtype)
+
+    def bf16_atomic_add(self, op, pointers, values, mask, *ordering):
+        if values.dtype.scalar.name != "bf16":
+            return atomic(self, op, pointers, values, mask, *ordering)
+        before = self.create_masked_load(pointers, mask, None, None, None, False)
+        self.create_masked_store(pointers, self.create_fadd(before, values), mask, None, None)
+        return before
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    builder.binary_op = bf16_binary_op
+    builder.create_atomic_rmw = bf16_atomic_add
+    builder.cast_impl = lambda self, source, target: convert(source, target)
+    builder.create_fp_to_fp = lambda self, source, target, rounding: convert(source, target)
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+    builder.get_bf16 = lambda self, value: convert(
+        TensorHandle(np.array([value], np.float32), tl.float32), tl.bfloat16
+    )
+    interpreter._patch_lang_tensor = patch_with_index
