@@ -1,6 +1,8 @@
 """The key that AITER looks up for a call, and the variables that it depends on."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +65,34 @@ def missing_variables(shape: MoeShape) -> dict[str, str]:
     if needed.keys() & {FP4_BOUND, FP8_BOUND} and _reaches(shape, DEFAULT_BOUND):
         return {}
     return needed
+
+
+def needed_variables(shapes: Iterable[MoeShape]) -> tuple[dict[str, str], list[str]]:
+    """The settings under which calls reach these keys, and where no one setting does."""
+    by_variable: dict[str, list[MoeShape]] = defaultdict(list)
+    situv2_dtypes = set()
+    for shape in shapes:
+        for name in variables(shape):
+            by_variable[name].append(shape)
+        if shape.act_type == SITUV2 and _has_mxfp4_weights(shape):
+            situv2_dtypes.add(shape.q_dtype_a)
+    settings, conflicts = {}, []
+    for name, governed in by_variable.items():
+        if name in SITUV2_SWITCHES.values():
+            settings[name] = "1"
+        elif (bound := _bound_for(governed)) is None:
+            conflicts.append(
+                f"no value of {name} reaches every row: calls with fewer tokens than it look up "
+                "16-bit activations, and all others quantised ones"
+            )
+        elif bound != DEFAULT_BOUND:
+            settings[name] = str(bound)
+    if len(situv2_dtypes) > 1:
+        conflicts.append(
+            f"a server reaches SiTU rows of one activation dtype only: fp8 with "
+            f"{SITUV2_SWITCHES[FP8]}=1, else fp4 with {SITUV2_SWITCHES[FP4]}=1, else 16 bits"
+        )
+    return settings, conflicts
 
 
 def with_gate_mode(shape: MoeShape) -> MoeShape:
@@ -128,3 +158,11 @@ def _reaches(shape: MoeShape, bound: int) -> bool:
     if shape.q_dtype_a == shape.dtype:
         return bucket // 2 + 1 < bound
     return bucket >= bound
+
+
+def _bound_for(shapes: Sequence[MoeShape]) -> int | None:
+    """A bound that reaches all of `shapes`: AITER's own, or else one between their buckets."""
+    wide = [buckets.round_up(shape.token) for shape in shapes if shape.q_dtype_a == shape.dtype]
+    last_wide = max(wide, default=-1)
+    choices = (DEFAULT_BOUND, last_wide + 1, last_wide)
+    return next((bound for bound in choices if all(_reaches(s, bound) for s in shapes)), None)

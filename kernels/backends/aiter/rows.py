@@ -1,8 +1,12 @@
-"""A candidate as the cells that AITER's dispatcher reads."""
+"""A candidate as the cells that AITER's dispatcher reads, and back."""
+
+from dataclasses import replace
 
 from moetune.kernels.backends.aiter import names
-from moetune.kernels.candidates import Candidate, Params
+from moetune.kernels.candidates import Candidate, Params, frozen_params
+from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
+from moetune.kernels.table import Cells, TableRow, flag, whole_number
 
 # Marks the candidate that stands for having no row at all.
 HEURISTIC = "heuristic"
@@ -10,8 +14,11 @@ HEURISTIC = "heuristic"
 EXTRA_TILE = "extra_tile"
 NON_TEMPORAL = "use_non_temporal_load"
 DISPATCH_POLICY = "dispatch_policy"
-PATCH_COLUMNS = (NON_TEMPORAL, DISPATCH_POLICY)
-ONE_STAGE_COLUMNS = ("run_1stage", "xbf16", "flat")
+PATCH_COLUMNS = (NON_TEMPORAL, DISPATCH_POLICY, EXTRA_TILE)
+# Each with the values that it takes.
+ONE_STAGE_COLUMNS = {"run_1stage": (0, 1), "xbf16": (0, 1), "flat": (0, 1, 2)}
+# The sorter picks by size, runs as one kernel, or runs in several passes.
+DISPATCH_POLICIES = (0, 1, 2)
 
 
 def one_stage_flags(candidate: Candidate) -> dict[str, int]:
@@ -29,7 +36,26 @@ def one_stage_flags(candidate: Candidate) -> dict[str, int]:
 def flag_params(kernel_name1: str, **flags: int) -> Params:
     """The `params` that give a kernel these one-stage flags. Implied ones are left out."""
     implied = one_stage_flags(Candidate(kernel_name1))
-    return tuple(sorted((name, flag) for name, flag in flags.items() if flag != implied[name]))
+    return tuple(sorted((name, value) for name, value in flags.items() if value != implied[name]))
+
+
+def candidate_of(row: TableRow) -> Candidate:
+    """A row's candidate, with what only AITER's tables say. Raises InputError for a bad cell."""
+    cells, name = row.cells, row.candidate.kernel_name1
+    flags = dict.fromkeys(ONE_STAGE_COLUMNS, 0)
+    try:
+        if "run_1stage" in cells and flag(cells, "run_1stage"):
+            flags.update(run_1stage=1, xbf16=int("blockscaleBf16" in name))  # AITER's own guess
+            for column in filter(cells.__contains__, ONE_STAGE_COLUMNS):
+                flags[column] = _one_of(cells, column, ONE_STAGE_COLUMNS[column])
+        params = dict(flag_params(name, **flags))
+        if cells.get(DISPATCH_POLICY) and _one_of(cells, DISPATCH_POLICY, DISPATCH_POLICIES):
+            params[DISPATCH_POLICY] = whole_number(cells, DISPATCH_POLICY)
+        if cells.get(EXTRA_TILE) and flag(cells, EXTRA_TILE):
+            params[EXTRA_TILE] = True
+    except InputError as error:
+        raise error.at(line=row.line) from None
+    return replace(row.candidate, params=frozen_params(params))
 
 
 def is_heuristic(candidate: Candidate) -> bool:
@@ -54,5 +80,13 @@ def dispatch_cells(shape: MoeShape, candidate: Candidate, gfx: str, cu_num: int)
         **one_stage_flags(candidate),
         NON_TEMPORAL: int(candidate.use_non_temporal_load),
         DISPATCH_POLICY: dict(candidate.params).get(DISPATCH_POLICY, 0),
+        EXTRA_TILE: int(EXTRA_TILE in dict(candidate.params)),
     }
     return {column: str(cell) for column, cell in cells.items()}
+
+
+def _one_of(cells: Cells, column: str, allowed: tuple[int, ...]) -> int:
+    value = flag(cells, column) if allowed == (0, 1) else whole_number(cells, column)
+    if value not in allowed:
+        raise InputError(f"must be one of {', '.join(map(str, allowed))}, not {value}", column)
+    return value
