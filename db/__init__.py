@@ -1,5 +1,6 @@
 """The store of sweeps, trials and winners: the only place with SQL."""
 
+from moetune.db.claims import Claim
 from moetune.db.database import Database
 from moetune.db.records import (
     ImportedRow,
@@ -18,6 +19,7 @@ from moetune.db.records import (
 )
 
 __all__ = [
+    "Claim",
     "Database",
     "ImportedRow",
     "Origin",

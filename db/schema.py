@@ -75,6 +75,16 @@ shipped_tables = Table(
     UniqueConstraint("digest"),
 )
 
+layer_notes = Table(
+    "layer_notes",
+    metadata,
+    _id(),
+    _reference("target"),
+    _reference("shape"),
+    _required("content", Text),
+    UniqueConstraint("target_id", "shape_id"),
+)
+
 sweeps = Table(
     "sweeps",
     metadata,

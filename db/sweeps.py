@@ -14,7 +14,7 @@ from sqlalchemy.dialects.sqlite import insert
 from moetune.db import claims, values
 from moetune.db.claims import Claim
 from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Target, UnknownSweep
-from moetune.db.schema import shapes, shipped_tables, sweep_shapes, sweeps, targets
+from moetune.db.schema import layer_notes, shapes, shipped_tables, sweep_shapes, sweeps, targets
 from moetune.db.storage import Storage
 from moetune.kernels.shapes import Shape
 
@@ -27,7 +27,11 @@ class Sweeps:
         self._storage = storage
 
     def add(
-        self, planned: Mapping[Shape, Target], options: Mapping[str, Any], label: str | None = None
+        self,
+        planned: Mapping[Shape, Target],
+        options: Mapping[str, Any],
+        label: str | None = None,
+        seconds: Mapping[str, float] | None = None,
     ) -> Claim:
         """Queue a sweep. It is claimed before any other process can see it."""
         with ExitStack() as on_error:
@@ -38,7 +42,7 @@ class Sweeps:
                     "message": "",
                     "cancel_requested": False,
                     "created_at": time.time(),
-                    "seconds": {},
+                    "seconds": dict(seconds or {}),
                     "options": dict(options),
                 }
                 sweep_id = connection.execute(sweeps.insert(), row).lastrowid
@@ -78,6 +82,20 @@ class Sweeps:
         )
         with self._storage.reading() as connection:
             return [_read_progress(row) for row in connection.execute(query)]
+
+    def targets(self, sweep_id: int) -> list[Target]:
+        used = select(sweep_shapes.c.target_id).where(sweep_shapes.c.sweep_id == sweep_id)
+        query = select(*values.TARGET_COLUMNS).where(targets.c.id.in_(used))
+        with self._storage.reading() as connection:
+            return [values.read_target(row) for row in connection.execute(query)]
+
+    def requeue(self, sweep_id: int) -> bool:
+        """For the holder of the claim. False if the sweep is done, and so stays as it is."""
+        if self._column(sweep_id, sweeps.c.status) == SweepStatus.DONE.value:
+            return False
+        queued = SweepStatus.QUEUED.value
+        self._update(sweep_id, status=queued, message="", ended_at=None, cancel_requested=False)
+        return True
 
     def set_status(self, sweep_id: int, status: SweepStatus, message: str = "") -> None:
         """For the holder of the claim. An ended sweep has no cancellation pending."""
@@ -121,6 +139,25 @@ class Sweeps:
 
     def shipped_table(self, sweep_id: int) -> str | None:
         query = select(shipped_tables.c.content).join(sweeps).where(sweeps.c.id == sweep_id)
+        with self._storage.reading() as connection:
+            return connection.scalar(query)
+
+    def keep_layer_notes(self, target: Target, layer: Shape, content: str) -> None:
+        """Store how an engine treats a layer, in place of what was known."""
+        with self._storage.writing() as connection:
+            row = {
+                "target_id": values.target_id(connection, target),
+                "shape_id": values.shape_id(connection, layer.layer()),
+                "content": content,
+            }
+            connection.execute(layer_notes.insert().prefix_with("OR REPLACE"), row)
+
+    def layer_notes(self, target: Target, layer: Shape) -> str | None:
+        query = (
+            select(layer_notes.c.content)
+            .select_from(layer_notes.join(shapes).join(targets))
+            .where(*values.is_shape(layer.layer()), *values.is_target(target))
+        )
         with self._storage.reading() as connection:
             return connection.scalar(query)
 

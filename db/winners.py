@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
@@ -33,25 +33,15 @@ class Winners:
         self, sweep_id: int, target: Target, decision: Decision, error: float | None = None
     ) -> None:
         """Store a sweep's decision in place of any that it made before, and finish the shape."""
+        self.add_together(sweep_id, target, {decision: error})
+
+    def add_together(
+        self, sweep_id: int, target: Target, errors: Mapping[Decision, float | None]
+    ) -> None:
+        """As `add`, all or nothing, so that no shape is left with half of its decisions."""
         with self._storage.writing() as connection:
-            place = {"sweep_id": sweep_id, "shape_id": values.shape_id(connection, decision.shape)}
-            connection.execute(decisions.delete().filter_by(**place, patched=decision.patched))
-            row = {
-                **place,
-                "target_id": values.target_id(connection, target),
-                "candidate_id": values.candidate_id(connection, decision.candidate),
-                "us": decision.us,
-                "default_us": decision.default_us,
-                "is_default": decision.is_default,
-                "stage_us": list(decision.stage_us),
-                "error": error,
-                "patched": decision.patched,
-                "serves": True,
-                "cells": [],
-            }
-            connection.execute(decisions.insert(), row)
-            done = sweep_shapes.update().values(state=ShapeState.DONE.value, reason="")
-            connection.execute(done.filter_by(**place))
+            for decision, error in errors.items():
+                _add_measured(connection, sweep_id, target, decision, error)
 
     def add_import(self, backend: str, name: str, rows: Sequence[ImportedRow]) -> bool:
         """Store a table as the newest import, all or nothing. False if it was stored before.
@@ -104,6 +94,29 @@ class Winners:
         query = _DECISIONS.where(~_MEASURED, *values.selected(selection, decisions))
         with self._storage.reading() as connection:
             return [_read_winner(row) for row in connection.execute(query.order_by(*_PRECEDENCE))]
+
+
+def _add_measured(
+    connection: Connection, sweep_id: int, target: Target, decision: Decision, error: float | None
+) -> None:
+    place = {"sweep_id": sweep_id, "shape_id": values.shape_id(connection, decision.shape)}
+    connection.execute(decisions.delete().filter_by(**place, patched=decision.patched))
+    row = {
+        **place,
+        "target_id": values.target_id(connection, target),
+        "candidate_id": values.candidate_id(connection, decision.candidate),
+        "us": decision.us,
+        "default_us": decision.default_us,
+        "is_default": decision.is_default,
+        "stage_us": list(decision.stage_us),
+        "error": error,
+        "patched": decision.patched,
+        "serves": True,
+        "cells": [],
+    }
+    connection.execute(decisions.insert(), row)
+    done = sweep_shapes.update().values(state=ShapeState.DONE.value, reason="")
+    connection.execute(done.filter_by(**place))
 
 
 def _imported(

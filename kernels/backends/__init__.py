@@ -1,6 +1,8 @@
 """The backends, by name. Each package's `DIALECT` leads to its runner."""
 
+from functools import cache
 from importlib import import_module
+from typing import Any
 
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
@@ -16,6 +18,18 @@ AUTO_ORDER = ("aiter", "vllm", "triton", "cpu")
 
 
 def dialect(name: str) -> Dialect:
-    if name not in BACKENDS:
-        raise InputError(f"{name!r} is not one of {', '.join(BACKENDS)}", "backend")
-    return import_module(BACKENDS[name]).DIALECT
+    if name in BACKENDS:
+        return import_module(BACKENDS[name]).DIALECT
+    if name not in _plugins():
+        raise InputError(
+            f"{name!r} is not one of {', '.join([*BACKENDS, *_plugins()])}", "backend"
+        )
+    return _plugins()[name].load()
+
+
+@cache
+def _plugins() -> dict[str, Any]:
+    """Other packages' dialects, from the entry-point group `moetune.backends`."""
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry for entry in entry_points(group="moetune.backends")}

@@ -44,6 +44,10 @@ class Runner(ABC):
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
         """`count` timings of the whole layer."""
 
+    def prepare_to_compile(self) -> None:
+        """Do once what each compiler would do for itself. They are forked after this call."""
+        return None
+
     def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
         """Fill the compile cache. Runs in a process of its own, and launches nothing."""
         return None
@@ -80,6 +84,7 @@ class Dialect:
     # An engine that builds only by launching compiles in the measuring worker instead.
     compiles_on_device: ClassVar[bool] = False
     compile_timeout_s: ClassVar[float] = 120.0
+    run_timeout_s: ClassVar[float] = 30.0  # the least; it grows with a shape's slowest good call
 
     def runner(self, settings: Settings) -> Runner:
         module, name = self.runner_path.split(":")

@@ -29,6 +29,12 @@ def upgrade() -> None:
         sa.UniqueConstraint("digest"),
     )
     _create(
+        "layer_notes",
+        *_references("target", "shape"),
+        *_required(content=sa.Text),
+        sa.UniqueConstraint("target_id", "shape_id"),
+    )
+    _create(
         "sweeps",
         *_required(status=sa.Text, message=sa.Text, cancel_requested=sa.Boolean),
         *_required(created_at=sa.Float, seconds=sa.JSON),

@@ -1,0 +1,1 @@
+"""Compiling, checking and timing, in processes that a bad kernel may take down."""

@@ -1,0 +1,173 @@
+"""Takes one claimed sweep from where it stands to its end."""
+
+import math
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from moetune.db import (
+    Claim,
+    Database,
+    Selection,
+    ShapeProgress,
+    ShapeState,
+    StorageError,
+    Sweep,
+    SweepStatus,
+    Target,
+)
+from moetune.kernels.errors import MoetuneError
+from moetune.tuner.pools import Pool
+from moetune.tuner.sweep.backlog import Backlog, divide
+from moetune.tuner.sweep.crew import Crew
+from moetune.tuner.sweep.hints import Hints
+from moetune.tuner.sweep.lab import Assignment
+from moetune.tuner.sweep.options import Notice, Options
+
+TICK_S = 0.2
+SECONDS_INTERVAL_S = 5.0
+WALL = "wall"
+
+OnProgress = Callable[[Sweep], None]
+
+
+class _Stopped(Exception):
+    """The sweep is to be left in this status, unfinished."""
+
+    def __init__(self, status: SweepStatus) -> None:
+        self.status = status
+
+
+class Coordinator:
+    """Once `leaving` is set, it stops and leaves the sweep queued for the next server."""
+
+    def __init__(
+        self,
+        database: Database,
+        claim: Claim,
+        pool: Pool,
+        notice: Notice,
+        *,
+        on_progress: OnProgress | None = None,
+        leaving: threading.Event | None = None,
+    ) -> None:
+        self._database, self._claim, self._pool, self._notice = database, claim, pool, notice
+        self._id = claim.sweep_id
+        self._on_progress = on_progress
+        self._leaving = leaving or threading.Event()
+        self._options = Options.from_json(database.sweeps.options(self._id))
+        self._seconds: Counter[str] = Counter(database.sweeps.get(self._id).seconds)
+        self._began = time.monotonic() - self._seconds[WALL]
+        self._seconds_due = 0.0
+        self._message = ""
+
+    def run(self) -> Sweep:
+        """The sweep as it ended. Ctrl-C cancels it, and is raised again."""
+        try:
+            self._check_for_stop()
+            self._database.sweeps.set_status(self._id, SweepStatus.RUNNING)
+            self._tune_all()
+            sweep = self._database.sweeps.get(self._id)
+            if not sweep.done_shapes:
+                raise MoetuneError("no shape has a winner")
+            self._end(SweepStatus.DONE)
+            self._notice(f"sweep {self._id} took {_breakdown(self._seconds)}")
+        except _Stopped as stop:
+            self._end(stop.status)
+        except MoetuneError as error:
+            self._end(SweepStatus.FAILED, str(error))
+        except KeyboardInterrupt:
+            self._end(SweepStatus.CANCELLED, "interrupted")
+            self._notice(f"`moetune resume {self._id}` goes on with this sweep")
+            raise
+        except Exception as error:
+            self._end(SweepStatus.FAILED, f"{type(error).__name__}: {error}")
+            raise
+        return self._database.sweeps.get(self._id)
+
+    def _tune_all(self) -> None:
+        by_target: defaultdict[Target, list[ShapeProgress]] = defaultdict(list)
+        for part in self._database.sweeps.progress(self._id):
+            by_target[part.target].append(part)
+        left = sum(_pending(parts) for parts in by_target.values())
+        for target, parts in by_target.items():
+            if own := _pending(parts):
+                self._tune(target, parts, self._deadline(own / left), hand_over=own < left)
+                left -= own
+
+    def _tune(
+        self, target: Target, parts: Sequence[ShapeProgress], deadline: float, hand_over: bool
+    ) -> None:
+        states = {part.shape: part.state for part in parts}
+        jobs = divide(states, self._options.workers[target.backend])
+        backlog = Backlog(
+            [job for job in jobs if any(states[shape] is ShapeState.PENDING for shape in job)],
+            deadline,
+        )
+        hints = self._hints(target)
+        work = Assignment(
+            self._database, self._id, target, self._options, states, hints, self._notice
+        )
+        crew = Crew(work, backlog, self._pool, hand_over)
+        try:
+            self._tick(crew)
+            while not backlog.wait_until_done(TICK_S):
+                self._tick(crew)
+        finally:
+            crew.dismiss()
+            self._seconds.update(crew.seconds())
+
+    def _tick(self, crew: Crew) -> None:
+        self._check_for_stop()
+        if (message := crew.muster()) != self._message:
+            self._message = message
+            self._database.sweeps.set_status(self._id, SweepStatus.RUNNING, message)
+            if message:
+                self._notice(f"sweep {self._id} is {message}")
+        if time.monotonic() >= self._seconds_due:
+            self._seconds_due = time.monotonic() + SECONDS_INTERVAL_S
+            self._seconds.update(crew.seconds())
+            self._store_seconds()
+        if self._on_progress is not None:
+            self._on_progress(self._database.sweeps.get(self._id))
+
+    def _check_for_stop(self) -> None:
+        if self._database.sweeps.cancel_requested(self._id):
+            raise _Stopped(SweepStatus.CANCELLED)
+        if self._leaving.is_set():
+            raise _Stopped(SweepStatus.QUEUED)
+
+    def _deadline(self, share: float) -> float:
+        """When a share of the time that is left runs out. Earlier runs count against it."""
+        if self._options.time_limit_s is None:
+            return math.inf
+        now = time.monotonic()
+        return now + share * (self._began + self._options.time_limit_s - now)
+
+    def _hints(self, target: Target) -> Hints:
+        similar = Selection(backend=target.backend, device=target.device.arch)
+        winners = () if self._options.fresh else self._database.winners.find(similar)
+        return Hints(target.device, winners)
+
+    def _store_seconds(self) -> None:
+        self._seconds[WALL] = time.monotonic() - self._began
+        rounded = {activity: round(spent, 3) for activity, spent in self._seconds.items()}
+        self._database.sweeps.set_seconds(self._id, rounded)
+
+    def _end(self, status: SweepStatus, message: str = "") -> None:
+        try:
+            self._store_seconds()
+            self._database.sweeps.set_status(self._id, status, message)
+        except StorageError as error:
+            self._claim.note_failure(message if status is SweepStatus.FAILED else str(error))
+
+
+def _pending(parts: Sequence[ShapeProgress]) -> int:
+    return sum(part.state is ShapeState.PENDING for part in parts)
+
+
+def _breakdown(seconds: Mapping[str, float]) -> str:
+    ranked = sorted(seconds.items(), key=lambda item: -item[1])
+    parts = [f"{name} {spent:.1f}" for name, spent in ranked if name != WALL and spent >= 0.05]
+    return f"{seconds[WALL]:.1f} s" + f" ({', '.join(parts)})" * bool(parts)

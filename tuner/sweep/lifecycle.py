@@ -1,0 +1,62 @@
+"""Starting, resuming and cancelling a sweep, from any process that has its database."""
+
+import time
+from contextlib import suppress
+
+from moetune.db import Claim, Database, Sweep, SweepBusy, SweepStatus
+from moetune.tuner.pools import Pool
+from moetune.tuner.sweep.coordinator import WALL, Coordinator, OnProgress
+from moetune.tuner.sweep.options import Notice
+from moetune.tuner.sweep.planning import Plan
+
+CANCEL_PATIENCE_S = 5.0
+CANCEL_POLL_S = 0.05
+
+
+def enter(database: Database, plan: Plan) -> Claim:
+    """Store a planned sweep as queued."""
+    options, seconds = plan.options.to_json(), {WALL: round(plan.planning_s, 3)}
+    return database.sweeps.add(plan.targets, options, plan.label, seconds)
+
+
+def run(
+    database: Database,
+    plan: Plan,
+    pool: Pool,
+    notice: Notice,
+    *,
+    on_progress: OnProgress | None = None,
+) -> Sweep:
+    """Run a new sweep in this process. A failure is in the status of what is returned."""
+    with enter(database, plan) as claim:
+        return Coordinator(database, claim, pool, notice, on_progress=on_progress).run()
+
+
+def resume(
+    database: Database,
+    sweep_id: int,
+    pool: Pool,
+    notice: Notice,
+    *,
+    on_progress: OnProgress | None = None,
+) -> Sweep:
+    """Go on with a sweep in this process, unless it is done. Raises SweepBusy."""
+    with database.sweeps.claim(sweep_id) as claim:
+        if not database.sweeps.requeue(sweep_id):
+            return database.sweeps.get(sweep_id)
+        return Coordinator(database, claim, pool, notice, on_progress=on_progress).run()
+
+
+def cancel(database: Database, sweep_id: int) -> Sweep:
+    """Stop a sweep, and wait a few seconds for it to end. One that has ended stays as it is."""
+    deadline = time.monotonic() + CANCEL_PATIENCE_S
+    if not database.sweeps.get(sweep_id).status.ended:
+        database.sweeps.request_cancel(sweep_id)
+    while not (sweep := database.sweeps.get(sweep_id)).status.ended:
+        if time.monotonic() >= deadline or not database.sweeps.cancel_requested(sweep_id):
+            return database.sweeps.get(sweep_id)
+        # With its lock free, no process is there to see the request.
+        with suppress(SweepBusy), database.sweeps.claim(sweep_id, CANCEL_POLL_S):
+            if database.sweeps.cancel_requested(sweep_id):
+                database.sweeps.set_status(sweep_id, SweepStatus.CANCELLED)
+    return sweep

@@ -1,0 +1,105 @@
+"""Runs a database's unfinished sweeps in the background, for a server."""
+
+import threading
+import traceback
+from contextlib import ExitStack, suppress
+
+from moetune.db import Claim, Database, Sweep, SweepBusy
+from moetune.kernels.errors import MoetuneError
+from moetune.tuner.pools import Pool
+from moetune.tuner.sweep.coordinator import Coordinator
+from moetune.tuner.sweep.lifecycle import enter
+from moetune.tuner.sweep.options import Notice
+from moetune.tuner.sweep.planning import Plan
+
+POLL_S = 1.0
+STOP_PATIENCE_S = 5.0
+
+
+class SweepQueue:
+    """Oldest first, and one sweep at a time on each kind of device.
+
+    The database is the queue, so a sweep whose process was killed is taken up like any other.
+    """
+
+    def __init__(self, database: Database, pool: Pool, notice: Notice) -> None:
+        self._database, self._pool, self._notice = database, pool, notice
+        self._changed = threading.Event()
+        self._leaving = threading.Event()
+        self._dispatcher = threading.Thread(target=self._dispatch, name="queue", daemon=True)
+        self._running: dict[int, tuple[threading.Thread, set[str]]] = {}
+
+    def start(self) -> None:
+        self._dispatcher.start()
+
+    def stop(self) -> None:
+        """What is running goes back into the queue."""
+        self._leaving.set()
+        self._changed.set()
+        if self._dispatcher.is_alive():
+            self._dispatcher.join(STOP_PATIENCE_S)
+        for thread, _ in list(self._running.values()):
+            thread.join(STOP_PATIENCE_S)
+
+    def submit(self, plan: Plan) -> Sweep:
+        with enter(self._database, plan) as claim:
+            queued = self._database.sweeps.get(claim.sweep_id)
+        self._changed.set()
+        return queued
+
+    def resume(self, sweep_id: int) -> Sweep:
+        """Queue a stopped sweep again, unless it is done. Raises SweepBusy."""
+        with self._database.sweeps.claim(sweep_id):
+            self._database.sweeps.requeue(sweep_id)
+        self._changed.set()
+        return self._database.sweeps.get(sweep_id)
+
+    def _dispatch(self) -> None:
+        trouble = ""
+        while not self._leaving.is_set():
+            self._changed.clear()
+            try:
+                self._start_what_can_run()
+                trouble = ""
+            except MoetuneError as error:
+                if trouble != str(error):
+                    trouble = str(error)
+                    self._notice(f"the queue is held up: {trouble}")
+            self._changed.wait(POLL_S)
+
+    def _start_what_can_run(self) -> None:
+        running = dict(self._running)
+        taken = {device for _, devices in running.values() for device in devices}
+        for sweep in self._database.sweeps.unfinished():
+            if sweep.id in running:
+                continue
+            devices = {target.device.name for target in self._database.sweeps.targets(sweep.id)}
+            if not devices & taken:
+                with suppress(SweepBusy):  # Another process has it.
+                    self._start(sweep.id, devices)
+                    taken |= devices
+
+    def _start(self, sweep_id: int, devices: set[str]) -> None:
+        with ExitStack() as unless_started:
+            claim = unless_started.enter_context(self._database.sweeps.claim(sweep_id, 0))
+            if self._database.sweeps.get(sweep_id).status.ended:
+                return
+            name = f"sweep {sweep_id}"
+            thread = threading.Thread(target=self._run, args=(claim,), name=name, daemon=True)
+            self._running[sweep_id] = (thread, devices)
+            thread.start()
+            unless_started.pop_all()
+
+    def _run(self, claim: Claim) -> None:
+        try:
+            sweep = Coordinator(
+                self._database, claim, self._pool, self._notice, leaving=self._leaving
+            ).run()
+            self._notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message}".rstrip(": "))
+        except Exception as error:  # The server outlives it, and must not take it up again.
+            claim.note_failure(f"{type(error).__name__}: {error}")
+            self._notice(traceback.format_exc())
+        finally:
+            claim.release()
+            del self._running[claim.sweep_id]
+            self._changed.set()
