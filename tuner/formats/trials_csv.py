@@ -8,7 +8,7 @@ from typing import Any
 from moetune.db import Database, Selection, Trial
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
-from moetune.tuner.best import NothingFound, named_filters, spelled
+from moetune.tuner.best import NothingFound, SeveralMatches, named_filters, spelled
 from moetune.tuner.formats.protocol import Export
 from moetune.tuner.formats.tuned_csv import csv_bytes
 
@@ -22,7 +22,11 @@ ROWS_PER_PIECE = 5000
 
 
 def write_trials(database: Database, filters: Selection) -> Export:
-    if not database.trials.page(filters, limit=1):
+    present = sorted({target.backend for target in database.trials.targets(filters)})
+    if len(present) > 1:
+        reason = "an export holds one backend's trials"
+        raise SeveralMatches(reason, [{"backend": name} for name in present])
+    if not present:
         named = named_filters(filters)
         raise NothingFound(f"there are no trials {f'with {spelled(named)}' if named else 'yet'}")
     install = "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install."

@@ -1,0 +1,50 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from moetune.kernels.backends import BACKENDS
+from moetune.kernels.shapes import QUANTS
+
+DEFAULT_DB = Path("moetune.db")
+
+Db = Annotated[Path, Option("--db", envvar="MOETUNE_DB", metavar="PATH", help="The database.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Measure on the GPUs of this Ray cluster.")
+]
+SweepId = Annotated[int, Argument(metavar="ID", help="As `moetune sweeps` lists it.")]
+Tables = Annotated[list[str], Argument(metavar="TABLE", help="Tuned tables, as CSV files.")]
+
+Sources = Annotated[
+    list[str],
+    Argument(
+        metavar="SOURCE",
+        help="A shape CSV, a model's config.json or folder, a Hugging Face model id, "
+        "a server log (- for stdin), or a preset: demo, r1-mxfp4.",
+    ),
+]
+Tp = Annotated[int | None, Option(metavar="N", help="The model's tensor-parallel size.")]
+Ep = Annotated[int | None, Option(metavar="N", help="The model's expert-parallel size.")]
+Tokens = Annotated[
+    str | None, Option(metavar="LIST", help="Token counts, such as 1,16,128, or all.")
+]
+Quant = Annotated[str | None, Option(metavar="Q", help=f"One of {', '.join(QUANTS)}.")]
+FuseShared = Annotated[
+    bool, Option("--fuse-shared", help="Count shared experts among the routed ones.")
+]
+WithRouter = Annotated[bool, Option("--with-router", help="Add each MoE shape's router.")]
+
+BackendFilter = Annotated[str | None, Option(metavar="B", help=f"One of {', '.join(BACKENDS)}.")]
+Device = Annotated[
+    str | None,
+    Option(metavar="D", help="An architecture (gfx950, sm_90, cpu) or a device's name."),
+]
+CuNum = Annotated[int | None, Option(metavar="N", help="Only devices with this many CUs or SMs.")]
+SweepFilter = Annotated[int | None, Option(metavar="ID", help="Only this sweep's results.")]
+LabelFilter = Annotated[str | None, Option(metavar="L", help="Only sweeps with this label.")]
+Software = Annotated[
+    str | None, Option(metavar="S", help="Only this software, as `best --json` spells it.")
+]

@@ -1,0 +1,88 @@
+"""What `-o` does: check the place before any work, then write there and say how to install."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moetune.api.cli.terminal import notice
+from moetune.kernels.backends import dialect
+from moetune.kernels.errors import InputError
+
+if TYPE_CHECKING:
+    from moetune.db import Database, Winner
+    from moetune.tuner.formats.protocol import Export
+    from moetune.tuner.sweep import Plan
+
+ROUTER_TABLE = "tuned_router.csv"
+
+
+def check(output: Path, db: Path) -> None:
+    from moetune.tuner.formats.files import check_destination
+
+    check_destination(output)
+    if output.resolve() == db.expanduser().resolve():
+        raise InputError("is the database; write the export elsewhere", source=str(output))
+
+
+def check_for_sweep(output: Path, db: Path) -> None:
+    if output == Path("-"):
+        raise InputError("give a path; `moetune export` writes to stdout", "-o")
+    check(output, db)
+
+
+def check_for_plan(output: Path, plan: Plan) -> None:
+    from moetune.tuner.formats.files import check_destination
+
+    check_destination(output, folder=dialect(plan.backend).export_format == "vllm")
+    if output.name == ROUTER_TABLE and any(shape.kind == "moe" for shape in plan.targets):
+        raise InputError(f"{ROUTER_TABLE} is for the routers; name the MoE table", "-o")
+
+
+def write_sweep(
+    database: Database, sweep_id: int, winners: Sequence[Winner], output: Path
+) -> None:
+    """A sweep's MoE winners in their backend's own format, and its routers beside them."""
+    from moetune.db import Selection
+    from moetune.tuner.formats.export import export
+
+    this_sweep = Selection(sweep_id=sweep_id)
+    kinds = {winner.shape.kind for winner in winners}
+    holds_tables = output.is_dir()
+    if "moe" in kinds:
+        patched = any(winner.patched for winner in winners)
+        written = export(database, None, this_sweep, patched=patched)
+        deliver(written, output)
+        holds_tables &= not written.folder
+    if "router" in kinds:
+        places = [(output if holds_tables else output.parent) / ROUTER_TABLE]
+        # With no MoE rows the name is free for the routers, unless it is an MoE table's name.
+        if kinds == {"router"} and not holds_tables and "fmoe" not in output.name:
+            places.append(output)
+        for place in dict.fromkeys(places):
+            deliver(export(database, "router", this_sweep), place)
+
+
+def deliver(written: Export, output: Path | None) -> None:
+    """Save an export, or print it, and say who reads it and how to install it."""
+    from moetune.tuner.formats import files
+
+    for warning in written.warnings:
+        notice(f"warning: {warning}")
+    if output:
+        place = files.save(written, output)
+        inside = f": {', '.join(written.files)}" if written.folder or place != output else ""
+        notice(f"Wrote {output}{inside}")
+        notice(written.install_line(shlex.quote(str(place.absolute()))))
+        return
+    if len(written.files) > 1:
+        raise InputError(f"this export has {len(written.files)} files; give a folder with -o")
+    ((name, content),) = written.files.items()
+    sys.stdout.buffer.writelines(files.pieces(content))
+    sys.stdout.buffer.flush()
+    if written.folder:
+        notice(f"Save it in a folder under exactly this name: {name}")
+    notice(written.install_line("/path/to/" + ("folder" if written.folder else name)))

@@ -1,0 +1,114 @@
+"""`best` and `export`: what has been tuned, as an answer or as a file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from moetune.api.cli import options, outputs
+from moetune.api.cli.terminal import notice, print_json, print_winners
+from moetune.kernels.errors import InputError
+from moetune.tuner.formats import FORMATS
+
+Column = Annotated[str | None, Option(metavar="VALUE", help="Only shapes with this column.")]
+Patched = Annotated[
+    bool, Option("--patched", help="The best for an AITER with moetune's patches, not for stock.")
+]
+
+
+def print_best(
+    token: Annotated[int, Option(metavar="N", help="The call's token count.")],
+    model_dim: Annotated[int, Option(metavar="N", help="The hidden size.")],
+    expert: Annotated[int, Option(metavar="N", help="The experts on one rank.")],
+    inter_dim: Annotated[int | None, Option(metavar="N", help="An expert's width.")] = None,
+    topk: Annotated[int | None, Option(metavar="N", help="Experts per token.")] = None,
+    router: Annotated[bool, Option("--router", help="Ask for a router size.")] = False,
+    backend: options.BackendFilter = None,
+    device: options.Device = None,
+    cu_num: options.CuNum = None,
+    sweep: options.SweepFilter = None,
+    label: options.LabelFilter = None,
+    software: options.Software = None,
+    quant: options.Quant = None,
+    act_type: Column = None,
+    dtype: Column = None,
+    q_dtype_a: Column = None,
+    q_dtype_w: Column = None,
+    q_type: Column = None,
+    use_g1u1: Column = None,
+    doweight_stage1: Column = None,
+    shared_experts: Column = None,
+    ep: Column = None,
+    hidden_pad: Column = None,
+    intermediate_pad: Column = None,
+    gate_mode: Column = None,
+    grounded: Column = None,
+    patched: Patched = False,
+    json: options.Json = False,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Print the winner that serves a call."""
+    given = dict(locals())
+    from moetune.api import views
+    from moetune.db import Database, Selection
+    from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
+    from moetune.tuner.best import find_best
+
+    for name in ("inter_dim", "topk"):
+        if given[name] is None and not router:
+            raise InputError("give --inter-dim and --topk, or --router", name)
+    call = {name: given[name] for name in (*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")}
+    kind = "router" if router else "moe"
+    filters = Selection(backend, device, cu_num, software, sweep, label, kind)
+    with Database(db, create=False) as database:
+        winner = find_best(database, filters, call, patched=patched)
+    if json:
+        print_json(views.as_json(views.winner_view(winner)))
+    else:
+        where = winner.target.device.name or winner.target.device.arch
+        notice(f"{winner.origin.value} for {winner.target.backend} on {where}")
+        print_winners([winner])
+
+
+def export_results(
+    format_name: Annotated[
+        str | None,
+        Option("--format", metavar="|".join(FORMATS), help="[default: the backend's own]"),
+    ] = None,
+    backend: options.BackendFilter = None,
+    device: options.Device = None,
+    cu_num: options.CuNum = None,
+    sweep: options.SweepFilter = None,
+    label: options.LabelFilter = None,
+    software: options.Software = None,
+    merge: Annotated[
+        list[str] | None,
+        Option(metavar="TABLE", help="Add this table's rows for other keys. May be repeated."),
+    ] = None,
+    patched: Patched = False,
+    no_shipped: Annotated[
+        bool, Option("--no-shipped", help="Leave out the rows that came with AITER.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        Option(
+            "-o", "--output", metavar="PATH", help="A file; for vllm, a folder. [default: stdout]"
+        ),
+    ] = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Write winners in the form that an engine reads, or trials for study."""
+    from moetune.db import Database, Selection
+    from moetune.tuner.formats.export import export
+    from moetune.tuner.sources.text import read_document
+
+    output = None if output == Path("-") else output
+    if output:
+        outputs.check(output, db)
+    tables = [(name, read_document(name)) for name in merge or ()]
+    filters = Selection(backend, device, cu_num, software, sweep, label)
+    with Database(db, create=False) as database:
+        written = export(
+            database, format_name, filters, merge=tables, patched=patched, shipped=not no_shipped
+        )
+        outputs.deliver(written, output)

@@ -1,0 +1,199 @@
+"""`sweep`, `sweeps`, `resume` and `cancel`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from moetune.api.cli import options, outputs, terminal
+from moetune.api.cli.shapes import open_sources
+from moetune.api.cli.terminal import notice, print_json
+from moetune.kernels import backends
+from moetune.tuner.request import SweepRequest
+from moetune.tuner.search.protocol import DEFAULT_BUDGET
+
+if TYPE_CHECKING:
+    from moetune.db import Database, Sweep
+    from moetune.tuner.sweep import Plan
+
+Output = Annotated[
+    Path | None,
+    Option(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help=f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}.",
+    ),
+]
+
+
+def run_sweep(
+    sources: options.Sources,
+    tp: options.Tp = None,
+    ep: options.Ep = None,
+    tokens: options.Tokens = None,
+    quant: options.Quant = None,
+    fuse_shared: options.FuseShared = False,
+    with_router: options.WithRouter = False,
+    backend: Annotated[
+        str, Option(metavar="B", help=f"One of auto, {', '.join(backends.BACKENDS)}.")
+    ] = "auto",
+    device: options.Device = None,
+    budget: Annotated[
+        str, Option(metavar="N", help="Trials per shape, averaged over a layer, or all.")
+    ] = str(DEFAULT_BUDGET),
+    time_limit: Annotated[
+        float | None, Option(metavar="S", help="After these seconds, take the best so far.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the search.")] = 0,
+    tries: Annotated[
+        list[str] | None,
+        Option("--try", metavar="TABLE", help="Also try this table's rows. May be repeated."),
+    ] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Reuse no stored trial.")] = False,
+    label: Annotated[str | None, Option(metavar="L", help="A name to filter by later.")] = None,
+    patched: Annotated[
+        bool, Option("--patched", help="Also sweep what only a patched AITER can run.")
+    ] = False,
+    ray: options.Ray = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the keys and devices, and measure nothing.")
+    ] = False,
+    output: Output = None,
+    json: options.Json = False,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Tune shapes, and store every trial and each shape's winner."""
+    from moetune.api import launch
+    from moetune.db import Database
+    from moetune.tuner import sweep
+    from moetune.tuner.pools import open_pool
+    from moetune.tuner.sources import ShapeOptions, parse_tokens
+    from moetune.tuner.sources.tables import load_table
+
+    if output:
+        outputs.check_for_sweep(output, db)
+    wanted = ShapeOptions(tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router)
+    shapes_for, settings = open_sources(sources, wanted, backend)
+    request = SweepRequest(
+        shapes=(),
+        backend=backend,
+        device=device,
+        budget=launch.parse_budget(budget),
+        time_limit_s=time_limit,
+        seed=seed,
+        tries=launch.rows_to_try(map(load_table, tries or ()), notice),
+        fresh=fresh,
+        label=label,
+        settings={**settings, "patched": True} if patched else settings,
+    )
+    Database(db, create=False).close()  # Refuse a wrong file before any worker starts.
+    skip = ("vllm",) if output and output.suffix.lower() == ".csv" else ()
+    with terminal.stoppable(), open_pool(ray) as pool:
+        plan = launch.plan_sweep(request, shapes_for, pool, notice, skip)
+        if output:
+            outputs.check_for_plan(output, plan)
+        if dry_run:
+            _print_plan(plan, json)
+            return
+        with Database(db) as database:
+            with terminal.progress_display() as show:
+                ended = sweep.run(database, plan, pool, notice, on_progress=show)
+            _report(database, ended, output, json)
+
+
+def resume_sweep(
+    sweep_id: options.SweepId,
+    ray: options.Ray = None,
+    output: Output = None,
+    json: options.Json = False,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Go on with a stopped sweep, repeating no stored trial."""
+    from moetune.db import Database
+    from moetune.tuner import sweep
+    from moetune.tuner.pools import open_pool
+
+    if output:
+        outputs.check_for_sweep(output, db)
+    with Database(db, create=False) as database:
+        database.sweeps.get(sweep_id)
+        with terminal.stoppable(), open_pool(ray) as pool, terminal.progress_display() as show:
+            ended = sweep.resume(database, sweep_id, pool, notice, on_progress=show)
+        _report(database, ended, output, json)
+
+
+def cancel_sweep(sweep_id: options.SweepId, db: options.Db = options.DEFAULT_DB) -> None:
+    """Stop a sweep, whichever process runs it. Its trials are kept."""
+    from moetune.db import Database, SweepStatus
+    from moetune.tuner import sweep
+
+    with Database(db, create=False) as database:
+        stopped = sweep.cancel(database, sweep_id)
+    if not stopped.status.ended:
+        print(f"sweep {sweep_id} has been asked to stop")
+    elif stopped.status is SweepStatus.CANCELLED:
+        print(f"sweep {sweep_id} is cancelled; `moetune resume {sweep_id}` goes on with it")
+    else:
+        print(f"sweep {sweep_id} had already ended: {stopped.status.value}")
+
+
+def list_sweeps(json: options.Json = False, db: options.Db = options.DEFAULT_DB) -> None:
+    """List the sweeps, newest first."""
+    from moetune.api import views
+    from moetune.db import Database
+
+    with Database(db, create=False) as database:
+        sweeps = [views.sweep_view(database, sweep) for sweep in database.sweeps.newest_first()]
+    if json:
+        print_json([views.as_json(sweep) for sweep in sweeps])
+    elif not sweeps:
+        notice(f"{db} holds no sweeps yet. Try: moetune sweep demo")
+    else:
+        header = ("id", "status", "tuned", "failed", "trials", "started", "label", "note")
+        rows = (
+            (
+                *(sweep.id, sweep.status.value, f"{sweep.done_shapes}/{sweep.shapes}"),
+                *(sweep.failed_shapes, sweep.trials),
+                f"{sweep.created_at.astimezone():%Y-%m-%d %H:%M}",
+                *(sweep.label or "", sweep.message),
+            )
+            for sweep in sweeps
+        )
+        terminal.print_table(header, rows, numbers=range(2, 5))
+
+
+def _print_plan(plan: Plan, as_json: bool) -> None:
+    from moetune.api import views
+    from moetune.tuner.sources import shapes_csv
+
+    if as_json:
+        print_json(views.as_json(views.plan_view(plan)))
+        return
+    print(f"# {len(plan.targets)} shapes for the {plan.backend} backend")
+    for device in plan.devices:
+        print(f"# on {device}")
+    print(shapes_csv(list(plan.targets)), end="")
+
+
+def _report(database: Database, sweep: Sweep, output: Path | None, as_json: bool) -> None:
+    from moetune.api import views
+    from moetune.db import ShapeState, SweepStatus
+
+    winners = views.sweep_winners(database, sweep.id)
+    if as_json:
+        view = views.sweep_view(database, sweep, progress=True, winners=True)
+        print_json(views.as_json(view))
+    elif winners:
+        terminal.print_winners(winners)
+    for part in database.sweeps.progress(sweep.id):
+        if part.state is ShapeState.FAILED:
+            notice(f"failed: {part.shape}: {part.reason}")
+    counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned in {sweep.trials} trials"
+    notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
+    if output and sweep.status is SweepStatus.DONE:
+        outputs.write_sweep(database, sweep.id, winners, output)
+    if sweep.status is not SweepStatus.DONE or sweep.failed_shapes:
+        raise Exit(1)

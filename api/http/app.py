@@ -1,0 +1,81 @@
+"""The application: routes, guards and pages, over one service."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from moetune.api import web
+from moetune.api.http import metrics, results, sweeps
+from moetune.api.http.errors import handle_errors
+from moetune.api.http.guards import MAX_BODY_BYTES, Guard
+from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
+from moetune.api.version import installed_version
+
+STATIC = Path(web.__file__).with_name("static")
+DESCRIPTION = (
+    "Tunes fused Mixture-of-Experts kernels, and serves the winners. "
+    "With MOETUNE_TOKEN set, all of /v1 needs it as a bearer token. "
+    f"A body may have {MAX_BODY_BYTES // 2**20} MB, and {MAX_UNFINISHED_SWEEPS} sweeps may be "
+    "queued or running."
+)
+
+
+def create_app(service: Service, token: str | None = None) -> FastAPI:
+    # FastAPI's own /docs loads from a CDN, which GPU clusters often cannot reach.
+    app = FastAPI(docs_url=None, redoc_url=None)
+    app.state.service = service
+    registry = metrics.new_registry(service.database)
+    app.add_middleware(Guard, token=token)
+    app.add_middleware(metrics.RequestTimer, registry=registry)
+    handle_errors(app)
+    app.include_router(sweeps.router)
+    app.include_router(results.router)
+    app.mount("/static", StaticFiles(directory=STATIC))
+
+    @app.get("/healthz", tags=["operations"])
+    async def liveness() -> dict[str, str]:
+        """Answers as long as the server does."""
+        return {"status": "ok"}
+
+    @app.get(
+        "/metrics",
+        tags=["operations"],
+        response_class=Response,
+        responses={200: {"content": {"text/plain": {}}}},
+    )
+    def prometheus_metrics() -> Response:
+        """Counts of sweeps, shapes, trials and requests, for Prometheus."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def web_page() -> Response:
+        return FileResponse(STATIC / "index.html")
+
+    @app.get("/docs", include_in_schema=False)
+    async def api_page() -> Response:
+        return FileResponse(STATIC / "docs.html")
+
+    app.openapi = lambda: _specification(app)  # type: ignore[method-assign]
+    return app
+
+
+def _specification(app: FastAPI) -> dict[str, Any]:
+    """The guard checks the token before any route, so FastAPI has to be told of it."""
+    if app.openapi_schema is None:
+        spec = get_openapi(
+            title="moetune",
+            version=installed_version(),
+            description=DESCRIPTION,
+            routes=app.routes,
+        )
+        spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in spec["paths"].items():
+            for operation in operations.values() if path.startswith("/v1/") else ():
+                operation["security"] = [{"token": []}, {}]
+        app.openapi_schema = spec
+    return app.openapi_schema

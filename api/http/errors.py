@@ -1,0 +1,90 @@
+"""The one form that every error takes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from moetune.db import StorageError, SweepBusy, UnknownSweep
+from moetune.kernels.errors import InputError, MoetuneError
+from moetune.tuner.best import NothingFound, SeveralMatches
+
+# The first class that fits gives the status. What is left is the machine's fault for now.
+_STATUSES = (
+    (UnknownSweep, 404),
+    (NothingFound, 404),
+    (InputError, 422),
+    (SweepBusy, 409),
+    (StorageError, 507),
+    (MoetuneError, 503),
+)
+_MEANINGS = {
+    401: "The bearer token is missing or wrong.",
+    403: "The request came from a foreign page or for a foreign host.",
+    404: "Nothing was found.",
+    409: "The sweep is running.",
+    413: "The body is too large.",
+    422: "The input cannot be used.",
+    429: "The queue is full.",
+}
+
+
+class Problem(BaseModel):
+    detail: str = Field(examples=["line 3: topk: 9 is above the 8 experts"])
+    field: str | None = Field(None, description="The field at fault.", examples=["topk"])
+    line: int | None = Field(None, description="The line at fault.", examples=[3])
+    nearby: list[str] = Field([], description="What is tuned instead, nearest first.")
+    choices: list[dict[str, Any]] = Field([], description="The filters that pick each match.")
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Problem, "description": _MEANINGS[status]} for status in statuses}
+
+
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, **more: Any
+) -> Response:
+    # json.dumps escapes what a client sent, even a lone surrogate that UTF-8 cannot hold.
+    body = json.dumps({"detail": detail, "field": None, "line": None, **more})
+    return Response(body, status, headers, media_type="application/json")
+
+
+def input_error(error: ValidationError | RequestValidationError) -> InputError:
+    """Pydantic's first complaint, in the form of our own."""
+    first = error.errors()[0]
+    place = [str(part) for part in first["loc"] if part not in ("query", "path")]
+    reason = {"missing": "is needed", "extra_forbidden": "is not known here"}.get(first["type"])
+    return InputError(reason or first["msg"], place[0][:80] if place else None)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(MoetuneError)
+    async def ours(_: Request, error: MoetuneError) -> Response:
+        more: dict[str, Any] = {}
+        if isinstance(error, InputError):
+            more = {"field": error.field, "line": error.line}
+        if isinstance(error, SeveralMatches):
+            more["choices"] = error.choices
+        if isinstance(error, NothingFound):
+            more["nearby"] = error.nearby
+        status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+        return problem(status, str(error), **more)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        if error.errors()[0]["loc"][0] == "path":
+            return problem(404, "there is no such sweep; ids are whole numbers")
+        return await ours(request, input_error(error))
+
+    @app.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> Response:
+        return problem(error.status_code, error.detail, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def gone(_: Request, __: ClientDisconnect) -> Response:
+        return problem(400, "the body was cut short")

@@ -1,0 +1,96 @@
+"""Who may ask, and how much: the token, foreign pages and the size of a body."""
+
+import hmac
+import ipaddress
+import os
+from urllib.parse import urlsplit
+
+from fastapi import HTTPException, Request, Response
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from moetune.api.http.errors import problem
+from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
+
+MAX_BODY_BYTES = MAX_DOCUMENT_BYTES
+
+_SAFETY_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "private, no-cache",
+}
+
+
+def is_loopback(host: str) -> bool:
+    """By the name alone: what DNS says of a name is up to whoever owns it."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
+
+
+class Guard:
+    """Turns a request away before it is routed, so that no route can forget to."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_SAFETY_HEADERS)
+            await send(message)
+
+        refusal = self._refusal(scope["path"], Headers(scope=scope))
+        await (refusal or self._app)(scope, receive, send_safely)
+
+    def _refusal(self, path: str, headers: Headers) -> Response | None:
+        # A foreign name that resolves to loopback would make its page same-origin with ours.
+        # Such a page cannot know a token, so with one the server may go by any name.
+        if not self._token and not is_loopback(_host_name(headers.get("host", ""))):
+            return problem(403, "without MOETUNE_TOKEN, the Host must be localhost or its address")
+        if _is_foreign(headers):
+            return problem(403, "a page from another Origin may not use this server")
+        if self._token and f"{path}/".startswith("/v1/") and not self._is_authorised(headers):
+            detail = "send the server's MOETUNE_TOKEN as `Authorization: Bearer TOKEN`"
+            return problem(401, detail, {"WWW-Authenticate": "Bearer"})
+        return None
+
+    def _is_authorised(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        sent, wanted = token.strip().encode("latin-1"), os.fsencode(self._token or "")
+        return scheme.lower() == "bearer" and hmac.compare_digest(sent, wanted)
+
+
+async def limited_body(request: Request) -> bytes:
+    """The body. One that is too large is refused as soon as that is known."""
+    too_large = HTTPException(413, f"a body may have at most {MAX_BODY_BYTES // 2**20} MB")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _host_name(host: str) -> str:
+    try:
+        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_foreign(headers: Headers) -> bool:
+    """Pages cannot set these headers. A link from elsewhere is fine: its page reads nothing."""
+    site = headers.get("sec-fetch-site")
+    if site == "same-origin":  # Holds behind a proxy too, which may have changed the Host.
+        return False
+    if "origin" in headers:
+        return headers["origin"].partition("://")[2].lower() != headers.get("host", "").lower()
+    return site in ("cross-site", "same-site") and headers.get("sec-fetch-mode") != "navigate"

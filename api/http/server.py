@@ -1,0 +1,75 @@
+"""Runs the service until it is told to stop."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+
+from moetune.api.http.app import create_app
+from moetune.api.http.guards import is_loopback
+from moetune.api.http.service import Service
+from moetune.db import Database
+from moetune.kernels.errors import InputError, MoetuneError
+from moetune.tuner.pools import open_pool
+from moetune.tuner.sweep import SweepQueue
+
+GRACE_S = 3
+# A request takes the GIL anew after each system call, and a search thread would keep it for
+# Python's default of 5 ms every time.
+SWITCH_INTERVAL_S = 0.0002
+
+
+def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str], None]) -> None:
+    """SIGTERM and Ctrl-C stop it cleanly; the next start carries on with unfinished sweeps."""
+    token = os.environ.get("MOETUNE_TOKEN", "").strip() or None
+    if not token and not is_loopback(host):
+        raise InputError(f"to listen on {host!r}, beyond loopback, set MOETUNE_TOKEN", "host")
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    # Uvicorn raises its signal again once it has stopped, and the queue must still be put away.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        _listener(host, port) as listener,
+        Database(db) as database,
+        open_pool(ray) as pool,
+    ):
+        queue = SweepQueue(database, pool, notice)
+        config = uvicorn.Config(
+            create_app(Service(database, pool, queue), token),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=GRACE_S,
+        )
+        listener.listen()
+        name = f"[{host}]" if ":" in host else host
+        notice(f"Serving {database.path} at http://{name}:{listener.getsockname()[1]}")
+        try:
+            queue.start()
+            uvicorn.Server(config).run([listener])
+        finally:
+            queue.stop()
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    """Bound first, so that a port in use is reported before any sweep is picked up."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        # With the protocol named, asyncio turns Nagle's algorithm off for each connection.
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((host, port))
+        except BaseException:
+            listener.close()
+            raise
+    except (socket.gaierror, TypeError):
+        raise InputError(f"{host!r} is not an address", "host") from None
+    except OSError as error:
+        raise MoetuneError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    return listener

@@ -1,0 +1,45 @@
+"""What the routes share."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
+
+from moetune.api.http.guards import limited_body
+from moetune.db import Database
+from moetune.tuner.pools import Pool
+from moetune.tuner.sweep import SweepQueue
+
+MAX_UNFINISHED_SWEEPS = 32
+RETRY_AFTER_S = 60
+
+
+@dataclass(frozen=True)
+class Service:
+    database: Database
+    pool: Pool
+    queue: SweepQueue
+    _admission: threading.Lock = field(default_factory=threading.Lock)
+
+    def require_room(self) -> None:
+        if len(self.database.sweeps.unfinished()) >= MAX_UNFINISHED_SWEEPS:
+            detail = f"the queue is full at {MAX_UNFINISHED_SWEEPS} sweeps; wait, or cancel one"
+            raise HTTPException(429, detail, {"Retry-After": str(RETRY_AFTER_S)})
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """Holds a free place while the caller fills it."""
+        with self._admission:
+            self.require_room()
+            yield
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+ServiceOf = Annotated[Service, Depends(_service)]
+RawBody = Annotated[bytes, Depends(limited_body)]

@@ -1,0 +1,150 @@
+"""Launching, watching and stopping sweeps."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
+
+from moetune.api import launch, views
+from moetune.api.http.errors import documented
+from moetune.api.http.requests import SWEEP_EXAMPLES, SweepBody, TrialsQuery, request_body
+from moetune.api.http.service import RawBody, ServiceOf
+from moetune.api.notices import once_each
+from moetune.api.views import PlanView, SweepView, TrialView
+from moetune.db import Selection
+from moetune.kernels.errors import InputError
+from moetune.tuner import sweep
+from moetune.tuner.pools import Pool
+from moetune.tuner.request import SweepRequest
+from moetune.tuner.sources import Notice, ShapeOptions, parse_tokens, read_content
+from moetune.tuner.sources.tables import read_table
+
+router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"], responses=documented(401, 403, 422))
+
+_NOTICES = Field(description="What the command line would have said on stderr.")
+
+
+class Launched(SweepView):
+    notices: list[str] = _NOTICES
+
+
+class Planned(PlanView):
+    notices: list[str] = _NOTICES
+
+
+class TrialPage(BaseModel):
+    trials: list[TrialView]
+    total: int = Field(description="The trials on all pages.")
+    next: int | None = Field(description="The `after` of the next page, if there is one.")
+
+
+@router.post(
+    "",
+    status_code=202,
+    response_model=None,
+    responses={
+        202: {"model": Launched, "description": "The sweep, which is queued."},
+        200: {"model": Planned, "description": "The plan of a dry run."},
+        **documented(413, 429),
+    },
+    openapi_extra=request_body("application/json", SweepBody.model_json_schema(), SWEEP_EXAMPLES),
+)
+def launch_sweep(content: RawBody, service: ServiceOf, response: Response) -> object:
+    """Queue a sweep. Sources come as content: the server opens no path and fetches no URL."""
+    body = SweepBody.parse(content)
+    if not body.dry_run:
+        service.require_room()
+    notices: list[str] = []
+    plan = _plan(body, service.pool, once_each(notices.append))
+    if body.dry_run:
+        response.status_code = 200
+        return {**views.as_json(views.plan_view(plan)), "notices": notices}
+    with service.place_in_queue():
+        queued = service.queue.submit(plan)
+    response.headers["Location"] = f"{router.prefix}/{queued.id}"
+    view = views.sweep_view(service.database, queued, progress=True, winners=True)
+    return {**views.as_json(view), "notices": notices}
+
+
+@router.get("", response_model_exclude_unset=True)
+def list_sweeps(
+    service: ServiceOf,
+    progress: Annotated[bool, Query(description="Include each sweep's shapes.")] = True,
+) -> list[SweepView]:
+    """Every sweep, newest first, without its winners."""
+    sweeps = service.database.sweeps.newest_first()
+    return [views.sweep_view(service.database, one, progress=progress) for one in sweeps]
+
+
+@router.get("/{sweep_id}", responses=documented(404))
+def get_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
+    """A sweep, with its progress per shape and its winners so far."""
+    found = service.database.sweeps.get(sweep_id)
+    return views.sweep_view(service.database, found, progress=True, winners=True)
+
+
+@router.post("/{sweep_id}/cancel", responses=documented(404))
+def cancel_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
+    """Stop a sweep, and keep its trials. One that has ended stays as it is."""
+    sweep.cancel(service.database, sweep_id)
+    return get_sweep(sweep_id, service)
+
+
+@router.post("/{sweep_id}/resume", status_code=202, responses=documented(404, 409, 429))
+def resume_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
+    """Queue a stopped sweep again. It repeats no stored trial."""
+    service.database.sweeps.get(sweep_id)
+    with service.place_in_queue():
+        service.queue.resume(sweep_id)
+    return get_sweep(sweep_id, service)
+
+
+@router.get("/{sweep_id}/trials", responses=documented(404))
+def list_trials(
+    sweep_id: int, query: Annotated[TrialsQuery, Query()], service: ServiceOf
+) -> TrialPage:
+    """A page of a sweep's trials, oldest first."""
+    total = service.database.sweeps.get(sweep_id).trials
+    selection = Selection(sweep_id=sweep_id)
+    if query.shape is not None:
+        progress = service.database.sweeps.progress(sweep_id)
+        if query.shape >= len(progress):
+            raise InputError(f"must be below the sweep's {len(progress)} shapes", "shape")
+        shape, total = progress[query.shape].shape, progress[query.shape].trials
+        selection = replace(selection, kind=shape.kind, columns=shape.columns())
+    found = service.database.trials.page(
+        selection, limit=query.limit + 1, after=query.after, offset=query.offset
+    )
+    page = [views.trial_view(trial) for trial in found[: query.limit]]
+    return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
+
+
+def _plan(body: SweepBody, pool: Pool, notice: Notice) -> sweep.Plan:
+    wanted = ShapeOptions(
+        body.tp, body.ep, parse_tokens(body.tokens), body.quant, body.fuse_shared, body.with_router
+    )
+    source = read_content(
+        notice,
+        shapes=body.shapes,
+        routers=body.routers,
+        model=body.model,
+        preset=body.preset,
+        text=body.text,
+    )
+    tables = [] if body.tries is None else [read_table(body.tries, "try")]
+    request = SweepRequest(
+        shapes=(),
+        backend=body.backend,
+        device=body.device,
+        budget=launch.parse_budget(body.budget),
+        time_limit_s=body.time_limit,
+        seed=body.seed,
+        tries=launch.rows_to_try(tables, notice),
+        fresh=body.fresh,
+        label=body.label,
+        settings={"patched": True} if body.patched else {},
+    )
+    return launch.plan_sweep(
+        request, lambda dialect: source.shapes(wanted, dialect, notice), pool, notice
+    )

@@ -1,0 +1,53 @@
+"""From a sweep's options, as either door receives them, to a plan."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from moetune.kernels import backends
+from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import Shape
+from moetune.tuner import sweep
+from moetune.tuner.pools import Pool
+from moetune.tuner.request import SweepRequest
+from moetune.tuner.sources import Notice
+from moetune.tuner.sources.tables import Table
+
+# Given the backend, since a model's token counts default to that backend's own.
+ShapesFor = Callable[[Dialect | None], Sequence[Shape]]
+
+
+def parse_budget(budget: int | str) -> int | None:
+    """Trials per shape, or None for `all`."""
+    text = str(budget).strip().lower()
+    if text == "all":
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+        raise InputError(f"must be a whole number above 0, or all, not {text[:40]!r}", "budget")
+    return int(text)
+
+
+def rows_to_try(tables: Iterable[Table], notice: Notice) -> tuple[tuple[Shape, Candidate], ...]:
+    tries = []
+    for table in tables:
+        rows, faults = table.tuned_rows()
+        if not rows:
+            raise faults[0] if faults else InputError("has no rows to try", source=table.source)
+        for fault in faults:
+            notice(f"warning: not tried: {fault}")
+        tries += [(row.shape, row.candidate) for row in rows]
+    return tuple(tries)
+
+
+def plan_sweep(
+    request: SweepRequest,
+    shapes_for: ShapesFor,
+    pool: Pool,
+    notice: Notice,
+    skip: Sequence[str] = (),
+) -> sweep.Plan:
+    """Fill in the request's shapes and plan it. Raises InputError, and queues nothing."""
+    dialect = None if request.backend == "auto" else backends.dialect(request.backend)
+    request = replace(request, shapes=tuple(shapes_for(dialect)))
+    return sweep.plan(request, pool, notice, skip=skip, shapes_for=None if dialect else shapes_for)

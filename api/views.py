@@ -1,0 +1,172 @@
+"""Results as JSON. The command line prints the same values that HTTP answers with."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from moetune import db
+from moetune.kernels.candidates import ParamValue
+from moetune.kernels.results import TrialStatus
+from moetune.kernels.shapes import Shape
+
+if TYPE_CHECKING:
+    from moetune.tuner.sweep import Plan
+
+
+class ShapeView(BaseModel):
+    """A shape's columns, on the device that it is tuned for. Its kind adds the other columns."""
+
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
+
+    kind: str = Field(examples=["moe", "router"])
+    token: int = Field(examples=[16])
+    model_dim: int = Field(examples=[7168])
+    expert: int = Field(examples=[257])
+    topk: int = Field(examples=[9])
+    quant: str | None = Field(description="The quantisation that the columns spell.")
+    backend: str = Field(examples=["triton"])
+    device: str = Field(description="The architecture.", examples=["sm_90"])
+    cu_num: int = Field(examples=[132])
+    device_name: str = Field(description="Empty for an import.")
+    software: str = Field(description="What compiled the kernels. Empty for an import.")
+
+
+class CandidateView(ShapeView):
+    kernelName1: str
+    kernelName2: str
+    block_m: int
+    ksplit: int
+    use_non_temporal_load: bool
+    params: dict[str, ParamValue]
+
+
+class WinnerView(CandidateView):
+    origin: db.Origin
+    is_default: bool
+    us: float | None = Field(description="Null for an imported row that gave no time.")
+    default_us: float | None = Field(description="From the same re-timing. Null for an import.")
+    patched: bool = Field(description="The best for an AITER with moetune's patches.")
+    sweep: int | None
+    label: str | None
+
+
+class TrialView(CandidateView):
+    id: int
+    status: TrialStatus
+    us: float | None
+    error: float | None = Field(description="Relative L2 error against the reference.")
+    reason: str
+
+
+class ProgressView(ShapeView):
+    state: db.ShapeState
+    trials: int
+    failed_trials: int
+    reason: str = Field(description="Why a failed shape has no winner.")
+
+
+class SweepView(BaseModel):
+    """`progress` and `winners` are left out where they were not asked for."""
+
+    id: int
+    status: db.SweepStatus
+    trials: int = Field(description="The number stored.")
+    failed_shapes: int
+    label: str | None
+    message: str = Field(description="Why the sweep failed, or what it is waiting for.")
+    created_at: datetime
+    ended_at: datetime | None
+    failed_trials: int
+    shapes: int
+    done_shapes: int
+    seconds: dict[str, float] = Field(description="Time by activity, summed over workers.")
+    progress: list[ProgressView] = []
+    winners: list[WinnerView] = []
+
+
+class PlanView(BaseModel):
+    """What a sweep would measure, and where."""
+
+    backend: str
+    devices: list[str]
+    shapes: list[ShapeView]
+
+
+def as_json(view: BaseModel) -> dict[str, Any]:
+    return view.model_dump(mode="json", exclude_unset=True)
+
+
+def shape_fields(shape: Shape, target: db.Target) -> dict[str, Any]:
+    return {
+        "kind": shape.kind,
+        **shape.columns(),
+        "quant": getattr(shape, "quant", None),
+        "backend": target.backend,
+        "device": target.device.arch,
+        "cu_num": target.device.cu_num,
+        "device_name": target.device.name,
+        "software": target.device.software,
+    }
+
+
+def winner_view(winner: db.Winner) -> WinnerView:
+    return WinnerView(
+        **shape_fields(winner.shape, winner.target),
+        **winner.candidate.columns(),
+        origin=winner.origin,
+        is_default=winner.is_default,
+        us=winner.us,
+        default_us=winner.default_us,
+        patched=winner.patched,
+        sweep=winner.sweep_id,
+        label=winner.label,
+    )
+
+
+def trial_view(trial: db.Trial) -> TrialView:
+    return TrialView(
+        **shape_fields(trial.shape, trial.target),
+        **trial.candidate.columns(),
+        id=trial.id,
+        status=trial.outcome.status,
+        us=trial.outcome.us,
+        error=trial.outcome.error,
+        reason=trial.outcome.reason,
+    )
+
+
+def sweep_view(
+    database: db.Database, sweep: db.Sweep, *, progress: bool = False, winners: bool = False
+) -> SweepView:
+    view = SweepView(**vars(sweep))
+    if progress:
+        view.progress = [_progress_view(part) for part in database.sweeps.progress(sweep.id)]
+    if winners:
+        view.winners = [winner_view(winner) for winner in sweep_winners(database, sweep.id)]
+    return view
+
+
+def plan_view(plan: "Plan") -> PlanView:
+    shapes = [ShapeView(**shape_fields(shape, target)) for shape, target in plan.targets.items()]
+    return PlanView(backend=plan.backend, devices=list(plan.devices), shapes=shapes)
+
+
+def sweep_winners(database: db.Database, sweep_id: int) -> list[db.Winner]:
+    """A sweep's winners, patched if it was: MoE shapes first, by layer and then token count."""
+
+    def place(winner: db.Winner) -> tuple[Any, ...]:
+        token, *layer = winner.shape.columns().values()
+        return (winner.shape.kind, layer, token)
+
+    return sorted(database.winners.find(db.Selection(sweep_id=sweep_id), patched=True), key=place)
+
+
+def _progress_view(part: db.ShapeProgress) -> ProgressView:
+    return ProgressView(
+        **shape_fields(part.shape, part.target),
+        state=part.state,
+        trials=part.trials,
+        failed_trials=part.failed_trials,
+        reason=part.reason,
+    )

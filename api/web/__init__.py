@@ -1,0 +1,1 @@
+"""The web page: static files, which read all their data from /v1."""
