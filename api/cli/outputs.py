@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -20,18 +21,21 @@ if TYPE_CHECKING:
 ROUTER_TABLE = "tuned_router.csv"
 
 
-def check(output: Path, db: Path) -> None:
+def destination(output: str | None, db: Path) -> Path | None:
+    """The place that `-o` names, if it can be written. A final slash asks for a folder."""
     from moetune.tuner.formats.files import check_destination
 
-    check_destination(output)
-    if output.resolve() == db.expanduser().resolve():
-        raise InputError("is the database; write the export elsewhere", source=str(output))
-
-
-def check_for_sweep(output: Path, db: Path) -> None:
-    if output == Path("-"):
+    if output is None:
+        return None
+    if output in ("", "-"):
         raise InputError("give a path; `moetune export` writes to stdout", "-o")
-    check(output, db)
+    place = Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib raises for an unknown user)
+    check_destination(place)
+    if place.resolve() == db.expanduser().resolve():
+        raise InputError("is the database; write the export elsewhere", source=output)
+    if output.endswith("/"):
+        place.mkdir(parents=True, exist_ok=True)
+    return place
 
 
 def check_for_plan(output: Path, plan: Plan) -> None:
@@ -48,6 +52,7 @@ def write_sweep(
     """A sweep's MoE winners in their backend's own format, and its routers beside them."""
     from moetune.db import Selection
     from moetune.tuner.formats.export import export
+    from moetune.tuner.formats.files import is_stream
 
     this_sweep = Selection(sweep_id=sweep_id)
     kinds = {winner.shape.kind for winner in winners}
@@ -57,7 +62,11 @@ def write_sweep(
         written = export(database, None, this_sweep, patched=patched)
         deliver(written, output)
         holds_tables &= not written.folder
-    if "router" in kinds:
+    if kinds == {"router"} and is_stream(output):
+        deliver(export(database, "router", this_sweep), output)
+    elif "router" in kinds and is_stream(output):
+        notice(f"For the routers: moetune export --format router --sweep {sweep_id}")
+    elif "router" in kinds:
         places = [(output if holds_tables else output.parent) / ROUTER_TABLE]
         # With no MoE rows the name is free for the routers, unless it is an MoE table's name.
         if kinds == {"router"} and not holds_tables and "fmoe" not in output.name:

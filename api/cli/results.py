@@ -1,11 +1,11 @@
 """`best` and `export`: what has been tuned, as an answer or as a file."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from moetune.api.cli import options, outputs
+from moetune.api.cli.tables import read_named
 from moetune.api.cli.terminal import notice, print_json, print_winners
 from moetune.kernels.errors import InputError
 from moetune.tuner.formats import FORMATS
@@ -90,25 +90,22 @@ def export_results(
         bool, Option("--no-shipped", help="Leave out the rows that came with AITER.")
     ] = False,
     output: Annotated[
-        Path | None,
+        str | None,
         Option(
             "-o", "--output", metavar="PATH", help="A file; for vllm, a folder. [default: stdout]"
         ),
     ] = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
-    """Write winners in the form that an engine reads, or trials for study."""
+    """Write winners as an engine reads them, or trials for study."""
     from moetune.db import Database, Selection
     from moetune.tuner.formats.export import export
-    from moetune.tuner.sources.text import read_document
 
-    output = None if output == Path("-") else output
-    if output:
-        outputs.check(output, db)
-    tables = [(name, read_document(name)) for name in merge or ()]
+    place = outputs.destination(None if output == "-" else output, db)
+    tables = [(name, read_named(name)) for name in merge or ()]
     filters = Selection(backend, device, cu_num, software, sweep, label)
     with Database(db, create=False) as database:
         written = export(
             database, format_name, filters, merge=tables, patched=patched, shipped=not no_shipped
         )
-        outputs.deliver(written, output)
+        outputs.deliver(written, place)

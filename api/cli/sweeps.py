@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from moetune.tuner.sweep import Plan
 
 Output = Annotated[
-    Path | None,
+    str | None,
     Option(
         "-o",
         "--output",
@@ -73,8 +73,7 @@ def run_sweep(
     from moetune.tuner.sources import ShapeOptions, parse_tokens
     from moetune.tuner.sources.tables import load_table
 
-    if output:
-        outputs.check_for_sweep(output, db)
+    place = outputs.destination(output, db)
     wanted = ShapeOptions(tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router)
     shapes_for, settings = open_sources(sources, wanted, backend)
     request = SweepRequest(
@@ -90,18 +89,18 @@ def run_sweep(
         settings={**settings, "patched": True} if patched else settings,
     )
     Database(db, create=False).close()  # Refuse a wrong file before any worker starts.
-    skip = ("vllm",) if output and output.suffix.lower() == ".csv" else ()
+    skip = ("vllm",) if place and place.suffix.lower() == ".csv" else ()
     with terminal.stoppable(), open_pool(ray) as pool:
         plan = launch.plan_sweep(request, shapes_for, pool, notice, skip)
-        if output:
-            outputs.check_for_plan(output, plan)
+        if place:
+            outputs.check_for_plan(place, plan)
         if dry_run:
             _print_plan(plan, json)
             return
         with Database(db) as database:
             with terminal.progress_display() as show:
                 ended = sweep.run(database, plan, pool, notice, on_progress=show)
-            _report(database, ended, output, json)
+            _report(database, ended, place, json)
 
 
 def resume_sweep(
@@ -116,13 +115,12 @@ def resume_sweep(
     from moetune.tuner import sweep
     from moetune.tuner.pools import open_pool
 
-    if output:
-        outputs.check_for_sweep(output, db)
+    place = outputs.destination(output, db)
     with Database(db, create=False) as database:
         database.sweeps.get(sweep_id)
         with terminal.stoppable(), open_pool(ray) as pool, terminal.progress_display() as show:
             ended = sweep.resume(database, sweep_id, pool, notice, on_progress=show)
-        _report(database, ended, output, json)
+        _report(database, ended, place, json)
 
 
 def cancel_sweep(sweep_id: options.SweepId, db: options.Db = options.DEFAULT_DB) -> None:

@@ -1,6 +1,8 @@
 """`import`, `check` and `verify`: tuned tables that exist already."""
 
+import sys
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from typer import Exit
@@ -11,39 +13,33 @@ from moetune.kernels.errors import InputError
 
 
 def import_tables(tables: options.Tables, db: options.Db = options.DEFAULT_DB) -> None:
-    """Store AITER tables, so that `best` and `export` answer from them."""
+    """Store AITER tables for `best` and `export`."""
     from moetune.db import Database
     from moetune.tuner.formats.aiter_import import import_table
-    from moetune.tuner.sources.text import read_document
 
-    # A mistyped path stops the command before anything is stored.
-    contents = [(name, read_document(name)) for name in tables]
-    refused = False
+    def store(name: str, content: bytes) -> None:
+        imported = import_table(database, name, content)
+        for fault in imported.skipped:
+            notice(f"skipped: {fault}")
+        for warning in imported.warnings:
+            notice(f"warning: {warning}")
+        print(plain(imported))
+
     with Database(db) as database:
-        for name, content in contents:
-            try:
-                imported = import_table(database, name, content)
-            except InputError as error:
-                notice(f"error: {error}")
-                refused = True
-                continue
-            for fault in imported.skipped:
-                notice(f"skipped: {fault}")
-            for warning in imported.warnings:
-                notice(f"warning: {warning}")
-            print(plain(imported))
-    if refused:
-        raise Exit(2)
+        if _count_refused(tables, store):
+            raise Exit(2)
 
 
 def check_tables(
     tables: options.Tables, json: options.Json = False, db: options.Db = options.DEFAULT_DB
 ) -> None:
-    """Audit tuned tables for rows that are dead, damaged or overridden. Needs no GPU."""
-    from moetune.tuner.formats.audit import audit
-    from moetune.tuner.sources.text import read_document
+    """Audit tuned tables for dead, damaged or overridden rows. Needs no GPU."""
+    from moetune.tuner.formats.audit import Finding, audit
 
-    findings = [found for name in tables for found in audit(name, read_document(name))]
+    findings: list[Finding] = []
+    refused = _count_refused(tables, lambda name, content: findings.extend(audit(name, content)))
+    if refused == len(tables):
+        raise Exit(2)
     if json:
         print_json([asdict(found) for found in findings])
     else:
@@ -51,9 +47,29 @@ def check_tables(
             print(plain(f"{found.file}:{found.line}: {found.level}: {found.message}"))
     levels = Counter(found.level for found in findings)
     notice(f"errors: {levels['error']}, warnings: {levels['warning']}")
-    if levels["error"]:
-        raise Exit(1)
+    if refused or levels["error"]:
+        raise Exit(2 if refused else 1)
 
 
 def verify_table(table: str, db: options.Db = options.DEFAULT_DB) -> None:
     """Dispatch, check and re-time each row of a table on this machine."""
+
+
+def _count_refused(names: Sequence[str], use: Callable[[str, bytes], None]) -> int:
+    """Uses each table. A wildcard often takes in a file that is none, which stops no other."""
+    refused = 0
+    for name in names:
+        try:
+            use(name, read_named(name))
+        except InputError as error:
+            notice(f"error: {error}")
+            refused += 1
+    return refused
+
+
+def read_named(name: str) -> bytes:
+    """A table's bytes, from a file or, for `-`, from stdin."""
+    from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
+    from moetune.tuner.sources.text import read_document
+
+    return sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1) if name == "-" else read_document(name)

@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from moetune.api import web
-from moetune.api.http import metrics, results, sweeps
+from moetune.api.http import exports, metrics, results, sweeps
 from moetune.api.http.errors import handle_errors
 from moetune.api.http.guards import MAX_BODY_BYTES, Guard
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
@@ -19,7 +19,7 @@ from moetune.api.version import installed_version
 STATIC = Path(web.__file__).with_name("static")
 DESCRIPTION = (
     "Tunes fused Mixture-of-Experts kernels, and serves the winners. "
-    "With MOETUNE_TOKEN set, all of /v1 needs it as a bearer token. "
+    "With `MOETUNE_TOKEN` set, all of `/v1` needs `Authorization: Bearer TOKEN`. "
     f"A body may have {MAX_BODY_BYTES // 2**20} MB, and {MAX_UNFINISHED_SWEEPS} sweeps may be "
     "queued or running."
 )
@@ -27,7 +27,9 @@ DESCRIPTION = (
 
 def create_app(service: Service, token: str | None = None) -> FastAPI:
     # FastAPI's own /docs loads from a CDN, which GPU clusters often cannot reach.
-    app = FastAPI(docs_url=None, redoc_url=None)
+    app = FastAPI(
+        docs_url=None, redoc_url=None, generate_unique_id_function=lambda route: route.name
+    )
     app.state.service = service
     registry = metrics.new_registry(service.database)
     app.add_middleware(Guard, token=token)
@@ -35,6 +37,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     handle_errors(app)
     app.include_router(sweeps.router)
     app.include_router(results.router)
+    app.include_router(exports.router)
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.get("/healthz", tags=["operations"])

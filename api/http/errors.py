@@ -88,3 +88,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ClientDisconnect)
     async def gone(_: Request, __: ClientDisconnect) -> Response:
         return problem(400, "the body was cut short")
+
+    @app.exception_handler(Exception)
+    async def defect(_: Request, error: Exception) -> Response:
+        return problem(500, f"a defect in moetune ({type(error).__name__}); see the server's log")

@@ -1,12 +1,13 @@
 """What clients may send. An unknown name is refused, so a misspelled filter pins nothing."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from moetune.api.http.errors import input_error
 from moetune.db import Selection
+from moetune.kernels.backends import AUTO_ORDER
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, QUANTS
 from moetune.tuner.search.protocol import DEFAULT_BUDGET
@@ -14,11 +15,15 @@ from moetune.tuner.sources import PRESETS
 from moetune.tuner.sources.text import parse_json
 
 MAX_PAGE = 10_000
+SOURCES = ("shapes", "routers", "model", "preset", "text")
+SOURCE_PAIRS = (("shapes", "routers"), ("model", "text"))
 
 Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Column = Annotated[str | None, Field(description="Only shapes with this column.")]
-Quant = Annotated[str | None, Field(description=f"One of {', '.join(QUANTS)}.")]
+Quant = Annotated[
+    str | None, Field(description=f"One of {', '.join(QUANTS)}.", examples=[*QUANTS])
+]
 Device = Annotated[
     str | None, Field(description="An architecture (gfx950, sm_90, cpu) or a device's name.")
 ]
@@ -65,12 +70,17 @@ class _Closed(BaseModel):
 
 
 class SweepBody(_Closed):
-    """One source, and `moetune sweep`'s options. A vLLM log as `text` needs its `model` too."""
+    """One source, and `moetune sweep`'s options.
+
+    `shapes` may come with `routers`, and a vLLM log as `text` needs its `model`.
+    """
 
     shapes: list[dict[str, Any]] | None = Field(None, description="MoE shapes, by column.")
     routers: list[dict[str, Any]] | None = Field(None, description="Router sizes, by column.")
     model: dict[str, Any] | None = Field(None, description="The content of a config.json.")
-    preset: str | None = Field(None, description=f"One of {', '.join(PRESETS)}.")
+    preset: str | None = Field(
+        None, description=f"One of {', '.join(PRESETS)}.", examples=[*PRESETS]
+    )
     text: str | None = Field(None, description="The content of a shape CSV or a server log.")
 
     tp: int | None = Field(None, description="The model's tensor-parallel size.")
@@ -80,8 +90,8 @@ class SweepBody(_Closed):
     fuse_shared: bool = Field(False, description="Count shared experts among the routed ones.")
     with_router: bool = Field(False, description="Add each MoE shape's router.")
 
-    backend: Literal["auto", "aiter", "vllm", "triton", "cpu"] = Field(
-        "auto", description="Not replay, which reads files."
+    backend: str = Field(
+        "auto", description="Not replay, which reads files.", examples=["auto", *AUTO_ORDER]
     )
     device: Device = None
     budget: int | str = Field(DEFAULT_BUDGET, description='Trials per shape, or "all".')
@@ -105,9 +115,15 @@ class SweepBody(_Closed):
         if not isinstance(body, dict):
             raise InputError('the body must be a JSON object, such as {"preset": "demo"}')
         try:
-            return cls.model_validate(body, strict=True)
+            parsed = cls.model_validate(body, strict=True)
         except ValidationError as error:
             raise input_error(error) from None
+        given = tuple(name for name in SOURCES if name in parsed.model_fields_set)
+        if len(given) > 1 and given not in SOURCE_PAIRS:
+            raise InputError(f"give one source, not {' and '.join(given)}")
+        if parsed.backend == "replay":
+            raise InputError("replay reads files, so it runs from the command line", "backend")
+        return parsed
 
 
 class Filters(_Closed):

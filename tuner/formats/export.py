@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
+from typing import NamedTuple
 
 from moetune.db import Database, Selection, Winner
 from moetune.kernels.backends import dialect
@@ -13,6 +14,12 @@ from moetune.tuner.best import NothingFound, SeveralMatches
 from moetune.tuner.formats import FORMATS, WRITERS
 from moetune.tuner.formats.protocol import Export, ExportRequest, Writer
 from moetune.tuner.formats.trials_csv import write_trials
+
+
+class Offer(NamedTuple):
+    format_name: str
+    backend: str
+    patched: bool = False
 
 
 def export(
@@ -57,6 +64,21 @@ def export(
     written = _writer(format_name, backend)(request)
     warnings = (*_shared_keys(found, winners), *written.warnings)
     return replace(written, warnings=warnings, folder=format_name == "vllm")
+
+
+def offered(database: Database, filters: Selection) -> list[Offer]:
+    """Each export that has something to hold: the tables first, then the trials."""
+    best.check_filters(filters)
+    offers: dict[Offer, None] = {}
+    for winner in database.winners.find(filters, patched=True):
+        backend = winner.target.backend
+        is_router = winner.shape.kind == RouterShape.kind
+        format_name = "router" if is_router else dialect(backend).export_format
+        offers[Offer(format_name, backend)] = None
+        offers[Offer(format_name, backend, winner.patched)] = None
+    for target in database.trials.targets(filters):
+        offers[Offer("trials", target.backend)] = None
+    return sorted(offers, key=lambda offer: (FORMATS.index(offer.format_name), offer))
 
 
 def _only_backend(

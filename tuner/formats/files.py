@@ -50,7 +50,7 @@ def check_destination(path: Path, *, folder: bool = False) -> None:
         if folder and names_a_file and path.suffix != ".zip":
             reason = "vLLM finds its files by their names, so give a folder or NAME.zip"
             raise InputError(reason, source=str(path))
-        if _is_stream(path) or (path.is_dir() and os.access(path, os.W_OK)):
+        if is_stream(path) or (path.is_dir() and os.access(path, os.W_OK)):
             return
         nearest = next(parent for parent in path.absolute().parents if parent.exists())
         if not nearest.is_dir():
@@ -61,7 +61,7 @@ def check_destination(path: Path, *, folder: bool = False) -> None:
         raise InputError(f"cannot be written: {error.strerror}", source=str(path)) from None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
@@ -69,7 +69,7 @@ def _is_stream(path: Path) -> bool:
 def _replace(path: Path, content: Content) -> None:
     """A reader sees the old file or the new one, and a failure leaves the old one."""
     try:
-        if _is_stream(path):
+        if is_stream(path):
             with path.open("wb") as stream:
                 stream.writelines(pieces(content))
             return

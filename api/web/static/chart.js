@@ -1,0 +1,89 @@
+// Default against best, over a layer's token counts.
+
+import { html, svg } from "./dom.js";
+import { count, gainOf, micros, times } from "./format.js";
+
+const [WIDTH, HEIGHT] = [400, 190];
+const PLOT = { left: 46, right: WIDTH - 6, top: 24, bottom: HEIGHT - 34 };
+const INSET = 22;
+const MOST_TOKEN_LABELS = 8;
+// Beyond this spread, a linear axis would flatten the small token counts.
+const LOG_AXIS_SPREAD = 12;
+
+/** Maps the first of `ends` to `from` and the last to `to`, evenly in `warp`. */
+function scale(ends, from, to, warp) {
+  const [low, high] = [warp(ends[0]), warp(ends.at(-1))];
+  return (value) => from + (to - from) * (high === low ? 0.5 : (warp(value) - low) / (high - low));
+}
+
+/** The 1, 2, 5, 10, ... nearest to `value`, on the side that `direction` (1 or -1) gives. */
+function round125(value, direction) {
+  const decade = 10 ** Math.floor(Math.log10(value));
+  const steps = [1, 2, 5, 10].map((step) => step * decade);
+  return direction > 0 ? steps.find((s) => s >= value) : steps.findLast((s) => s <= value);
+}
+
+function timeAxis(values) {
+  const [least, most] = [Math.min(...values), Math.max(...values)];
+  if (most / least < LOG_AXIS_SPREAD) {
+    const step = round125(most / 4, 1);
+    const ticks = Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
+    return { ticks, y: scale(ticks, PLOT.bottom, PLOT.top, (us) => us) };
+  }
+  const ticks = [round125(least, -1)];
+  while (ticks.at(-1) < most) ticks.push(round125(ticks.at(-1) * 1.5, 1));
+  const y = scale(ticks, PLOT.bottom, PLOT.top, Math.log);
+  return { ticks: thinned(ticks, 6), y };
+}
+
+const thinned = (items, most) =>
+  items.filter((_, index) => index % Math.ceil(items.length / most) === 0);
+
+const text = (x, y, kind, words) => svg("text", { x, y, class: kind }, words);
+
+export function chart(shapes) {
+  const winners = shapes.map((shape) => shape.winner).filter((winner) => winner?.us > 0);
+  if (!winners.length) return html("div", { class: "chart empty" }, "No winner to plot");
+
+  const tokens = shapes.map((shape) => shape.token);
+  const x = scale(tokens, PLOT.left + INSET, PLOT.right - INSET, Math.log);
+  const { ticks, y } = timeAxis(winners.flatMap((w) => [w.us, w.default_us ?? w.us]));
+  const compared = winners.filter((winner) => winner.default_us);
+  const points = (list, field) => list.map((winner) => `${x(winner.token)},${y(winner[field])}`);
+  const series = (list, field, name, legendAt) =>
+    svg(
+      "g",
+      { class: name },
+      svg("polyline", { points: points(list, field).join(" ") }),
+      list.map((winner) =>
+        svg(
+          "circle",
+          { cx: x(winner.token), cy: y(winner[field]), r: 3.5 },
+          svg("title", {}, `${name} at ${winner.token} tokens: ${micros(winner[field])} µs`),
+        ),
+      ),
+      svg("rect", { x: legendAt, y: HEIGHT - 9, width: 12, height: 3, rx: 1.5 }),
+      text(legendAt + 17, HEIGHT - 4, "", name),
+    );
+  const saving = [...points(compared, "default_us"), ...points(compared, "us").reverse()];
+
+  return svg(
+    "svg",
+    { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" },
+    svg("title", {}, "Default and best time over token counts"),
+    ticks.map((us) => [
+      svg("line", { x1: PLOT.left, x2: PLOT.right, y1: y(us), y2: y(us) }),
+      text(PLOT.left - 7, y(us) + 3.5, "end", count(us)),
+    ]),
+    text(PLOT.left - 7, 10, "end", "µs"),
+    thinned(tokens, MOST_TOKEN_LABELS).map((n) => text(x(n), PLOT.bottom + 15, "middle", count(n))),
+    text(PLOT.right, HEIGHT - 4, "end", "tokens"),
+    svg("polygon", { points: saving.join(" ") }),
+    series(compared, "default_us", "default", PLOT.left),
+    series(winners, "us", "best", PLOT.left + 72),
+    thinned(compared, MOST_TOKEN_LABELS).map((winner) => {
+      const above = y(Math.max(winner.us, winner.default_us)) - 9;
+      return text(x(winner.token), above, "middle gain", times(gainOf(winner)));
+    }),
+  );
+}

@@ -1,0 +1,52 @@
+// How numbers, shapes and candidates read on the page.
+
+const WORKLOAD = { shared_experts: 0, ep: 1, hidden_pad: 0, intermediate_pad: 0 };
+const VARIANT = { use_g1u1: 1, doweight_stage1: 0, gate_mode: "separated", grounded: 1 };
+const LAYER_COLUMNS = [
+  ...["kind", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"],
+  ...["q_dtype_a", "q_dtype_w", "q_type", ...Object.keys({ ...WORKLOAD, ...VARIANT })],
+];
+
+export const count = (number) => number.toLocaleString("en");
+
+export const micros = (us) => (us == null ? "–" : us < 1000 ? us.toFixed(1) : count(Math.round(us)));
+
+export const times = (gain) => (gain ? `${gain.toFixed(2)}×` : "–");
+
+export const gainOf = (winner) => (winner?.default_us ? winner.default_us / winner.us : null);
+
+export function duration(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+/** Equal for all the shapes that share weights. */
+export const layerKey = (shape) => LAYER_COLUMNS.map((name) => shape[name]).join();
+
+export function layerTitle(shape) {
+  const sizes =
+    shape.kind === "router" ? `Router, ${shape.model_dim}` : `${shape.model_dim} × ${shape.inter_dim}`;
+  return `${sizes}, top ${shape.topk} of ${shape.expert}`;
+}
+
+/** The quantisation and activation, and whatever else is out of the ordinary. */
+export function layerTraits(shape) {
+  const unusual = Object.entries({ ...WORKLOAD, ...VARIANT })
+    .filter(([name, usual]) => name in shape && shape[name] !== usual)
+    .map(([name]) => `${name} ${shape[name]}`);
+  const names = [shape.quant ?? shape.q_dtype_w ?? shape.dtype, shape.act_type].filter(Boolean);
+  return [...names.map((name) => name.split(".").pop().toLowerCase()), ...unusual];
+}
+
+export function config(candidate) {
+  return [
+    candidate.kernelName1,
+    candidate.kernelName2,
+    `block_m=${candidate.block_m}`,
+    candidate.ksplit && `ksplit=${candidate.ksplit}`,
+    candidate.use_non_temporal_load && "nt",
+    ...Object.entries(candidate.params).map(([name, value]) => `${name}=${value}`),
+  ]
+    .filter(Boolean)
+    .join(" ");
+}
