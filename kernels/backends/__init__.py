@@ -6,6 +6,8 @@ from typing import Any
 
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import RouterShape
+from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
 BACKENDS = {
     "aiter": "moetune.kernels.backends.aiter",
@@ -25,6 +27,15 @@ def dialect(name: str) -> Dialect:
             f"{name!r} is not one of {', '.join([*BACKENDS, *_plugins()])}", "backend"
         )
     return _plugins()[name].load()
+
+
+def dialect_of(row: TableRow) -> Dialect:
+    """The backend whose kernels a tuned table's row names."""
+    if row.gfx == "cpu":
+        return dialect("cpu")
+    own = row.shape.kind == RouterShape.kind or row.gfx.startswith("sm_")
+    own |= row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX)
+    return dialect("triton" if own else "aiter")
 
 
 @cache

@@ -9,6 +9,7 @@ from moetune.kernels import buckets
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape, Shape
+from moetune.kernels.table import TableRow
 
 # What a sweep tells its runners, as JSON values: a landscape's path, or `patched`.
 Settings = Mapping[str, Any]
@@ -101,6 +102,10 @@ class Dialect:
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         """The key that the engine looks up for `shape`. Applying it twice changes nothing."""
         return shape.with_token(self.bucket(shape.token))
+
+    def candidate_of(self, row: TableRow) -> Candidate | None:
+        """What a table's row asks for; None for a row that only backs up another."""
+        return row.candidate
 
     def refusal(self, shape: Shape) -> str | None:
         """Why this backend cannot tune an engine shape on any device, if it cannot."""

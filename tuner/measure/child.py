@@ -57,6 +57,14 @@ class Host:
         assert self._runner is not None
         return self._runner.check(shape, candidate, thorough=True)
 
+    def foreign_load(self) -> str | None:
+        assert self._runner is not None
+        try:
+            return self._runner.foreign_load()
+        except Exception:  # Vendors' management libraries fail in MIG slices and sandboxes.
+            traceback.print_exc()
+            return None
+
     def fork(self) -> int:
         """Start a copy of this process, with all that it has imported, and return its id."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Copies then leave no zombies.

@@ -1,5 +1,6 @@
 """All that measures on one device: its worker, its lock, and the compilers that feed it."""
 
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -76,7 +77,7 @@ class Station:
         with self._state:
             self._require_open()
             if self._gpu_lock is None:
-                index = self._environment.get("CUDA_VISIBLE_DEVICES", "0")
+                index = {**os.environ, **self._environment}.get("CUDA_VISIBLE_DEVICES", "0")
                 self._gpu_lock = GpuLock(self._device.uuid or index)
             return None if self._gpu_lock.try_acquire() else "another sweep is timing on it"
 

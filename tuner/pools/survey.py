@@ -1,6 +1,6 @@
 """Asks a pool's devices whether they can run a backend."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Device
+from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.station import Station
 from moetune.tuner.pools.base import Pool, Slot
 
 # A worker that has not answered by now is importing an engine, which takes seconds.
 QUICK_ANSWER_S = 0.5
+GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,43 @@ def survey(
         if dialect.needs_gpu and slots[0].gpu is None:
             raise BackendUnavailable(no_device(gpu=True))
         yield findings
+
+
+def first_idle(findings: Sequence[Finding]) -> Finding:
+    """Reserves a device on which nothing else is running, until the survey ends."""
+    reasons = []
+    for finding in findings:
+        reason = finding.station.reserve() or finding.station.foreign_load()
+        if reason is None:
+            return finding
+        finding.station.release()
+        reasons.append(f"{finding.slot.name}: {reason}")
+    raise MoetuneError(f"no device is idle: {'; '.join(reasons)}")
+
+
+def on_device(findings: Sequence[Finding], device: str | None) -> list[Finding]:
+    """The findings with this architecture or name. Raises InputError if there are none."""
+    wanted = (device or "").casefold()
+    matching = [
+        finding
+        for finding in findings
+        if wanted in ("", finding.device.arch.casefold(), finding.device.name.casefold())
+    ]
+    if not matching:
+        found = ", ".join(dict.fromkeys(describe(finding.device) for finding in findings))
+        raise InputError(f"there is no {device} here, only {found}", "device")
+    return matching
+
+
+def shortages(shapes: Sequence[Shape], finding: Finding) -> dict[Shape, str]:
+    """The shapes that do not fit in the device's memory, found without allocating any."""
+    free = finding.device.memory_bytes
+    room = f"{describe(finding.device)} has {free / GIB:,.1f} GiB free"
+    return {
+        shape: f"needs {needed / GIB:,.1f} GiB of memory, and {room}"
+        for shape, needed in zip(shapes, finding.station.memory_needed(shapes), strict=True)
+        if 0 < free < needed
+    }
 
 
 def no_device(gpu: bool) -> str:

@@ -14,7 +14,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import RouterShape, Shape
 from moetune.tuner.pools import Pool
-from moetune.tuner.pools.survey import Finding, describe, survey
+from moetune.tuner.pools.survey import Finding, describe, on_device, shortages, survey
 from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import engine_shapes
 from moetune.tuner.sweep.options import Notice, Options
@@ -23,7 +23,6 @@ AUTO = "auto"
 ROUTER_BACKENDS = ("triton", "cpu")
 LARGEST_SEED = 2**32 - 1
 LONGEST_LABEL = 200
-GIB = 2**30
 
 ShapesFor = Callable[[Dialect], Sequence[Shape]]
 
@@ -150,7 +149,9 @@ class _Planner:
             fitting = self._on_one_device(findings, remark)
             roomiest = max(fitting, key=lambda finding: finding.device.memory_bytes)
             keys = engine_shapes(shapes, backend, roomiest.device.arch, remark)
-            _require_memory(keys, roomiest)
+            if lacking := shortages(keys, roomiest):
+                shape, shortage = next(iter(lacking.items()))
+                raise InputError(f"{shape} {shortage}")
         return _Placement(
             Target(backend.name, roomiest.device),
             keys,
@@ -160,15 +161,7 @@ class _Planner:
 
     def _on_one_device(self, findings: Sequence[Finding], remark: Notice) -> list[Finding]:
         """The findings of the device that was asked for, or else of the first."""
-        wanted = (self.request.device or "").casefold()
-        matching = [
-            finding
-            for finding in findings
-            if wanted in ("", finding.device.arch.casefold(), finding.device.name.casefold())
-        ]
-        if not matching:
-            found = ", ".join(dict.fromkeys(describe(finding.device) for finding in findings))
-            raise InputError(f"there is no {self.request.device} here, only {found}", "device")
+        matching = on_device(findings, self.request.device)
         for other in matching:
             if other.device != matching[0].device:
                 unlike = f"{describe(other.device)} with {other.device.software}"
@@ -194,16 +187,6 @@ def _check_options(request: SweepRequest) -> None:
         raise InputError(f"must have at most {LONGEST_LABEL} characters", "label")
     if request.backend != AUTO:
         dialect(request.backend)
-
-
-def _require_memory(shapes: Sequence[Shape], finding: Finding) -> None:
-    free = finding.device.memory_bytes
-    for shape, needed in zip(shapes, finding.station.memory_needed(shapes), strict=True):
-        if 0 < free < needed:
-            raise InputError(
-                f"{shape} needs {needed / GIB:,.1f} GiB of memory, "
-                f"and {describe(finding.device)} has {free / GIB:,.1f} GiB free"
-            )
 
 
 def _requested(
