@@ -81,6 +81,7 @@ class SweepView(BaseModel):
     shapes: int
     done_shapes: int
     seconds: dict[str, float] = Field(description="Time by activity, summed over workers.")
+    share_done: float = Field(0.0, description="An estimate from 0 to 1. Comes with `progress`.")
     progress: list[ProgressView] = []
     winners: list[WinnerView] = []
 
@@ -141,10 +142,17 @@ def sweep_view(
 ) -> SweepView:
     view = SweepView(**vars(sweep))
     if progress:
+        view.share_done = share_done(sweep, database.sweeps.options(sweep.id).get("budget"))
         view.progress = [_progress_view(part) for part in database.sweeps.progress(sweep.id)]
     if winners:
         view.winners = [winner_view(winner) for winner in sweep_winners(database, sweep.id)]
     return view
+
+
+def share_done(sweep: db.Sweep, budget: int | None) -> float:
+    """A layer's shapes end at about the same time, so until then its trials tell more."""
+    ended = sweep.done_shapes + sweep.failed_shapes
+    return round(min(max(ended, sweep.trials / budget if budget else 0) / sweep.shapes, 1), 4)
 
 
 def plan_view(plan: "Plan") -> PlanView:

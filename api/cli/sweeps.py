@@ -98,7 +98,7 @@ def run_sweep(
             _print_plan(plan, json)
             return
         with Database(db) as database:
-            with terminal.progress_display() as show:
+            with terminal.progress_display(request.budget) as show:
                 ended = sweep.run(database, plan, pool, notice, on_progress=show)
             _report(database, ended, place, json)
 
@@ -117,8 +117,12 @@ def resume_sweep(
 
     place = outputs.destination(output, db)
     with Database(db, create=False) as database:
-        database.sweeps.get(sweep_id)
-        with terminal.stoppable(), open_pool(ray) as pool, terminal.progress_display() as show:
+        budget = database.sweeps.options(sweep_id).get("budget")
+        with (
+            terminal.stoppable(),
+            open_pool(ray) as pool,
+            terminal.progress_display(budget) as show,
+        ):
             ended = sweep.resume(database, sweep_id, pool, notice, on_progress=show)
         _report(database, ended, place, json)
 
@@ -181,11 +185,13 @@ def _report(database: Database, sweep: Sweep, output: Path | None, as_json: bool
     from moetune.db import ShapeState, SweepStatus
 
     winners = views.sweep_winners(database, sweep.id)
-    if as_json:
-        view = views.sweep_view(database, sweep, progress=True, winners=True)
-        print_json(views.as_json(view))
-    elif winners:
-        terminal.print_winners(winners)
+    # A reader that leaves early, as `head` does, must not cost the sweep its files.
+    with terminal.unless_unread():
+        if as_json:
+            view = views.sweep_view(database, sweep, progress=True, winners=True)
+            print_json(views.as_json(view))
+        elif winners:
+            terminal.print_winners(winners)
     for part in database.sweeps.progress(sweep.id):
         if part.state is ShapeState.FAILED:
             notice(f"failed: {part.shape}: {part.reason}")

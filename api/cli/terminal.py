@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import signal
 import sys
@@ -59,6 +60,16 @@ def print_winners(winners: Iterable[Winner]) -> None:
 
 
 @contextmanager
+def unless_unread() -> Iterator[None]:
+    """Prints the block's output now, or drops it if stdout's reader has gone."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
 def stoppable() -> Iterator[None]:
     """SIGTERM stops the work as Ctrl-C does, and both end in a message."""
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -72,7 +83,7 @@ def stoppable() -> Iterator[None]:
 
 
 @contextmanager
-def progress_display() -> Iterator[Callable[[Sweep], None]]:
+def progress_display(budget: int | None) -> Iterator[Callable[[Sweep], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     if not sys.stderr.isatty():
         yield _progress_lines()
@@ -80,6 +91,8 @@ def progress_display() -> Iterator[Callable[[Sweep], None]]:
 
     from rich import progress
     from rich.console import Console
+
+    from moetune.api.views import share_done
 
     columns = (
         progress.SpinnerColumn(),
@@ -91,10 +104,11 @@ def progress_display() -> Iterator[Callable[[Sweep], None]]:
         task = bar.add_task("starting", total=None)
 
         def show(sweep: Sweep) -> None:
-            ended = sweep.done_shapes + sweep.failed_shapes
-            # A layer's shapes end together, so until the first does the bar only pulses.
-            total = sweep.shapes if ended else None
-            bar.update(task, description=_standing(sweep), total=total, completed=ended)
+            share = share_done(sweep, budget)
+            # With no total, the bar pulses.
+            bar.update(
+                task, description=_standing(sweep), total=1 if share else None, completed=share
+            )
 
         yield show
 

@@ -3,8 +3,8 @@
 import { html, svg } from "./dom.js";
 import { count, gainOf, micros, times } from "./format.js";
 
-const [WIDTH, HEIGHT] = [400, 190];
-const PLOT = { left: 46, right: WIDTH - 6, top: 24, bottom: HEIGHT - 34 };
+const WIDTH = 400;
+const MARGIN = { left: 46, right: 6, top: 24, bottom: 34 };
 const INSET = 22;
 const MOST_TOKEN_LABELS = 8;
 // Beyond this spread, a linear axis would flatten the small token counts.
@@ -23,16 +23,16 @@ function round125(value, direction) {
   return direction > 0 ? steps.find((s) => s >= value) : steps.findLast((s) => s <= value);
 }
 
-function timeAxis(values) {
+function timeAxis(values, plot) {
   const [least, most] = [Math.min(...values), Math.max(...values)];
   if (most / least < LOG_AXIS_SPREAD) {
     const step = round125(most / 4, 1);
     const ticks = Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
-    return { ticks, y: scale(ticks, PLOT.bottom, PLOT.top, (us) => us) };
+    return { ticks, y: scale(ticks, plot.bottom, plot.top, (us) => us) };
   }
   const ticks = [round125(least, -1)];
   while (ticks.at(-1) < most) ticks.push(round125(ticks.at(-1) * 1.5, 1));
-  const y = scale(ticks, PLOT.bottom, PLOT.top, Math.log);
+  const y = scale(ticks, plot.bottom, plot.top, Math.log);
   return { ticks: thinned(ticks, 6), y };
 }
 
@@ -45,9 +45,12 @@ export function chart(shapes) {
   const winners = shapes.map((shape) => shape.winner).filter((winner) => winner?.us > 0);
   if (!winners.length) return html("div", { class: "chart empty" }, "No winner to plot");
 
+  // About as high as the table beside it.
+  const height = Math.min(Math.max(190, 30 * shapes.length), 380);
+  const plot = { ...MARGIN, right: WIDTH - MARGIN.right, bottom: height - MARGIN.bottom };
   const tokens = shapes.map((shape) => shape.token);
-  const x = scale(tokens, PLOT.left + INSET, PLOT.right - INSET, Math.log);
-  const { ticks, y } = timeAxis(winners.flatMap((w) => [w.us, w.default_us ?? w.us]));
+  const x = scale(tokens, plot.left + INSET, plot.right - INSET, Math.log);
+  const { ticks, y } = timeAxis(winners.flatMap((w) => [w.us, w.default_us ?? w.us]), plot);
   const compared = winners.filter((winner) => winner.default_us);
   const points = (list, field) => list.map((winner) => `${x(winner.token)},${y(winner[field])}`);
   const series = (list, field, name, legendAt) =>
@@ -62,25 +65,25 @@ export function chart(shapes) {
           svg("title", {}, `${name} at ${winner.token} tokens: ${micros(winner[field])} µs`),
         ),
       ),
-      svg("rect", { x: legendAt, y: HEIGHT - 9, width: 12, height: 3, rx: 1.5 }),
-      text(legendAt + 17, HEIGHT - 4, "", name),
+      svg("rect", { x: legendAt, y: height - 9, width: 12, height: 3, rx: 1.5 }),
+      text(legendAt + 17, height - 4, "", name),
     );
   const saving = [...points(compared, "default_us"), ...points(compared, "us").reverse()];
 
   return svg(
     "svg",
-    { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" },
+    { class: "chart", viewBox: `0 0 ${WIDTH} ${height}`, role: "img" },
     svg("title", {}, "Default and best time over token counts"),
     ticks.map((us) => [
-      svg("line", { x1: PLOT.left, x2: PLOT.right, y1: y(us), y2: y(us) }),
-      text(PLOT.left - 7, y(us) + 3.5, "end", count(us)),
+      svg("line", { x1: plot.left, x2: plot.right, y1: y(us), y2: y(us) }),
+      text(plot.left - 7, y(us) + 3.5, "end", count(us)),
     ]),
-    text(PLOT.left - 7, 10, "end", "µs"),
-    thinned(tokens, MOST_TOKEN_LABELS).map((n) => text(x(n), PLOT.bottom + 15, "middle", count(n))),
-    text(PLOT.right, HEIGHT - 4, "end", "tokens"),
+    text(plot.left - 7, 10, "end", "µs"),
+    thinned(tokens, MOST_TOKEN_LABELS).map((n) => text(x(n), plot.bottom + 15, "middle", count(n))),
+    text(plot.right, height - 4, "end", "tokens"),
     svg("polygon", { points: saving.join(" ") }),
-    series(compared, "default_us", "default", PLOT.left),
-    series(winners, "us", "best", PLOT.left + 72),
+    series(compared, "default_us", "default", plot.left),
+    series(winners, "us", "best", plot.left + 72),
     thinned(compared, MOST_TOKEN_LABELS).map((winner) => {
       const above = y(Math.max(winner.us, winner.default_us)) - 9;
       return text(x(winner.token), above, "middle gain", times(gainOf(winner)));

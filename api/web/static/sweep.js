@@ -8,6 +8,7 @@ import * as format from "./format.js";
 import { openTrials } from "./trials.js";
 
 const LAYERS_AT_ONCE = 24;
+const MOST_ROOMY_ROWS = 5;
 
 const noticesBySweep = new Map();
 const layersShownBySweep = new Map();
@@ -16,15 +17,13 @@ const layersShownBySweep = new Map();
 export const rememberNotices = (id, notices) => noticesBySweep.set(id, notices.join("\n"));
 
 export async function sweepView(sweep, refresh) {
-  const ended = sweep.done_shapes + sweep.failed_shapes;
   return html(
     "div",
     { id: "sweep" },
     heading(sweep, refresh),
     sweep.message && note(sweep.message, sweep.status === "failed" ? "bad" : ""),
     noticesBySweep.get(sweep.id) && note(noticesBySweep.get(sweep.id)),
-    // A layer's shapes end together, so until the first does the bar only pulses.
-    !sweep.ended_at && html("progress", { max: sweep.shapes, value: ended || null }),
+    !sweep.ended_at && html("progress", { value: sweep.share_done || null }),
     figures(sweep),
     layerCards(sweep),
     sweep.ended_at && [html("h2", {}, "Downloads"), await downloads({ sweep: sweep.id })],
@@ -44,7 +43,7 @@ function heading(sweep, refresh) {
     refresh();
   };
   const targets = new Set(
-    sweep.progress.map((on) => [on.backend, on.device_name, on.software].join(" · ")),
+    sweep.progress.map((on) => `${on.backend} on ${on.device_name} · ${on.software}`),
   );
   return html(
     "header",
@@ -130,7 +129,7 @@ function layerCard(sweep, shapes) {
   ];
   return html(
     "section",
-    { class: "card layer" },
+    { class: `card layer ${shapes.length > MOST_ROOMY_ROWS ? "dense" : ""}` },
     html(
       "h2",
       {},
@@ -146,5 +145,6 @@ function outcome({ winner, state, reason }) {
   if (state === "failed") return html("span", { class: "bad reason" }, reason);
   if (!winner) return html("span", { class: "muted" }, "not decided yet");
   const text = format.config(winner);
-  return [winner.is_default && html("span", { class: "trait" }, "default"), html("code", {}, text)];
+  const mark = winner.is_default && html("span", { class: "trait" }, "default");
+  return html("div", { class: "winner", title: text }, mark, html("code", {}, text));
 }

@@ -1,0 +1,76 @@
+"""Servers on loopback: in a thread of this process, or as `moetune serve` itself."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import uvicorn
+
+from moetune.api.http.app import create_app
+from moetune.api.http.service import Service
+from moetune.db import Database
+from moetune.tuner.pools import open_pool
+from moetune.tuner.sweep import SweepQueue
+
+MOETUNE = (sys.executable, "-m", "moetune.api.cli")
+PATIENCE_S = 90
+
+
+def client_for(url):
+    return httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_S)
+
+
+def until(condition):
+    """The condition's first true value."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+@contextmanager
+def served(path, *, token=None, pool=None, measuring=False):
+    """The URL of a server in a thread. Unless it is `measuring`, its sweeps stay queued."""
+    with (
+        socket.socket(proto=socket.IPPROTO_TCP) as listener,
+        Database(path) as database,
+        open_pool() as own_pool,
+    ):
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        queue = SweepQueue(database, pool or own_pool, print)
+        app = create_app(Service(database, pool or own_pool, queue), token)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            if measuring:
+                queue.start()
+            until(lambda: server.started)
+            yield url
+        finally:
+            server.should_exit = True
+            queue.stop()
+            thread.join()
+
+
+@contextmanager
+def serve_command(path, **variables):
+    """The process of `moetune serve`, and its URL."""
+    command = [*MOETUNE, "serve", "--port", "0", "--db", path]
+    environment = {**os.environ, "MOETUNE_TOKEN": "", **variables}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            greeting = process.stderr.readline()
+            assert (url := re.search(r"http://\S+", greeting)), greeting
+            yield process, url[0]
+        finally:
+            process.terminate()
