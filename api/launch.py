@@ -29,14 +29,21 @@ def parse_budget(budget: int | str) -> int | None:
 
 
 def rows_to_try(tables: Iterable[Table], notice: Notice) -> tuple[tuple[Shape, Candidate], ...]:
-    tries = []
+    """The candidates that tables' rows ask for. A damaged row is passed over, with a warning."""
+    tries: list[tuple[Shape, Candidate]] = []
     for table in tables:
         rows, faults = table.tuned_rows()
-        if not rows:
+        earlier = len(tries)
+        for row in rows:
+            try:
+                if candidate := backends.dialect_of(row).candidate_of(row):
+                    tries.append((row.shape, candidate))
+            except InputError as error:
+                faults.append(error.at(source=table.source, line=row.line))
+        if len(tries) == earlier:
             raise faults[0] if faults else InputError("has no rows to try", source=table.source)
         for fault in faults:
             notice(f"warning: not tried: {fault}")
-        tries += [(row.shape, row.candidate) for row in rows]
     return tuple(tries)
 
 

@@ -27,7 +27,7 @@ app.command("export")(results.export_results)
 app.command("import")(tables.import_tables)
 app.command("check")(tables.check_tables)
 app.command("verify")(tables.verify_table)
-app.command("doctor")(machine.doctor)
+app.command("doctor")(machine.examine_machine)
 app.command("serve")(machine.serve)
 
 

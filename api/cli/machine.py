@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from moetune.api.cli import options
-from moetune.api.cli.terminal import notice
+from moetune.api.cli.terminal import notice, plain, stoppable
 
 
 def serve(
@@ -22,5 +22,17 @@ def serve(
     server.serve(db, host, port, ray, notice)
 
 
-def doctor(db: options.Db = options.DEFAULT_DB) -> None:
-    """Say what this machine can tune, and run one small shape through each backend."""
+def examine_machine(db: options.Db = options.DEFAULT_DB) -> None:
+    """Say what this machine can tune. Runs one small shape through each backend."""
+    from moetune.api.version import installed_version
+    from moetune.tuner.doctor import doctor
+    from moetune.tuner.pools import open_pool
+
+    print(f"moetune {installed_version()}")
+    works = set()
+    with stoppable(), open_pool() as pool:
+        for diagnosis in doctor(pool):
+            print(plain(diagnosis), flush=True)
+            works.add(diagnosis.works)
+    if False in works or True not in works:
+        raise Exit(1)

@@ -16,7 +16,7 @@ Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Measure on the GPUs of this Ray cluster.")
 ]
 SweepId = Annotated[int, Argument(metavar="ID", help="As `moetune sweeps` lists it.")]
-Tables = Annotated[list[str], Argument(metavar="TABLE", help="Tuned tables, as CSV files.")]
+Tables = Annotated[list[str], Argument(metavar="TABLE", help="Tuned tables (- for stdin).")]
 
 Sources = Annotated[
     list[str],

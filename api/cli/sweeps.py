@@ -9,6 +9,7 @@ from typer import Exit, Option
 
 from moetune.api.cli import options, outputs, terminal
 from moetune.api.cli.shapes import open_sources
+from moetune.api.cli.tables import read_named
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels import backends
 from moetune.tuner.request import SweepRequest
@@ -71,11 +72,12 @@ def run_sweep(
     from moetune.tuner import sweep
     from moetune.tuner.pools import open_pool
     from moetune.tuner.sources import ShapeOptions, parse_tokens
-    from moetune.tuner.sources.tables import load_table
+    from moetune.tuner.sources.tables import read_table
 
     place = outputs.destination(output, db)
     wanted = ShapeOptions(tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router)
     shapes_for, settings = open_sources(sources, wanted, backend)
+    tables = [read_table(read_named(name), name) for name in tries or ()]
     request = SweepRequest(
         shapes=(),
         backend=backend,
@@ -83,7 +85,7 @@ def run_sweep(
         budget=launch.parse_budget(budget),
         time_limit_s=time_limit,
         seed=seed,
-        tries=launch.rows_to_try(map(load_table, tries or ()), notice),
+        tries=launch.rows_to_try(tables, notice),
         fresh=fresh,
         label=label,
         settings={**settings, "patched": True} if patched else settings,

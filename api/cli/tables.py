@@ -4,10 +4,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import Annotated
 
-from typer import Exit
+from typer import Argument, Exit, Option
 
-from moetune.api.cli import options
+from moetune.api.cli import options, terminal
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
 
@@ -51,8 +52,40 @@ def check_tables(
         raise Exit(2 if refused else 1)
 
 
-def verify_table(table: str, db: options.Db = options.DEFAULT_DB) -> None:
+def verify_table(
+    table: Annotated[str, Argument(metavar="TABLE", help="A tuned table (- for stdin).")],
+    device: options.Device = None,
+    patched: Annotated[
+        bool, Option("--patched", help="Run the rows on an AITER with moetune's patches.")
+    ] = False,
+    json: options.Json = False,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
     """Dispatch, check and re-time each row of a table on this machine."""
+    from moetune.db import Database
+    from moetune.tuner.pools import open_pool
+    from moetune.tuner.sources.tables import read_table
+    from moetune.tuner.verify import verify
+
+    rows = read_table(read_named(table), table)
+    with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
+        verdicts = verify(rows, pool, notice, device=device, patched=patched, database=database)
+    if json:
+        print_json([{**vars(row), "shape": row.shape and row.shape.columns()} for row in verdicts])
+    else:
+        header = ("line", "shape", "default us", "row us", "verdict", "reason")
+        cells = (
+            (
+                *(row.line, row.shape or "-", *map(terminal.micros, (row.default_us, row.us))),
+                *(row.verdict.value, row.reason),
+            )
+            for row in verdicts
+        )
+        terminal.print_table(header, cells, numbers=range(2, 4))
+    counts = Counter(row.verdict.value for row in verdicts)
+    notice(", ".join(f"{verdict}: {count}" for verdict, count in counts.items()))
+    if any(row.is_fault for row in verdicts):
+        raise Exit(1)
 
 
 def _count_refused(names: Sequence[str], use: Callable[[str, bytes], None]) -> int:

@@ -47,13 +47,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, numbers
         print("  ".join(cells).rstrip())
 
 
+def micros(us: float | None) -> str:
+    return f"{us:.1f}" if us else "-"
+
+
 def print_winners(winners: Iterable[Winner]) -> None:
     def row(winner: Winner) -> list[str]:
         us, default_us = winner.us, winner.default_us
-        times = [f"{time:.1f}" if time else "-" for time in (default_us, us)]
         gain = f"{default_us / us:.2f}x" if us and default_us else "-"
         config = f"{winner.candidate}{' (the default)' * winner.is_default}"
-        return [str(winner.shape), *times, gain, config]
+        return [str(winner.shape), micros(default_us), micros(us), gain, config]
 
     header = ("shape", "default us", "best us", "gain", "config")
     print_table(header, map(row, winners), numbers=range(1, 4))

@@ -70,7 +70,8 @@ def serve_command(path, **variables):
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             greeting = process.stderr.readline()
-            assert (url := re.search(r"http://\S+", greeting)), greeting
+            url = re.search(r"http://\S+", greeting)
+            assert url, greeting
             yield process, url[0]
         finally:
             process.terminate()
