@@ -42,17 +42,25 @@ def fused_moe(
         return torch.zeros_like(x)
     owners = blocks.slots // topk
     routing = inputs.topk_weights.float().reshape(-1, 1)[blocks.slots]
+    quant, experts = weights.quant, blocks.experts[blocks.rows // blocks.block_m]
 
-    def project(rows: Tensor, gemm: Gemm, ksplit: int = 0) -> Tensor:
-        weight = weights.w1 if gemm.stage == 1 else weights.w2
-        scale = weights.w1_scale if gemm.stage == 1 else weights.w2_scale
-        out = _blocked_gemm(rows, weight, scale, weights.quant, blocks, gemm, ksplit)
-        return out.mul_(routing) if doweight_stage1 == (gemm.stage == 1) else out
-
-    projected = project(round_activations(x, weights.quant)[owners], first, candidate.ksplit)
+    rows = round_activations(x, quant)[owners]
+    projected = _blocked_gemm(
+        rows, weights.w1, weights.w1_scale, quant, blocks, first, candidate.ksplit
+    )
+    if doweight_stage1:
+        projected *= routing
+    if weights.w1_bias is not None:
+        projected += weights.w1_bias[experts]
     inter_dim = weights.w2.size(2) * x.size(1) // weights.w1.size(2)
     hidden = activate(projected, activation, gated=projected.size(1) != inter_dim).to(x.dtype)
-    down = project(round_activations(hidden, weights.quant), second)
+
+    rows = round_activations(hidden, quant)
+    down = _blocked_gemm(rows, weights.w2, weights.w2_scale, quant, blocks, second)
+    if weights.w2_bias is not None:
+        down += weights.w2_bias[experts]
+    if not doweight_stage1:
+        down *= routing
     if second.summing == "atomic":
         return down.new_zeros(x.shape).index_add_(0, owners, down).to(x.dtype)
     by_slot = down.new_zeros(tokens * topk, x.size(1)).index_copy_(0, blocks.slots, down)
@@ -61,9 +69,12 @@ def fused_moe(
 
 def sort_by_expert(inputs: MoeInputs, experts: int, block_m: int) -> Blocks:
     ids = inputs.topk_ids.flatten().long()
-    ids = ids if inputs.expert_map is None else inputs.expert_map[ids].long()
+    if inputs.expert_map is not None:
+        known = (ids >= 0) & (ids < len(inputs.expert_map))
+        ids = torch.where(known, inputs.expert_map[ids * known].long(), -1)
     ids, slots = ids.sort(stable=True)
-    ids, slots = ids[ids >= 0], slots[ids >= 0]  # the rest belong to other ranks
+    local = (ids >= 0) & (ids < experts)  # the rest are padding, or belong to other ranks
+    ids, slots = ids[local], slots[local]
     counts = ids.bincount(minlength=experts)
     padding = -counts % block_m
     rows = torch.arange(len(ids)) + (padding.cumsum(0) - padding)[ids]
@@ -85,7 +96,7 @@ def _blocked_gemm(
     quant: str,
     blocks: Blocks,
     gemm: Gemm,
-    ksplit: int,
+    ksplit: int = 0,
 ) -> Tensor:
     padded = rows.new_zeros(len(blocks.experts), blocks.block_m, rows.size(1))
     padded.flatten(0, 1).index_copy_(0, blocks.rows, rows)

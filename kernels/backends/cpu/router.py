@@ -6,6 +6,7 @@ from torch import Tensor
 from moetune.kernels.backends.cpu.moe import split_k_product
 from moetune.kernels.backends.cpu.variants import parse_router
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.reference import shares
 
 
 def route(
@@ -29,7 +30,7 @@ def route(
             grounding = split_k_product(hidden[block].float(), ground, candidate.ksplit)
             scores = scores.add(grounding, alpha=alpha)
         chosen = select(scores, topk)
-        ids[block], weights[block] = chosen, scores.gather(1, chosen).softmax(1)
+        ids[block], weights[block] = chosen, shares(scores.gather(1, chosen))
     return weights, ids
 
 
