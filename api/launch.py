@@ -55,6 +55,10 @@ def plan_sweep(
     skip: Sequence[str] = (),
 ) -> sweep.Plan:
     """Fill in the request's shapes and plan it. Raises InputError, and queues nothing."""
+    if request.settings.get("patched"):
+        if request.backend not in ("auto", "aiter"):
+            raise InputError(f"is for the aiter backend, not {request.backend}", "patched")
+        request = replace(request, backend="aiter")
     dialect = None if request.backend == "auto" else backends.dialect(request.backend)
     request = replace(request, shapes=tuple(shapes_for(dialect)))
     return sweep.plan(request, pool, notice, skip=skip, shapes_for=None if dialect else shapes_for)

@@ -8,7 +8,14 @@ from typing import Any
 from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.shapes import QUANTS, MoeShape, RouterShape, Shape, quant_columns
+from moetune.kernels.shapes import (
+    LARGEST_SIZE,
+    QUANTS,
+    MoeShape,
+    RouterShape,
+    Shape,
+    quant_columns,
+)
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
 from moetune.tuner.sources.spelling import respell
 
@@ -64,7 +71,8 @@ def find_best(
     Raises NothingFound or SeveralMatches.
     """
     kind = RouterShape if filters.kind == RouterShape.kind else MoeShape
-    columns, quant = _wanted(kind, call)
+    # Under expert parallelism topk may pass one rank's experts, so only a miss is held to that.
+    columns, quant = _wanted(kind, call, ep=LARGEST_SIZE)
     token = columns.pop("token")
     check_filters(filters)
     found = database.winners.find(
@@ -77,6 +85,8 @@ def find_best(
     if len(matches) > 1:
         raise SeveralMatches(f"{len(matches)} winners match", _telling_apart(matches))
     if not matches:
+        if not found:
+            _wanted(kind, call, ep=1)
         asked = {"token": token, **columns, **({"quant": quant} if quant else {})}
         reason = f"nothing is tuned for {spelled({**asked, **named_filters(filters)})}"
         raise NothingFound(reason, _nearby(database, kind, columns))
@@ -101,7 +111,9 @@ def named_filters(filters: Selection) -> dict[str, Any]:
     return {name: value for name, value in named.items() if value is not None}
 
 
-def _wanted(kind: type[Shape], call: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+def _wanted(
+    kind: type[Shape], call: Mapping[str, Any], ep: int
+) -> tuple[dict[str, Any], str | None]:
     """The call's columns, each checked and spelled as it is stored, and its quantisation."""
     cells = respell({name: str(value) for name, value in call.items() if value is not None})
     for name, cell in cells.items():
@@ -113,7 +125,8 @@ def _wanted(kind: type[Shape], call: Mapping[str, Any]) -> tuple[dict[str, Any],
     if quant is not None and quant not in QUANTS:
         raise InputError(f"{quant!r} is not one of {', '.join(QUANTS)}", "quant")
     # What the call leaves open is filled in so that only what it gives can be at fault.
-    shape = parse_shape({**(quant_columns("bf16") if kind is MoeShape else {}), **cells}, kind)
+    unsaid = {**quant_columns("bf16"), "ep": str(ep)} if kind is MoeShape else {}
+    shape = parse_shape({**unsaid, **cells}, kind)
     return {name: getattr(shape, name) for name in cells}, quant
 
 
@@ -175,6 +188,9 @@ def _describe(layer: Sequence[Winner]) -> str:
     columns["token"] = ",".join(map(str, sorted({winner.shape.token for winner in layer})))
     if isinstance(shape, MoeShape):
         columns |= {"quant": shape.quant or shape.q_dtype_w, "act_type": shape.activation}
+        for name in ("dtype", "use_g1u1", "doweight_stage1"):
+            if getattr(shape, name) != getattr(MoeShape, name):  # The class holds the default.
+                columns[name] = getattr(shape, name)
     else:
         columns |= {"dtype": shape.dtype, "grounded": shape.grounded}
     where = {"device": target.device.arch, "cu_num": target.device.cu_num}

@@ -6,11 +6,27 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moetune.kernels.backends import BACKENDS
+from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import QUANTS
 
 DEFAULT_DB = Path("moetune.db")
 
-Db = Annotated[Path, Option("--db", envvar="MOETUNE_DB", metavar="PATH", help="The database.")]
+
+def located(path: Path) -> Path:
+    """`path` with `~` and links followed."""
+    try:
+        place = path.expanduser().resolve()
+        place.exists()
+    except (RuntimeError, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"is no usable path: {reason}", source=str(path)) from None
+    return place
+
+
+Db = Annotated[
+    Path,
+    Option("--db", envvar="MOETUNE_DB", metavar="PATH", callback=located, help="The database."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Measure on the GPUs of this Ray cluster.")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from moetune.api.cli.options import located
 from moetune.api.cli.terminal import notice
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
@@ -29,9 +29,10 @@ def destination(output: str | None, db: Path) -> Path | None:
         return None
     if output in ("", "-"):
         raise InputError("give a path; `moetune export` writes to stdout", "-o")
-    place = Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib raises for an unknown user)
+    is_database = located(Path(output)) == db
+    place = Path(output).expanduser()
     check_destination(place)
-    if place.resolve() == db.expanduser().resolve():
+    if is_database:
         raise InputError("is the database; write the export elsewhere", source=output)
     if output.endswith("/"):
         place.mkdir(parents=True, exist_ok=True)

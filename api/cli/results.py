@@ -1,6 +1,6 @@
 """`best` and `export`: what has been tuned, as an answer or as a file."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -9,6 +9,9 @@ from moetune.api.cli.tables import read_named
 from moetune.api.cli.terminal import notice, print_json, print_winners
 from moetune.kernels.errors import InputError
 from moetune.tuner.formats import FORMATS
+
+if TYPE_CHECKING:
+    from moetune.db import Database
 
 Column = Annotated[str | None, Option(metavar="VALUE", help="Only shapes with this column.")]
 Patched = Annotated[
@@ -50,7 +53,7 @@ def print_best(
     """Print the winner that serves a call."""
     given = dict(locals())
     from moetune.api import views
-    from moetune.db import Database, Selection
+    from moetune.db import Selection
     from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
     from moetune.tuner.best import find_best
 
@@ -60,7 +63,7 @@ def print_best(
     call = {name: given[name] for name in (*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")}
     kind = "router" if router else "moe"
     filters = Selection(backend, device, cu_num, software, sweep, label, kind)
-    with Database(db, create=False) as database:
+    with _existing(db) as database:
         winner = find_best(database, filters, call, patched=patched)
     if json:
         print_json(views.as_json(views.winner_view(winner)))
@@ -98,14 +101,23 @@ def export_results(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Write winners as an engine reads them, or trials for study."""
-    from moetune.db import Database, Selection
+    from moetune.db import Selection
     from moetune.tuner.formats.export import export
 
     place = outputs.destination(None if output == "-" else output, db)
     tables = [(name, read_named(name)) for name in merge or ()]
     filters = Selection(backend, device, cu_num, software, sweep, label)
-    with Database(db, create=False) as database:
+    with _existing(db) as database:
         written = export(
             database, format_name, filters, merge=tables, patched=patched, shipped=not no_shipped
         )
         outputs.deliver(written, place)
+
+
+def _existing(db: Path) -> "Database":
+    """A mistyped path reads as an empty database, which would be a puzzle without a word."""
+    from moetune.db import Database
+
+    if not db.exists():
+        notice(f"warning: there is no database at {db}; --db or MOETUNE_DB names another")
+    return Database(db, create=False)
