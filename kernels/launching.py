@@ -5,6 +5,7 @@ calls `await_previous_kernel` before it writes anything, and before it reads any
 kernel wrote. What earlier kernels wrote may be read sooner, through `load_early`.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -14,9 +15,23 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from moetune.kernels.chips import Chip
 
 
-def launch_options(chip: Chip, warps: int, stages: int = 1) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Constants:
+    """A frozen value as a kernel's constexpr. Triton needs each field to be one too."""
+
+    source: object
+
+    def __getattr__(self, name: str) -> tl.constexpr:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return tl.constexpr(getattr(self.source, name))
+
+
+def launch_options(chip: Chip, warps: int, stages: int = 1, **constants: object) -> dict[str, Any]:
+    """The keyword arguments of a launch: its options, CHIP, and other frozen values."""
+    options = {name: Constants(value) for name, value in {"CHIP": chip, **constants}.items()}
     overlap = {"launch_pdl": True} if chip.hopper else {}
-    return {"CHIP": chip, "num_warps": warps, "num_stages": stages, **overlap}
+    return {**options, "num_warps": warps, "num_stages": stages, **overlap}
 
 
 @triton.jit

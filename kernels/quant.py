@@ -73,7 +73,15 @@ def quantize_weight(
         return quantize_mxfp4(weight)
     if quant in ("bf16", "fp16"):
         return weight.to(dtype), None
-    return quantize_blocks(weight, _weight_block(quant, weight), dtype)
+    return quantize_blocks(weight, _weight_block(quant, *weight.shape[-2:]), dtype)
+
+
+def scale_size(quant: str, rows: int, columns: int) -> tuple[int, int] | None:
+    """The size of one expert's scales, if its weight has any."""
+    if quant in ("bf16", "fp16"):
+        return None
+    height, width = _weight_block(quant, rows, columns)
+    return -(-rows // height), -(-columns // width)
 
 
 def dequantize_weight(weight: Tensor, scales: Tensor | None, quant: str) -> Tensor:
@@ -81,7 +89,7 @@ def dequantize_weight(weight: Tensor, scales: Tensor | None, quant: str) -> Tens
         return weight.float()
     if quant in MXFP4_QUANTS:
         return dequantize_mxfp4(weight, scales)
-    return dequantize_blocks(weight, scales, _weight_block(quant, weight))
+    return dequantize_blocks(weight, scales, _weight_block(quant, *weight.shape[-2:]))
 
 
 def round_activations(
@@ -106,8 +114,9 @@ def quantises_activations(quant: str) -> bool:
     return quant not in ("bf16", "fp16", "mxfp4_w")
 
 
-def _weight_block(quant: str, weight: Tensor) -> tuple[int, int]:
-    rows, columns = weight.shape[-2:]
+def _weight_block(quant: str, rows: int, columns: int) -> tuple[int, int]:
+    if quant in MXFP4_QUANTS:
+        return 1, MX_BLOCK
     blocks = {"fp8_block": (FP8_BLOCK, FP8_BLOCK), "fp8_tensor": (rows, columns)}
     return blocks.get(quant, (1, columns))
 

@@ -66,7 +66,7 @@ def activate(projected: Tensor, activation: str, gated: bool) -> Tensor:
         gate = gate.clamp(max=SWIGLU_LIMIT)
         gate = gate * torch.sigmoid(SWIGLU_ALPHA * gate)
         return gate if up is None else gate * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
-    gate = {"silu": F.silu, "gelu": F.gelu}[activation](gate)
+    gate = {"silu": F.silu, "gelu": F.gelu, "relu2": lambda x: x.relu().square()}[activation](gate)
     return gate if up is None else gate * up
 
 
@@ -124,4 +124,9 @@ def router_scores(
 def route_reference(scores: Tensor, topk: int) -> tuple[Tensor, Tensor]:
     """The softmax over the best scores, and their experts. The lower index wins a tie."""
     best, ids = scores.sort(dim=-1, descending=True, stable=True)
-    return best[:, :topk].softmax(-1), ids[:, :topk].int()
+    return shares(best[:, :topk]), ids[:, :topk].int()
+
+
+def shares(best: Tensor) -> Tensor:
+    """The softmax of descending scores. Equal infinities share equally, and give no NaN."""
+    return (best - best[:, :1]).masked_fill(best == best[:, :1], 0).softmax(-1)

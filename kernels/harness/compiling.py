@@ -61,4 +61,7 @@ def invalid_if_triton_refuses() -> Iterator[None]:
     except (triton.TritonError, RuntimeError) as error:
         if not isinstance(error, triton.TritonError) and "PassManager" not in str(error):
             raise
-        raise InvalidCandidate(str(error).strip()[-400:]) from error
+        cause: BaseException = error
+        while cause.__cause__:  # each calling function adds an error that only quotes its source
+            cause = cause.__cause__
+        raise InvalidCandidate(str(cause).strip()[-400:]) from error

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.harness.accuracy import check_output, check_routes
-from moetune.kernels.quant import FP8_BLOCK, quantize_weight
+from moetune.kernels.quant import FP8_BLOCK, quantize_weight, scale_size
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics, moe_reference
 from moetune.kernels.shapes import FP4, INT4, MoeShape, RouterShape, Shape
 
@@ -55,6 +55,10 @@ class Problem(ABC):
         """The calls that a timing cycles through."""
 
     @abstractmethod
+    def outline(self, token: int) -> tuple[Any, Any]:
+        """Weights and inputs with no values, to compile with on the meta device."""
+
+    @abstractmethod
     def judge(self, weights: Any, inputs: Any, numerics: Numerics) -> Callable[[Any], float]:
         """A function that gives an output's error, or raises WrongResult."""
 
@@ -64,6 +68,9 @@ class Problem(ABC):
     @abstractmethod
     def working_bytes(self, token: int) -> int:
         """A bound on what inputs, workspaces and the reference take."""
+
+    def _empty(self, dtype: torch.dtype, *size: int) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device)
 
     def _normal(self, seed: int) -> Callable[..., Tensor]:
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -94,6 +101,18 @@ class MoeProblem(Problem):
         first, normal = self.inputs(token, Routing.UNEQUAL), self._normal(seed=1)
         routes = [self._routes(token, Routing.UNEQUAL, normal) for _ in range(count)]
         return [first._replace(topk_weights=weights, topk_ids=ids) for weights, ids in routes]
+
+    def outline(self, token: int) -> tuple[MoeWeights, MoeInputs]:
+        shape = self.shape
+        w1, w1_scale = self._weight_outline(self.w1_rows, shape.model_dim)
+        w2, w2_scale = self._weight_outline(shape.model_dim, shape.inter_dim)
+        inputs = MoeInputs(
+            self._empty(torch_dtype(shape.dtype), token, shape.model_dim),
+            self._empty(torch.float32, token, shape.topk),
+            self._empty(torch.int32, token, shape.topk),
+            self._empty(torch.int32, shape.global_experts) if shape.ep > 1 else None,
+        )
+        return MoeWeights(self.quant, w1, w2, w1_scale, w2_scale), inputs
 
     def judge(
         self, weights: MoeWeights, inputs: MoeInputs, numerics: Numerics
@@ -135,6 +154,15 @@ class MoeProblem(Problem):
             chunks.append(quantize_weight(drawn, self.quant, dtype))
         scales = [scale for _, scale in chunks if scale is not None]
         return torch.cat([values for values, _ in chunks]), torch.cat(scales) if scales else None
+
+    def _weight_outline(self, rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
+        shape, scales = self.shape, scale_size(self.quant, rows, columns)
+        if shape.q_dtype_w == FP4:
+            dtype, scale_dtype, columns = torch.uint8, torch.uint8, columns // 2
+        else:
+            dtype, scale_dtype = torch_dtype(shape.q_dtype_w), torch.float32
+        scale = self._empty(scale_dtype, shape.expert, *scales) if scales else None
+        return self._empty(dtype, shape.expert, rows, columns), scale
 
     def _without_padding(self, weight: Tensor, is_w1: bool) -> Tensor:
         """Engines may skip a padded layer's padding, so it holds zeros, as it does in a model."""
@@ -194,6 +222,15 @@ class RouterProblem(Problem):
 
     def timing_inputs(self, token: int, count: int) -> list[RouterInputs]:
         return [self.inputs(token, Routing.UNEQUAL, seed) for seed in range(count)]
+
+    def outline(self, token: int) -> tuple[RouterWeights, RouterInputs]:
+        shape = self.shape
+        ground, hidden = (
+            self._empty(self.dtype, rows, shape.model_dim) if shape.grounded else None
+            for rows in (shape.expert, token)
+        )
+        logits = self._empty(self.dtype, token, shape.expert)
+        return RouterWeights(ground, ROUTER_ALPHA), RouterInputs(logits, hidden)
 
     def judge(
         self, weights: RouterWeights, inputs: RouterInputs, numerics: Numerics

@@ -43,16 +43,33 @@ def adjust(
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.constexpr) -> tl.tensor:
     if LAYER.activation == "swiglu":
         gate = tl.minimum(gate, SWIGLU_LIMIT)
-        gate *= tl.sigmoid(SWIGLU_ALPHA * gate)
+        gate *= _sigmoid(SWIGLU_ALPHA * gate, CHIP)
         up = tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
     elif LAYER.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif LAYER.activation == "relu2":
+        gate *= tl.maximum(gate, 0.0)
     else:
-        gate *= tl.sigmoid(gate)
+        gate *= _sigmoid(gate, CHIP)
     return gate * up if LAYER.gated else gate
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
+    if CHIP.hopper:  # a third of tl.sigmoid's instructions, which go on subnormals
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f",
+            [x * -1.4426950408889634],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return tl.sigmoid(x)
 
 
 @triton.jit
@@ -78,7 +95,7 @@ def to_fp8_blocks(values: tl.tensor, FP8: tl.constexpr) -> tuple[tl.tensor, tl.t
     """`[rows, columns]` as FP8 `[rows, blocks, 128]`, and the blocks' scales."""
     blocks = values.reshape(values.shape[0], values.shape[1] // 128, 128)
     scales = fp8_scale(tl.max(tl.abs(blocks), 2), FP8)
-    return (blocks / scales[:, :, None]).to(FP8), scales
+    return (blocks * (1.0 / scales)[:, :, None]).to(FP8), scales
 
 
 @triton.jit

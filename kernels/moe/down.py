@@ -49,9 +49,9 @@ def down_kernel(
 
 @triton.jit
 def _down_tiles(
-    data: tuple,
+    data: tl.tuple,
     W_TMA: tl.tensor_descriptor,
-    place: tuple[tl.tensor, ...],
+    place: tl.tuple,
     HEIGHT: tl.constexpr,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
@@ -75,7 +75,7 @@ def _down_tiles(
     )
     for tile in tl.range(tiles, num_stages=TILE.stages, flatten=TILE.repeat > 1):
         n = (first_tile + tile) * TILE.block_n
-        acc = empty_tile(HEIGHT, TILE)
+        acc = empty_tile(HEIGHT, GEMM, TILE)
         if RESIDENT:
             acc = accumulate(acc, x, W, W_TMA, expert, n, 0, GEMM, TILE, CHIP)
         else:
@@ -85,10 +85,9 @@ def _down_tiles(
 
         columns = n + tl.arange(0, TILE.block_n)
         in_range = below(columns, GEMM.n, TILE.block_n)
-        rows = expert * GEMM.rows + columns
-        acc = finish_tile(acc, HIDDEN, positions, live, W, rows, in_range, GEMM, TILE)
+        acc = finish_tile(acc, HIDDEN, positions, live, W, expert, n, GEMM, TILE)
         if W.bias is not None:
-            acc += tl.load(W.bias + rows, in_range, 0.0)[None, :]
+            acc += tl.load(W.bias + expert * GEMM.n + columns, in_range, 0.0)[None, :]
         if not LAYER.doweight_stage1:
             acc *= routing
         out, mask = acc.to(OUT.dtype.element_ty), live[:, None] & in_range[None, :]

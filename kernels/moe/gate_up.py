@@ -41,9 +41,9 @@ def gate_up_kernel(
 
 @triton.jit
 def _gate_up_tile(
-    data: tuple,
+    data: tl.tuple,
     W_TMA: tl.tensor_descriptor,
-    place: tuple[tl.tensor, ...],
+    place: tl.tuple,
     HEIGHT: tl.constexpr,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
@@ -63,19 +63,20 @@ def _gate_up_tile(
     if PARTIALS is not None:
         first_step = STEPS * tl.program_id(1) // tl.num_programs(1)
         last_step = STEPS * (tl.program_id(1) + 1) // tl.num_programs(1)
-    gate, up = empty_tile(HEIGHT, TILE), empty_tile(HEIGHT, TILE)
+    acc = empty_tile(HEIGHT, GEMM, TILE)
     for step in tl.range(first_step, last_step, num_stages=TILE.stages):
         k = step * TILE.block_k
         x = load_inputs(X, tokens, live, k, GEMM, TILE)
-        gate = accumulate(gate, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
-        if GEMM.gated:
-            up = accumulate(up, x, W, W_TMA, expert, GEMM.n + n, k, GEMM, TILE, CHIP)
+        acc = accumulate(acc, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+    acc = finish_tile(acc, X, tokens, live, W, expert, n, GEMM, TILE)
+    if GEMM.gated:
+        gate, up = tl.split(acc.reshape(HEIGHT, 2, TILE.block_n).permute(0, 2, 1))
+    else:
+        gate, up = acc, acc
 
     columns = n + tl.arange(0, TILE.block_n)
     in_range = below(columns, GEMM.n, TILE.block_n)
     rows = expert * GEMM.rows + columns
-    gate = finish_tile(gate, X, tokens, live, W, rows, in_range, GEMM, TILE)
-    up = finish_tile(up, X, tokens, live, W, rows + GEMM.rows - GEMM.n, in_range, GEMM, TILE)
     if PARTIALS is not None:
         positions += tl.program_id(1).to(tl.int64) * slot_count
         pointers = PARTIALS + positions[:, None] * GEMM.rows + columns[None, :]
@@ -85,7 +86,7 @@ def _gate_up_tile(
     else:
         routing = tl.load(ROUTES.weights + slots, live, 0.0)[:, None]
         gate, up = adjust(gate, up, routing, W, rows[None, :], in_range[None, :], LAYER)
-        _store_hidden(activate(gate, up, LAYER), HIDDEN, positions, live, n, LAYER)
+        _store_hidden(activate(gate, up, LAYER, CHIP), HIDDEN, positions, live, n, LAYER)
 
 
 @triton.jit(do_not_specialize=["slot_count", "block_count", "splits"])
@@ -119,7 +120,7 @@ def merge_kernel(
             up += tl.load(pointers + GEMM.n, live[:, None] & in_range, 0.0)
     routing = tl.load(ROUTES.weights + tl.load(SORTED.order + positions, live, 0))[:, None]
     gate, up = adjust(gate, up, routing, W, expert * GEMM.rows + columns, in_range, LAYER)
-    _store_hidden(activate(gate, up, LAYER), HIDDEN, positions, live, tile * BLOCK_N, LAYER)
+    _store_hidden(activate(gate, up, LAYER, CHIP), HIDDEN, positions, live, tile * BLOCK_N, LAYER)
 
 
 @triton.jit

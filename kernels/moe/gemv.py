@@ -38,7 +38,7 @@ def gemv_gate_up_kernel(
     n = tl.program_id(0) % tl.cdiv(GEMM.n, TILE.block_n) * TILE.block_n
     expert = local_experts(ROUTES, slot, True, GLOBAL).to(tl.int64)
     if expert >= 0:
-        halves = tl.arange(0, 2 if GEMM.gated else 1)[:, None]
+        halves = tl.arange(0, GEMM.halves)[:, None]
         same = tl.zeros_like(halves)
         starts = X + slot // LAYER.topk * GEMM.k + same
         dots = _row_dots(
@@ -52,7 +52,7 @@ def gemv_gate_up_kernel(
         in_range = below(columns, GEMM.n, TILE.block_n)
         routing = tl.load(ROUTES.weights + slot)
         gate, up = adjust(gate, up, routing, W, expert * GEMM.rows + columns, in_range, LAYER)
-        tl.store(HIDDEN + slot * GEMM.n + columns, activate(gate, up, LAYER), in_range)
+        tl.store(HIDDEN + slot * GEMM.n + columns, activate(gate, up, LAYER, CHIP), in_range)
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def _row_dots(
     DEPTH: tl.constexpr = TILE.block_k
     FP8: tl.constexpr = W.data.dtype.element_ty
     # The run of columns that a thread holds, and can sum with no help from others.
-    RUN: tl.constexpr = 128 if GEMM.arranged else int(16 / GEMM.weight_bytes)
+    RUN: tl.constexpr = 128 if GEMM.arranged else GEMM.weights_per_load
     rows = first_rows + tl.arange(0, N)[None, :]
     if GEMM.n % N != 0:
         rows = tl.minimum(rows, GEMM.rows - 1)

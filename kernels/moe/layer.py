@@ -79,8 +79,7 @@ class LayerCall:
             SCAN=SHORT_SCAN if self.slots <= 3 * SHORT_SCAN else LONG_SCAN,
             BINS=max(next_power_of_2(layer.experts), self.chip.warp_size),
             STEP=min(next_power_of_2(layer.model_dim), 8192),
-            LAYER=layer,
-            **launch_options(self.chip, warps=8),
+            **launch_options(self.chip, warps=8, LAYER=layer),
         )
         return x, by_expert
 
@@ -102,8 +101,8 @@ class LayerCall:
             grid = (self.block_count * cdiv(width, FP8_BLOCK), cdiv(tile.block_m, MERGE_ROWS))
             merge_kernel[grid](
                 *(partials, self.w1, self.routes, by_expert, hidden),
-                *(self.slots, self.block_count, splits, MERGE_ROWS, FP8_BLOCK, layer, gemm),
-                **launch_options(self.chip, warps=4),
+                *(self.slots, self.block_count, splits, MERGE_ROWS, FP8_BLOCK),
+                **launch_options(self.chip, warps=4, LAYER=layer, GEMM=gemm),
             )
         if fused or layer.quant not in FP8:
             return hidden
@@ -128,8 +127,8 @@ class LayerCall:
         if not tile.atomic:
             step = min(next_power_of_2(layer.model_dim), 1024)
             sum_kernel[(self.tokens * cdiv(layer.model_dim, step),)](
-                *(parts, self.routes, self.out, self.global_experts, step, layer),
-                **launch_options(self.chip, warps=4),
+                *(parts, self.routes, self.out, self.global_experts, step),
+                **launch_options(self.chip, warps=4, LAYER=layer),
             )
 
     def _gemv_gate_up(self) -> Rows:
@@ -160,8 +159,9 @@ class LayerCall:
         return min(tile.group, self.block_count)
 
     def _compiled_for(self, gemm: GemmSpec, tile: Variant) -> dict[str, Any]:
-        options = launch_options(self.chip, tile.warps, tile.stages)
-        return {"LAYER": self.layer, "GEMM": gemm, "TILE": tile.compiled(), **options}
+        return launch_options(
+            self.chip, tile.warps, tile.stages, LAYER=self.layer, GEMM=gemm, TILE=tile.compiled()
+        )
 
     def _quantised_rows(self, count: int, width: int) -> Rows:
         if self.layer.quant not in FP8:
@@ -177,4 +177,5 @@ def _descriptor(weight: Operand, gemm: GemmSpec, tile: Variant) -> TensorDescrip
     if not tile.tma:
         return None
     depth = FP8_BLOCK if gemm.chunked else tile.block_k
-    return TensorDescriptor.from_tensor(weight.data.flatten(0, 1), [tile.block_n, depth])
+    halves = weight.data.view(-1, gemm.n, gemm.k)
+    return TensorDescriptor.from_tensor(halves, [gemm.halves, tile.block_n, depth])

@@ -20,13 +20,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moetune.kernels.chips import Chip
+from moetune.kernels.moe.specs import CHUNK, arranges
 from moetune.kernels.quant import MX_BLOCK, e8m0_to_float, unpack_nibbles
 
-CHUNK = 128
 SIGN_BITS = (15, 12, 13, 14)
 MAGNITUDE_BITS = (6, 3, 0, 9)
 # The bf16 exponent field of 2^126.
 ROW_MAX_EXPONENT = 253
+# Bytes of weights. Arranging them takes ten times as many.
+ARRANGED_AT_ONCE = 2**24
 
 
 class Operand(NamedTuple):
@@ -48,13 +51,25 @@ def plain_operand(weight: Tensor, scale: Tensor | None, quant: str) -> Operand:
     return Operand(weight.view(torch.uint8), scale.view(torch.uint8))
 
 
+def prepared_operand(weight: Tensor, scale: Tensor | None, quant: str, chip: Chip) -> Operand:
+    """The layout that every tuned kernel of this chip and quantisation reads."""
+    plain = plain_operand(weight, scale, quant)
+    if plain.block_scales is not None and arranges(quant, chip):
+        return arrange_mxfp4(plain.data, plain.block_scales)
+    return plain
+
+
 def arrange_mxfp4(packed: Tensor, scales: Tensor) -> Operand:
     experts, rows, half_k = packed.shape
     chunks = -(-2 * half_k // CHUNK)
     data = packed.new_empty((experts, chunks, rows, CHUNK // 8), dtype=torch.int32)
-    if not packed.is_meta:
-        for expert in range(experts):  # one at a time, since unpacking takes 8x the memory
-            data[expert] = _arrange_values(F.pad(packed[expert], (0, -half_k % (CHUNK // 2))))
+    if packed.is_meta:  # for compiling; torch takes a second to load its meta arithmetic
+        row_scales = packed.new_empty((experts, rows, 1), dtype=torch.float32)
+        return Operand(data, data.new_empty(data.shape[:3]), row_scales)
+    step = max(ARRANGED_AT_ONCE // packed[0].numel(), 1)
+    for first in range(0, experts, step):
+        padded = F.pad(packed[first : first + step], (0, -half_k % (CHUNK // 2)))
+        data[first : first + step] = _arrange_values(padded)
     largest = scales.amax(-1, keepdim=True).clamp(min=1)
     relative = (scales.short() - largest + ROW_MAX_EXPONENT).clamp(min=0).to(torch.uint8)
     relative = F.pad(relative, (0, -scales.size(2) % (CHUNK // MX_BLOCK))).contiguous()
@@ -62,9 +77,9 @@ def arrange_mxfp4(packed: Tensor, scales: Tensor) -> Operand:
 
 
 def _arrange_values(packed: Tensor) -> Tensor:
-    codes = unpack_nibbles(packed).unflatten(1, (-1, 4, 4, 4, 2))  # row, chunk, w, j, q, p
-    halves = torch.zeros_like(codes[:, :, :, 0], dtype=torch.int32)
-    for code, sign, magnitude in zip(codes.unbind(3), SIGN_BITS, MAGNITUDE_BITS, strict=True):
+    codes = unpack_nibbles(packed).unflatten(2, (-1, 4, 4, 4, 2))  # E, row, chunk, w, j, q, p
+    halves = torch.zeros_like(codes.select(4, 0), dtype=torch.int32)
+    for code, sign, magnitude in zip(codes.unbind(4), SIGN_BITS, MAGNITUDE_BITS, strict=True):
         halves |= (code.int() >> 3) << sign | (code.int() & 7) << magnitude
     words = halves[..., 0] | halves[..., 1] << 16
-    return words.permute(1, 0, 3, 2).flatten(2)
+    return words.permute(0, 2, 1, 4, 3).flatten(3)

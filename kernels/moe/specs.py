@@ -2,10 +2,18 @@
 
 from dataclasses import dataclass
 
+from moetune.kernels.chips import Chip
 from moetune.kernels.shapes import FP16, MoeShape
 
+# The columns that share a block-FP8 scale, or a word of arranged MXFP4 scales.
+CHUNK = 128
 MXFP4 = ("mxfp4", "mxfp4_w")
 FP8 = ("fp8_block", "fp8_token")
+
+
+def arranges(quant: str, chip: Chip) -> bool:
+    """Whether prepared weights take the arranged layout."""
+    return quant in MXFP4 and chip.hopper
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,9 @@ class LayerSpec:
     def quantises_activations(self) -> bool:
         return self.quant in ("mxfp4", *FP8)
 
+    def arranges(self, chip: Chip) -> bool:
+        return arranges(self.quant, chip)
+
     def gemm(self, stage: int, arranged: bool = False, non_temporal: bool = False) -> "GemmSpec":
         if stage == 1:
             sizes = self.inter_dim, self.model_dim, self.gated
@@ -50,8 +61,12 @@ class GemmSpec:
     non_temporal: bool = False
 
     @property
+    def halves(self) -> int:
+        return 1 + self.gated
+
+    @property
     def rows(self) -> int:
-        return self.n * (1 + self.gated)
+        return self.halves * self.n
 
     @property
     def mxfp4(self) -> bool:
@@ -60,6 +75,10 @@ class GemmSpec:
     @property
     def weight_bytes(self) -> float:
         return 0.5 if self.mxfp4 else self.activation_bytes
+
+    @property
+    def weights_per_load(self) -> int:
+        return int(16 / self.weight_bytes)
 
     @property
     def activation_bytes(self) -> int:

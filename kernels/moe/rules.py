@@ -1,0 +1,43 @@
+"""Which variants a layer and a chip can run."""
+
+from moetune.kernels.chips import Chip
+from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
+from moetune.kernels.moe.variants import GEMV, Plan, Variant
+
+MAX_KSPLIT = 64
+TMA_BOX = 256
+
+
+def require_runnable(plan: Plan, layer: LayerSpec, chip: Chip) -> None:
+    """Raises InvalidCandidate for a plan that would be wrong, or read out of bounds."""
+    if plan.ksplit > MAX_KSPLIT:
+        raise InvalidCandidate(f"ksplit {plan.ksplit} is above {MAX_KSPLIT}")
+    for tile in (plan.gate_up, plan.down):
+        if reason := refusal(tile, layer.gemm(tile.stage, layer.arranges(chip)), chip):
+            raise InvalidCandidate(f"{tile.name}: {reason}")
+
+
+def refusal(tile: Variant, gemm: GemmSpec, chip: Chip) -> str | None:
+    if tile.block_k < (CHUNK if gemm.chunked or tile.family == GEMV else 32):
+        return "its depth is below the quantisation's block"
+    if gemm.quant == "fp8_block" and tile.block_n > CHUNK:
+        return "its columns would span several scales"
+    if tile.prefetch and not (chip.hopper and tile.stage == 2):
+        return "only stage 2 prefetches, on Hopper or later"
+    if tile.tma and not (chip.hopper and _has_descriptor(tile, gemm)):
+        return "TMA needs Hopper or later, and whole 16-byte rows of plain values"
+    if tile.family == GEMV:
+        is_whole = tile.block_m == 1 and tile.repeat.bit_count() == 1 and not tile.atomic
+        return None if is_whole else "gemv takes one token, and sums its experts itself"
+    if gemm.chunked and -(-gemm.k // CHUNK) % (tile.block_k // CHUNK):
+        return f"its depth does not divide {gemm.k}"
+    if tile.block_m < (64 if tile.tail else 8) or tile.block_n < (32 if gemm.mxfp4 else 16):
+        return "the tile is too small"
+    return None
+
+
+def _has_descriptor(tile: Variant, gemm: GemmSpec) -> bool:
+    is_aligned = gemm.k * gemm.weight_bytes % 16 == 0
+    is_small = max(tile.block_n, tile.block_k) <= TMA_BOX or gemm.chunked
+    return tile.family != GEMV and not gemm.mxfp4 and is_aligned and is_small

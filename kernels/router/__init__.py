@@ -1,0 +1,1 @@
+"""The router in Triton: an optional grounding GEMM, top-k selection and softmax."""

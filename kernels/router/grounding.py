@@ -1,0 +1,73 @@
+"""Device code: `hidden @ expert_ground.T` at fp32 accuracy, and what follows from it."""
+
+import triton
+import triton.language as tl
+
+from moetune.kernels.launching import await_previous_kernel, below, load_streamed
+from moetune.kernels.router.selection import Choices, choose
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def grounding_kernel(
+    HIDDEN: tl.tensor,
+    GROUND: tl.tensor,
+    LOGITS: tl.tensor,
+    PARTIALS: tl.tensor,
+    OUT: Choices,
+    alpha: tl.tensor,
+    token_count: tl.tensor,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOPK: tl.constexpr,
+    NON_TEMPORAL: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    """With PARTIALS, the grid's second axis splits K, and `select_kernel` finishes."""
+    await_previous_kernel(CHIP)
+    EXPERT_TILES: tl.constexpr = (EXPERTS + TILE.block_e - 1) // TILE.block_e
+    first_token = (tl.program_id(0) // EXPERT_TILES).to(tl.int64) * TILE.block_m
+    tokens = first_token + tl.arange(0, TILE.block_m)[:, None]
+    experts = tl.program_id(0) % EXPERT_TILES * TILE.block_e + tl.arange(0, TILE.block_e)
+    live, known = tokens < token_count, below(experts, EXPERTS, TILE.block_e)
+
+    STEPS: tl.constexpr = (WIDTH + TILE.block_k - 1) // TILE.block_k
+    first_step = STEPS * tl.program_id(1) // tl.num_programs(1)
+    last_step = STEPS * (tl.program_id(1) + 1) // tl.num_programs(1)
+    acc = tl.zeros((TILE.block_m, TILE.block_e), tl.float32)
+    for step in range(first_step, last_step):
+        columns = step * TILE.block_k + tl.arange(0, TILE.block_k)[None, :]
+        in_range = below(columns, WIDTH, TILE.block_k)
+        x = load_streamed(HIDDEN + tokens * WIDTH + columns, live & in_range, NON_TEMPORAL, CHIP)
+        rows = GROUND + experts[:, None].to(tl.int64) * WIDTH
+        ground = tl.load(rows + columns, known[:, None] & in_range, 0.0)
+        acc = _exact_dot(x, ground, acc, CHIP)
+
+    offsets, mask = tokens * EXPERTS + experts[None, :], live & known[None, :]
+    if PARTIALS is not None:
+        part = tl.program_id(1).to(tl.int64) * token_count * EXPERTS
+        tl.store(PARTIALS + part + offsets, acc, mask)
+    else:
+        scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
+        choose(scores, OUT, tokens, live, EXPERTS, TOPK)
+
+
+@triton.jit
+def _exact_dot(x: tl.tensor, ground: tl.tensor, acc: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
+    """NVIDIA's tensor cores lack fp32, but three TF32 products are as accurate.
+
+    Triton's own `tf32x3` takes over twice the instructions to split the values.
+    """
+    if x.dtype == tl.float32 and not CHIP.amd:
+        x_high, ground_high = _tf32_part(x), _tf32_part(ground)
+        product = tl.dot(x - x_high, ground_high.T, input_precision="tf32")
+        product = tl.dot(x_high, (ground - ground_high).T, product, input_precision="tf32")
+        # Summed outside the tensor cores, whose own sums truncate.
+        return acc + tl.dot(x_high, ground_high.T, product, input_precision="tf32")
+    else:
+        return tl.dot(x, ground.T, acc, input_precision="ieee")
+
+
+@triton.jit
+def _tf32_part(values: tl.tensor) -> tl.tensor:
+    return (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)

@@ -1,0 +1,71 @@
+"""Host code: launches a plan's kernels. Never synchronises."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from moetune.kernels.chips import Chip
+from moetune.kernels.launching import launch_options
+from moetune.kernels.router.grounding import grounding_kernel
+from moetune.kernels.router.selection import Choices, select_kernel
+from moetune.kernels.router.variants import FUSED, LIBRARY, SELECT, SPLIT, Plan, Variant
+
+# The partial scores that a selecting program loads at once.
+SELECT_VALUES = 4096
+
+
+def new_choices(logits: Tensor, topk: int) -> Choices:
+    size = len(logits), topk
+    weights = logits.new_empty(size, dtype=torch.float32)
+    return Choices(weights, logits.new_empty(size, dtype=torch.int32), topk)
+
+
+def run_router(
+    plan: Plan,
+    chip: Chip,
+    logits: Tensor,
+    hidden: Tensor | None,
+    ground: Tensor | None,
+    alpha: float,
+    out: Choices,
+) -> None:
+    """Fills `out`. The arguments are valid and contiguous, and hold at least one token."""
+    tile, (tokens, experts), splits = plan.variant, logits.shape, max(plan.ksplit, 1)
+    if hidden is None or ground is None:
+        return _select(tile, chip, logits, None, alpha, out)
+    if tile.family == LIBRARY:
+        return _select(tile, chip, logits, (hidden @ ground.T)[None], alpha, out)
+    partials = None
+    if tile.family == SPLIT:
+        partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
+    grounding_kernel[(cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e), splits)](
+        *(hidden, ground, logits, partials, out, alpha, tokens),
+        *(hidden.size(1), experts, out.ids.size(1), plan.non_temporal),
+        **launch_options(chip, tile.warps, tile.stages, TILE=tile),
+    )
+    if tile.family != FUSED:
+        _select(Variant(SELECT, _select_rows(experts)), chip, logits, partials, alpha, out)
+
+
+def library_gemm_is_exact() -> bool:
+    """Whether this process has left TF32 off for torch's fp32 products."""
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):
+        return matmul.fp32_precision != "tf32"
+    return not matmul.allow_tf32
+
+
+def _select_rows(experts: int) -> int:
+    return max(128 // next_power_of_2(experts), 1)
+
+
+def _select(
+    tile: Variant, chip: Chip, logits: Tensor, partials: Tensor | None, alpha: float, out: Choices
+) -> None:
+    (tokens, experts), splits = logits.shape, 0 if partials is None else len(partials)
+    affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
+    select_kernel[(cdiv(tokens, tile.block_m),)](
+        *(logits, partials, out, alpha, tokens, splits, experts, out.ids.size(1), tile.block_m),
+        PARTS=max(affordable, 1) if splits > 1 else 1,
+        **launch_options(chip, tile.warps),
+    )

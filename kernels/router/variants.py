@@ -1,0 +1,81 @@
+"""The router's variants, and the kernel names that spell them."""
+
+import re
+from dataclasses import dataclass
+
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.shapes import FP32, RouterShape
+
+FUSED = "fused"  # GEMM, selection and softmax in one kernel
+SPLIT = "split"  # a GEMM split over K and over experts, then SELECT
+LIBRARY = "library"  # the vendor's GEMM, then SELECT
+SELECT = "select"  # selection and softmax alone
+
+_NAME = re.compile(
+    r"moetune_router_(?:(fused|split)_t(\d+)x(\d+)x(\d+)_w(\d+)_s(\d+)|(library|select)_t(\d+)_w(\d+))"
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A program takes `block_m` tokens and `block_e` experts, `block_k` columns at a time."""
+
+    family: str
+    block_m: int
+    block_e: int = 1
+    block_k: int = 1
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def multiplies(self) -> bool:
+        return self.family in (FUSED, SPLIT)
+
+    @property
+    def name(self) -> str:
+        if not self.multiplies:
+            return f"moetune_router_{self.family}_t{self.block_m}_w{self.warps}"
+        tile = f"t{self.block_m}x{self.block_e}x{self.block_k}"
+        return f"moetune_router_{self.family}_{tile}_w{self.warps}_s{self.stages}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Variant":
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise InvalidCandidate(f"{name!r} is not one of moetune's router kernels")
+        family, *digits = filter(None, match.groups())
+        numbers = [int(number) for number in digits]
+        if any(size.bit_count() != 1 for size in numbers[:4]):
+            raise InvalidCandidate(f"{name!r} has a size that is no power of two")
+        if family in (FUSED, SPLIT):
+            return cls(family, *numbers)
+        return cls(family, numbers[0], warps=numbers[1])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A candidate, read."""
+
+    variant: Variant
+    ksplit: int = 0
+    non_temporal: bool = False
+
+    @classmethod
+    def of(cls, candidate: Candidate, shape: RouterShape) -> "Plan":
+        variant = Variant.parse(candidate.kernel_name1)
+        if variant.block_m != candidate.block_m:
+            raise InvalidCandidate(f"block_m {candidate.block_m} contradicts the kernel's tile")
+        if candidate.ksplit > 1 and variant.family != SPLIT:
+            raise InvalidCandidate(f"{variant.family} kernels do not split K")
+        if variant.family == FUSED and variant.block_e < shape.expert:
+            raise InvalidCandidate(f"a fused kernel's tile must span all {shape.expert} experts")
+        if (variant.family == SELECT) == bool(shape.grounded):
+            raise InvalidCandidate("select kernels serve ungrounded routers, and no others do")
+        if variant.family == LIBRARY and shape.dtype != FP32:
+            raise InvalidCandidate("the library's GEMM would round the scores to 16 bits")
+        return cls(variant, candidate.ksplit, candidate.use_non_temporal_load)
+
+    def candidate(self) -> Candidate:
+        variant = self.variant
+        return Candidate(variant.name, "", variant.block_m, self.ksplit, self.non_temporal)
