@@ -1,5 +1,6 @@
 """`best` and `export`: what has been tuned, as an answer or as a file."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
