@@ -19,6 +19,10 @@ INSTALL = (
     "VLLM_TUNED_CONFIG_FOLDER={path} vllm serve MODEL --moe-backend triton. "
     "A file's name holds neither hidden size nor top-k, so keep one folder for each model."
 )
+DOWN_FILE = (
+    "vLLM has a _down file beside {}. A server may run the second GEMM from it, "
+    "which the measured call never does: compare in serving before you keep this file"
+)
 
 Tuned = tuple[Target, Shape]  # a layer, and where it was measured
 
@@ -31,7 +35,7 @@ def write(request: ExportRequest) -> Export:
 
     files: dict[str, bytes] = {}
     owners: dict[str, Tuned] = {}
-    warnings = []
+    warnings: list[str] = []
     for tuned, winners in layers.items():
         notes = request.database.sweeps.layer_notes(*tuned)
         if notes is None:
@@ -41,6 +45,7 @@ def write(request: ExportRequest) -> Export:
         if owner == tuned:
             text = json.dumps(entries(winners, untuned), indent=4)
             files[untuned.file_name] = f"{text}\n".encode()
+            warnings += [DOWN_FILE.format(untuned.file_name)] * untuned.has_down_file
         else:
             warnings.append(_collision(untuned.file_name, owner, tuned))
     return Export(dict(sorted(files.items())), INSTALL, tuple(warnings))

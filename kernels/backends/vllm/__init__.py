@@ -18,6 +18,7 @@ class VllmDialect(Dialect):
     name = "vllm"
     runner_path = "moetune.kernels.backends.vllm.runner:VllmRunner"
     quants = ("bf16", "fp16", "fp8_block", "fp8_token")
+    activations = (*Dialect.activations, "relu2")
     export_format = "vllm"
     default_tokens = TOKENS
 
@@ -49,6 +50,8 @@ class VllmDialect(Dialect):
         if isinstance(shape, MoeShape):
             if shape.activation == "swiglu" and not shape.use_g1u1:
                 return "the vllm backend lacks an ungated swiglu"
+            if shape.activation == "relu2" and shape.use_g1u1:
+                return "the vllm backend lacks a gated relu2"
             if shape.global_experts > MOST_EXPERTS:
                 return f"vLLM sorts at most {MOST_EXPERTS} experts, not {shape.global_experts}"
         return super().refusal(shape)

@@ -1,11 +1,17 @@
 """Every call into vLLM."""
 
 import gc
+import inspect
 import logging
+import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +20,7 @@ from torch import Tensor
 
 from moetune.kernels.backends.vllm.configs import Config, as_launched, is_fp8
 from moetune.kernels.backends.vllm.untuned import Untuned
+from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.quant import FP8_BLOCK, dequantize_blocks
@@ -21,9 +28,23 @@ from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
+# The functions that are called, by module, and the parameters that they are given by name.
+NEEDS = {
+    PACKAGE: {"override_config": ()},
+    f"{PACKAGE}.config": {"fp8_w8a8_moe_quant_config": ("per_out_ch_quant", "block_shape")},
+    f"{PACKAGE}.fused_moe": {
+        "fused_experts": ("apply_router_weight_on_input", "expert_map", "quant_config"),
+        "get_config_file_name": (),
+        "get_default_config": ("block_shape",),
+        "get_moe_configs": (),
+        "moe_kernel_quantize_input": ("quant_dtype", "per_act_token_quant"),
+        "try_get_optimal_moe_config": ("block_shape",),
+    },
+}
 # On ROCm, vLLM pads 16-bit weight rows whose length would crowd one memory channel.
 CROWDED_STRIDE_BYTES = 512
 ROW_PADDING_BYTES = 256
+BORROWED_FILES = 2
 
 
 class Engine:
@@ -39,12 +60,16 @@ class Engine:
             self._moe = import_module(f"{PACKAGE}.fused_moe")
             self._config = import_module(f"{PACKAGE}.config")
             self._envs = import_module("vllm.envs")
-        except (ImportError, OSError) as error:
+            self.version: str = import_module("vllm").__version__
+        except Exception as error:  # built for another torch, it fails in many ways
             raise BackendUnavailable(f"vllm cannot be imported: {error}") from error
+        if missing := list(_missing_features()):
+            raise BackendUnavailable(f"this vllm lacks {', '.join(missing)}")
 
     def default(self, shape: MoeShape) -> Config:
         sizes = (shape.token, shape.expert, shape.inter_dim, shape.model_dim, shape.topk)
-        entry = self._moe.get_default_config(*sizes, _dtype_name(shape), _block_shape(shape))
+        dtype, block_shape = _dtype_name(shape), _block_shape(shape)
+        entry = self._moe.get_default_config(*sizes, dtype, block_shape=block_shape)
         return as_launched(entry, shape)
 
     def shipped(self, shape: MoeShape) -> Config | None:
@@ -60,12 +85,28 @@ class Engine:
         )
         return as_launched(entry, shape)
 
+    def borrowed(self, shape: MoeShape) -> list[Config]:
+        """The entries of the files that vLLM ships for the most similar layers on this card."""
+        own = (shape.expert, shape.inter_dim)
+        card_and_dtype = self._file_name(shape).split(",", 2)[2]
+        others = _shipped_sizes(Path(self._moe.__file__).with_name("configs"), card_and_dtype)
+        nearest = sorted(others - {own}, key=lambda sizes: (_log_distance(sizes, own), sizes))
+        entries = []
+        for sizes in nearest[:BORROWED_FILES]:
+            file = self._file(shape, sizes)
+            if token := nearest_bucket(shape.token, file):
+                entries.append(as_launched(file[token], shape))
+        return entries
+
     def untuned(self, layer: MoeShape) -> Untuned:
-        name = self._moe.get_config_file_name(
-            layer.expert, layer.inter_dim, _dtype_name(layer), _block_shape(layer)
+        untuned = Untuned.probe(
+            self._file_name(layer),
+            lambda token: self.chosen(layer.with_token(token)),
+            self._file(layer),
         )
-        return Untuned.probe(
-            name, lambda token: self.chosen(layer.with_token(token)), self._file(layer)
+        reads_down = "down_moe" in inspect.signature(self._moe.get_moe_configs).parameters
+        return replace(
+            untuned, has_down_file=reads_down and bool(self._file(layer, down_moe=True))
         )
 
     @contextmanager
@@ -111,10 +152,16 @@ class Engine:
         )
         return dequantize_blocks(values, scales, (1, FP8_BLOCK if block_shape else rows.size(1)))
 
-    def _file(self, shape: MoeShape) -> dict[int, Config]:
-        block = QUANT_BLOCKS.get(shape.q_type, 0)
+    def _file_name(self, shape: MoeShape) -> str:
         sizes = (shape.expert, shape.inter_dim)
-        return self._moe.get_moe_configs(*sizes, _dtype_name(shape), block, block) or {}
+        return self._moe.get_config_file_name(*sizes, _dtype_name(shape), _block_shape(shape))
+
+    def _file(
+        self, shape: MoeShape, sizes: tuple[int, int] | None = None, **which: bool
+    ) -> dict[int, Config]:
+        block = QUANT_BLOCKS.get(shape.q_type, 0)
+        sizes = sizes or (shape.expert, shape.inter_dim)
+        return self._moe.get_moe_configs(*sizes, _dtype_name(shape), block, block, **which) or {}
 
     def _activation(self, shape: MoeShape) -> Any:
         name = {"swiglu": "swigluoai"}.get(shape.activation, shape.activation)
@@ -132,6 +179,27 @@ class Engine:
             per_out_ch_quant=per_token,
             block_shape=_block_shape(shape),
         )
+
+
+def _missing_features() -> Iterator[str]:
+    for module, functions in NEEDS.items():
+        for name, parameters in functions.items():
+            if (function := getattr(import_module(module), name, None)) is None:
+                yield name
+            else:
+                taken = inspect.signature(function).parameters
+                yield from (f"{name}({needed}=)" for needed in parameters if needed not in taken)
+
+
+@cache
+def _shipped_sizes(folder: Path, card_and_dtype: str) -> frozenset[tuple[int, int]]:
+    pattern = re.compile(rf"E=([1-9]\d*),N=([1-9]\d*),{re.escape(card_and_dtype)}")
+    matches = (pattern.fullmatch(path.name) for path in folder.glob("*.json"))
+    return frozenset((int(match[1]), int(match[2])) for match in matches if match)
+
+
+def _log_distance(one: tuple[int, int], other: tuple[int, int]) -> float:
+    return sum(abs(math.log(a / b)) for a, b in zip(one, other, strict=True))
 
 
 def _dtype_name(shape: MoeShape) -> str | None:

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.backends.vllm.configs import ALIGNMENT, KERNEL, Config, as_launched, is_fp8
+from moetune.kernels.errors import MoetuneError
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.shapes import BF16, QUANT_BLOCKS, MoeShape
@@ -32,16 +33,17 @@ OPTIONS = ("num_warps", "num_stages", "num_ctas", "waves_per_eu", "matrix_instr_
 
 
 def precompile(shape: MoeShape, config: Config, arch: str) -> list[Any]:
-    """Both GEMMs' compiled kernels; none where the kernel has parameters unknown here."""
+    """Both GEMMs' compiled kernels. Raises MoetuneError for a kernel that is unknown here."""
     kernel = installed_kernel()
     if kernel is None:
-        return []
+        raise MoetuneError(f"this vllm has no {KERNEL} in {KERNEL_FILE}")
     required = {parameter.name for parameter in kernel.params if not parameter.has_default}
     taken = {*kernel.arg_names, *OPTIONS}
     with compile_only(arch) as compiled:
         for launch in _launches(shape, config, arch):
-            if required <= launch.keys():
-                kernel[(1,)](**{name: launch[name] for name in launch.keys() & taken})
+            if unknown := sorted(required - launch.keys()):
+                raise MoetuneError(f"this vllm's {KERNEL} also takes {', '.join(unknown)}")
+            kernel[(1,)](**{name: launch[name] for name in launch.keys() & taken})
     return compiled
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from importlib import metadata
 
 import torch
 import triton
@@ -17,7 +16,6 @@ from moetune.kernels.backends.vllm.engine import Engine
 from moetune.kernels.backends.vllm.precompile import precompile, specialisation
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
-from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import torch_dtype
@@ -30,7 +28,7 @@ KEPT_GROUPS = 64
 
 
 class VllmRunner(TorchRunner):
-    """Only measuring imports vLLM: describing the device and compiling do not."""
+    """Only the measuring process imports vLLM; those that compile do not."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -43,10 +41,7 @@ class VllmRunner(TorchRunner):
 
     def device(self) -> Device:
         device = describe_gpu("triton")
-        try:
-            return replace(device, software=f"{device.software} vllm={metadata.version('vllm')}")
-        except metadata.PackageNotFoundError as error:
-            raise BackendUnavailable("vllm is not installed") from error
+        return replace(device, software=f"{device.software} vllm={self.engine.version}")
 
     def space(self, shape: Shape) -> Space:
         shape = _moe(shape)
@@ -59,6 +54,7 @@ class VllmRunner(TorchRunner):
             tuple(filter(len, groups)),
             configs.candidate_of(self.engine.default(shape)),
             configs.candidate_of(shipped) if shipped else None,
+            starts=tuple(dict.fromkeys(map(configs.candidate_of, self.engine.borrowed(shape)))),
         )
 
     def layer_notes(self, layer: Shape) -> str:

@@ -17,12 +17,16 @@ PROBES = frozenset(round(2 ** (step / 8)) for step in range(161))
 
 @dataclass(frozen=True)
 class Untuned:
-    """`configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are its old file's keys."""
+    """`configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are its old file's keys.
+
+    With a `_down` file, a server may run the second GEMM in a way that was not measured.
+    """
 
     file_name: str
     starts: list[int]
     configs: list[Config]
     shipped_tokens: list[int]
+    has_down_file: bool = False
 
     @classmethod
     def probe(
