@@ -7,9 +7,11 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.tuner.sources.logs import Log, MissingFile
+from moetune.tuner.sources.models.experts import Experts
+from moetune.tuner.sources.models.matching import mismatch, options_for
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions
-from moetune.tuner.sources.shape_lists import distinct
+from moetune.tuner.sources.shape_lists import distinct, require_whole_blocks
 
 Part = list[Shape] | Model | Log
 
@@ -46,15 +48,17 @@ class _Expansion:
                 yield from self._listed(part, widen=self.options.tokens == "all")
             # Beside a vLLM log, a model only fills in what the log's lines lack.
             elif not any(log.missing_files for log in logs):
-                for index in range(len(part.experts)):
-                    yield from self._modelled(part, index, self.options)
+                for experts in part.experts:
+                    yield from self._modelled(part, experts, self.options)
 
     def _refuse_model_options(self, logs: Sequence[Log]) -> None:
         """Listed sizes are one rank's already; ignoring these options would tune the wrong key."""
-        if logs:
-            return
         options = self.options
         given = {"tp": (options.tp or 1) > 1, "ep": (options.ep or 1) > 1}
+        if logs:
+            if given["tp"] and any(log.misses for log in logs):
+                self.notice("logged sizes are one rank's already, so --tp changes nothing")
+            return
         for name, is_given in {**given, "fuse_shared": options.fuse_shared}.items():
             if is_given:
                 raise InputError("applies to models; listed shapes are one rank's already", name)
@@ -63,6 +67,8 @@ class _Expansion:
         """`--tokens` replaces each layer's token counts, or widens them."""
         if quant := self.options.quant:
             shapes = [s.with_quant(quant) if isinstance(s, MoeShape) else s for s in shapes]
+            for shape in shapes:
+                require_whole_blocks(shape, "; use another --quant")
         if self.options.tokens is None:
             yield from shapes
             yield from self._routers(shapes)
@@ -75,8 +81,7 @@ class _Expansion:
             yield from spread
             yield from self._routers(spread)
 
-    def _modelled(self, model: Model, index: int, options: ShapeOptions) -> Iterator[Shape]:
-        experts = model.experts[index]
+    def _modelled(self, model: Model, experts: Experts, options: ShapeOptions) -> Iterator[Shape]:
         try:
             layer = model.layer(experts, options, self.notice)
             shapes = [layer.with_token(token) for token in self.tokens]
@@ -107,6 +112,11 @@ class _Expansion:
             lines = f"{log.damaged} MoE line{'s' * (log.damaged > 1)}"
             self.notice(f"{log.source}: skipped {lines}; the first is {log.first_damage}")
         if log.misses:
+            if not self.options.ep and any(shape.ep > 1 for _, shape in log.misses):
+                self.notice(
+                    f"{log.source}: a key has fewer experts than its top-k, so the server splits "
+                    "them over ranks; give --ep, or the fewest ranks that fit are assumed"
+                )
             if self.options.tokens is None:
                 self.notice(
                     f"{log.source}: a log shows only the token buckets hit so far; "
@@ -118,41 +128,27 @@ class _Expansion:
 
     def _in_use(self, key: MoeShape) -> MoeShape:
         """A logged key does not show that other ranks share its tokens, or a shared expert."""
-        return replace(key, ep=self.options.ep or 1, shared_experts=int(self.options.fuse_shared))
+        shared = int(self.options.fuse_shared)
+        return replace(key, ep=self.options.ep or key.ep, shared_experts=shared)
 
     def _missing_files(self, log: Log, models: Sequence[Model]) -> Iterator[Shape]:
         unmatched = []
         for file in log.missing_files:
-            shapes = list(self._fitting(file, models))
-            unmatched += [file] * (not shapes)
-            yield from shapes
+            fits = list(self._fits(file, models))
+            unmatched += [file] * (not fits)
+            for fit in fits:
+                yield from self._modelled(*fit)
         if not unmatched:
             return
-        reason = self._mismatch(unmatched[0], models)
+        reason = mismatch(unmatched[0], models, self.options)
         if len(unmatched) == len(log.missing_files) and not log.misses:
             raise InputError(reason, source=log.source)
         self.notice(f"{log.source}: left out {len(unmatched)} of vLLM's lines: {reason}")
 
-    def _fitting(self, file: MissingFile, models: Sequence[Model]) -> Iterator[Shape]:
+    def _fits(
+        self, file: MissingFile, models: Sequence[Model]
+    ) -> Iterator[tuple[Model, Experts, ShapeOptions]]:
         for model in models:
-            for index, experts in enumerate(model.experts):
-                if options := model.options_for(experts, file, self.options, self.notice):
-                    yield from self._modelled(model, index, options)
-
-    def _mismatch(self, file: MissingFile, models: Sequence[Model]) -> str:
-        if not models:
-            return (
-                f"vLLM's line gives {file} but not the hidden size or top-k; "
-                "name the model beside the log"
-            )
-        given = {"tp": self.options.tp, "ep": self.options.ep}
-        where = " and ".join(f"{name} {value}" for name, value in given.items() if value)
-        where = (
-            where or "any tp or ep"
-        ) + " with a fused shared expert" * self.options.fuse_shared
-        sizes = "; ".join(
-            f"{model.source} has {whole.expert} experts of width {whole.inter_dim}"
-            for model in models
-            for whole in (experts.routed for experts in model.experts[:4])
-        )
-        return f"vLLM's {file} does not match the model at {where}: {sizes}"
+            for experts in model.experts:
+                if options := options_for(file, model, experts, self.options, self.notice):
+                    yield model, experts, options

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
-from moetune.kernels.table import parse_shape
+from moetune.kernels.table import parse_shape, whole_number
 from moetune.tuner.sources import spelling
 from moetune.tuner.sources.limits import MAX_SHAPES
 
@@ -15,22 +15,26 @@ from moetune.tuner.sources.limits import MAX_SHAPES
 _NOT_ASCII = bytes(byte for byte in range(256) if not (32 <= byte < 127 or byte in b"\n\x1b"))
 _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,40}[A-Za-z]")
 # JSON wrappers, Python reprs and syslog each spell the escape byte their own way.
-_ESCAPED_ESCAPE = re.compile(rb"\\+(?:u001[bB]|x1[bB]|033)")
+_ESCAPED_ESCAPE = re.compile(rb"\\\\{0,7}(?:u001[bB]|x1[bB]|033)")
 _ESCAPED_CHARACTER = re.compile(r"\\+u00([0-9a-fA-F]{2})")
 # Longer than any line that is looked for, so that one cut by a chunk's end is seen whole.
 _OVERLAP = 4096
 
+# A key may be wrapped over several lines, as in a log that was pasted from a terminal.
 _AITER_LINE = re.compile(
-    rb"\[fused_moe\] +(?:using [12]stage[ a-z0-9]{0,20}?(?: default|(?P<hit> \([^()\n]{0,900}\)))"
-    rb"|no tuned FlyDSL config) for (?:\((?P<key>[^()\n]{0,900})\))?"
+    rb"\[fused_moe\] +(?:using [12]stage[ a-z0-9]{0,20}?(?: default|(?P<hit> \([^()]{0,900}\)))"
+    rb"|no tuned FlyDSL config)\sfor\s{0,40}(?:\((?P<key>[^()]{0,900})\))?"
 )
+# The dense GEMM's warning has the same words, and a name that starts with N.
 _VLLM_LINE = re.compile(
-    rb"Config file not found at [^\n]{0,900}?"
-    rb"E=(\d{1,9}),N=(\d{1,9}),device_name=([^\n]{0,300}?)(?:_down)?\.json"
+    rb"Config file not found at (?:(?!\.json| not found)[^\n]){0,900}?"
+    rb"E=(\d{1,9}),N=(\d{1,9}),device_name=([^\n]{0,300}?)\.json"
 )
-_VLLM_HIT = re.compile(rb"Using (?:configuration|MoE kernel config) from [^\n]{0,900}?E=\d+,N=")
+_VLLM_HIT = re.compile(
+    rb"Using (?:configuration|MoE kernel config) from (?:(?! from )[^\n]){0,900}?E=\d+,N="
+)
 
-# A key in the log starts with the CU count, which newer versions put after the architecture.
+# A key starts with the CU count, which new versions put after the architecture and old ones omit.
 _Device = tuple[str, ...]
 
 
@@ -42,6 +46,7 @@ class MissingFile:
     inter_dim: int
     dtype: str | None
     is_blocked: bool
+    is_per_channel: bool
 
     def __str__(self) -> str:
         return f"E={self.expert},N={self.inter_dim}"
@@ -124,14 +129,18 @@ def _read_aiter_lines(log: Log, text: bytes, end: int, lines_before: int) -> Non
 @lru_cache(maxsize=4096)
 def _parse_key(written: bytes) -> tuple[_Device, MoeShape] | InputError:
     text = _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1], 16)), written.decode())
-    items = [item.strip(" '\"\\") for item in text.split(",")]
+    items = [item.strip(" '\"\\") for item in text.replace("\n", "").split(",")]
     count = len(MoeShape.KEY_COLUMNS)
     device = tuple(items[:-count])
-    if len(device) not in (1, 2) or not device[-1].isdigit():
+    if not count <= len(items) <= count + 2 or (device and not device[-1].isdigit()):
         return InputError(f"the key is cut short, or is not a device and {count} shape columns")
     try:
         cells = spelling.respell(dict(zip(MoeShape.KEY_COLUMNS, items[-count:], strict=True)))
-        shape = parse_shape(cells, MoeShape)
+        if not all(cells.values()):
+            raise InputError("the key has a gap")
+        # Only one of several expert-parallel ranks has fewer experts than a token chooses.
+        least_ep = -(-whole_number(cells, "topk") // max(whole_number(cells, "expert"), 1))
+        shape = parse_shape({**cells, "ep": str(least_ep)}, MoeShape)
     except InputError as error:
         return error.with_traceback(None)
     assert isinstance(shape, MoeShape)
@@ -141,6 +150,7 @@ def _parse_key(written: bytes) -> tuple[_Device, MoeShape] | InputError:
 def _read_vllm_lines(log: Log, text: bytes) -> None:
     for expert, inter_dim, rest in dict.fromkeys(_VLLM_LINE.findall(text)):
         dtype = re.search(r",dtype=(\w+)", rest.decode())
-        file = MissingFile(int(expert), int(inter_dim), dtype and dtype[1], b"block_shape" in rest)
+        scaling = (b"block_shape" in rest, b"per_channel_quant=True" in rest)
+        file = MissingFile(int(expert), int(inter_dim), dtype and dtype[1], *scaling)
         log.missing_files[file] = None
     log.has_hits = log.has_hits or bool(_VLLM_HIT.search(text))

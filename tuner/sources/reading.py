@@ -14,7 +14,7 @@ from typing import IO
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.tuner.sources import logs, tables, text
+from moetune.tuner.sources import layout, logs, tables, text
 from moetune.tuner.sources.expansion import Part, Sources
 from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources.models import files
@@ -104,7 +104,7 @@ def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
     suffix = Path(source.lower().removesuffix(".gz")).suffix
     with _blaming(source):
         sample = text.decode(head[:_SAMPLE_BYTES])
-        if not head.strip():
+        if not sample.strip() and len(head) <= _SAMPLE_BYTES:
             raise InputError("is empty")
         if suffix != ".log" and not _JSON_LINES.match(sample) and not logs.has_moe_line(head):
             if suffix == ".json" or _JSON_START.match(sample):
@@ -112,7 +112,7 @@ def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
                 if isinstance(document, list):
                     return object_shapes(document, None, source)
                 return Model.read(document, source, notice)
-            if suffix in (".csv", ".tsv") or tables.has_header(sample):
+            if suffix in (".csv", ".tsv") or layout.has_header(sample):
                 return table_shapes(tables.read_table(head, source), notice)
         chunks = (
             head[start : start + _CHUNK_BYTES] for start in range(0, len(head), _CHUNK_BYTES)

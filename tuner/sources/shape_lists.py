@@ -3,7 +3,8 @@
 import csv
 import difflib
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
@@ -15,13 +16,14 @@ from moetune.kernels.shapes import (
     Shape,
     quant_columns,
 )
-from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, Cells, parse_shape, shape_kind
+from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, Cells, parse_shape
 from moetune.tuner.sources import spelling
 from moetune.tuner.sources.limits import MAX_SHAPES
 from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.tables import Record, Table
 
 _SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")))
+_MAX_REMARKS = 20
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
@@ -34,16 +36,29 @@ def distinct(shapes: Iterable[Shape]) -> list[Shape]:
     return list(seen)
 
 
+def require_whole_blocks(shape: Shape, advice: str = "") -> None:
+    """Engines refuse block-scaled fp8 weights that end in part of a block. MXFP4 they pad."""
+    if isinstance(shape, MoeShape) and shape.q_type == PER_1X128:
+        block = QUANT_BLOCKS[PER_1X128]
+        for name in ("model_dim", "inter_dim"):
+            if (width := getattr(shape, name)) % block:
+                reason = f"{width} is no multiple of the quant block, {block}{advice}"
+                raise InputError(reason, name)
+
+
 def table_shapes(table: Table, notice: Notice) -> list[Shape]:
     """The shapes of a shape list or a tuned table. A damaged row refuses the whole list."""
+    remarks: dict[str, int] = {}
     try:
-        shapes = distinct(map(_record_shape, table.records))
+        shapes = distinct(_record_shapes(table, remarks))
         if not shapes:
             raise InputError("has a header but no rows")
     except InputError as error:
         raise error.at(source=table.source) from None
-    for remark in _remarks(table):
-        notice(f"{table.source}: {remark}")
+    if table.remarks:
+        remarks[f"skipped text that is no row ({len(table.remarks)} in all)"] = table.remarks[0]
+    for remark, line in islice(remarks.items(), _MAX_REMARKS):
+        notice(f"{table.source}: line {line}: {remark}")
     return shapes
 
 
@@ -73,34 +88,56 @@ def shapes_csv(shapes: Sequence[Shape]) -> str:
     return text.getvalue()
 
 
+def _record_shapes(table: Table, remarks: dict[str, int]) -> Iterator[Shape]:
+    """Notes whatever is passed over, with its first line, since a slip there changes the shape."""
+    header_line = None
+    for record in table:
+        if record.fault:
+            raise record.fault
+        if record.header_line != header_line:
+            header_line = record.header_line
+            for remark in _header_remarks(record):
+                remarks.setdefault(remark, header_line)
+        shape = _record_shape(record)
+        for name in shape.columns():
+            if record.cells.get(name) == "":
+                remarks.setdefault(f"{name} is blank, so it takes its default", record.line)
+        yield shape
+
+
 def _record_shape(record: Record) -> Shape:
-    if record.fault:
-        raise record.fault
     try:
-        return _shape(record.cells, _kind(record.cells))
+        if lacking := [name for name in record.lacking if name in MoeShape.KEY_COLUMNS]:
+            raise InputError("the row ends before this column; is it cut short?", lacking[0])
+        return _shape(record.cells, None)
     except InputError as error:
-        is_missing = error.field is not None and error.field not in record.cells
-        if is_missing and (meant := _misspelled(error.field or "", record.cells)):
-            error = InputError(f"{error.reason}; is {meant!r} meant to be it?", error.field)
-        at_header = is_missing and error.field in MoeShape.SIZE_COLUMNS
+        at_header = error.field in MoeShape.SIZE_COLUMNS and error.field not in record.cells
         raise error.at(line=record.header_line if at_header else record.line) from None
 
 
-def _kind(cells: Cells) -> type[Shape]:
-    """A misspelled `inter_dim` must not turn MoE shapes into router sizes."""
-    if cells.get("quant") or ("inter_dim" not in cells and _misspelled("inter_dim", cells)):
-        return MoeShape
-    return shape_kind(cells)
+def _header_remarks(first: Record) -> Iterator[str]:
+    """Refuses a misspelled column, whose default would stand in for what the rows say."""
+    unknown = [name for name in first.cells if name not in spelling.KNOWN_COLUMNS]
+    unknown = [name[:40] for name in unknown if not name.startswith(("unnamed:", "index"))]
+    absent = [name for name in _SHAPE_COLUMNS if name not in first.cells]
+    for name in unknown[:_MAX_REMARKS]:
+        if meant := _meant(name, absent):
+            reason = f"the column is missing; if {name!r} is meant to be it, rename that"
+            raise InputError(reason, meant, first.header_line)
+    if "block_m" in first.cells:
+        return
+    if unknown:
+        yield f"ignored the columns {', '.join(map(repr, unknown[:_MAX_REMARKS]))}"
+    if "topk" in first.cells and {"inter_dim", "grounded"}.issubset(absent):
+        yield "has no inter_dim, so its rows are router sizes"
 
 
-def _misspelled(name: str, columns: Iterable[str]) -> str | None:
-    """The unknown column that looks like `name`, if one does."""
-    for column in columns:
-        if column not in spelling.KNOWN_COLUMNS and len(column) < 40:
-            alike = difflib.SequenceMatcher(None, name, column).ratio() > 0.75
-            if alike or (name == "inter_dim" and column.startswith(("inter", "ffn"))):
-                return column
-    return None
+def _meant(unknown: str, absent: Sequence[str]) -> str | None:
+    # A config's `intermediate_size` is often the dense MLP's, so it is no alias.
+    if "inter_dim" in absent and unknown.startswith(("inter", "ffn")):
+        return "inter_dim"
+    alike = difflib.get_close_matches(unknown, absent, 1, cutoff=0.82)
+    return alike[0] if alike and unknown != "type" else None
 
 
 def _shape(cells: Cells, kind: type[Shape] | None) -> Shape:
@@ -113,13 +150,10 @@ def _shape(cells: Cells, kind: type[Shape] | None) -> Shape:
             if (cells.get(name) or value).removesuffix("uz") != value:
                 raise InputError(f"{cells[name]!r:.60} contradicts quant {quant}", name)
             cells[name] = cells.get(name) or value
-    shape = parse_shape(cells, kind)
+    shape = parse_shape(cells, kind or (MoeShape if quant else None))
     # A tuned table records what an engine has run, whatever its widths.
-    if isinstance(shape, MoeShape) and shape.q_type == PER_1X128 and "block_m" not in cells:
-        block = QUANT_BLOCKS[PER_1X128]
-        for name in ("model_dim", "inter_dim"):
-            if getattr(shape, name) % block:
-                raise InputError(f"{cells[name]} is no multiple of the quant block, {block}", name)
+    if "block_m" not in cells:
+        require_whole_blocks(shape)
     return shape
 
 
@@ -142,18 +176,3 @@ def _object_cells(item: object, kind: type[Shape] | None) -> dict[str, str]:
             raise InputError("must be a single number or word", name)
         cells[name] = "" if value is None else str(value).strip()
     return cells
-
-
-def _remarks(table: Table) -> Iterable[str]:
-    """Whatever was passed over, since a typo there would change what is tuned."""
-    unknown = [name for name in table.header if name not in spelling.KNOWN_COLUMNS]
-    unknown = [name for name in unknown if not name.startswith(("unnamed:", "index"))]
-    if unknown and "block_m" not in table.header:
-        yield f"ignored the columns {', '.join(repr(name[:40]) for name in unknown[:10])}"
-    if table.remarks:
-        yield f"skipped text that is no row, on line {', '.join(map(str, table.remarks[:10]))}"
-    rows = [record for record in table.records if not record.cells.get("grounded")]
-    for name in MOE_COLUMNS:
-        blank = next((record for record in rows if record.cells.get(name) == ""), None)
-        if blank:
-            yield f"line {blank.line}: {name} is blank, so it takes its default"

@@ -22,13 +22,18 @@ _WHOLE_COLUMNS = frozenset(
     {*shapes.MoeShape.SIZE_COLUMNS, "shared_experts", "ep", "hidden_pad", "intermediate_pad"}
     | {"cu_num", "block_m", "ksplit", *_FLAG_COLUMNS}
 )
+NUMERIC_COLUMNS = _WHOLE_COLUMNS.union(MEASURE_COLUMNS)
+
 _COLUMN_ALIASES = {
-    "token": ("tokens", "num_tokens"),
+    "token": ("tokens", "num_tokens", "n_tokens"),
     "model_dim": ("hidden_size", "hidden_dim"),
     "inter_dim": ("moe_intermediate_size", "intermediate_dim"),
-    "expert": ("experts", "num_experts"),
+    "expert": ("experts", "num_experts", "n_experts"),
+    "topk": ("num_experts_per_tok",),
     "act_type": ("activation",),
-    "shared_experts": ("shared_expert",),
+    "shared_experts": ("shared_expert", "n_shared_experts", "num_shared_experts"),
+    "q_type": ("quant_type",),
+    "quant": ("quantisation", "quantization"),
 }
 _DTYPE_ALIASES = {
     shapes.BF16: ("bf16",),
@@ -40,20 +45,21 @@ _DTYPE_ALIASES = {
     shapes.INT8: ("i8",),
     shapes.INT4: ("i4", "i4x2"),
 }
+# Spreadsheets save TRUE and FALSE in their user's language.
 _BOOLEANS = {
-    **dict.fromkeys(("true", "yes", "y", "t", "on"), "1"),
-    **dict.fromkeys(("false", "no", "n", "f", "off"), "0"),
+    **dict.fromkeys(("true", "yes", "y", "t", "on", "wahr", "vrai", "vero", "verdadero"), "1"),
+    **dict.fromkeys(("false", "no", "n", "f", "off", "falsch", "faux", "falso"), "0"),
 }
 # AITER's `dtypes.fp8` is the fnuz flavour on gfx942, whose cards have these CU counts.
 _FNUZ_DEVICES = ("gfx942", "80", "304")
 
 _ENUM_REPR = re.compile(r"<(.+): *\d+>")
-_SPREADSHEET_TEXT = re.compile(r'="(.*)"|\'(.+?)\'?', re.DOTALL)
+_MARKED_TEXT = re.compile(r'="(.*)"|\'(.+?)\'?|`(.*)`|\*\*(.*)\*\*', re.DOTALL)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _NUMBER = re.compile(r"[+-]?(\d{1,18}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?")
-# A mark that is not followed by exactly three digits cannot be grouping thousands.
-_DECIMAL_MARK = re.compile(r"[\d.,]*\d([.,])(?:\d{1,2}|\d{4,}) ?%?")
+_LAST_MARK = re.compile(r"[\d.,]{0,30}\d([.,])\d{1,30}")
+_UNIT = re.compile(r"\s[(\[][^()\[\]]{1,20}[)\]]\s*$")
 
 
 def _folded(text: str) -> str:
@@ -78,25 +84,30 @@ _WORDS = {
 
 def column_name(written: str) -> str:
     """A known column's own name. Any other column keeps its name, in lower case."""
-    return _COLUMNS.get(_folded(written)) or bare(written).lower()
+    return _COLUMNS.get(_folded(_UNIT.sub("", written))) or bare(written).lower()
 
 
 def bare(cell: str) -> str:
-    """A cell without padding, or the marks that make a spreadsheet keep it as text."""
+    """A cell without padding, Markdown, or the marks that make a spreadsheet keep it as text."""
     cell = cell.strip().strip("\u200b")
-    match = _SPREADSHEET_TEXT.fullmatch(cell)
-    return (match[1] or match[2] or "").strip() if match else cell
+    match = _MARKED_TEXT.fullmatch(cell)
+    return "".join(match.groups("")).strip() if match else cell
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The decimal mark that a table's numbers show, if they show exactly one."""
-    marks = {match[1] for match in map(_DECIMAL_MARK.fullmatch, cells) if match}
+    """The mark in numbers where it cannot be grouping thousands, if there is exactly one."""
+    matches = (_LAST_MARK.fullmatch(cell.strip(" %")) for cell in set(cells))
+    marks = {match[1] for match in matches if match and not _GROUPED.fullmatch(match[0])}
     return marks.pop() if len(marks) == 1 else None
 
 
-def respell(cells: Cells, decimal: str | None = ".") -> dict[str, str]:
-    """A row in AITER's spellings. Raises InputError for a number with two readings."""
-    row = {name: _cell(name, cell, decimal) for name, cell in cells.items()}
+def respell(cells: Cells, marks: Mapping[str, str | None] | None = None) -> dict[str, str]:
+    """A row in AITER's spellings. Raises InputError for a number with two readings.
+
+    `marks` holds a column's decimal mark, or None if that is unknown. The default is a point.
+    """
+    marks = marks or {}
+    row = {name: _cell(name, cell, marks.get(name, ".")) for name, cell in cells.items()}
     if (row.get("gfx") or row.get("cu_num")) in _FNUZ_DEVICES:
         for name in ("q_dtype_a", "q_dtype_w"):
             if _last_word(cells.get(name, "")) == "fp8":
@@ -111,7 +122,7 @@ def _cell(name: str, cell: str, decimal: str | None) -> str:
         return _whole_number(name, cell, decimal)
     if name in MEASURE_COLUMNS:
         return _measure(name, cell, decimal)
-    if name in _WORDS:
+    if name in _WORDS and cell not in _WORDS[name].values():
         return _WORDS[name].get(_last_word(cell), cell)
     return cell.lower() if name == "gfx" else cell
 
@@ -136,10 +147,15 @@ def _whole_number(name: str, cell: str, decimal: str | None) -> str:
     if not _NUMBER.fullmatch(text):
         return cell
     number = Decimal(text)
+    # 7.17E+03 is how a spreadsheet shows 7168.
+    if "." in text and int(number.as_tuple().exponent) > 0:
+        raise InputError(f"{cell!r} may have been rounded; write all its digits", name)
     return str(int(number)) if number == int(number) else cell
 
 
 def _measure(name: str, cell: str, decimal: str | None) -> str:
+    if decimal == "." and _NUMBER.fullmatch(cell):
+        return cell
     text = _GROUPING_SPACE.sub("", cell.removesuffix("%").rstrip())
     if decimal is None and text.count(",") == 1 and _GROUPED.fullmatch(text):
         raise _ambiguous(name, cell, ",")
@@ -158,9 +174,8 @@ def _with_point(text: str, decimal: str | None) -> str:
 
 
 def _ambiguous(name: str, cell: str, mark: str) -> InputError:
-    whole = cell.replace(mark, "")
     return InputError(
-        f"{cell!r} could be {whole} or {float(cell.replace(',', '.')):g}; "
+        f"the {mark!r} in {cell!r:.40} may mark thousands or decimals; "
         "write it with no thousands mark and no trailing zeros",
         name,
     )

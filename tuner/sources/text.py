@@ -22,9 +22,14 @@ _MARKS = (
 )
 _TOO_DEEP = f"is JSON nested more than {MAX_JSON_DEPTH} deep, which is the limit"
 _GZIP = b"\x1f\x8b"
+_PACKED = "is compressed with {}; unpack it with {}"
 _NOT_TEXT = {
     b"PK\x03\x04": "is a workbook or a zip archive; save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "is an Excel workbook; save the sheet as CSV",
+    b"\xfd7zXZ": _PACKED.format("xz", "xzcat"),
+    b"\x28\xb5\x2f\xfd": _PACKED.format("zstd", "zstdcat"),
+    b"BZh9": _PACKED.format("bzip2", "bzcat"),
+    _GZIP: _PACKED.format("gzip", "zcat"),
     b"PAR1": "is a Parquet file; save the table as CSV",
     b"SQLite format 3": "is a database, not a table; `moetune export` writes its tables",
 }

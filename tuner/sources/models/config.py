@@ -1,15 +1,15 @@
 """A model's config as one set of keys, each of which remembers where it came from."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE
+from moetune.tuner.sources.limits import MAX_LAYERS
 from moetune.tuner.sources.models import families
 from moetune.tuner.sources.text import require_shallow
-
-_MAX_LAYERS = 4096
 
 
 class Entry(NamedTuple):
@@ -47,10 +47,13 @@ class Config:
                     entries[f"{name}.{key}"] = entry
         return cls(entries, tuple(level for level in levels if level is not holder))
 
-    @property
-    def model_type(self) -> str:
-        entry = self.inherited(["model_type"])
-        return str(entry.value).lower().replace("-", "_") if entry else ""
+    def family(self) -> tuple[families.Family, Entry | None]:
+        """The family, and the key that names it. Any unknown one is read by its keys alone."""
+        for key in ("model_type", "architectures"):
+            for level in (self.entries, *self.outer):
+                if key in level and (family := families.family_of(str(level[key].value))):
+                    return family, level[key]
+        return families.Family(), None
 
     def first(self, keys: Iterable[str]) -> Entry | None:
         return next((self.entries[key] for key in keys if key in self.entries), None)
@@ -73,26 +76,27 @@ class Config:
         """One config for each kind of layer, where sizes are listed layer by layer."""
         blocks = self.entries.get("block_configs")
         if blocks and isinstance(blocks.value, list):
+            _require_few_layers(blocks)
             overlays = [
                 _entries(block, f"{blocks.path}[{index}].")
-                for index, block in enumerate(blocks.value[:_MAX_LAYERS])
+                for index, block in enumerate(blocks.value)
                 if isinstance(block, Mapping) and block.get("block_type") == "moe"
             ]
         else:
             overlays = self._listed_sizes()
-        return [Config({**self.entries, **overlay}, self.outer) for overlay in overlays or [{}]]
+        common = dict(self.entries)
+        return [Config(ChainMap(overlay, common), self.outer) for overlay in overlays or [{}]]
 
     def _listed_sizes(self) -> list[dict[str, Entry]]:
-        keys = families.EXPERTS + families.TOPK + families.EXPERT_WIDTH + families.SHARED_EXPERTS
-        lists = {key: entry for key in keys if (entry := self.entries.get(key))}
+        lists = {key: entry for key in families.PER_LAYER if (entry := self.entries.get(key))}
         lists = {key: entry for key, entry in lists.items() if isinstance(entry.value, list)}
         varying = [e for e in lists.values() if any(item != e.value[0] for item in e.value)]
         if len({len(entry.value) for entry in varying}) > 1:
             paths = " and ".join(entry.path for entry in varying)
             raise InputError(f"the lists {paths} differ in length")
+        for entry in lists.values():
+            _require_few_layers(entry)
         count = len(varying[0].value) if varying else 1
-        if count > _MAX_LAYERS:
-            raise InputError(f"lists more than {_MAX_LAYERS:,} layers", varying[0].path)
         return [
             {key: _item(entry, index if entry in varying else 0) for key, entry in lists.items()}
             for index in range(count)
@@ -111,6 +115,11 @@ def _entries(section: Mapping[Any, Any], prefix: str) -> dict[str, Entry]:
 def _section(entries: Mapping[str, Entry], names: Iterable[str]) -> Entry | None:
     present = (entries[name] for name in names if name in entries)
     return next((entry for entry in present if isinstance(entry.value, Mapping)), None)
+
+
+def _require_few_layers(entry: Entry) -> None:
+    if len(entry.value) > MAX_LAYERS:
+        raise InputError(f"lists more than {MAX_LAYERS:,} layers, the limit", entry.path)
 
 
 def _item(entry: Entry, index: int) -> Entry:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import BF16, FP16, RELU2, SILU, MoeShape
+from moetune.kernels.shapes import BF16, FP16, RELU2, SILU, SWIGLU, MoeShape
 from moetune.tuner.sources.models import families
 from moetune.tuner.sources.models.config import Config, Entry
 
@@ -49,7 +49,7 @@ def read_experts(config: Config) -> list[Experts]:
 
 
 def _layer(config: Config, experts: Entry) -> Experts:
-    family = families.family_of(config.model_type)
+    family, family_key = config.family()
     hidden = _required(config, "hidden size", families.HIDDEN_SIZE)
     latent = config.number(families.LATENT_SIZE)
     model_dim = latent if latent and latent.value else hidden
@@ -59,7 +59,7 @@ def _layer(config: Config, experts: Entry) -> Experts:
         raise InputError(
             f"the keys {topk} and {experts} conflict: top-k is above the expert count"
         )
-    act_type, act_origin = _activation(config, family)
+    act_type, act_origin = _activation(config, family, str(family_key))
     dtype, dtype_origin = _dtype(config)
     is_gated = family.is_gated and act_type != RELU2
     on_input = config.first(["moe_apply_router_weight_on_input"])
@@ -70,7 +70,7 @@ def _layer(config: Config, experts: Entry) -> Experts:
         use_g1u1=int(is_gated),
         doweight_stage1=int(weights_input),
     )
-    shared, shared_origin, unfusable = _shared(config, family, width)
+    shared, shared_origin, unfusable = _shared(config, family, str(family_key), width)
     if shared and model_dim.value != hidden.value:
         unfusable = f"it runs at {hidden}, and the routed experts at {model_dim}"
     sizes = {"model_dim": model_dim, "width": width, "experts": experts, "top-k": topk}
@@ -106,11 +106,13 @@ def _width(config: Config, family: families.Family) -> Entry:
     return _required(config, "experts' width", families.MLP_WIDTH)
 
 
-def _activation(config: Config, family: families.Family) -> tuple[str, str]:
+def _activation(config: Config, family: families.Family, family_key: str) -> tuple[str, str]:
     """gpt-oss says `silu` and runs a clamped SwiGLU, so a family's word beats a general key."""
     entry = config.first(families.ACTIVATION)
     if family.act_type and not (entry and entry.path.endswith("mlp_hidden_act")):
-        return family.act_type, f"model_type {config.model_type:.40}"
+        return family.act_type, family_key
+    if sign := config.first(families.SIGNS_OF_SWIGLU):
+        return SWIGLU, sign.path
     if entry is None:
         return SILU, "no key names another"
     name = entry.value.get("name", "silu") if isinstance(entry.value, Mapping) else entry.value
@@ -130,7 +132,9 @@ def _dtype(config: Config) -> tuple[str, str]:
     return BF16, entry.path if name in ("bfloat16", "bf16") else f"served in place of {entry}"
 
 
-def _shared(config: Config, family: families.Family, width: Entry) -> tuple[int, str, str | None]:
+def _shared(
+    config: Config, family: families.Family, family_key: str, width: Entry
+) -> tuple[int, str, str | None]:
     """How many shared experts there are, what says so, and why they cannot be fused."""
     try:
         count = config.number(families.SHARED_EXPERTS)
@@ -142,7 +146,7 @@ def _shared(config: Config, family: families.Family, width: Entry) -> tuple[int,
         return 0, "", None
     if count is None and shared_width and not family.shared_experts:
         count = Entry(1, shared_width.path)
-    count = count or Entry(family.shared_experts, f"model_type {config.model_type:.40}")
+    count = count or Entry(family.shared_experts, family_key)
     # Some configs give the width of one shared expert, and some that of all together.
     if shared_width and shared_width.value not in (width.value, width.value * count.value):
         return count.value, count.path, f"{shared_width} differs from the routed experts' {width}"

@@ -1,5 +1,6 @@
 """What configs call each number, and the few facts that no key states."""
 
+import re
 from dataclasses import dataclass
 
 from moetune.kernels.shapes import GELU, RELU2, SILU, SITUV2, SWIGLU
@@ -69,6 +70,8 @@ SHARED_WIDTH = (
     "share_expert_dim",
     "share_expert_dims",
 )
+# The sizes that may be listed layer by layer.
+PER_LAYER = (*EXPERTS, *TOPK, *EXPERT_WIDTH, *MLP_WIDTH, *SHARED_EXPERTS, *SHARED_WIDTH)
 MOE_SWITCHES = ("enable_moe_block", "use_moe", "is_moe")
 DTYPE = ("dtype", "torch_dtype")
 
@@ -80,6 +83,8 @@ ACTIVATION = (
     "hidden_act",
     "activation_function",
 )
+# Only the clamped SwiGLU has a slope of its own. Some plain ones have a `swiglu_limit` too.
+SIGNS_OF_SWIGLU = ("swiglu_alpha",)
 ACTIVATION_NAMES = {
     **dict.fromkeys(("silu", "swish", "swiglu"), SILU),
     **dict.fromkeys(("gelu", "geglu", "gelu_new", "gelu_fast"), GELU),
@@ -103,10 +108,10 @@ class Family:
 
 
 _DENSE_MLP = Family(mlp_width="dense")
-# By the start of `model_type`.
+# By the start of `model_type` or `architectures`, without case or punctuation.
 FAMILIES = {
-    "gpt_oss": Family(act_type=SWIGLU),
-    "minimax_m3": Family(act_type=SWIGLU),
+    "gptoss": Family(act_type=SWIGLU),
+    "minimaxm3": Family(act_type=SWIGLU),
     "grok": Family(act_type=GELU),
     "gemma": Family(act_type=GELU, mlp_width="dense"),
     "llama4": Family(weights_input=True, shared_experts=1),
@@ -118,5 +123,6 @@ FAMILIES = {
 }
 
 
-def family_of(model_type: str) -> Family:
-    return next((FAMILIES[name] for name in FAMILIES if model_type.startswith(name)), Family())
+def family_of(model: str) -> Family | None:
+    folded = re.sub(r"[\W_]+", "", model[:100].lower())
+    return next((FAMILIES[name] for name in FAMILIES if folded.startswith(name)), None)

@@ -11,6 +11,8 @@ from moetune.tuner.sources.text import parse_json, read_document, require_small
 # Mistral's own format has only the second.
 _CONFIG_FILES = ("config.json", "params.json")
 _MODEL_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_HUB_PAGE = "https://huggingface.co/"
+_HUB_TIMEOUT_S = 10
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".log", ".out", ".gz", ".xlsx")
 
 # A file's name to its path, or to None if the model has no such file.
@@ -19,7 +21,8 @@ _Finder = Callable[[str], Path | None]
 
 def is_model_id(source: str) -> bool:
     """A mistyped path should be reported as one, not sent to the Hub."""
-    return bool(_MODEL_ID.fullmatch(source)) and not source.lower().endswith(_FILE_SUFFIXES)
+    is_file = source.lower().endswith(_FILE_SUFFIXES)
+    return not is_file and bool(_MODEL_ID.fullmatch(source.removeprefix(_HUB_PAGE)))
 
 
 def folder_config(folder: Path) -> object:
@@ -27,8 +30,8 @@ def folder_config(folder: Path) -> object:
 
 
 def hub_config(model_id: str) -> object:
-    """The config of `owner/name` or `owner/name@revision`."""
-    repo, _, revision = model_id.partition("@")
+    """The config of `owner/name`, `owner/name@revision`, or the address of the model's page."""
+    repo, _, revision = model_id.removeprefix(_HUB_PAGE).partition("@")
     return _config(lambda name: _download(repo, revision or None, name))
 
 
@@ -68,12 +71,13 @@ def _download(repo: str, revision: str | None, name: str) -> Path | None:
         )
     except errors.RevisionNotFoundError:
         reason = f"has no revision {revision} on the Hugging Face Hub"
-    except errors.LocalEntryNotFoundError:
-        if name != _CONFIG_FILES[0]:
-            return None  # Offline, with a cached config: the other files are optional.
-        reason = (
-            "is no file here, and the Hugging Face Hub cannot be reached; pass its config.json"
-        )
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror answers with a bare status. Offline, a cached config has to do by itself.
+        status = _status(error.__cause__)
+        if name != _CONFIG_FILES[0] or status == HTTPStatus.NOT_FOUND:
+            return None
+        trouble = f"answers {status}" if status else "cannot be reached"
+        reason = f"is no file here, and the Hugging Face Hub {trouble}; pass its config.json"
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
@@ -86,9 +90,14 @@ def _answers(repo: str, revision: str | None, name: str) -> bool:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
-        size = get_hf_file_metadata(hf_hub_url(repo, name, revision=revision)).size
+        url = hf_hub_url(repo, name, revision=revision)
+        size = get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S).size
     except Exception as error:
-        response = getattr(error, "response", None)
-        return response is not None and response.status_code < HTTPStatus.TOO_MANY_REQUESTS
+        return 0 < _status(error) < HTTPStatus.TOO_MANY_REQUESTS
     require_small(size or 0)
     return True
+
+
+def _status(error: BaseException | None) -> int:
+    """The HTTP status behind an error, or 0 if no answer came."""
+    return getattr(getattr(error, "response", None), "status_code", 0)

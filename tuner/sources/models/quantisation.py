@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from moetune.kernels.errors import InputError
@@ -45,7 +44,9 @@ _MODELOPT_ALGORITHMS = {
     "W4A8_MXFP4_FP8": QUANTS["mxfp4_a8"],
     "MXFP8": _SCHEMES[_Tensor("fp8", "32"), "fp8"],
 }
-_ROUTED_EXPERTS = re.compile(r"(?<![a-z_])experts|(?<![a-z_])moe[.\\]+(?:up|down|gate)_proj")
+_ROUTED_EXPERTS = re.compile(
+    r"(?<![a-z_])experts|(?<![a-z_])moe[.\\]+(?:up|down|gate)_proj|(?<!Shared)Experts$|^FusedMoE$"
+)
 # A routed expert's weight, as the common layouts name it.
 _SAMPLE_WEIGHTS = tuple(
     f"{root}.layers.5.{block}.experts.0.{projection}"
@@ -120,6 +121,8 @@ def _modelopt(settings: Settings) -> Quant:
 
 def _compressed_tensors(settings: Settings) -> Quant:
     groups = [_mapping(group) for group in _mapping(settings.get("config_groups")).values()]
+    if not groups and "quantized" in str(settings.get("format")):
+        raise _Unnamed(f"{settings['format']} and no config_groups")
     chosen = [group for group in groups if _any_names_experts(group.get("targets"))]
     chosen = chosen or [group for group in groups if "Linear" in _texts(group.get("targets"))]
     if not chosen and any(not group.get("targets") for group in groups):
@@ -135,8 +138,8 @@ def _compressed_group(group: Settings) -> Quant:
     if not weights:
         return _UNQUANTISED
     scaling = _block(weights.get("block_structure"))
-    if "group" in str(weights.get("strategy")):
-        scaling = str(weights.get("group_size"))
+    if "group" in str(weights.get("strategy") or "group"):
+        scaling = scaling or _block(weights.get("group_size"))
     tensor = _Tensor(number_format(weights), scaling or str(weights.get("strategy") or "tensor"))
     return _scheme(tensor, number_format(activations) if activations else None)
 
@@ -145,7 +148,9 @@ def _quark(settings: Settings) -> Quant:
     layers = _mapping(settings.get("layer_quant_config"))
     chosen = [layers[pattern] for pattern in layers if _covers_experts(pattern)]
     chosen = chosen[:1] or [settings.get("global_quant_config")]
-    return _agreed(_quark_layer(_mapping(layer)) for layer in chosen)
+    if not (chosen[0] or layers):
+        raise _Unnamed("Quark and no global_quant_config")
+    return _quark_layer(_mapping(chosen[0]))
 
 
 def _quark_layer(layer: Settings) -> Quant:
@@ -154,14 +159,14 @@ def _quark_layer(layer: Settings) -> Quant:
     weights, activations = _mapping(layer.get("weight")), _mapping(layer.get("input_tensors"))
     if not weights:
         return _UNQUANTISED
-    scaling = str(weights.get("qscheme")).removeprefix("per_")
-    sizes = {"group": str(weights.get("group_size")), "block": _block(weights.get("block_size"))}
-    tensor = _Tensor(
-        str(weights.get("dtype")).removesuffix("_e4m3"), sizes.get(scaling) or scaling
-    )
-    return _scheme(
-        tensor, str(activations.get("dtype")).removesuffix("_e4m3") if activations else None
-    )
+    scaling = str(weights.get("qscheme") or "per_group").removeprefix("per_")
+    size = _block(weights.get(f"{scaling}_size"))
+    tensor = _Tensor(_quark_format(weights), size or scaling)
+    return _scheme(tensor, _quark_format(activations) if activations else None)
+
+
+def _quark_format(spec: Settings) -> str:
+    return str(spec.get("dtype")).removesuffix("_e4m3")
 
 
 _READERS: dict[str, Callable[[Settings], Quant]] = {
@@ -204,14 +209,22 @@ def _skips_experts(settings: Settings) -> bool:
 def _covers_experts(pattern: str) -> bool:
     """Patterns come from the user's file, so they are matched as globs and never compiled."""
     if pattern.startswith("re:"):
-        pattern = (
-            pattern[3:].strip("^$").replace(".*", "*").replace("\\.", ".").replace("\\d+", "*")
-        )
-    if len(pattern) > 200 or pattern.count("*") > 6:
-        return False
-    return any(
-        fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in _SAMPLE_WEIGHTS
-    )
+        pattern = pattern[3:].strip("^$")
+        for regex, glob in ((".*", "*"), ("\\d+", "*"), ("\\.", ".")):
+            pattern = pattern.replace(regex, glob)
+    # A module's name covers what is inside it.
+    return any(_starts_like(f"{name}.", f"{pattern}.") for name in _SAMPLE_WEIGHTS)
+
+
+def _starts_like(name: str, glob: str) -> bool:
+    first, *others = glob.split("*")
+    found, rest = name.startswith(first), name[len(first) :]
+    for part in filter(None, others):
+        if not found:
+            break
+        _, match, rest = rest.partition(part)
+        found = bool(match)
+    return found
 
 
 def _any_names_experts(targets: object) -> bool:
@@ -219,7 +232,8 @@ def _any_names_experts(targets: object) -> bool:
 
 
 def _block(size: object) -> str | None:
-    return "x".join(map(str, size)) if isinstance(size, list) else str(size) if size else None
+    sides = size if isinstance(size, list) else [size]
+    return "x".join(str(side).removesuffix(".0") for side in sides) if size else None
 
 
 def _mapping(value: object) -> Settings:

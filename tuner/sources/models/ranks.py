@@ -1,22 +1,15 @@
 """The share of a model's MoE layers that one rank computes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import PER_1X128, QUANT_BLOCKS, QUANTS, MoeShape
-from moetune.tuner.sources.logs import MissingFile
+from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape, Quant
 from moetune.tuner.sources.models.config import Config
 from moetune.tuner.sources.models.experts import Experts, read_experts
 from moetune.tuner.sources.models.quantisation import read_quantisation
 from moetune.tuner.sources.options import Notice, ShapeOptions
-
-# The quantisations that each `dtype` in a vLLM file name stands for, the likeliest first.
-_QUANTS_OF_FILE = {
-    (None, False): ("bf16", "fp16", "int8_token", "mxfp4", "mxfp4_a8", "mxfp4_w"),
-    ("fp8_w8a8", False): ("fp8_tensor", "fp8_token"),
-    ("fp8_w8a8", True): ("fp8_block",),
-    ("int8_w8a8", False): ("int8_token",),
-}
+from moetune.tuner.sources.shape_lists import require_whole_blocks
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class Model:
 
     def layer(self, experts: Experts, options: ShapeOptions, notice: Notice) -> MoeShape:
         """One rank's unpadded layer, at one token."""
-        whole = self._quantised(experts.routed, options.quant, notice)
+        whole = self.quantised(experts.routed, options.quant, notice)
         ep = options.ep or 1
         tp = options.tp or ep
         if whole.expert % ep:
@@ -58,37 +51,13 @@ class Model:
         self._check_blocks(layer, whole, notice)
         return layer
 
-    def options_for(
-        self, experts: Experts, file: MissingFile, given: ShapeOptions, notice: Notice
-    ) -> ShapeOptions | None:
-        """The options under which vLLM looks for `file` to run `experts`, if there are any."""
-        whole = experts.routed
-        can_fuse = experts.shared and not experts.unfusable
-        for shared in [0] * (not (given.fuse_shared and can_fuse)) + [experts.shared] * bool(
-            can_fuse
-        ):
-            routed = file.expert - shared
-            if min(routed, file.inter_dim) < 1:
-                continue
-            if whole.expert % routed or whole.inter_dim % file.inter_dim:
-                continue
-            ep, split = whole.expert // routed, whole.inter_dim // file.inter_dim
-            if (given.ep or ep, given.tp or ep * split) != (ep, ep * split):
-                continue
-            # vLLM splits by experts or by width. Both at once is more likely another model.
-            if ep > 1 and split > 1 and not given.ep:
-                continue
-            quant = self._quant_for(whole, file, given.quant, notice)
-            return replace(given, tp=ep * split, ep=ep, fuse_shared=bool(shared), quant=quant)
-        return None
-
-    def _quantised(self, layer: MoeShape, override: str | None, notice: Notice) -> MoeShape:
+    def quantised(self, layer: MoeShape, override: str | None, notice: Notice) -> MoeShape:
+        """`layer` in the checkpoint's quantisation, which an override spares from being read."""
         if override:
             return layer.with_quant(override)
-        found = read_quantisation(self.config)
-        if found is None:
+        if self._quantisation is None:
             return layer
-        (activations, weights, q_type), origin = found
+        (activations, weights, q_type), origin = self._quantisation
         layer = replace(
             layer,
             q_dtype_a=activations or layer.dtype,
@@ -99,6 +68,10 @@ class Model:
         notice(f"{self.source}: the experts are in {layer.quant or unnamed} ({origin})")
         return layer
 
+    @cached_property
+    def _quantisation(self) -> tuple[Quant, str] | None:
+        return read_quantisation(self.config)
+
     def _fused(self, experts: Experts, notice: Notice) -> int:
         if not experts.shared:
             notice(f"{self.source}: has no shared expert, so --fuse-shared changes nothing")
@@ -108,35 +81,13 @@ class Model:
         return experts.shared
 
     def _check_blocks(self, layer: MoeShape, whole: MoeShape, notice: Notice) -> None:
-        """Engines pad MXFP4 weights to their block, and refuse block-scaled fp8 ones."""
+        require_whole_blocks(whole, "; use another --quant")
+        require_whole_blocks(layer, "; use a smaller --tp, or split by --ep")
         block = QUANT_BLOCKS.get(layer.q_type, 1)
         for name in ("model_dim", "inter_dim"):
-            width = getattr(layer, name)
-            if width % block == 0:
-                continue
-            reason = f"{width} is no multiple of the quant block, {block}"
-            if layer.q_type != PER_1X128:
-                notice(f"{self.source}: {name} {reason}; only a backend that pads can tune it")
-            elif getattr(whole, name) % block:
-                raise InputError(f"{reason}; use another --quant", name)
-            else:
-                raise InputError(f"{reason}; use a smaller --tp, or split by --ep", name)
-
-    def _quant_for(
-        self, whole: MoeShape, file: MissingFile, given: str | None, notice: Notice
-    ) -> str | None:
-        quants = _QUANTS_OF_FILE.get((file.dtype, file.is_blocked))
-        logged = (file.dtype or "no dtype") + " in blocks" * file.is_blocked
-        if quants is None:
-            reason = f"the log's {file} has {logged}, which is none of {', '.join(QUANTS)}"
-            raise InputError(reason, "quant")
-        if given and given not in quants:
-            raise InputError(f"{given} contradicts the log, whose {file} has {logged}", "quant")
-        own = given or self._quantised(whole, None, lambda _: None).quant
-        if own in quants:
-            return given
-        notice(f"{self.source}: is in {own}, but the log has {logged}; tuning {quants[0]}")
-        return quants[0]
+            if (width := getattr(layer, name)) % block:
+                reason = f"{name} {width} is no multiple of the quant block, {block}"
+                notice(f"{self.source}: {reason}; only a backend that pads can tune it")
 
 
 def _share(layer: MoeShape) -> str:

@@ -1,0 +1,89 @@
+"""Each toolkit's description of a checkpoint, to the routed experts' quantisation."""
+
+import pytest
+
+from tests.tuner.sources.samples import DEEPSEEK, layer, refusal
+
+
+def group(weights, activations=None, targets=("Linear",)):
+    return {"targets": list(targets), "weights": weights, "input_activations": activations}
+
+
+def compressed(*groups, **settings):
+    named = {f"group_{index}": group for index, group in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "config_groups": named, **settings}
+
+
+def spec(kind, bits, strategy, **others):
+    return {"type": kind, "num_bits": bits, "strategy": strategy, **others}
+
+
+def quark(weight, inputs, **settings):
+    tensors = {"weight": weight, "input_tensors": inputs}
+    return {"quant_method": "quark", "global_quant_config": tensors, **settings}
+
+
+CHANNELS = group(spec("float", 8, "channel"), spec("float", 8, "token"))
+BLOCKS = group(spec("float", 8, "block", block_structure=[128, 128]), spec("float", 8, "group"))
+MX = spec("float", 4, "group", group_size=32)
+QUARK_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32}
+QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_channel"}
+QUARK_FP8_LAYER = {"weight": QUARK_FP8, "input_tensors": QUARK_FP8}
+
+
+@pytest.mark.parametrize(
+    ("settings", "quant"),
+    [
+        (None, "bf16"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
+        ({"quant_method": "fp8", "weight_block_size": [128.0, 128.0]}, "fp8_block"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "mxfp4_a8"),
+        ({"quant_method": "fbgemm_fp8"}, "fp8_token"),
+        ({"quant_method": "mxfp4", "modules_to_not_convert": ["*.mlp.router"]}, "mxfp4_w"),
+        (compressed(CHANNELS), "fp8_token"),
+        (compressed(BLOCKS), "fp8_block"),
+        (compressed(group(spec("float", 8, "tensor"), spec("float", 8, "tensor"))), "fp8_tensor"),
+        (compressed(group(spec("int", 8, "channel"), spec("int", 8, "token"))), "int8_token"),
+        (compressed(group(MX, MX)), "mxfp4"),
+        (compressed(BLOCKS, group(MX, None, [r"re:.*mlp\.experts\..*"])), "mxfp4_w"),
+        (compressed(BLOCKS, group(MX, None, ["GptOssExperts"])), "mxfp4_w"),
+        (compressed(group(MX, MX, ["re:.*self_attn.*"])), "bf16"),
+        (compressed(CHANNELS, ignore=["re:.*shared_experts.*", "re:.*mlp.gate$"]), "fp8_token"),
+        (compressed(CHANNELS, ignore=["model.layers.5.mlp.experts"]), "fp8_token"),
+        (compressed(CHANNELS, ignore=[r"re:.*layers\.\d+\.mlp\.experts.*"]), "bf16"),
+        (quark(QUARK_MX, QUARK_MX, exclude=["*self_attn*", "*mlp.gate", "lm_head"]), "mxfp4"),
+        (quark(QUARK_MX, QUARK_FP8), "mxfp4_a8"),
+        (quark(QUARK_MX, None), "mxfp4_w"),
+        (quark(QUARK_FP8, QUARK_FP8), "fp8_token"),
+        (quark(QUARK_MX, QUARK_MX, layer_quant_config={"*attn*": QUARK_FP8_LAYER}), "mxfp4"),
+        (quark(None, None, layer_quant_config={"*mlp.experts": QUARK_FP8_LAYER}), "fp8_token"),
+        ({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}, "fp8_tensor"),
+    ],
+)
+def test_the_experts_quantisation_is_read(settings, quant):
+    assert layer({**DEEPSEEK, "quantization_config": settings}).quant == quant
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "fp8 per 64x64"),
+        (compressed(group(spec("float", 4, "tensor_group", group_size=16))), "fp4 per 16"),
+        (compressed(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (compressed(CHANNELS, BLOCKS), "several schemes"),
+        ({"quant_method": "quark"}, "Quark"),
+    ],
+)
+def test_a_scheme_with_no_key_is_named_and_can_be_overridden(settings, named):
+    model = {**DEEPSEEK, "quantization_config": settings}
+    assert f"quantised with {named}" in refusal(model=model)
+    assert layer(model, quant="fp8_token").quant == "fp8_token"
+
+
+def test_int4_is_listed_as_aiter_spells_it():
+    settings = compressed(group(spec("int", 4, "group", group_size=32)))
+    shape = layer({"text_config": {**DEEPSEEK, "quantization_config": settings}})
+    assert (shape.q_dtype_a, shape.q_dtype_w) == ("torch.bfloat16", "torch.int4")
