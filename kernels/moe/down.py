@@ -7,7 +7,13 @@ from moetune.kernels.launching import await_previous_kernel, below
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile, local_experts
-from moetune.kernels.moe.tiles import accumulate, empty_tile, finish_tile, load_inputs
+from moetune.kernels.moe.tiles import (
+    accumulate,
+    empty_tiles,
+    finish_tile,
+    for_fitting_bands,
+    load_inputs,
+)
 from moetune.kernels.moe.weights import prefetch_weights
 
 
@@ -39,62 +45,76 @@ def down_kernel(
             )
             prefetch_weights(W, expert, rows, 4, GEMM)
     await_previous_kernel(CHIP)
-    data, place = (HIDDEN, W, ROUTES, SORTED, OUT), (expert, start, count, column * repeat, repeat)
-    if count > (TILE.block_m // 4 if TILE.tail else 0):
-        _down_tiles(data, W_TMA, place, TILE.block_m, LAYER, GEMM, TILE, CHIP)
-    elif TILE.tail:
-        if count > 0:
-            _down_tiles(data, W_TMA, place, TILE.block_m // 4, LAYER, GEMM, TILE, CHIP)
+    data = (HIDDEN, W, W_TMA, ROUTES, SORTED, OUT, expert, column * repeat, repeat)
+    for_fitting_bands(_down_block, data, start, count, LAYER, GEMM, TILE, CHIP)
 
 
 @triton.jit
-def _down_tiles(
+def _down_block(
     data: tl.tuple,
-    W_TMA: tl.tensor_descriptor,
-    place: tl.tuple,
-    HEIGHT: tl.constexpr,
+    bands: tl.tuple,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    HIDDEN, W, ROUTES, SORTED, OUT = data
-    expert, start, count, first_tile, repeat = place
-    live = tl.arange(0, HEIGHT) < count
-    positions = (start + tl.arange(0, HEIGHT)).to(tl.int64)
-    slots = tl.load(SORTED.order + positions, live, 0)
-    routing = tl.load(ROUTES.weights + slots, live, 0.0).to(tl.float32)[:, None]
-    targets = OUT + (slots // LAYER.topk if TILE.atomic else slots).to(tl.int64)[:, None] * GEMM.n
+    HIDDEN, W, W_TMA, ROUTES, SORTED, OUT, expert, first_tile, repeat = data
+    targets = ()
+    for band in tl.static_range(len(bands)):
+        positions, live = bands[band]
+        slots = tl.load(SORTED.order + positions, live, 0)
+        rows = (slots // LAYER.topk if TILE.atomic else slots).to(tl.int64)[:, None]
+        routing = tl.load(ROUTES.weights + slots, live, 0.0).to(tl.float32)[:, None]
+        targets += ((OUT + rows * GEMM.n, routing),)
 
     # Where one step spans K, the rows stay on chip and only weights stream by.
     RESIDENT: tl.constexpr = GEMM.k <= TILE.block_k
     if RESIDENT:
-        x = load_inputs(HIDDEN, positions, live, 0, GEMM, TILE)
-    tiles = (
-        1 if TILE.repeat == 1 else tl.minimum(repeat, tl.cdiv(GEMM.n, TILE.block_n) - first_tile)
-    )
-    for tile in tl.range(tiles, num_stages=TILE.stages, flatten=TILE.repeat > 1):
+        x = load_inputs(HIDDEN, bands, 0, GEMM, TILE)
+    remaining = tl.cdiv(GEMM.n, TILE.block_n) - first_tile
+    count = 1 if TILE.repeat == 1 else tl.minimum(repeat, remaining)
+    for tile in tl.range(count, num_stages=TILE.stages, flatten=TILE.repeat > 1):
         n = (first_tile + tile) * TILE.block_n
-        acc = empty_tile(HEIGHT, GEMM, TILE)
+        tiles = empty_tiles(bands, GEMM, TILE)
         if RESIDENT:
-            acc = accumulate(acc, x, W, W_TMA, expert, n, 0, GEMM, TILE, CHIP)
+            tiles = accumulate(tiles, x, W, W_TMA, expert, n, 0, GEMM, TILE, CHIP)
         else:
             for k in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.stages):
-                inputs = load_inputs(HIDDEN, positions, live, k, GEMM, TILE)
-                acc = accumulate(acc, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+                inputs = load_inputs(HIDDEN, bands, k, GEMM, TILE)
+                tiles = accumulate(tiles, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+        for nth in tl.static_range(len(bands)):
+            _store_band(
+                tiles[nth], bands[nth], targets[nth], HIDDEN, W, expert, n, LAYER, GEMM, TILE
+            )
 
-        columns = n + tl.arange(0, TILE.block_n)
-        in_range = below(columns, GEMM.n, TILE.block_n)
-        acc = finish_tile(acc, HIDDEN, positions, live, W, expert, n, GEMM, TILE)
-        if W.bias is not None:
-            acc += tl.load(W.bias + expert * GEMM.n + columns, in_range, 0.0)[None, :]
-        if not LAYER.doweight_stage1:
-            acc *= routing
-        out, mask = acc.to(OUT.dtype.element_ty), live[:, None] & in_range[None, :]
-        if TILE.atomic:
-            tl.atomic_add(targets + columns[None, :], out, mask, sem="relaxed")
-        else:
-            tl.store(targets + columns[None, :], out, mask)
+
+@triton.jit
+def _store_band(
+    acc: tl.tensor,
+    band: tl.tuple,
+    target: tl.tuple,
+    HIDDEN: Rows,
+    W: Operand,
+    expert: tl.tensor,
+    n: tl.tensor,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    positions, live = band
+    starts, routing = target
+    columns = n + tl.arange(0, TILE.block_n)[None, :]
+    in_range = below(columns, GEMM.n, TILE.block_n)
+    acc = finish_tile(acc, HIDDEN, positions, live, W, expert, n, GEMM, TILE)
+    if W.bias is not None:
+        acc += tl.load(W.bias + expert * GEMM.n + columns, in_range, 0.0)
+    if not LAYER.doweight_stage1:
+        acc *= routing
+    out, mask = acc.to(starts.dtype.element_ty), live[:, None] & in_range
+    if TILE.atomic:
+        tl.atomic_add(starts + columns, out, mask, sem="relaxed")
+    else:
+        tl.store(starts + columns, out, mask)
 
 
 @triton.jit

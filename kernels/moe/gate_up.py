@@ -7,7 +7,13 @@ from moetune.kernels.launching import await_previous_kernel, below
 from moetune.kernels.moe.activations import Rows, activate, adjust, round_to_mxfp4, to_fp8_blocks
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile
-from moetune.kernels.moe.tiles import accumulate, empty_tile, finish_tile, load_inputs
+from moetune.kernels.moe.tiles import (
+    accumulate,
+    empty_tiles,
+    finish_tile,
+    for_fitting_bands,
+    load_inputs,
+)
 
 
 @triton.jit(do_not_specialize=["slot_count", "block_count", "group"])
@@ -29,48 +35,60 @@ def gate_up_kernel(
 ) -> None:
     """With PARTIALS, the grid's second axis splits K, and `merge_kernel` finishes."""
     await_previous_kernel(CHIP)
-    place = claim_tile(SORTED, block_count, tl.cdiv(GEMM.n, TILE.block_n), group, CHIP)
-    count = place[2]
-    data = (X, W, ROUTES, SORTED, HIDDEN, PARTIALS, slot_count)
-    if count > (TILE.block_m // 4 if TILE.tail else 0):
-        _gate_up_tile(data, W_TMA, place, TILE.block_m, LAYER, GEMM, TILE, CHIP)
-    elif TILE.tail:
-        if count > 0:
-            _gate_up_tile(data, W_TMA, place, TILE.block_m // 4, LAYER, GEMM, TILE, CHIP)
+    columns = tl.cdiv(GEMM.n, TILE.block_n)
+    expert, start, count, column = claim_tile(SORTED, block_count, columns, group, CHIP)
+    outputs = (HIDDEN, PARTIALS, slot_count)
+    data = (X, W, W_TMA, ROUTES, SORTED, outputs, expert, column * TILE.block_n)
+    for_fitting_bands(_gate_up_block, data, start, count, LAYER, GEMM, TILE, CHIP)
 
 
 @triton.jit
-def _gate_up_tile(
+def _gate_up_block(
     data: tl.tuple,
-    W_TMA: tl.tensor_descriptor,
-    place: tl.tuple,
-    HEIGHT: tl.constexpr,
+    bands: tl.tuple,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    X, W, ROUTES, SORTED, HIDDEN, PARTIALS, slot_count = data
-    expert, start, count, column_tile = place
-    live = tl.arange(0, HEIGHT) < count
-    positions = (start + tl.arange(0, HEIGHT)).to(tl.int64)
-    slots = tl.load(SORTED.order + positions, live, 0)
-    tokens = (slots // LAYER.topk).to(tl.int64)
-    n = column_tile * TILE.block_n
+    X, W, W_TMA, _, SORTED, outputs, expert, n = data
+    slots, gathered = (), ()
+    for band in tl.static_range(len(bands)):
+        positions, live = bands[band]
+        slots += (tl.load(SORTED.order + positions, live, 0),)
+        gathered += (((slots[band] // LAYER.topk).to(tl.int64), live),)
 
     STEPS: tl.constexpr = (GEMM.k + TILE.block_k - 1) // TILE.block_k
     first_step, last_step = 0, STEPS
-    if PARTIALS is not None:
+    if outputs[1] is not None:
         first_step = STEPS * tl.program_id(1) // tl.num_programs(1)
         last_step = STEPS * (tl.program_id(1) + 1) // tl.num_programs(1)
-    acc = empty_tile(HEIGHT, GEMM, TILE)
+    tiles = empty_tiles(bands, GEMM, TILE)
     for step in tl.range(first_step, last_step, num_stages=TILE.stages):
         k = step * TILE.block_k
-        x = load_inputs(X, tokens, live, k, GEMM, TILE)
-        acc = accumulate(acc, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
-    acc = finish_tile(acc, X, tokens, live, W, expert, n, GEMM, TILE)
+        x = load_inputs(X, gathered, k, GEMM, TILE)
+        tiles = accumulate(tiles, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+    for band in tl.static_range(len(bands)):
+        _finish_band(data, bands[band], slots[band], tiles[band], LAYER, GEMM, TILE, CHIP)
+
+
+@triton.jit
+def _finish_band(
+    data: tl.tuple,
+    band: tl.tuple,
+    slots: tl.tensor,
+    acc: tl.tensor,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    X, W, _, ROUTES, _, outputs, expert, n = data
+    HIDDEN, PARTIALS, slot_count = outputs
+    positions, live = band
+    acc = finish_tile(acc, X, slots // LAYER.topk, live, W, expert, n, GEMM, TILE)
     if GEMM.gated:
-        gate, up = tl.split(acc.reshape(HEIGHT, 2, TILE.block_n).permute(0, 2, 1))
+        gate, up = tl.split(acc.reshape(acc.shape[0], 2, TILE.block_n).permute(0, 2, 1))
     else:
         gate, up = acc, acc
 

@@ -32,7 +32,8 @@ def refusal(tile: Variant, gemm: GemmSpec, chip: Chip) -> str | None:
         return None if is_whole else "gemv takes one token, and sums its experts itself"
     if gemm.chunked and -(-gemm.k // CHUNK) % (tile.block_k // CHUNK):
         return f"its depth does not divide {gemm.k}"
-    if tile.block_m < (64 if tile.tail else 8) or tile.block_n < (32 if gemm.mxfp4 else 16):
+    is_low = tile.block_m % 8 or (tile.tail and tile.block_m < 64)
+    if is_low or tile.block_n < (32 if gemm.mxfp4 else 16):
         return "the tile is too small"
     return None
 

@@ -1,7 +1,8 @@
 """Device code: the matrix product that both sorted GEMMs are built on.
 
-A tile is HEIGHT tokens by `block_n` columns. Gated, it multiplies the columns' gate rows and
-up rows in one dot, since the tensor cores are fastest on wide operands.
+A program multiplies a block of tokens by `block_n` columns. Gated, it takes the columns' gate
+rows and up rows in one dot, since the tensor cores are fastest on wide operands. The block is
+one or two *bands* of tokens, each a power of two high, which share every load of weights.
 """
 
 import triton
@@ -14,35 +15,75 @@ from moetune.kernels.moe.weights import block_scale_row, load_weights
 
 
 @triton.jit
-def empty_tile(HEIGHT: tl.constexpr, GEMM: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    if TILE.family == "swap" or HEIGHT < TILE.block_m:
-        return tl.zeros((GEMM.halves * TILE.block_n, HEIGHT), tl.float32)
-    else:
-        return tl.zeros((HEIGHT, GEMM.halves * TILE.block_n), tl.float32)
+def for_fitting_bands(
+    WORK: tl.constexpr,
+    data: tl.tuple,
+    start: tl.tensor,
+    count: tl.tensor,
+    LAYER: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    """Calls WORK with the lowest bands that hold `count` tokens, each as (positions, live)."""
+    MAIN: tl.constexpr = TILE.main_band
+    if TILE.block_m > MAIN:
+        if count > MAIN:
+            extra = _band(start + MAIN, count - MAIN, TILE.block_m - MAIN)
+            WORK(data, (_band(start, count, MAIN), extra), LAYER, GEMM, TILE, CHIP)
+    LOW: tl.constexpr = MAIN // 4 if TILE.tail else 0
+    if (count > LOW) & (count <= MAIN):
+        WORK(data, (_band(start, count, MAIN),), LAYER, GEMM, TILE, CHIP)
+    if TILE.tail:
+        if (count > 0) & (count <= LOW):
+            WORK(data, (_band(start, count, LOW),), LAYER, GEMM, TILE, CHIP)
+
+
+@triton.jit
+def _band(start: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    return (start + tl.arange(0, HEIGHT)).to(tl.int64), tl.arange(0, HEIGHT) < count
+
+
+@triton.jit
+def empty_tiles(bands: tl.tuple, GEMM: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    tiles = ()
+    for band in tl.static_range(len(bands)):
+        tile = tl.zeros((bands[band][0].shape[0], GEMM.halves * TILE.block_n), tl.float32)
+        tiles += (tile.T if tile.shape[0] < TILE.swapped_below else tile,)
+    return tiles
 
 
 @triton.jit
 def load_inputs(
-    X: Rows, rows: tl.tensor, live: tl.tensor, k: tl.tensor, GEMM: tl.constexpr, TILE: tl.constexpr
+    X: Rows, bands: tl.tuple, k: tl.tensor, GEMM: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """`block_k` columns of the input rows, as one (values, block scales) pair for each dot."""
+    """`block_k` columns of each band's (rows, live), as (values, block scales) by dot and band."""
     DEPTH: tl.constexpr = 128 if GEMM.chunked else TILE.block_k
     parts = ()
     for offset in tl.static_range(0, TILE.block_k, DEPTH):
-        columns = offset + tl.arange(0, DEPTH)[None, :]
-        mask = live[:, None] & below(k + columns, GEMM.k, DEPTH)
-        values = tl.load(X.data + rows[:, None] * GEMM.k + columns + k, mask, 0.0)
-        if GEMM.quant == "fp8_block":
-            scales = tl.load(X.scales + rows * (GEMM.k // 128) + (k + offset) // 128, live, 0.0)
-        else:
-            scales = live
-        parts += ((values, scales),)
+        columns, part = offset + tl.arange(0, DEPTH)[None, :], ()
+        for band in tl.static_range(len(bands)):
+            part += (_load_band(X, bands[band], columns, k, (k + offset) // 128, GEMM),)
+        parts += (part,)
     return parts
 
 
 @triton.jit
+def _load_band(
+    X: Rows, band: tl.tuple, columns: tl.tensor, k: tl.tensor, chunk: tl.tensor, GEMM: tl.constexpr
+) -> tl.tuple:
+    rows, live = band
+    mask = live[:, None] & below(k + columns, GEMM.k, columns.shape[1])
+    values = tl.load(X.data + rows[:, None] * GEMM.k + columns + k, mask, 0.0)
+    if GEMM.quant == "fp8_block":
+        return values, tl.load(X.scales + rows * (GEMM.k // 128) + chunk, live, 0.0)
+    else:
+        return values, live
+
+
+@triton.jit
 def accumulate(
-    acc: tl.tensor,
+    tiles: tl.tuple,
     inputs: tl.tuple,
     W: Operand,
     W_TMA: tl.tensor_descriptor,
@@ -52,14 +93,12 @@ def accumulate(
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Adds the product of `inputs` and the weights of the columns from `n`."""
-    HEIGHT: tl.constexpr = inputs[0][0].shape[0]
-    DEPTH: tl.constexpr = inputs[0][0].shape[1]
+    DTYPE: tl.constexpr = inputs[0][0][0].dtype
+    DEPTH: tl.constexpr = inputs[0][0][0].shape[1]
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
-    SWAP: tl.constexpr = TILE.family == "swap" or HEIGHT < TILE.block_m
     for part in tl.static_range(len(inputs)):
-        x, x_scales = inputs[part]
         column = k + part * DEPTH
         if TILE.tma:
             w = W_TMA.load([expert.to(tl.int32) * GEMM.halves, n, column]).reshape(WIDTH, DEPTH)
@@ -68,25 +107,43 @@ def accumulate(
             # for them in that order spares the decoded weights a trip through shared memory.
             order = _swap_axes(tl.arange(0, WIDTH)[:, None], TILE.warps, 2).reshape(WIDTH)
             rows = _weight_rows(order, n, GEMM, TILE)
-            w = load_weights(W, expert, rows, column, DEPTH, x.dtype, GEMM, CHIP)
+            w = load_weights(W, expert, rows, column, DEPTH, DTYPE, GEMM, CHIP)
             w = _swap_axes(w, 2, TILE.warps)
         else:
             rows = _weight_rows(tl.arange(0, WIDTH), n, GEMM, TILE)
-            w = load_weights(W, expert, rows, column, DEPTH, x.dtype, GEMM, CHIP)
-        if GEMM.quant == "fp8_block":
-            # As a vector, since Triton pipelines no scalar load.
-            first = block_scale_row(W, expert, n, GEMM) + tl.zeros((HEIGHT,), tl.int32)
-            scales = tl.expand_dims(x_scales * tl.load(first + column // 128), 1 - SWAP)
-            if GEMM.gated:
-                up = x_scales * tl.load(first + GEMM.n // 128 * (GEMM.k // 128) + column // 128)
-                is_up = tl.expand_dims(tl.arange(0, WIDTH) >= TILE.block_n, 0 + SWAP)
-                scales = tl.where(is_up, tl.expand_dims(up, 1 - SWAP), scales)
-            acc += (tl.dot(w, x.T) if SWAP else tl.dot(x, w.T)) * scales
-        elif SWAP:
-            acc = tl.dot(w, x.T, acc)
-        else:
-            acc = tl.dot(x, w.T, acc)
-    return acc
+            w = load_weights(W, expert, rows, column, DEPTH, DTYPE, GEMM, CHIP)
+        sums = ()
+        for band in tl.static_range(len(tiles)):
+            sums += (_dot(tiles[band], inputs[part][band], w, W, expert, n, column, GEMM, TILE),)
+        tiles = sums
+    return tiles
+
+
+@triton.jit
+def _dot(
+    acc: tl.tensor,
+    inputs: tl.tuple,
+    w: tl.tensor,
+    W: Operand,
+    expert: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    x, x_scales = inputs
+    SWAP: tl.constexpr = x.shape[0] < TILE.swapped_below
+    if GEMM.quant == "fp8_block":
+        # As a vector, since Triton pipelines no scalar load.
+        first = block_scale_row(W, expert, n, GEMM) + tl.zeros(x_scales.shape, tl.int32)
+        scales = tl.expand_dims(x_scales * tl.load(first + k // 128), 1 - SWAP)
+        if GEMM.gated:
+            up = x_scales * tl.load(first + GEMM.n // 128 * (GEMM.k // 128) + k // 128)
+            is_up = tl.expand_dims(tl.arange(0, w.shape[0]) >= TILE.block_n, 0 + SWAP)
+            scales = tl.where(is_up, tl.expand_dims(up, 1 - SWAP), scales)
+        return acc + (tl.dot(w, x.T) if SWAP else tl.dot(x, w.T)) * scales
+    else:
+        return tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
 
 
 @triton.jit
@@ -102,7 +159,7 @@ def finish_tile(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """The product with tokens down its rows, and with the scales that span all of K."""
-    if TILE.family == "swap" or rows.shape[0] < TILE.block_m:
+    if rows.shape[0] < TILE.swapped_below:
         acc = acc.T
     if W.row_scales is not None:
         weight_rows = _weight_rows(tl.arange(0, acc.shape[1]), n, GEMM, TILE)

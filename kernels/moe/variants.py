@@ -22,7 +22,8 @@ _NAME = re.compile(
 class Variant:
     """One GEMM kernel. `block_n` counts output columns: a gated tile reads twice the rows.
 
-    `group` token blocks run side by side on the same columns. A stage-2 program does `repeat`
+    `block_m` may be the sum of two powers of two: 160 keeps an expert with a little over 128
+    tokens in one block. `group` token blocks run side by side on the same columns. A stage-2 program does `repeat`
     tiles in one pipeline. With `tail`, a nearly empty block takes a quarter-size tile.
     """
 
@@ -54,6 +55,15 @@ class Variant:
         ]
         return "_".join(part for part in parts if part)
 
+    @property
+    def main_band(self) -> int:
+        return 1 << self.block_m.bit_length() - 1
+
+    @property
+    def swapped_below(self) -> int:
+        """Lower bands than this put the weights on the matrix unit's wide axis."""
+        return self.main_band + (self.family == SWAP)
+
     def compiled(self) -> "Variant":
         """What is left once the run-time arguments are taken out."""
         return replace(self, group=1, repeat=min(self.repeat, 2))
@@ -76,7 +86,8 @@ class Variant:
             prefetch=bool(match["prefetch"]),
             atomic=match["sum"] == "atomic",
         )
-        if variant.name != name or any(size.bit_count() != 1 for size in sizes):
+        are_powers = all(size.bit_count() == 1 for size in sizes[1:])
+        if variant.name != name or not are_powers or variant.block_m.bit_count() not in (1, 2):
             raise InvalidCandidate(f"{name!r} is misspelt, or has a size that is no power of two")
         return variant
 
