@@ -1,142 +1,82 @@
 """Picks a batch of trials by expected improvement, across all of a layer's shapes."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from itertools import islice, product
-from math import isqrt
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtr
 
-from moetune.tuner.search.catalog import (
-    ABSENT,
-    WHOLE,
-    Catalog,
-    Floats,
-    Ints,
-    Mask,
-    Point,
-    as_array,
-)
+from moetune.tuner.search.catalog import ABSENT, Catalog, Mask, Point, as_array
 from moetune.tuner.search.evidence import Evidence
-from moetune.tuner.search.process import Posterior
-
-SHORTLIST = 1200  # points whose joint posterior is worked out, in all
-PAIRED_OPTIONS = 5  # options of each stage of a group that are paired up for the shortlist
-OPTIMISM = 1.5  # standard deviations by which those options are given the benefit of doubt
+from moetune.tuner.search.process import Belief, Posterior, improvement
+from moetune.tuner.search.shortlist import Shortlist
 
 
-class BatchPicker:
-    """Each pick is the best given that the earlier ones will have been measured."""
+class Batch:
+    """Each pick is the best given that the earlier ones, and the `pending`, will be measured.
+
+    The picks compile at most `new_keys` keys outside `compiled`.
+    """
 
     def __init__(
         self,
         catalog: Catalog,
         evidence: Evidence,
         posterior: Posterior,
-        taken: Collection[Point],
-        favour: Floats,
+        shortlist: Shortlist,
+        pending: Sequence[Point],
+        compiled: Mask,
+        new_keys: int,
     ) -> None:
-        self._catalog, self._evidence, self._posterior = catalog, evidence, posterior
-        self._taken, self._favour = taken, favour
-
-    def pick(
-        self, count: int, compiled: Mask, new_keys: int, pending: Sequence[Point]
-    ) -> list[Point]:
-        """Up to `count` points that need at most `new_keys` keys outside `compiled`."""
-        catalog = self._catalog
-        entries = np.flatnonzero(compiled[catalog.key] | (new_keys > 0))
-        worth = np.ones(len(catalog) + 1)  # the last serves ABSENT
-        worth[entries] = self._evidence.chance_to_run(entries) * self._favour[entries]
-        shortlist = self._shortlist(entries, worth, max(SHORTLIST, 2 * count))
-        points = as_array([*pending, *shortlist])
-        if not shortlist:
-            return []
-        belief = self._posterior.jointly(points)
-        leads = points.max(1)
-        tasks, stock = catalog.task[leads], catalog.stock[leads].astype(int)
-        to_beat = self._to_beat()
-        keys = np.where(points == ABSENT, catalog.key_count, catalog.key[points])
-        compiled = np.append(compiled, True)
-        chance, is_open = worth[points].prod(1), np.ones(len(points), bool)
-
-        def take(index: int) -> None:
-            is_open[index] = False
-            belief.expect_result(index)
-            rivals = to_beat[tasks[index], : 1 + stock[index]]
-            np.minimum(rivals, belief.mean[index], out=rivals)
-
+        self._evidence, self._new_keys = evidence, new_keys
+        listed = [*pending, *shortlist.points]
+        # The stages that can be timed apart come last, and are never picked themselves.
+        parts = (part for point in listed for part in evidence.parts_of(point))
+        self._rows = {point: row for row, point in enumerate(dict.fromkeys([*listed, *parts]))}
+        self._points = points = as_array(self._rows)
+        self._belief = Belief(posterior, points)
+        self._chance = shortlist.worth[points].prod(1)
+        self._tasks = catalog.task[points.max(1)]
+        self._stock = catalog.stock[points.max(1)].astype(int)
+        self._to_beat = evidence.to_beat.copy()
+        # The last element of `_compiled` and of `_timed` serves ABSENT.
+        self._keys = np.where(points == ABSENT, ABSENT, catalog.key[points])
+        self._compiled = np.append(compiled, True)
+        self._timed = np.zeros(len(catalog) + 1, bool)
+        self._timed[evidence.points] = self._timed[ABSENT] = True
+        self._open = np.arange(len(points)) < len(listed)
         for index in range(len(pending)):
-            take(index)
-        picked: list[int] = []
+            self._take(index)
+
+    def pick(self, count: int, *, last: bool) -> list[Point]:
+        """Up to `count` points. Unless they are the `last`, stages can be paired up later."""
+        picked: list[Point] = []
         while len(picked) < count:
-            needed = (~compiled[keys]).sum(1)
-            gain = chance * improvement(to_beat[tasks, stock] - belief.mean, belief.variance)
-            gain[~is_open | (needed > new_keys)] = -1.0
-            index = int(gain.argmax())
-            if gain[index] < 0:
+            needed = (~self._compiled[self._keys]).sum(1)
+            allowed = self._open & (needed <= self._new_keys)
+            if not allowed.any():
                 break
-            take(index)
-            picked.append(index)
-            new_keys -= needed[index]
-            compiled[keys[index]] = True
-        return [shortlist[index - len(pending)] for index in picked]
+            margin = self._to_beat[self._tasks, self._stock] - self._belief.mean
+            gain = self._chance * improvement(margin, self._belief.variance)
+            index = int(np.where(allowed, gain, -1).argmax())
+            if self._evidence.has_stage_times and not last:
+                untimed = allowed & self._with_untimed_partner(index)
+                index = int(np.where(untimed, gain, -1).argmax()) if untimed.any() else index
+            self._new_keys -= needed[index]
+            self._take(index)
+            picked.append(Point(*self._points[index].tolist()))
+        return picked
 
-    def _to_beat(self) -> Floats:
-        """Where nothing has run yet, any time at all is a gain."""
-        return np.minimum(self._evidence.to_beat, 2.0)
+    def _with_untimed_partner(self, index: int) -> Mask:
+        """The points that teach all that this one does, and the time of another stage too."""
+        is_new = ~self._timed[self._points]
+        same = (self._points == self._points[index])[:, is_new[index]].all(1)
+        return same & (is_new.sum(1) == 2) & (is_new[index].sum() == 1)
 
-    def _shortlist(self, entries: Ints, worth: Floats, size: int) -> list[Point]:
-        """The untried points of each shape that look best, each entry judged on its own."""
-        catalog = self._catalog
-        mean, variance = np.zeros((2, len(catalog) + 1))
-        mean[entries], variance[entries] = self._posterior.of_entries(entries)
-        hope = mean - OPTIMISM * np.sqrt(variance) - np.log(worth)
-        whole = entries[catalog.role[entries] == WHOLE]
-        points = np.full((len(whole), 3), ABSENT)
-        points[:, WHOLE] = whole
-        points = np.concatenate([points, self._pairs(entries, mean, hope)])
-        leads = points.max(1)
-        tasks = catalog.task[leads]
-        margin = self._to_beat()[tasks, catalog.stock[leads].astype(int)] - mean[points].sum(1)
-        gain = worth[points].prod(1) * improvement(margin, variance[points].sum(1))
-        order = np.argsort(-gain, kind="stable")
-        shortlist: list[Point] = []
-        for task in range(len(catalog.tasks)):
-            ranked = (Point(*row.tolist()) for row in points[order[tasks[order] == task]])
-            untried = (point for point in ranked if point not in self._taken)
-            shortlist += islice(untried, -(-size // len(catalog.tasks)))
-        return shortlist
-
-    def _pairs(self, entries: Ints, mean: Floats, hope: Floats) -> Ints:
-        """In each two-stage group, the pairs of its surest and its most hopeful options."""
-        catalog = self._catalog
-        tried = Counter(int(catalog.block[max(point)]) for point in self._taken)
-        pairs: list[tuple[int, ...]] = []
-        for index, block in enumerate(catalog.blocks):
-            if len(block.stages) == 1:
-                continue
-            # Wide enough that some pairs are still untried.
-            width = PAIRED_OPTIONS + isqrt(tried[index])
-            stages = [
-                entries[slice(*np.searchsorted(entries, (stage.start, stage.stop)))]
-                for stage in block.stages
-            ]
-            if not (narrowest := min(map(len, stages))):
-                continue
-            width = max(width, width * width // narrowest)
-            best = [
-                sorted(
-                    {*own[np.argsort(hope[own], kind="stable")[:width]], own[mean[own].argmin()]}
-                )
-                for own in stages
-            ]
-            pairs += product([ABSENT], *best)
-        return np.array(pairs, dtype=np.int64).reshape(-1, 3)
-
-
-def improvement(margin: Floats, variance: Floats) -> Floats:
-    """The expected positive part of a normal variable."""
-    spread = np.sqrt(variance)
-    z = margin / spread
-    return np.maximum(spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)), 0.0)
+    def _take(self, index: int) -> None:
+        point = Point(*self._points[index].tolist())
+        self._open[index] = False
+        self._compiled[self._keys[index]] = True
+        self._timed[point.entries] = True
+        for part in self._evidence.parts_of(point):
+            self._belief.expect_result(self._rows[part])
+        rivals = self._to_beat[self._tasks[index], : 1 + self._stock[index]]
+        np.minimum(rivals, self._belief.mean[index], out=rivals)

@@ -34,6 +34,13 @@ class Point(NamedTuple):
     def entries(self) -> list[int]:
         return [entry for entry in self if entry != ABSENT]
 
+    @property
+    def parts(self) -> list["Point"]:
+        """Each stage as a point of its own."""
+        if self.first == ABSENT or self.second == ABSENT:
+            return [self]
+        return [Point(first=self.first), Point(second=self.second)]
+
 
 class Block(NamedTuple):
     """One group of one shape, and the entries of each of its stages."""
@@ -49,8 +56,8 @@ class Block(NamedTuple):
 class Catalog:
     """Pairs are never listed, so its size is the sum of the stages' lengths.
 
-    Each array has one row an entry. Entries with equal `variant` are the same option in the
-    same group at different token counts; entries with equal `key` share machine code.
+    Each array has one row an entry. Entries with equal `variant` are the same option at one
+    block_m, whatever the token count and other settings; those with equal `key` share code.
     """
 
     def __init__(self, tasks: Sequence[ShapeTask]) -> None:
@@ -63,13 +70,12 @@ class Catalog:
         for index, task in enumerate(tasks):
             for group in filter(len, task.space.groups):
                 roles = (WHOLE,) if len(group.stages) == 1 else (FIRST, SECOND)
-                settings = tuple(_group_features(group).items())
                 stages = []
                 for role, options in zip(roles, group.stages, strict=True):
                     stages.append(range(len(rows), len(rows) + len(options)))
                     self._options += options
                     for option in options:
-                        identity = (settings, role, option.name, option.params)
+                        identity = (group.block_m, role, option.name, option.params)
                         variant = variants.setdefault(identity, len(variants))
                         key = keys.setdefault(option.compile_key, len(keys))
                         rows.append((index, len(self.blocks), role, variant, key))

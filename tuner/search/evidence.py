@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import inf, log1p
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from moetune.tuner.search.catalog import (
 # Losses count in full up to about this fraction, and by their logarithm beyond it: the model
 # has to tell 1% from 2%, and need not tell twice as slow from three times.
 KNEE = 0.1
+ANY_TIME = 2.0  # the value to beat for a shape on which nothing has run yet
 # The model's cost is cubic in this. Beyond it, the slowest trials are thinned out.
 MOST_OBSERVATIONS = 700
 
@@ -49,7 +50,8 @@ class Evidence:
     """`values` are the losses of `points` against the best that their shape has shown.
 
     A trial with stage times gives two points, each of one stage. `to_beat[task, stock]` is
-    the value of a shape's best trial, overall (0) or among the stock groups (1).
+    the value of a shape's best trial, overall (0) or among the stock groups (1). It counts
+    the `recombined` points as tried: untried pairs of stages that have been timed.
     """
 
     def __init__(self, catalog: Catalog, readings: Readings) -> None:
@@ -58,19 +60,25 @@ class Evidence:
         for point, reading in readings.items():
             if reading is not None:
                 by_task[catalog.task_of(point)][point] = reading
-        self.to_beat = np.full((len(by_task), 2), inf)
+        self.to_beat = np.full((len(by_task), 2), ANY_TIME)
         self.recombined: list[Point] = []
         observed: dict[Point, list[float]] = {}
         for task, own in enumerate(by_task):
             for point, parts in _losses(own).items():
                 for part, value in parts.items():
                     observed.setdefault(part, []).append(value)
-                rivals = self.to_beat[task, : 1 + int(catalog.stock[max(point)])]
-                np.minimum(rivals, sum(parts.values()), out=rivals)
-            self.recombined += self._recombine(own)
-        values = np.array([sum(repeats) / len(repeats) for repeats in observed.values()])
+                self._lower_the_bar(task, point, sum(parts.values()))
+            for point in self._recombine(own):
+                self.recombined.append(point)
+                self._lower_the_bar(task, point, sum(fmean(observed[p]) for p in point.parts))
+        self.has_stage_times = any(point not in readings for point in observed)
+        values = np.array([fmean(repeats) for repeats in observed.values()])
         kept = _thinned(values)
         self.points, self.values = as_array(observed)[kept], values[kept]
+
+    def parts_of(self, point: Point) -> list[Point]:
+        """What a trial of `point` will give a time for."""
+        return point.parts if self.has_stage_times else [point]
 
     def chance_to_run(self, entries: Ints) -> Floats:
         """How likely each entry is to work, judged by the trials that are most like it.
@@ -102,6 +110,10 @@ class Evidence:
         weight[catalog.variant[asked, None] == catalog.variant[witnesses]] = 20.0
         against, in_favour = weight @ failures, weight @ (failures == 0) + 0.1
         return (in_favour / (in_favour + against))[inverse]
+
+    def _lower_the_bar(self, task: int, point: Point, value: float) -> None:
+        rivals = self.to_beat[task, : 1 + int(self._catalog.stock[max(point)])]
+        np.minimum(rivals, value, out=rivals)
 
     def _recombine(self, readings: Mapping[Point, Reading]) -> list[Point]:
         """The untried pair of measured stages that should beat a shape's best, if one does."""
@@ -143,10 +155,9 @@ def _losses(readings: Mapping[Point, Reading]) -> dict[Point, dict[Point, float]
     losses = {}
     for point, reading in readings.items():
         if point in shares:
-            parts = (Point(first=point.first), Point(second=point.second))
             losses[point] = {
                 part: _warp(2 * (us - least + gap) / floor) / 2
-                for part, us, least in zip(parts, shares[point], stage_floors, strict=True)
+                for part, us, least in zip(point.parts, shares[point], stage_floors, strict=True)
             }
         else:
             losses[point] = {point: _warp((reading.us - ideal) / floor)}

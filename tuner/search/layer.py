@@ -3,24 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, product, zip_longest
-from math import ceil, inf
+from math import inf
 from typing import NamedTuple
-
-import numpy as np
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Outcome
 from moetune.tuner.search.catalog import Catalog, Point
 from moetune.tuner.search.finals import Finals, incumbents
+from moetune.tuner.search.pacing import Order, Pacing, Spending
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, Lab, Proposal, ShapeTask
 from moetune.tuner.search.sampler import LayerStudy
 
-# A compile costs about ten timings, so a layer's token counts share their compiles: it gets
-# this many keys a stage for each trial that one shape gets.
-KEYS_PER_BUDGET = 5
-WAVES = 6  # rounds of compiling after the first guesses, which set the wall time
-WAVE_KEYS = 16  # keys that compile side by side on a typical GPU host
-GUESS_SHARE = 0.4  # of the budget, at most, for starts and hints
 HINTS_PER_SHAPE = 2
 CLEAR_LOSS = 1.1  # a trial this much slower than its shape's best needs no more timings
 EXHAUSTIVE_BATCH = 128
@@ -42,18 +35,14 @@ class LayerSearch:
         self._trials: list[dict[Candidate, Outcome]] = [{} for _ in tasks]
         self._patched: list[set[Candidate]] = [set() for _ in tasks]
         self._best_stock_us = [inf] * len(tasks)
-        self._spent = sum(len(task.spent) for task in tasks)
-        self._keys: set[str] = set()
-        stored_keys: set[str] = set()
+        self._spending = spending = Spending(sum(len(task.spent) for task in tasks))
         for index, task in enumerate(tasks):
             for candidate, outcome in {**task.reused, **task.spent}.items():
                 attempt = self._attempt(index, candidate)
                 self._study.enqueue([attempt.point] if attempt.point else [])
                 self._record(attempt, outcome)
-                keys = self._keys if candidate in task.spent else stored_keys
+                keys = spending.keys if candidate in task.spent else spending.stored_keys
                 keys.update(self._proposal(attempt).compile_keys)
-        self._free_keys = len(stored_keys - self._keys)
-        self._keys |= stored_keys
 
     def run(self, budget: int | None) -> None:
         sizes = (len(task.space) + len(incumbents(task)) for task in self._tasks)
@@ -66,26 +55,16 @@ class LayerSearch:
         self._decide()
 
     def _explore(self, budget: int) -> None:
-        trials = budget * len(self._tasks)
-        guesses = self._first_guesses(trials)
-        self._study.enqueue([attempt.point for attempt in guesses if attempt.point])
-        self._launch(guesses)
-        keys = self._key_allowance(trials) + self._free_keys
-        for waves_left in range(WAVES, 0, -1):
-            if self._lab.out_of_time():
-                break
-            # The last share of the trials is kept for what the last wave teaches.
-            share = (trials - self._spent) / (waves_left + 0.5)
-            new_keys = ceil((keys - len(self._keys)) / waves_left)
-            wave = self._ask(ceil(share * 2 / 3), new_keys)
-            self._run(guesses + wave)
-            guesses = []
-            self._run(self._ask(min(round(share) - len(wave), trials - self._spent), 0))
-        self._run(guesses)
-        for rounds_left in (3, 2, 1):
-            self._run(self._ask(ceil((trials - self._spent) / rounds_left), 0))
-        while batch := self._ask(trials - self._spent, max(keys - len(self._keys), 0)):
-            self._run(batch)
+        pacing = Pacing(self._catalog, budget, self._spending)
+        first = self._enqueue(self._incumbents())
+        if not self._lab.out_of_time():
+            guesses = _in_turn(map(self._guesses, range(len(self._tasks))))
+            known = set(first)
+            new = (g for g in dict.fromkeys(guesses) if g not in known and self._is_untried(g))
+            first += self._enqueue(list(islice(new, pacing.guesses())))
+        self._run(first + self._ask(pacing.first_wave()))
+        for order in pacing.orders():
+            self._run(self._ask(order))
 
     def _exhaust(self) -> None:
         """Try all that is left, compiling each batch while the one before it is timed."""
@@ -109,36 +88,19 @@ class LayerSearch:
             if overall := finals.decide(holder=stock.candidate if stock else None):
                 self._lab.decide(replace(overall, patched=True))
 
-    def _first_guesses(self, trials: int) -> list[Attempt]:
-        """The incumbents, then as many starts and hints as the budget can spare."""
-        chosen = dict.fromkeys(
+    def _incumbents(self) -> list[Attempt]:
+        attempts = (
             self._attempt(index, candidate)
             for index, task in enumerate(self._tasks)
             for candidate in incumbents(task)
-            if candidate not in self._trials[index]
         )
-        if self._lab.out_of_time():
-            return list(chosen)
-        limit = len(chosen) + min(int(GUESS_SHARE * trials), trials - self._spent - len(chosen))
-        for attempt in _in_turn(self._guesses(index) for index in range(len(self._tasks))):
-            if len(chosen) < limit and attempt.candidate not in self._trials[attempt.task]:
-                chosen[attempt] = None
-        return list(chosen)
+        return list(filter(self._is_untried, attempts))
 
     def _guesses(self, index: int) -> Iterator[Attempt]:
         task = self._tasks[index]
         hints = (self._attempt(index, hint) for hint in dict.fromkeys(task.hints))
         legal_hints = islice((hint for hint in hints if hint.point), HINTS_PER_SHAPE)
         return _in_turn([legal_hints, (self._attempt(index, c) for c in task.space.starts)])
-
-    def _key_allowance(self, trials: int) -> int:
-        """The keys that `trials` may compile: fewer, the more shapes each key serves."""
-        catalog = self._catalog
-        if not len(catalog):
-            return 0
-        sharing = len(np.unique(catalog.key * len(self._tasks) + catalog.task)) / catalog.key_count
-        stages = max(len(block.stages) for block in catalog.blocks)
-        return round(stages * trials * min(1.0, KEYS_PER_BUDGET / sharing))
 
     def _untried(self) -> Iterator[Attempt]:
         """Each remaining candidate. Shapes take turns, so they share compiles and the time."""
@@ -158,11 +120,19 @@ class LayerSearch:
     def _attempt(self, task: int, candidate: Candidate) -> Attempt:
         return Attempt(task, candidate, self._catalog.locate(task, candidate))
 
-    def _ask(self, count: int, new_keys: int) -> list[Attempt]:
-        if self._lab.out_of_time() or not len(self._catalog):
-            return []
+    def _is_untried(self, attempt: Attempt) -> bool:
+        return attempt.candidate not in self._trials[attempt.task]
+
+    def _enqueue(self, attempts: list[Attempt]) -> list[Attempt]:
+        self._study.enqueue([attempt.point for attempt in attempts if attempt.point])
+        self._launch(attempts)
+        return attempts
+
+    def _ask(self, order: Order) -> list[Attempt]:
         catalog = self._catalog
-        points = self._study.ask(count, max(new_keys, 0))
+        if order.trials <= 0 or not len(catalog) or self._lab.out_of_time():
+            return []
+        points = self._study.ask(order)
         attempts = [Attempt(catalog.task_of(p), catalog.candidate(p), p) for p in points]
         self._launch(attempts)
         return attempts
@@ -170,8 +140,8 @@ class LayerSearch:
     def _launch(self, attempts: Sequence[Attempt]) -> None:
         """Charge attempts to the budget, and start their compiles."""
         proposals = [self._proposal(attempt) for attempt in attempts]
-        self._spent += len(attempts)
-        self._keys.update(key for proposal in proposals for key in proposal.compile_keys)
+        self._spending.trials += len(attempts)
+        self._spending.keys.update(key for each in proposals for key in each.compile_keys)
         if proposals:
             self._lab.compile_ahead(proposals)
 

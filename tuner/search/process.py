@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_solve, cholesky, lapack
 from scipy.optimize import minimize
+from scipy.special import ndtr
 
 from moetune.tuner.search.catalog import ABSENT, ROLES, Catalog, Floats, Ints
 
@@ -142,56 +143,61 @@ class Posterior:
     """What the observed points say of all the others."""
 
     def __init__(self, kernel: Kernel, points: Ints, values: Floats) -> None:
-        self.kernel, self._points = kernel, points
+        self.kernel, self.points = kernel, points
         factor = _factor(kernel, points)
         self._weights = cho_solve((factor, True), values - _prior_mean(points))
-        self._precision = _inverse(factor)
+        self.precision = _inverse(factor)
 
     def of_entries(self, entries: Ints) -> tuple[Floats, Floats]:
         """Means and variances in single precision: good for a shortlist, and fast."""
         roles = self.kernel.catalog.role[entries]
         mean, variance = PRIOR_MEAN * ROLE_SHARE[roles], self.kernel.entry_variance(roles)
-        for role, rows in _roles(self._points):
+        for role, rows in _roles(self.points):
             weights = self._weights[rows].astype(np.float32)
-            precision = self._precision[np.ix_(rows, rows)]
+            precision = self.precision[np.ix_(rows, rows)]
             root = cholesky(precision, lower=True, check_finite=False).astype(np.float32)
             places = np.flatnonzero(roles == role)
             for start in range(0, len(places), CHUNK):
                 chunk = places[start : start + CHUNK]
-                seen = self._points[rows, role]
+                seen = self.points[rows, role]
                 cross = self.kernel.between_entries(entries[chunk], seen, np.float32)
                 explained = cross @ root
                 mean[chunk] += cross @ weights
                 variance[chunk] -= np.einsum("ij,ij->i", explained, explained)
         return mean, np.maximum(variance, 1e-6)
 
-    def jointly(self, points: Ints) -> "Belief":
-        cross = self.kernel.between(points, self._points)
-        mean = _prior_mean(points) + cross @ self._weights
-        return Belief(self.kernel, points, mean, cross, cross @ self._precision)
+    def mean(self, points: Ints, cross: Floats) -> Floats:
+        """`cross` is the covariance of `points` with the observed ones."""
+        return _prior_mean(points) + cross @ self._weights
 
 
 class Belief:
-    """The joint posterior of some points, which narrows as they are picked for a batch."""
+    """The joint posterior of some points, which narrows as trials are picked for a batch."""
 
-    def __init__(
-        self, kernel: Kernel, points: Ints, mean: Floats, cross: Floats, solved: Floats
-    ) -> None:
-        self._kernel, self._points, self._cross, self._solved = kernel, points, cross, solved
-        self._lessons: list[Floats] = []
-        self.mean = mean
-        self.variance = np.maximum(kernel.variance(points) - (cross * solved).sum(1), 1e-9)
+    def __init__(self, posterior: Posterior, points: Ints) -> None:
+        self._posterior, self._kernel, self._points = posterior, posterior.kernel, points
+        self._cross = self._kernel.between(points, posterior.points)
+        self.mean = posterior.mean(points, self._cross)
+        explained = ((self._cross @ posterior.precision) * self._cross).sum(1)
+        self.variance = np.maximum(self._kernel.variance(points) - explained, 1e-9)
+        self._lessons = np.empty((0, len(points)))
 
     def expect_result(self, index: int) -> None:
         """Take away the doubt that measuring one of the points will remove."""
         point = self._points[index : index + 1]
         covariance = self._kernel.between(self._points, point)[:, 0]
-        covariance -= self._cross @ self._solved[index]
-        for lesson in self._lessons:
-            covariance -= lesson * lesson[index]
+        covariance -= self._cross @ (self._posterior.precision @ self._cross[index])
+        covariance -= self._lessons[:, index] @ self._lessons
         lesson = covariance / np.sqrt(self.variance[index] + self._kernel.noise(point)[0])
-        self._lessons.append(lesson)
+        self._lessons = np.vstack([self._lessons, lesson])
         self.variance = np.maximum(self.variance - lesson**2, 1e-9)
+
+
+def improvement(margin: Floats, variance: Floats) -> Floats:
+    """The expected positive part of a normal variable."""
+    spread = np.sqrt(variance)
+    z = margin / spread
+    return np.maximum(spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)), 0.0)
 
 
 def _prior(catalog: Catalog) -> tuple[Floats, Floats]:

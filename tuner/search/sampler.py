@@ -13,11 +13,14 @@ from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import ThreadpoolController
 
 from moetune.kernels.results import Outcome
-from moetune.tuner.search.batches import BatchPicker
+from moetune.tuner.search.batches import Batch
 from moetune.tuner.search.catalog import ABSENT, Catalog, Point
 from moetune.tuner.search.evidence import Evidence, Reading
+from moetune.tuner.search.pacing import Order
 from moetune.tuner.search.process import Kernel, Posterior
+from moetune.tuner.search.shortlist import Shortlist
 
+SHORTLIST = 1200  # points whose joint posterior is worked out
 REFIT_GROWTH = 1.3  # the kernel is fitted again once the evidence has grown by this factor
 JITTER = 0.05  # the seed's say among variants that look about equally good
 
@@ -49,28 +52,38 @@ class LayerSampler(optuna.samplers.BaseSampler):
         entry = IntDistribution(ABSENT, max(len(catalog) - 1, 0))
         self.distributions: dict[str, BaseDistribution] = dict.fromkeys(Point._fields, entry)
 
-    def plan(self, study: optuna.Study, count: int, new_keys: int) -> int:
-        """Queue up to `count` trials that compile at most `new_keys` keys. Says how many."""
-        catalog = self._catalog
+    def plan(self, study: optuna.Study, order: Order) -> int:
+        """Queue as much of `order` as the space allows, and say how many trials that is."""
         trials = {Point(**trial.params): trial for trial in study.get_trials(deepcopy=False)}
         pending = [point for point, trial in trials.items() if not trial.state.is_finished()]
         readings = {p: _reading(t) for p, t in trials.items() if t.state.is_finished()}
         if not any(readings.values()):
             # With nothing to go by, search around the first guesses as if they were all good.
-            readings.update(dict.fromkeys(pending, Reading(1.0)))
-        compiled = np.zeros(catalog.key_count, bool)
-        compiled[catalog.key[[entry for point in trials for entry in point.entries]]] = True
+            readings.update(dict.fromkeys(pending, Reading(2.0, (1.0, 1.0))))
         with _BLAS_LOCK, _BLAS.limit(limits=1, user_api="blas"):
-            evidence = Evidence(catalog, readings)
-            if len(evidence.values) > REFIT_GROWTH * self._fitted_on and evidence.values.any():
-                self._kernel = self._kernel.fitted(evidence.points, evidence.values)
-                self._fitted_on = len(evidence.values)
-            posterior = Posterior(self._kernel, evidence.points, evidence.values)
-            sure = [point for point in evidence.recombined if point not in trials][:count]
-            picker = BatchPicker(catalog, evidence, posterior, {*trials, *sure}, self._favour)
-            picked = picker.pick(count - len(sure), compiled, new_keys, pending + sure)
+            evidence = Evidence(self._catalog, readings)
+            sure = [p for p in evidence.recombined if order.last and p not in trials]
+            sure = sure[: order.trials]
+            rest = order._replace(trials=order.trials - len(sure))
+            picked = self._pick(evidence, {*trials, *sure}, pending + sure, rest)
         self._queue = deque(sure + picked)
         return len(self._queue)
+
+    def _pick(
+        self, evidence: Evidence, taken: set[Point], pending: list[Point], order: Order
+    ) -> list[Point]:
+        catalog = self._catalog
+        if len(evidence.values) > REFIT_GROWTH * self._fitted_on and evidence.values.any():
+            self._kernel = self._kernel.fitted(evidence.points, evidence.values)
+            self._fitted_on = len(evidence.values)
+        posterior = Posterior(self._kernel, evidence.points, evidence.values)
+        compiled = np.zeros(catalog.key_count, bool)
+        compiled[catalog.key[[entry for point in taken for entry in point.entries]]] = True
+        entries = np.flatnonzero(compiled[catalog.key] | (order.new_keys > 0))
+        size = max(SHORTLIST, 2 * order.trials)
+        shortlist = Shortlist(catalog, evidence, posterior, entries, self._favour, taken, size)
+        batch = Batch(catalog, evidence, posterior, shortlist, pending, compiled, order.new_keys)
+        return batch.pick(order.trials, last=order.last)
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
@@ -100,8 +113,8 @@ class LayerStudy:
         self._study = optuna.create_study(sampler=self._sampler, study_name=STUDY_NAME)
         self._running: dict[Point, optuna.Trial] = {}
 
-    def ask(self, count: int, new_keys: int) -> list[Point]:
-        planned = self._sampler.plan(self._study, count, new_keys) if count > 0 else 0
+    def ask(self, order: Order) -> list[Point]:
+        planned = self._sampler.plan(self._study, order)
         return [self._start() for _ in range(planned)]
 
     def enqueue(self, points: Sequence[Point]) -> None:

@@ -39,10 +39,11 @@ class SyntheticRunner:
         block_ms=(16, 32, 64, 128),
         one_stage=("fused",),
         stage_times=True,
+        family_spread=0.06,
         noise=0.003,
     ):
         self.seed, self.stage_times, self.noise = seed, stage_times, noise
-        self._random = Random(seed)
+        self._random, self._family_spread = Random(seed), family_spread
         self._features, self._one_stage = {}, one_stage
         groups = []
         for family, block_m in product(families, block_ms):
@@ -122,7 +123,7 @@ class SyntheticRunner:
         def draw(*what):
             return _normal((self.seed, family, stage, *what))
 
-        loss = 0.06 * draw("family") + 0.06 * draw("trend") * size + 0.015 * draw(name)
+        loss = self._family_spread * (draw("family") + draw("trend") * size) + 0.015 * draw(name)
         offsets = []
         for knob, values in KNOBS.items():
             ideal = (len(values) - 1) / 2 + 0.7 * draw(knob) + 0.6 * draw(knob, "drift") * size

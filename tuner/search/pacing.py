@@ -1,0 +1,94 @@
+"""Spreads a layer's trials and compiles over waves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import ceil, sqrt
+from typing import NamedTuple
+
+from moetune.tuner.search.catalog import Catalog
+from moetune.tuner.search.protocol import DEFAULT_BUDGET
+
+# A compile costs about ten timings, so a layer's token counts share their compiles: it gets
+# this many keys a stage for each trial that one shape gets.
+KEYS_PER_BUDGET = 5
+WAVE_KEYS = 16  # keys that compile side by side on a typical GPU host
+FEWEST_WAVES, MOST_WAVES = 2, 6  # after the first guesses; each waits for its slowest compile
+GUESS_SHARE = 0.5  # of the trials, at most, for starts and hints
+BLIND_SHARE = 0.4  # of the trials, up to which a small first wave is filled by the sampler
+COMPILING_SHARE = 2 / 3  # of a wave's trials; the others follow up on what those teach
+CLOSING_ROUNDS = 3
+
+
+class Order(NamedTuple):
+    """What to ask the sampler for. No trial is sure to follow one that is `last`."""
+
+    trials: int
+    new_keys: int = 0
+    last: bool = False
+
+
+@dataclass
+class Spending:
+    """What a layer has used of its budget. `stored_keys` are earlier sweeps', and free."""
+
+    trials: int = 0
+    keys: set[str] = field(default_factory=set)
+    stored_keys: set[str] = field(default_factory=set)
+
+
+class Pacing:
+    """Reads `spending` anew for each order, so what one leaves unused goes to the next."""
+
+    def __init__(self, catalog: Catalog, budget: int, spending: Spending) -> None:
+        self._spending = spending
+        self._trials = budget * len(catalog.tasks)
+        self._stages = max((len(block.stages) for block in catalog.blocks), default=1)
+        # Small budgets keep more of their keys: too few cannot span a layer's token counts.
+        keys = KEYS_PER_BUDGET * max(budget, sqrt(budget * DEFAULT_BUDGET))
+        self._keys = self._stages * min(int(keys), self._trials)
+        self._compiles_matter = catalog.key_count > WAVE_KEYS
+        # One trial for each decision is kept back, to pair the best stages up.
+        decisions = len(catalog.tasks) * (1 if catalog.stock.all() else 2)
+        self._reserve = min(decisions * (self._stages - 1), self._trials // 4)
+
+    def guesses(self) -> int:
+        """How many starts and hints can be afforded."""
+        return max(min(int(GUESS_SHARE * self._trials), self._trials_left), 0)
+
+    def first_wave(self) -> Order:
+        """What else to compile with the first guesses, on cores that would stand idle."""
+        keys = min(WAVE_KEYS - len(self._spending.keys), self._keys_left) * self._compiles_matter
+        room = int(BLIND_SHARE * self._trials) - self._spending.trials
+        return Order(min(keys // self._stages, room), keys)
+
+    def orders(self) -> Iterator[Order]:
+        """All that follows the first wave."""
+        for waves_left in range(self._waves(), 0, -1):
+            left, keys = self._trials_left - self._reserve, ceil(self._keys_left / waves_left)
+            # Half a wave's trials are kept for what the last wave teaches.
+            share = round(left / (waves_left + 0.5))
+            compiling = min(max(ceil(share * COMPILING_SHARE), ceil(keys / self._stages)), left)
+            compiling = min(compiling, ceil(left / waves_left))
+            yield Order(compiling, keys)
+            yield Order(share - compiling)
+        for rounds_left in range(CLOSING_ROUNDS, 0, -1):
+            yield Order(ceil((self._trials_left - self._reserve) / rounds_left))
+        # First without compiling, then with, for as long as the sampler finds anything.
+        yield Order(self._trials_left, last=True)
+        before = None
+        while before != (before := self._trials_left):
+            yield Order(self._trials_left, self._keys_left, last=True)
+
+    def _waves(self) -> int:
+        if not self._compiles_matter:
+            return MOST_WAVES
+        keys = min(self._keys_left, self._stages * (self._trials_left - self._reserve))
+        return min(max(round(keys / WAVE_KEYS), FEWEST_WAVES), MOST_WAVES)
+
+    @property
+    def _trials_left(self) -> int:
+        return self._trials - self._spending.trials
+
+    @property
+    def _keys_left(self) -> int:
+        return max(self._keys - len(self._spending.keys - self._spending.stored_keys), 0)
