@@ -12,17 +12,34 @@ from moetune.kernels.backends.aiter.installed import Aiter
 Call = Mapping[str, Any]
 
 
-def amending(aiter: Aiter, amend: Callable[[Call, Any], Any]) -> AbstractContextManager[None]:
-    """`amend` gets the dispatcher's arguments by name and its MOEMetadata, and returns one."""
+def amending(
+    aiter: Aiter,
+    amend: Callable[[Call, Any], Any],
+    answered: Callable[[Any], None] = lambda metadata: None,
+) -> AbstractContextManager[None]:
+    """`amend` gets the dispatcher's arguments by name and its MOEMetadata, and returns one.
+
+    `answered` sees every answer, the remembered ones too.
+    """
     bind = inspect.signature(aiter.stock_dispatcher).bind
 
-    def wrap(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(dispatcher: Any) -> Callable[..., Any]:
         @lru_cache(maxsize=2048)
-        @wraps(dispatcher, updated=())
         def amended(*args: Any, **kwargs: Any) -> Any:
             return amend(bind(*args, **kwargs).arguments, dispatcher(*args, **kwargs))
 
-        return amended
+        @wraps(dispatcher)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            metadata = amended(*args, **kwargs)
+            answered(metadata)
+            return metadata
+
+        def cache_clear() -> None:
+            amended.cache_clear()
+            dispatcher.cache_clear()
+
+        vars(dispatch).update(cache_clear=cache_clear)  # as callers know it from stock AITER
+        return dispatch
 
     return aiter.wrapped("get_2stage_cfgs", wrap)
 

@@ -10,11 +10,9 @@ from typing import Any
 
 from moetune.kernels import buckets
 from moetune.kernels.aiter_patch.metadata import Call, amending, with_keyword
-from moetune.kernels.backends.aiter import names
 from moetune.kernels.backends.aiter.installed import Aiter
-from moetune.kernels.backends.aiter.rows import DISPATCH_POLICY, NON_TEMPORAL
-from moetune.kernels.errors import InputError
-from moetune.kernels.table import TableRow, whole_number
+from moetune.kernels.backends.aiter.rows import DISPATCH_POLICY, NON_TEMPORAL, dispatch_policy
+from moetune.kernels.table import TableRow
 
 _SIZES = ("model_dim", "inter_dim", "expert")
 _TYPES = ("dtype", "q_dtype_a", "q_dtype_w", "q_type")
@@ -23,24 +21,18 @@ _FLAGS = ("use_g1u1", "doweight_stage1")
 
 @contextmanager
 def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
-    index = _RowIndex(aiter, rows)
+    index = _RowIndex(rows)
     # `fused_moe` asks the dispatcher and then sorts, so the answer can leave word for the sort.
     pending = threading.local()
 
     def amend(call: Call, metadata: Any) -> Any:
         row = index.row_behind(call, metadata)
         amended = with_keyword(metadata, NON_TEMPORAL, True) if _is_nt(row) else metadata
-        amended.dispatch_policy = _policy(row) if row else 0
+        amended.dispatch_policy = dispatch_policy(row) if row else 0
         return amended
 
-    def leaving_word(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(dispatcher)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            metadata = dispatcher(*args, **kwargs)
-            pending.policy = metadata.dispatch_policy
-            return metadata
-
-        return dispatch
+    def leave_word(metadata: Any) -> None:
+        pending.policy = metadata.dispatch_policy
 
     def taking_word(moe_sorting: Callable[..., Any]) -> Callable[..., Any]:
         bind = inspect.signature(moe_sorting).bind
@@ -67,8 +59,7 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
         return run
 
     with (
-        amending(aiter, amend),
-        aiter.wrapped("get_2stage_cfgs", leaving_word),
+        amending(aiter, amend, leave_word),
         aiter.wrapped("moe_sorting", taking_word),
         aiter.wrapped("fused_moe_2stages", leaving_no_word),
     ):
@@ -76,14 +67,12 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
 
 
 class _RowIndex:
-    def __init__(self, aiter: Aiter, rows: Sequence[TableRow]) -> None:
+    def __init__(self, rows: Sequence[TableRow]) -> None:
         self._rows: dict[tuple[Any, ...], list[TableRow]] = defaultdict(list)
         for row in rows:
-            _policy(row)  # refuse a bad cell now, and not in the middle of serving
-            is_live = row.cells.get("_tag") != names.FALLBACK_TAG
-            if is_live and row.cu_num == aiter.cu_num and row.gfx in ("", "0", aiter.gfx):
-                columns = row.shape.columns()
-                self._rows[_key(columns, row.shape.token, columns["topk"])].append(row)
+            dispatch_policy(row)  # refuse a bad cell now, and not in the middle of serving
+            columns = row.shape.columns()
+            self._rows[_key(columns, row.shape.token, columns["topk"])].append(row)
 
     def row_behind(self, call: Call, metadata: Any) -> TableRow | None:
         """The row that AITER used. It may be another activation's, or the next bucket down."""
@@ -111,13 +100,3 @@ def _key(columns: Call, token: int, topk: int) -> tuple[Any, ...]:
 
 def _is_nt(row: TableRow | None) -> bool:
     return row is not None and row.candidate.use_non_temporal_load
-
-
-def _policy(row: TableRow) -> int:
-    try:
-        policy = whole_number(row.cells, DISPATCH_POLICY) if row.cells.get(DISPATCH_POLICY) else 0
-    except InputError as error:
-        raise error.at(line=row.line) from None
-    if policy not in (0, 1, 2):
-        raise InputError(f"must be 0, 1 or 2, not {policy}", DISPATCH_POLICY, row.line)
-    return policy

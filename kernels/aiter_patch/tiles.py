@@ -19,12 +19,15 @@ _SORT_BLOCK = re.compile(r"_sbm\d+$")
 
 @contextmanager
 def registering_tiles(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
-    missing = {}
+    missing: dict[str, dict[str, Any]] = {}
     for row in rows if aiter.flydsl else ():
         name = row.candidate.kernel_name2
         is_flydsl = names.family_of(name) is names.Family.FLYDSL
         if is_flydsl and aiter.flydsl.get_flydsl_kernel_params(name) is None:
-            missing[name] = _parameters(aiter, name, row.line)
+            parameters = _parameters(aiter, row)
+            if missing.setdefault(name, parameters) != parameters:
+                reason = "serves rows with different block_m; end each name in its own _sbm"
+                raise InputError(reason, "kernelName2", row.line)
     with ExitStack() as changes:
         if missing:
             changes.enter_context(patch.dict(aiter.flydsl._KERNEL_PARAMS, missing))
@@ -35,15 +38,18 @@ def registering_tiles(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
         yield
 
 
-def _parameters(aiter: Aiter, name: str, line: int) -> dict[str, Any]:
+def _parameters(aiter: Aiter, row: TableRow) -> dict[str, Any]:
     """Those of a registered kernel whose name differs only in the tile."""
+    name, block_m = row.candidate.kernel_name2, row.candidate.block_m
     parsed, pattern = names.parse(name), _TILE.sub("", _SORT_BLOCK.sub("", name))
     registered = aiter.flydsl._KERNEL_PARAMS.items()
     sibling = next((entry for known, entry in registered if _TILE.sub("", known) == pattern), None)
     if sibling is None or parsed is None or len(parsed.tile) != 3 or not all(parsed.tile):
-        raise InputError(f"this AITER has no kernel like {name}", "kernelName2", line)
+        raise InputError(f"this AITER has no kernel like {name}", "kernelName2", row.line)
+    if block_m % parsed.tile[0] or parsed.number("sbm", block_m) != block_m:
+        raise InputError(f"does not fit {name}", "block_m", row.line)
     tile = dict(zip(("tile_m", "tile_n", "tile_k"), parsed.tile, strict=True))
-    return {**sibling, **tile, "MPerBlock": tile["tile_m"], "sort_block_m": parsed.number("sbm")}
+    return {**sibling, **tile, "MPerBlock": tile["tile_m"], "sort_block_m": block_m}
 
 
 def _retiling(added: dict[str, dict[str, Any]], wrapper: Callable[..., Any]) -> Callable[..., Any]:

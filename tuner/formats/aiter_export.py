@@ -11,7 +11,7 @@ from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import FMOE_HEADER, TableRow
 from moetune.tuner.best import NothingFound, SeveralMatches
 from moetune.tuner.formats import aiter_merge
-from moetune.tuner.formats.aiter_table import TAG, is_fallback, lookup_key, read_aiter_table
+from moetune.tuner.formats.aiter_table import lookup_key, read_aiter_table
 from moetune.tuner.formats.protocol import Export, ExportRequest
 from moetune.tuner.formats.tuned_csv import csv_bytes, fmoe_cells
 
@@ -36,7 +36,7 @@ def write(request: ExportRequest) -> Export:
         reason = "AITER's heuristic won everywhere" if rowless else "no row runs on stock AITER"
         raise NothingFound(f"there are no rows to write: {reason}")
     shipped_ids, given_ids = set(map(id, shipped)), set(map(id, chain(*given)))
-    ours = [row for row in written if id(row) not in shipped_ids and not is_fallback(row)]
+    ours = [row for row in written if id(row) not in shipped_ids and not rows.is_fallback(row)]
     unmeasured = [row for row in ours if id(row) in given_ids]
 
     variables, conflicts = keys.needed_variables(_shape(row) for row in ours)
@@ -46,7 +46,7 @@ def write(request: ExportRequest) -> Export:
         variables |= software.variables(winners[0].target.device.software)
 
     header = [*FMOE_HEADER, *rows.PATCH_COLUMNS * request.patched]
-    header += [TAG] * any(row.cells.get(TAG) for row in written)
+    header += [rows.TAG] * any(row.cells.get(rows.TAG) for row in written)
     content = csv_bytes((row.cells for row in written), header)
     install = _install(variables, measured, has_shipped=bool(shipped), patched=request.patched)
     return Export({"tuned_fmoe.csv": content}, install, tuple(dict.fromkeys(warnings)))

@@ -5,14 +5,10 @@ from dataclasses import dataclass
 
 from moetune.db import Database, ImportedRow
 from moetune.kernels.backends.aiter import DIALECT
+from moetune.kernels.backends.aiter.rows import is_fallback
 from moetune.kernels.errors import InputError
 from moetune.kernels.table import TableRow
-from moetune.tuner.formats.aiter_table import (
-    is_fallback,
-    listed_lines,
-    lookup_key,
-    read_aiter_table,
-)
+from moetune.tuner.formats.aiter_table import listed_lines, lookup_key, read_aiter_table
 
 
 @dataclass(frozen=True)

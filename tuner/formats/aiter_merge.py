@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from moetune.kernels.backends.aiter.rows import TAG, is_fallback
 from moetune.kernels.buckets import LARGE_BUCKET, LARGEST_BUCKET
 from moetune.kernels.table import TableRow
-from moetune.tuner.formats.aiter_table import TAG, is_fallback, lookup_key
+from moetune.tuner.formats.aiter_table import lookup_key
 
 
 def merged(tables: Iterable[Sequence[TableRow]], rowless: Sequence[TableRow]) -> list[TableRow]:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moetune.kernels.backends.aiter import keys, names, rows
+from moetune.kernels.backends.aiter import keys, rows
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP4, SWIGLU, MoeShape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 from moetune.tuner.sources.spelling import MEASURE_COLUMNS
 from moetune.tuner.sources.tables import read_table
 
-TAG = "_tag"
 # AITER fills these in from `cu_num`, or else takes them for the GPU that it runs on.
 _NO_GFX = ("", "0", "0.0", "nan", "none")
 _OTHER_TABLES = {"shared_expert_id": "tuned_fhmoe.csv", "max_m": "tuned_grouped_fmoe.csv"}
@@ -60,10 +59,6 @@ def lookup_key(row: TableRow) -> tuple[Any, ...]:
     return row.gfx, row.cu_num, *row.shape.key().values()
 
 
-def is_fallback(row: TableRow) -> bool:
-    return row.cells.get(TAG) == names.FALLBACK_TAG
-
-
 def listed_lines(found: Sequence[TableRow], most: int = 8) -> str:
     lines = ", ".join(str(row.line) for row in found[:most])
     more = f" and {len(found) - most} more" if len(found) > most else ""
@@ -86,7 +81,7 @@ def _completed(row: TableRow) -> TableRow:
     cells = {
         **{name: cell if _is_number(cell) else "0" for name, cell in measures.items()},
         **rows.dispatch_cells(shape, candidate, gfx or "0", row.cu_num),
-        TAG: row.cells.get(TAG, ""),
+        rows.TAG: row.cells.get(rows.TAG, ""),
     }
     if _misfilled(row):  # the cells that follow have moved too
         cells |= {"tflops": "0", "bw": "0"}

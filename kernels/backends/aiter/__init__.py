@@ -1,16 +1,18 @@
 """AMD's AITER: its own kernels, launched through its own `fused_moe`."""
 
-from moetune.kernels.backends.aiter import keys
+from moetune.kernels.backends.aiter import keys, rows
 from moetune.kernels.backends.aiter.locate import require_aiter
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
-from moetune.kernels.shapes import ACTIVATIONS, QUANTS, MoeShape, Shape
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.shapes import QUANTS, MoeShape, Shape
+from moetune.kernels.table import TableRow
 
 
 class AiterDialect(Dialect):
     name = "aiter"
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
     quants = tuple(QUANTS)
-    activations = tuple(ACTIVATIONS.values())
+    activations = ("silu", "gelu", "swiglu", "situv2")
     compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
     compile_timeout_s = 3600.0
@@ -24,6 +26,9 @@ class AiterDialect(Dialect):
         if isinstance(shape, MoeShape):
             shape = keys.looked_up(shape, arch)
         return super().engine_shape(shape, arch)
+
+    def candidate_of(self, row: TableRow) -> Candidate | None:
+        return None if rows.is_fallback(row) else rows.candidate_of(row)
 
 
 DIALECT = AiterDialect()

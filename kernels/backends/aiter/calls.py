@@ -1,7 +1,5 @@
-"""Weights, arguments and rounding as AITER's `fused_moe` has them."""
+"""Weights and arguments as AITER's `fused_moe` takes them."""
 
-from collections.abc import Callable
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -9,20 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moetune.kernels.backends.aiter import names
 from moetune.kernels.backends.aiter.installed import Aiter
-from moetune.kernels.backends.aiter.names import Family
-from moetune.kernels.candidates import Candidate
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import E2M1_MAX, E8M0_BIAS, MX_BLOCK
-from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics
-from moetune.kernels.shapes import FP4, FP8, FP8_FNUZ, SITUV2, MoeShape
+from moetune.kernels.quant import E8M0_BIAS
+from moetune.kernels.reference import MoeInputs, MoeWeights
+from moetune.kernels.shapes import FP4, SITUV2, MoeShape
 
 _LANES = 16
 _SCALE_COLUMNS = 8
 # AITER's launchers disagree on SiTU's defaults, so every call states them.
-_SITU = {"beta": 4.0, "linear_beta": 25.0}
-_FUSING_FAMILIES = (Family.ASM_ONE_STAGE, Family.MXMOE, Family.OPUS)
+SITU = {"beta": 4.0, "linear_beta": 25.0}
 
 
 def shuffled(aiter: Aiter, shape: MoeShape, weights: MoeWeights) -> MoeWeights:
@@ -78,7 +72,7 @@ class LayerCall:
 
     def __init__(self, aiter: Aiter, shape: MoeShape) -> None:
         self._aiter = aiter
-        optional = {"gate_mode": shape.gate_mode, **(_SITU if shape.act_type == SITUV2 else {})}
+        optional = {"gate_mode": shape.gate_mode, **(SITU if shape.act_type == SITUV2 else {})}
         self._options = {
             "activation": aiter.member(shape.act_type),
             "quant_type": aiter.member(shape.q_type),
@@ -93,72 +87,21 @@ class LayerCall:
             inputs.x,
             weights.w1,
             weights.w2,
-            *self._routes(inputs),
+            *self.routes(inputs),
             w1_scale=weights.w1_scale,
             w2_scale=weights.w2_scale,
             **self._options,
         )
 
-    def _routes(self, inputs: MoeInputs) -> tuple[Tensor, Tensor, Tensor | None]:
+    def routes(self, inputs: MoeInputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The routing weights, the experts and the expert mask."""
         weights, ids = inputs.topk_weights, inputs.topk_ids
         if inputs.expert_map is None:
             return weights, ids, None
-        # Kept on the routing's tensor, so that the first call makes them and no graph does.
+        # Kept on the routing's tensor, so that they are made once and never timed.
         if not hasattr(ids, "masked_routes"):
             mask = F.pad((inputs.expert_map >= 0).int(), (0, 1))  # the last is a dummy expert
             slot = (0, int(self._aiter.drops_ep_slot))
             routes = F.pad(weights, slot), F.pad(ids, slot, value=len(mask) - 1), mask
             vars(ids)["masked_routes"] = routes
         return vars(ids)["masked_routes"]
-
-
-def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
-    """How `candidate` rounds. Equal rounding gives equal values."""
-    stage1 = names.parse(candidate.kernel_name1) or names.KernelName(Family.CK, 1)
-    stage2_family = names.family_of(candidate.kernel_name2)
-    quantises_own_output = (
-        stage1.family in _FUSING_FAMILIES
-        or stage2_family is Family.FLYDSL_V2
-        or (stage1.family is Family.FLYDSL and bool({"fp4", "fp8"} & {*stage1.words}))
-    )
-    quantise = _our_quantiser(shape.quant or "", shape.q_dtype_a)
-    if shape.q_dtype_a == FP4:
-        if stage1.family is Family.CKTILE:
-            quantise = None  # a ksplit leaves the activations in 16 bits
-        else:
-            in_triton = aiter.quantises_mxfp4_in_triton(shape.token)
-            in_triton &= stage1.family is not Family.ASM_ONE_STAGE
-            quantise = _mxfp4_by_triton if in_triton else _mxfp4_by_hip
-    return Numerics(
-        quantise,
-        torch.float32 if quantises_own_output else torch_dtype(shape.dtype),
-        _situ if shape.act_type == SITUV2 else None,
-    )
-
-
-@cache
-def _our_quantiser(quant: str, q_dtype_a: str) -> Callable[[Tensor], Tensor] | None:
-    return Numerics.of(quant, fp8=torch_dtype(FP8_FNUZ if q_dtype_a == FP8_FNUZ else FP8)).quantise
-
-
-def _mxfp4_by_hip(values: Tensor) -> Tensor:
-    """AITER's torch twin of its HIP quantiser, whose scale rule has changed over time."""
-    aiter, fp4 = import_module("aiter"), import_module("aiter.utility.fp4_utils")
-    packed, scales = aiter.get_torch_quant(aiter.QuantType.per_1x32)(values.contiguous())
-    blocks = fp4.mxfp4_to_f32(packed).unflatten(-1, (-1, MX_BLOCK))
-    return (blocks * fp4.e8m0_to_f32(scales).unsqueeze(-1)).flatten(-2)
-
-
-def _mxfp4_by_triton(values: Tensor) -> Tensor:
-    """The scale is a quarter of amax's power of two, which rounds up from 1.75."""
-    fp4 = import_module("aiter.utility.fp4_utils")
-    blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
-    bits = blocks.abs().amax(-1, keepdim=True).view(torch.int32)
-    power = ((bits + 0x200000) & 0x7F800000).view(torch.float32)
-    scales = (power / 4).clamp(min=torch.finfo(torch.float32).tiny)
-    codes = fp4.f32_to_mxfp4((blocks / scales).clamp(-E2M1_MAX, E2M1_MAX))
-    return (fp4.mxfp4_to_f32(codes) * scales).flatten(-2)
-
-
-def _situ(projected: Tensor) -> Tensor:
-    return import_module("aiter.fused_moe").situv2(*projected.chunk(2, dim=-1), **_SITU)

@@ -50,10 +50,8 @@ class Kernel:
 
 
 def kernels_for(aiter: Aiter, shape: MoeShape) -> list[Kernel]:
-    found = [*_asm_one_stage(aiter, shape)]
-    if shape.use_g1u1:
-        found += [*ck_kernels(aiter, shape), *_asm_stage1(aiter, shape)]
-    if shape.use_g1u1 and shape.q_dtype_w == FP4:
+    found = [*_asm_one_stage(aiter, shape), *ck_kernels(aiter, shape), *_asm_stage1(aiter, shape)]
+    if shape.q_dtype_w == FP4:
         found += [*_flydsl(aiter, shape), *_mxmoe(aiter, shape), *_opus(aiter, shape)]
         if shape.quant == "mxfp4_a8":
             found += [Kernel(Family.CKTILE, 2, names.CKTILE_LABELS[1], size) for size in (32, 64)]
@@ -106,9 +104,9 @@ def _manifest(aiter: Aiter, relative: str) -> list[dict[str, str]]:
 
 
 def _asm_one_stage(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
-    # The unquantised kernels and the ungated int8 ones are launched without a name.
+    # The unquantised kernels are launched without a name.
     dtype = _ASM_DTYPES.get(shape.q_dtype_a)
-    if not dtype or shape.q_dtype_a != shape.q_dtype_w or not shape.use_g1u1:
+    if not dtype or shape.q_dtype_a != shape.q_dtype_w:
         return
     kinds = {
         PER_TOKEN: [f"pertoken{dtype}"],
@@ -205,10 +203,14 @@ def _mxmoe(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
     plain_silu = shape.act_type == SILU and shape.dtype == BF16 and not shape.doweight_stage1
     if shape.quant != "mxfp4" or not plain_silu or shape.ep > 1 or not aiter.flydsl:
         return
-    # Its sorter is generated for a fixed list of shapes.
-    sorter = aiter.source_module(_MXMOE_SORTER)
-    sizes = (shape.expert, shape.model_dim, shape.inter_dim, shape.topk)
-    if sizes not in getattr(sorter, "SHAPES", ()):
+    # Its sorter is generated for a fixed list of shapes, and holds for any of their widths.
+    generated = getattr(aiter.source_module(_MXMOE_SORTER), "SHAPES", ())
+    sortable = {(expert, model_dim, topk) for expert, model_dim, _, topk in generated}
+    if (
+        shape.expert,
+        shape.model_dim,
+        shape.topk,
+    ) not in sortable or shape.inter_dim % _MXMOE_TILE:
         return
     for stage in (1, 2):
         module = aiter.optional_module(f"aiter.ops.flydsl.mxfp4_gemm{stage}_kernels")

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from moetune.kernels import buckets
 from moetune.kernels.backends.aiter import names, rows
 from moetune.kernels.backends.aiter.calls import LayerCall, hollow_call
 from moetune.kernels.backends.aiter.installed import Aiter
@@ -59,23 +60,21 @@ def launch_of(shape: MoeShape, metadata: Any) -> Launch:
     for index, stage in enumerate(filter(None, (metadata.stage1, metadata.stage2))):
         families = next((f for word, f in _LAUNCHERS.items() if word in stage.func.__name__), ())
         name = next((stage.keywords[key] for key in _NAME_KEYWORDS if key in stage.keywords), "")
-        kernel_names[index] = (
-            names.CKTILE_LABELS[index] if Family.CKTILE in families else str(name)
-        )
-        if (
-            families
-            and kernel_names[index]
-            and names.family_of(kernel_names[index]) not in families
-        ):
-            misrouted.append(kernel_names[index])
+        name = names.CKTILE_LABELS[index] if Family.CKTILE in families else str(name)
+        kernel_names[index] = name
+        if families and name and names.family_of(name) not in families:
+            misrouted.append(name)
     keywords = metadata.stage1.keywords
+    # Some of CK-tile's branches report the row's ksplit, and launch without it.
+    is_cktile = kernel_names[0] == names.CKTILE_LABELS[0]
+    ksplit = keywords.get("split_k", 1) if is_cktile else metadata.ksplit
     flags = {"run_1stage": int(bool(metadata.run_1stage))}
     flags |= {name: int(keywords.get(name, 0)) for name in ("xbf16", "flat")}
     candidate = Candidate(
         kernel_names[0],
         kernel_names[1],
         int(metadata.block_m),
-        int(metadata.ksplit) if metadata.ksplit > 1 else 0,
+        int(ksplit) if ksplit > 1 else 0,
         # CK's other templates accept the flag and drop it.
         shape.q_type == PER_1X128 and bool(keywords.get("use_non_temporal_load")),
         rows.flag_params(kernel_names[0], **flags),
@@ -123,7 +122,7 @@ def watching(aiter: Aiter, shape: MoeShape, see: Callable[[Any], Any]) -> Iterat
 def one_row_table(aiter: Aiter, shape: MoeShape, candidate: Candidate | None) -> Iterator[Path]:
     """A table that holds only `candidate`. For the heuristic, or None, it holds no row."""
     cells = rows.dispatch_cells(shape, candidate or Candidate(), aiter.gfx, aiter.cu_num)
-    cells["token"] = str(aiter.fmoe.get_padded_M(shape.token))
+    cells["token"] = str(buckets.round_up(shape.token))
     with tempfile.NamedTemporaryFile("w", suffix=".csv", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(cells))
         writer.writeheader()

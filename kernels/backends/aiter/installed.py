@@ -30,11 +30,15 @@ _REQUIRED = {
         "cfg_2stages",
         "get_2stage_cfgs.cache_clear",
         "MOEMetadata",
+        "get_padded_M",
+        "get_cu_num",
+        "get_gfx",
         "AITER_CONFIGS.get_config_file.cache_clear",
     ),
+    "aiter": ("dtypes.fp8_e8m0", "dtype2str_dict", "get_torch_quant", "pertoken_quant"),
     "aiter.jit.core": ("AITER_CSRC_DIR", "get_asm_dir"),
     "aiter.ops.shuffle": ("shuffle_weight", "shuffle_weight_a16w4", "shuffle_scale_a16w4"),
-    "aiter.utility.fp4_utils": ("e8m0_shuffle", "f32_to_mxfp4", "mxfp4_to_f32"),
+    "aiter.utility.fp4_utils": ("e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"),
 }
 # Each sorter as the module switches that select it, under every name that they have had.
 _SORTER_SWITCHES = {
@@ -142,7 +146,8 @@ class Aiter:
         modules = filter(None, (self.fmoe, self.flydsl))
         source = "".join(Path(module.__file__).read_text(encoding="utf-8") for module in modules)
         # A checkout keeps its version number from commit to commit, but not its kernel names.
-        digest = hashlib.sha256(source.encode()).hexdigest()[:8]
+        ck_lists = Path(self.core.AITER_CSRC_DIR, CK_LISTS).read_bytes()
+        digest = hashlib.sha256(source.encode() + ck_lists).hexdigest()[:8]
         words = [f"aiter={_version('amd-aiter') or 'source'}@{digest}"]
         if self.flydsl:
             words.append(f"flydsl={import_module('flydsl').__version__}")

@@ -19,7 +19,6 @@ _SECOND_STAGES = {
     Family.OPUS: (Family.OPUS, Family.FLYDSL, Family.FLYDSL_V2),
 }
 _KSPLITS = range(2, 9)
-_DISPATCH_POLICIES = (1, 2)  # one kernel, several passes; stock AITER picks by size
 # Features that a name spells as a word with a number, with their values where it does not.
 _NUMBERED_WORDS = {"w": 1, "kb": 1, "kw": 1, "xcd": 0, "v": 0, "pf": 0, "occ": 0}
 _FLAG_WORDS = ("reduce", "persist", "go", "fp4", "fp8", "ps", "vs", "flat", "cshuffle", "f16in")
@@ -29,7 +28,7 @@ def stock_groups(aiter: Aiter, shape: MoeShape) -> list[Group]:
     """Legal by the pairing rules. Whether the dispatcher honours them is asked elsewhere."""
     kernels = catalog.kernels_for(aiter, shape)
     groups = [*_paired(shape, kernels)]
-    if shape.q_type == PER_1X128 and shape.use_g1u1:
+    if shape.q_type == PER_1X128:
         split = [*_paired(shape, catalog.ck_kernels(aiter, shape, split=True))]
         groups += [replace(group, ksplit=k) for k in _ksplits(shape, 128) for group in split]
     if shape.q_dtype_w == FP4 and shape.quant != "mxfp4_a8":
@@ -65,7 +64,7 @@ def patched_groups(aiter: Aiter, shape: MoeShape, stock: Sequence[Group]) -> lis
             )
             for option in group.stages[0]
             if _uses_the_sorter(group, option)
-            for policy in _DISPATCH_POLICIES
+            for policy in rows.DISPATCH_POLICIES[1:]
         )
         if sorted_for:
             added.append(replace(group, stages=(sorted_for, *group.stages[1:])))

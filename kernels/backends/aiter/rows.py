@@ -12,6 +12,7 @@ from moetune.kernels.table import Cells, TableRow, flag, whole_number
 HEURISTIC = "heuristic"
 # Marks a FlyDSL tile that the patch has to register.
 EXTRA_TILE = "extra_tile"
+TAG = "_tag"
 NON_TEMPORAL = "use_non_temporal_load"
 DISPATCH_POLICY = "dispatch_policy"
 PATCH_COLUMNS = (NON_TEMPORAL, DISPATCH_POLICY, EXTRA_TILE)
@@ -49,13 +50,26 @@ def candidate_of(row: TableRow) -> Candidate:
             for column in filter(cells.__contains__, ONE_STAGE_COLUMNS):
                 flags[column] = _one_of(cells, column, ONE_STAGE_COLUMNS[column])
         params = dict(flag_params(name, **flags))
-        if cells.get(DISPATCH_POLICY) and _one_of(cells, DISPATCH_POLICY, DISPATCH_POLICIES):
-            params[DISPATCH_POLICY] = whole_number(cells, DISPATCH_POLICY)
+        if policy := dispatch_policy(row):
+            params[DISPATCH_POLICY] = policy
         if cells.get(EXTRA_TILE) and flag(cells, EXTRA_TILE):
             params[EXTRA_TILE] = True
     except InputError as error:
         raise error.at(line=row.line) from None
     return replace(row.candidate, params=frozen_params(params))
+
+
+def dispatch_policy(row: TableRow) -> int:
+    if not row.cells.get(DISPATCH_POLICY):
+        return 0
+    try:
+        return _one_of(row.cells, DISPATCH_POLICY, DISPATCH_POLICIES)
+    except InputError as error:
+        raise error.at(line=row.line) from None
+
+
+def is_fallback(row: TableRow) -> bool:
+    return row.cells.get(TAG) == names.FALLBACK_TAG
 
 
 def is_heuristic(candidate: Candidate) -> bool:

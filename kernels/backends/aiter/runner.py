@@ -13,13 +13,22 @@ from typing import Any
 import pandas as pd
 import torch
 
-from moetune.kernels import aiter_patch
-from moetune.kernels.backends.aiter import calls, catalog, dispatch, names, pairing, rows, shipped
+from moetune.kernels import aiter_patch, buckets
+from moetune.kernels.backends.aiter import (
+    calls,
+    catalog,
+    dispatch,
+    names,
+    pairing,
+    rounding,
+    rows,
+    shipped,
+)
 from moetune.kernels.backends.aiter.build_locks import guard_build_locks
 from moetune.kernels.backends.aiter.installed import CK_LISTS, Aiter, installed_aiter
 from moetune.kernels.backends.aiter.locate import require_aiter
 from moetune.kernels.candidates import Candidate, Group, Space, frozen_params
-from moetune.kernels.errors import BackendUnavailable, InvalidCandidate, MoetuneError
+from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate, MoetuneError
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import Routing, problem_for
 from moetune.kernels.harness.runner import Launcher, TorchRunner
@@ -64,6 +73,10 @@ class AiterRunner(TorchRunner):
 
     def space(self, shape: Shape) -> Space:
         assert isinstance(shape, MoeShape)
+        if not shape.use_g1u1:
+            raise InputError("AITER has no named kernels for an ungated layer, so no row to tune")
+        if (bucket := self.aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
+            raise InputError(f"this AITER serves {shape.token} tokens from the row for {bucket}")
         heuristic = self._ask(shape, None)
         # gpt-oss has biases, and some launchers drop them without a word.
         needs_bias = shape.act_type == SWIGLU and heuristic.adds_bias
@@ -88,7 +101,17 @@ class AiterRunner(TorchRunner):
 
     def numerics(self, shape: Shape, candidate: Candidate) -> Numerics:
         assert isinstance(shape, MoeShape)
-        return calls.numerics(self.aiter, shape, candidate)
+        return rounding.numerics(self.aiter, shape, candidate)
+
+    def odd_token(self, shape: Shape) -> int:
+        """Where the activations' dtype changes at a fixed token count, a key may have no other."""
+        assert isinstance(shape, MoeShape)
+        odd = super().odd_token(shape)
+        try:
+            self._ask(shape.with_token(odd), None)
+        except InputError:
+            return shape.token
+        return odd
 
     def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
         """AITER builds what a call needs during that call, so this one launches."""
@@ -124,6 +147,13 @@ class AiterRunner(TorchRunner):
             yield Launcher(
                 partial(run, verified), None if one_stage else partial(run, first_stage)
             )
+
+    def _make_cycle(self, shape: Shape) -> list[tuple[Any, Any]]:
+        assert isinstance(shape, MoeShape)
+        cycle, call = super()._make_cycle(shape), calls.LayerCall(self.aiter, shape)
+        for _, inputs in cycle:
+            call.routes(inputs)  # an engine has its mask ready, so no graph may capture this
+        return cycle
 
     def _reading(self, table: Path, candidate: Candidate) -> AbstractContextManager[Any]:
         if not rows.needs_patch(candidate):

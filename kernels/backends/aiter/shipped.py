@@ -1,13 +1,13 @@
 """The tuned tables that come with AITER."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
-from moetune.kernels.candidates import Candidate, Group
+from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import TableRow, parse_row
@@ -55,10 +55,16 @@ def starts(
         theirs = row.candidate
         for group, stages in zip(groups, options, strict=True):
             wanted = zip(stages, (theirs.kernel_name1, theirs.kernel_name2), strict=False)
-            chosen = [stage[name] for stage, name in wanted if name in stage]
+            chosen = [option for stage, name in wanted if (option := _listed_as(name, stage))]
             same_split = (group.block_m, group.ksplit) == (theirs.block_m, theirs.ksplit)
             if same_split and len(chosen) == len(stages):
                 found[group.candidate(*chosen)] = None
         if len(found) >= _STARTS:
             break
     return tuple(found)
+
+
+def _listed_as(name: str, options: Mapping[str, Option]) -> Option | None:
+    """The space leaves out names that differ from another by a word that the launcher drops."""
+    cached = name.replace("_bnt2", "")
+    return options.get(name) or options.get(cached) or options.get(cached.replace("_persist", ""))

@@ -1,0 +1,113 @@
+"""The commands, from a sweep to a table that AITER uses. Only compiled launches are replaced."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from tests.kernels.backends.aiter.machine import CHECKOUT, is_august, needs_aiter
+from tests.kernels.backends.aiter.probe import ROOT, is_used_as_written, probe, read_cells
+
+pytestmark = needs_aiter
+
+SITE = """
+from moetune.kernels.backends.aiter import AiterDialect
+
+AiterDialect.runner_path = "tests.kernels.backends.aiter.rig:ScriptedAiterRunner"
+"""
+# The rig lets the heuristic win at 4 tokens, and nowhere else.
+TOKENS = (4, 100)
+QUANTS = {256: ("bf16", "fp8_block", "fp8_token", "int8_token", "mxfp4"), 304: ("fp8_token",)}
+QUANTS[256] += ("mxfp4_a8", "mxfp4_w") * is_august()
+
+
+def moetune(folder, cu_num, *arguments, status=0):
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT, CHECKOUT))),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "HIP_VISIBLE_DEVICES": "0",
+        "CUDA_VISIBLE_DEVICES": "0",
+        "PRETEND_CU_NUM": str(cu_num),
+    }
+    command = [sys.executable, "-m", "moetune.api.cli", *arguments]
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module", params=QUANTS)
+def swept(request, tmp_path_factory):
+    """The folder of a finished sweep, its CU count, its summary, and a way to run more."""
+    folder, cu_num = tmp_path_factory.mktemp("sweep"), request.param
+    (folder / "sitecustomize.py").write_text(SITE)
+    # Each has its own number of experts, so that no two share a key.
+    shapes = [
+        f"{token},1024,256,{4 + index},2,{quant}"
+        for index, quant in enumerate(QUANTS[cu_num])
+        for token in TOKENS
+    ]
+    header = "token,model_dim,inter_dim,expert,topk,quant"
+    (folder / "shapes.csv").write_text("\n".join([header, *shapes]))
+    run = partial(moetune, folder, cu_num)
+    sweep = run(
+        "sweep", "shapes.csv", "--backend", "aiter", "--budget", "8", "--patched", "--json"
+    )
+    return folder, cu_num, json.loads(sweep.stdout), run
+
+
+def test_every_shape_gets_a_winner(swept):
+    _, cu_num, summary, _ = swept
+    assert (summary["status"], summary["failed_shapes"]) == ("done", 0)
+    assert len(summary["winners"]) == len(TOKENS) * len(QUANTS[cu_num])
+
+
+def test_aiter_uses_every_exported_row_as_written(swept):
+    folder, cu_num, _, run = swept
+    advice = run("export", "--no-shipped", "-o", "own.csv").stderr
+    rows = read_cells(folder / "own.csv")
+    assert len({row["expert"] for row in rows if row["token"] == "128"}) == len(QUANTS[cu_num])
+    assert "dispatch_policy" not in rows[0]
+
+    variables = dict(re.findall(r"(AITER_\w+)=(\d+)", advice))
+    (launches,) = probe([(folder / "own.csv",) * 2], cu_num, **variables)
+    assert all(map(is_used_as_written, rows, launches))
+    assert len(launches) == len(rows)
+    assert ("AITER_BF16_FP8_MOE_BOUND" in advice) == ("mxfp4_a8" in QUANTS[cu_num])
+    run("check", "own.csv")
+
+
+def test_the_shipped_rows_launch_what_they_did(swept):
+    folder, cu_num, _, run = swept
+    run("export", "-o", "whole.csv")
+    run("export", "--no-shipped", "-o", "own.csv")
+    own, whole = read_cells(folder / "own.csv"), read_cells(folder / "whole.csv")
+    assert [row["kernelName1"] for row in whole[: len(own)]] == [row["kernelName1"] for row in own]
+    assert len(whole) > 1500
+
+    name = "dsv3_fp4_tuned_fmoe.csv" if cu_num == 256 else "a8w8_blockscale_tuned_fmoe_ds_v3.csv"
+    shipped = CHECKOUT / "aiter/configs/model_configs" / name
+    if shipped.exists():
+        before, after = probe([(shipped, shipped), (folder / "whole.csv", shipped)], cu_num)
+        assert before
+        assert after == before
+
+
+def test_the_patched_export_holds_the_other_decision(swept):
+    folder, _, _, run = swept
+    advice = run("export", "--no-shipped", "--patched", "-o", "patched.csv").stderr
+    rows = read_cells(folder / "patched.csv")
+    extras = ("use_non_temporal_load", "dispatch_policy", "extra_tile")
+    assert any(row[column] != "0" for row in rows for column in extras)
+    assert "aiter_patch.apply" in advice
+    run("verify", "patched.csv", "--patched")
