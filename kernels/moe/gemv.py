@@ -18,7 +18,7 @@ from moetune.kernels.moe.activations import (
 )
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, local_experts
-from moetune.kernels.moe.weights import block_scale_row, load_weights, prefetch_weights
+from moetune.kernels.moe.weights import block_scale_row, load_weights
 
 
 @triton.jit
@@ -63,7 +63,6 @@ def gemv_down_kernel(
     OUT: tl.tensor,
     GLOBAL: tl.constexpr,
     CHOICES: tl.constexpr,
-    LINES: tl.constexpr,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
@@ -74,12 +73,6 @@ def gemv_down_kernel(
     n = tl.program_id(0) % tl.cdiv(GEMM.n, TILE.block_n) * TILE.block_n
     columns = n + tl.arange(0, TILE.block_n)
     in_range = below(columns, GEMM.n, TILE.block_n)
-    if TILE.prefetch:  # only a hint, so it may read the routing before the wait
-        for choice in tl.static_range(LAYER.topk):
-            expert = tl.maximum(
-                local_experts(ROUTES, token * LAYER.topk + choice, True, GLOBAL), 0
-            )
-            prefetch_weights(W, expert.to(tl.int64), tl.minimum(columns, GEMM.n - 1), LINES, GEMM)
     await_previous_kernel(CHIP)
 
     total = tl.zeros((CHOICES, TILE.block_n), tl.float32)

@@ -14,14 +14,15 @@ from moetune.kernels.moe.down import down_kernel, sum_kernel
 from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
 from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
 from moetune.kernels.moe.layouts import Operand
-from moetune.kernels.moe.sort import Routes, Sorted, sort_kernel
+from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
 from moetune.kernels.moe.specs import FP8, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, Plan, Variant
 from moetune.kernels.quant import FP8_BLOCK
 
-SHORT_SCAN, LONG_SCAN = 512, 4096
+SHORT_SCAN, LONG_SCAN = 512, 2048
+# Slots times experts. Above it, one program's histogram takes longer than another launch.
+QUICK_HISTOGRAM = 2**17
 MERGE_ROWS = 8
-GEMV_PREFETCH_LINES = 512
 
 
 class LayerCall:
@@ -72,15 +73,21 @@ class LayerCall:
         if layer.quantises_activations:
             x = self._quantised_rows(self.tokens, layer.model_dim)
         token_programs = self.tokens if clear or layer.quantises_activations else 0
+        bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
+        is_long = self.slots * max(bins, 128) > QUICK_HISTOGRAM
+        counts = self.x.new_empty(layer.experts, dtype=torch.int32) if is_long else None
+        cuts = self.plan.gate_up.block_m, self.block_count
         sort_kernel[(1 + layer.experts + token_programs,)](
-            *(self.routes, by_expert, self.x, x, self.out),
-            *(self.slots, self.plan.gate_up.block_m, self.block_count, int(clear)),
+            *(self.routes, by_expert, counts, self.x, x, self.out, self.slots, *cuts, int(clear)),
             GLOBAL=self.global_experts,
-            SCAN=SHORT_SCAN if self.slots <= 3 * SHORT_SCAN else LONG_SCAN,
-            BINS=max(next_power_of_2(layer.experts), self.chip.warp_size),
+            SCAN=LONG_SCAN if is_long else SHORT_SCAN,
+            BINS=bins,
             STEP=min(next_power_of_2(layer.model_dim), 8192),
             **launch_options(self.chip, warps=8, LAYER=layer),
         )
+        if is_long:
+            options = launch_options(self.chip, warps=max(min(bins // 64, 8), 1))
+            cut_kernel[(1,)](counts, by_expert, *cuts, layer.experts, bins, **options)
         return x, by_expert
 
     def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:
@@ -141,13 +148,10 @@ class LayerCall:
         return Rows(hidden)
 
     def _gemv_down(self, hidden: Rows) -> None:
-        tile, gemm, topk = self.plan.down, self._gemm(2), self.layer.topk
-        affordable = max(GEMV_PREFETCH_LINES // (topk * tile.block_n), 1)
-        lines = min(cdiv(int(gemm.k * gemm.weight_bytes), 128), affordable)
+        tile, gemm = self.plan.down, self._gemm(2)
         gemv_down_kernel[(self.tokens * cdiv(gemm.n, tile.block_n),)](
             *(hidden.data, self.w2, self.routes, self.out, self.global_experts),
             CHOICES=tile.repeat,
-            LINES=next_power_of_2(lines),
             **self._compiled_for(gemm, tile),
         )
 

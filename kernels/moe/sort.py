@@ -1,9 +1,10 @@
-"""One launch that sorts tokens by expert, quantises them, and clears the output.
+"""The launch that sorts tokens by expert, quantises them, and clears the output.
 
 A slot is one of a token's top-k choices. `order` lists the slots expert by expert, with no
 padding. `blocks` cuts that list into rows of (expert, start, count), with at most `block_m`
 slots in each; spare rows have a count of 0. No program waits for another: each expert's
-program counts for itself how many slots come before its own.
+program counts for itself how many slots come before its own. One more program counts them all
+and cuts the blocks. Where that would take longer than a launch, `cut_kernel` cuts them after.
 """
 
 from typing import NamedTuple
@@ -61,6 +62,7 @@ def claim_tile(
 def sort_kernel(
     ROUTES: Routes,
     SORTED: Sorted,
+    COUNTS: tl.tensor,
     X: tl.tensor,
     QUANTISED: Rows,
     OUT: tl.tensor,
@@ -75,12 +77,20 @@ def sort_kernel(
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
+    """With COUNTS, it leaves each expert's number of slots there for `cut_kernel`."""
     await_previous_kernel(CHIP)
     program = tl.program_id(0)
     if program == 0:
-        _cut_blocks(ROUTES, SORTED, slot_count, block_m, block_count, GLOBAL, SCAN, BINS)
+        if COUNTS is None:
+            counts = tl.zeros((BINS,), tl.int32)
+            for first in range(0, slot_count, SCAN):
+                experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN)
+                counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
+            _cut_blocks(counts, SORTED, block_m, block_count)
     elif program <= LAYER.experts:
-        _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN)
+        count = _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN)
+        if COUNTS is not None:
+            tl.store(COUNTS + program - 1, count)
     else:
         token = (program - 1 - LAYER.experts).to(tl.int64)
         if LAYER.quantises_activations:
@@ -91,22 +101,26 @@ def sort_kernel(
                 tl.store(OUT + token * LAYER.model_dim + columns, 0.0, columns < LAYER.model_dim)
 
 
-@triton.jit
-def _cut_blocks(
-    ROUTES: Routes,
+@triton.jit(do_not_specialize=["block_m", "block_count"])
+def cut_kernel(
+    COUNTS: tl.tensor,
     SORTED: Sorted,
-    slot_count: tl.tensor,
     block_m: tl.tensor,
     block_count: tl.tensor,
-    GLOBAL: tl.constexpr,
-    SCAN: tl.constexpr,
+    EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
+    CHIP: tl.constexpr,
 ) -> None:
-    counts = tl.zeros((BINS,), tl.int32)
-    for first in range(0, slot_count, SCAN):
-        slots = first + tl.arange(0, SCAN)
-        experts = local_experts(ROUTES, slots, slots < slot_count, GLOBAL)
-        counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
+    await_previous_kernel(CHIP)
+    experts = tl.arange(0, BINS)
+    _cut_blocks(tl.load(COUNTS + experts, experts < EXPERTS, 0), SORTED, block_m, block_count)
+
+
+@triton.jit
+def _cut_blocks(
+    counts: tl.tensor, SORTED: Sorted, block_m: tl.tensor, block_count: tl.tensor
+) -> None:
+    BINS: tl.constexpr = counts.shape[0]
     blocks = tl.cdiv(counts, block_m)
     starts = tl.cumsum(counts) - counts
     rows = SORTED.blocks + 3 * (tl.cumsum(blocks) - blocks)
@@ -114,8 +128,8 @@ def _cut_blocks(
         tl.store(rows + 3 * nth, tl.arange(0, BINS), nth < blocks)
         tl.store(rows + 3 * nth + 1, starts + nth * block_m, nth < blocks)
         tl.store(rows + 3 * nth + 2, tl.minimum(counts - nth * block_m, block_m), nth < blocks)
-    for first in range(3 * tl.sum(blocks), 3 * block_count, SCAN):
-        spare = first + tl.arange(0, SCAN)
+    for first in range(3 * tl.sum(blocks), 3 * block_count, BINS):
+        spare = first + tl.arange(0, BINS)
         tl.store(SORTED.blocks + spare, 0, spare < 3 * block_count)
 
 
@@ -127,15 +141,28 @@ def _gather_slots(
     slot_count: tl.tensor,
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
-) -> None:
-    earlier = tl.zeros((SCAN,), tl.int32)
-    for first in range(0, slot_count, SCAN):
-        slots = first + tl.arange(0, SCAN)
-        experts = local_experts(ROUTES, slots, slots < slot_count, GLOBAL)
+) -> tl.tensor:
+    """Each lane of the scan gets its own stretch of `order`, so the loops need no barrier."""
+    earlier, found = tl.zeros((SCAN,), tl.int32), tl.zeros((SCAN,), tl.int32)
+    for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
+        experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN)
         earlier += ((experts >= 0) & (experts < expert)).to(tl.int32)
-    position = tl.sum(earlier)
-    for first in range(0, slot_count, SCAN):
-        slots = first + tl.arange(0, SCAN)
-        mine = local_experts(ROUTES, slots, slots < slot_count, GLOBAL) == expert
-        tl.store(SORTED.order + position + tl.cumsum(mine.to(tl.int32)) - 1, slots, mine)
-        position += tl.sum(mine.to(tl.int32))
+        found += (experts == expert).to(tl.int32)
+    positions = tl.sum(earlier) + tl.cumsum(found) - found
+    for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
+        mine = _scan(ROUTES, first, slot_count, GLOBAL, SCAN) == expert
+        tl.store(SORTED.order + positions, first + tl.arange(0, SCAN), mine)
+        positions += mine.to(tl.int32)
+    return tl.sum(found)
+
+
+@triton.jit
+def _scan(
+    ROUTES: Routes,
+    first: tl.tensor,
+    slot_count: tl.tensor,
+    GLOBAL: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> tl.tensor:
+    slots = first + tl.arange(0, SCAN)
+    return local_experts(ROUTES, slots, slots < slot_count, GLOBAL)

@@ -106,8 +106,12 @@ def _load_arranged(
     else:
         chunk = k // 128 + tl.arange(0, SPAN)[None, :]
         scales = tl.load(W.block_scales + first + chunk * GEMM.rows, chunk < CHUNKS, 0)
-    scales = scales[:, :, None, None] >> (8 * tl.arange(0, 4))[None, None, None, :]
-    scales = tl.broadcast_to((scales & 0xFF) * 0x00800080, words.shape)
+    # Two shifts make all four bf16 scales, since a multiply can take either half of a word.
+    w = tl.arange(0, 4)[None, None, None, :]
+    scales = scales[:, :, None, None]
+    scales = tl.where(w % 2 == 0, scales << 7, scales >> 1) & 0x7F807F80
+    scales = tl.where(w < 2, scales, scales >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    scales = tl.broadcast_to(scales, words.shape)
 
     # A multiply is two shifts at once, whose strays the last mask removes.
     words = words.to(tl.uint32, bitcast=True)
@@ -124,15 +128,15 @@ def _scale_pair(bits: tl.tensor, scales: tl.tensor, CHIP: tl.constexpr) -> tl.te
     bits &= 0x81C081C0
     if CHIP.hopper:
         low, high = tl.inline_asm_elementwise(
-            "{ .reg .b32 pair; mul.bf16x2 pair, $2, $3; mov.b32 {$0, $1}, pair; }",
-            "=h,=h,r,r",
+            "{ .reg .b32 p; mov.b32 p, {$3, $3}; mul.bf16x2 p, $2, p; mov.b32 {$0, $1}, p; }",
+            "=h,=h,r,h",
             [bits, scales],
             (tl.bfloat16, tl.bfloat16),
             is_pure=True,
             pack=1,
         )
     else:
-        factor = (scales << 16).to(tl.float32, bitcast=True)
+        factor = scales.to(tl.float32)
         low = (bits << 16).to(tl.float32, bitcast=True) * factor
         high = (bits >> 16 << 16).to(tl.float32, bitcast=True) * factor
     return tl.join(low, high)

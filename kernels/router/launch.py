@@ -44,7 +44,7 @@ def run_router(
         **launch_options(chip, tile.warps, tile.stages, TILE=tile),
     )
     if tile.family != FUSED:
-        _select(Variant(SELECT, _select_rows(experts)), chip, logits, partials, alpha, out)
+        _select(selection_for(tokens, experts, splits), chip, logits, partials, alpha, out)
 
 
 def library_gemm_is_exact() -> bool:
@@ -55,8 +55,11 @@ def library_gemm_is_exact() -> bool:
     return not matmul.allow_tf32
 
 
-def _select_rows(experts: int) -> int:
-    return max(128 // next_power_of_2(experts), 1)
+def selection_for(tokens: int, experts: int, splits: int) -> Variant:
+    """The selecting kernel that follows a split GEMM: as few rows as fill its threads."""
+    width = next_power_of_2(experts) * next_power_of_2(splits)
+    values = SELECT_VALUES if tokens * width > 256 * SELECT_VALUES else SELECT_VALUES // 8
+    return Variant(SELECT, max(values // width, 1))
 
 
 def _select(
@@ -66,6 +69,6 @@ def _select(
     affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
     select_kernel[(cdiv(tokens, tile.block_m),)](
         *(logits, partials, out, alpha, tokens, splits, experts, out.ids.size(1), tile.block_m),
-        PARTS=max(affordable, 1) if splits > 1 else 1,
+        PARTS=max(min(affordable, next_power_of_2(splits)), 1),
         **launch_options(chip, tile.warps),
     )
