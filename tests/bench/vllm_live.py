@@ -31,7 +31,7 @@ MOETUNE = (sys.executable, "-m", "moetune.api.cli")
 # A sweep that overruns its goal of 120 s should still leave winners for the later parts.
 SWEEP_LIMIT_S = 125
 ROUTINGS = 16
-ROUNDS = 21
+ROUNDS = 15
 PEER_SECONDS = 45
 # vLLM's benchmark_moe.py: calls in a graph, replays to warm up, and replays to time.
 PEER_CALLS, PEER_WARM_UPS, PEER_REPLAYS = 10, 5, 20

@@ -6,7 +6,8 @@ from moetune.kernels import buckets
 from moetune.kernels.backends.aiter import keys, names
 from moetune.kernels.backends.cpu import variants as cpu
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.moe.variants import Plan
+from moetune.kernels.moe.variants import Plan as MoePlan
+from moetune.kernels.router.variants import Plan as RouterPlan
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import TableRow
 from moetune.tuner.formats.audit.cells import is_blank, is_own, runs_in_one_stage
@@ -68,9 +69,11 @@ def _own_launch(row: TableRow) -> Iterator[Fault]:
     try:
         if isinstance(row.shape, MoeShape):
             if not is_blank(row.candidate.kernel_name2):
-                (cpu.parse_moe if on_cpu else Plan.of)(row.candidate)
+                (cpu.parse_moe if on_cpu else MoePlan.of)(row.candidate)
         elif on_cpu:
             cpu.parse_router(row.candidate)
+        else:
+            RouterPlan.of(row.candidate, row.shape)
     except InvalidCandidate as fault:
         yield error(row.line, str(fault))
 

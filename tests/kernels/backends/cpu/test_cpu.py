@@ -6,13 +6,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moetune.kernels.backends.cpu import DIALECT, variants
-from moetune.kernels.backends.cpu.moe import sort_by_expert
+from moetune.kernels.backends.cpu.moe import fused_moe, sort_by_expert
 from moetune.kernels.backends.cpu.router import route
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.problems import Routing, problem_for
-from moetune.kernels.reference import MoeInputs
-from moetune.kernels.shapes import BF16, FP16, FP32, GELU, SWIGLU, MoeShape, RouterShape
+from moetune.kernels.reference import MoeInputs, moe_reference
+from moetune.kernels.shapes import BF16, FP16, FP32, GELU, RELU2, SWIGLU, MoeShape, RouterShape
 from tests.kernels.backends.contract import BackendContract
 
 MOE = MoeShape(16, 256, 128, 5, 2)
@@ -45,6 +45,7 @@ class TestContract(BackendContract):
     [
         *(MOE.with_quant(quant) for quant in DIALECT.quants),
         replace(MOE, act_type=GELU, use_g1u1=0),
+        replace(MOE, act_type=RELU2, use_g1u1=0),
         replace(MOE, act_type=SWIGLU).with_quant("mxfp4_w"),
         replace(MOE, use_g1u1=0).with_quant("mxfp4"),
         replace(MOE, doweight_stage1=1).with_quant("fp8_token"),
@@ -58,6 +59,23 @@ class TestContract(BackendContract):
 def test_the_layer_matches_the_reference(runner, shape):
     for candidate in CANDIDATES:
         assert runner.check(shape, candidate, thorough=True) < 0.01
+
+
+@pytest.mark.parametrize("doweight_stage1", [False, True])
+def test_biases_are_added_as_in_the_reference(doweight_stage1):
+    problem, generator = problem_for(MOE, "cpu"), torch.Generator().manual_seed(0)
+    w1_bias, w2_bias = torch.randn(2, MOE.expert, MOE.model_dim, generator=generator)
+    weights = problem.weights()._replace(w1_bias=w1_bias, w2_bias=w2_bias)
+    inputs = problem.inputs(MOE.token, Routing.UNEQUAL)
+    expected = moe_reference(weights, inputs, doweight_stage1=doweight_stage1)
+    out = fused_moe(weights, inputs, CANDIDATES[0], doweight_stage1=doweight_stage1)
+    assert (out - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("expert_map", [None, torch.tensor([0, 1, 2])])
+def test_ids_of_no_expert_are_left_out(expert_map):
+    inputs = MoeInputs(None, None, torch.tensor([[-1, 2], [3, 0]]), expert_map)
+    assert sort_by_expert(inputs, 3, block_m=2).slots.tolist() == [3, 1]
 
 
 def test_slots_are_padded_to_whole_blocks_of_one_expert():
@@ -121,10 +139,10 @@ def test_every_router_matches_the_reference(runner, dtype, topk, grounded):
 @pytest.mark.parametrize("candidate", ROUTERS, ids=str)
 def test_ties_infinities_and_nan_rows(candidate):
     inf, nan = torch.inf, torch.nan
-    logits = torch.tensor([[1, 2, 2, 2], [-inf, -inf, 0, -inf], [nan, nan, nan, nan]])
+    logits = torch.tensor([[1, 2, 2, 2], [-inf, -inf, 0, -inf], [-inf] * 4, [nan] * 4])
     weights, ids = route(logits, 2, candidate)
-    assert ids.tolist() == [[1, 2], [2, 0], [0, 1]]
-    assert weights[:2].tolist() == [[0.5, 0.5], [1, 0]]
+    assert ids.tolist() == [[1, 2], [2, 0], [0, 1], [0, 1]]
+    assert weights[:3].tolist() == [[0.5, 0.5], [1, 0], [0.5, 0.5]]
 
 
 @pytest.mark.parametrize("candidate", ROUTERS, ids=str)
