@@ -40,6 +40,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     app.include_router(exports.router)
     app.mount("/static", StaticFiles(directory=STATIC))
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operations"])
     async def liveness() -> dict[str, str]:
         """Answers as long as the server does."""

@@ -1,7 +1,7 @@
 """Downloads of what `moetune export` writes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 from typing import IO, Annotated, Any
@@ -72,7 +72,10 @@ def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list
     return listed
 
 
-def _export_route(name: str) -> Any:
+_Route = Callable[..., Response]
+
+
+def _export_route(name: str) -> Callable[[_Route], _Route]:
     headers = {
         "ETag": "The SHA-256 of the content.",
         "Moetune-Install": "Who reads the file and how to install it, percent-encoded.",
@@ -87,7 +90,12 @@ def _export_route(name: str) -> Any:
         },
     }
     responses: dict[int | str, Any] = {200: answer, 304: {"description": "The ETag still holds."}}
-    return router.get(f"/{name}", response_class=Response, responses=responses)
+
+    def register(route: _Route) -> _Route:
+        router.head(f"/{name}", include_in_schema=False)(route)
+        return router.get(f"/{name}", response_class=Response, responses=responses)(route)
+
+    return register
 
 
 def _media_type(name: str) -> str:

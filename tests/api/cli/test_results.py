@@ -1,0 +1,84 @@
+import io
+import json
+import sys
+from pathlib import Path
+
+from tests.tuner import stock
+from tests.tuner.stock import AITER_TABLE, MI355, ROUTER, SHAPE, TUNED, store_sweep
+
+BEST = "best --token 9 --model-dim 256 --expert 8"
+BEST_MOE = f"{BEST} --inter-dim 128 --topk 2"
+BEST_IMPORTED = "best --token 16 --model-dim 7168 --inter-dim 256 --expert 257 --topk 9 --json"
+
+
+def test_a_winner_as_json_has_the_fixed_fields(moetune, database):
+    store_sweep(database, [SHAPE, ROUTER])
+    fixed = {
+        **TUNED.columns(),
+        **{"backend": "triton", "device": "sm_90", "software": "triton=3.6.0"},
+        **{"origin": "measured", "is_default": False, "us": 40.0, "default_us": 50.0},
+    }
+    for command, shape in ((BEST_MOE, SHAPE), (f"{BEST} --router", ROUTER)):
+        assert moetune(command, "--json").json().items() >= {**shape.columns(), **fixed}.items()
+
+
+def test_best_lists_several_matches_and_exits_with_1_for_none(moetune, database):
+    store_sweep(database)
+    store_sweep(database, target=MI355, us=25.0)
+    several = moetune(BEST_MOE)
+    assert several.status == 2
+    assert "cu_num=256" in several.err
+    assert "2.00x" in moetune(BEST_MOE, "--device", "gfx950").out
+    none = moetune(BEST_MOE, "--device", "gfx942")
+    assert (none.status, none.out) == (1, "")
+    assert "Tuned nearby" in none.err
+
+
+def test_export_prints_what_it_would_save_and_says_how_to_install_it(moetune, database):
+    store_sweep(database)
+    printed, saved = moetune("export"), moetune("export -o", "my tables/")
+    table = Path("my tables/tuned_fmoe.csv")
+    assert (printed.out, saved.out) == (table.read_text(), "")
+    assert f"export MOETUNE_CONFIG_FMOE='{table.absolute()}'" in saved.err
+
+
+def test_an_export_with_no_rows_is_an_error_and_leaves_the_file(moetune):
+    Path("table.csv").write_text("in use")
+    ran = moetune("export -o table.csv")
+    assert (ran.status, Path("table.csv").read_text()) == (1, "in use")
+    assert "there is no database at" in ran.err
+
+
+def test_vllms_files_go_into_a_folder(moetune, database):
+    stock.store_vllm_sweep(database)
+    assert "VLLM_TUNED_CONFIG_FOLDER=" in moetune("export -o configs").err
+    assert json.loads(Path("configs", stock.VLLM_FILE).read_text())["16"]["BLOCK_SIZE_N"] == 128
+
+
+def test_an_import_skips_a_damaged_row_and_then_answers(moetune):
+    Path("table.csv").write_text(AITER_TABLE + stock.DAMAGED_ROW)
+    ran = moetune("import table.csv")
+    assert ran.status == 0
+    assert "table.csv: line 3: token" in ran.err
+    winner = moetune(BEST_IMPORTED).json()
+    assert (winner["origin"], winner["us"], winner["default_us"]) == ("imported", 90.5, None)
+    assert "AITER_CONFIG_FMOE" in moetune("export --backend aiter --no-shipped").err
+
+
+def test_a_file_that_is_no_table_stops_no_other(moetune, monkeypatch):
+    Path("notes.csv").write_text("nothing here")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(AITER_TABLE.encode())))
+    assert moetune("import notes.csv -").status == 2
+    assert moetune(BEST_IMPORTED).status == 0
+
+
+def test_check_exits_with_1_for_an_error_only(moetune):
+    Path("sound.csv").write_text(AITER_TABLE)
+    Path("twice.csv").write_text(AITER_TABLE + AITER_TABLE.splitlines()[1])
+    assert moetune("check sound.csv").status == 0
+    ran = moetune("check sound.csv twice.csv --json")
+    (finding,) = [finding for finding in ran.json() if finding["level"] == "error"]
+    assert ran.status == 1
+    assert finding == {**finding, "file": "twice.csv", "line": 3}
+    assert list(finding) == ["file", "line", "level", "message"]
+    assert "twice.csv:3: error: " in moetune("check twice.csv").out
