@@ -14,7 +14,7 @@ from moetune.tuner.sources.limits import MAX_TABLE_CELLS, MAX_TABLE_ROWS
 _DELIMITERS = (",", ";", "\t", "|", " ")
 # Empty rows, and the rules and fences that Markdown and SQL shells draw.
 _FILLER = re.compile(r"""[\s,;|"'+:=-]*|\s*```\w*\s*""")
-_HEADER_WORD = re.compile(r"dim|top.?k|hidden|expert")
+_HEADER_WORD = re.compile(r"(?<![a-z_])token|dim|top.?k|hidden|expert")
 # A spreadsheet's error values, such as #REF!, are damage and not comments.
 _COMMENT = re.compile(r"""[ "]*(//|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))""")
 _SUMMARY = re.compile(r"(grand |sub)?total|sum|mean|average", re.IGNORECASE)

@@ -50,6 +50,9 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "y", "t", "on", "wahr", "vrai", "vero", "verdadero"), "1"),
     **dict.fromkeys(("false", "no", "n", "f", "off", "falsch", "faux", "falso"), "0"),
 }
+# What R and pandas write for an empty cell, and read as one.
+_BLANKS = frozenset({"NA", "NaN", "nan", "<NA>", "N/A", "#N/A", "None", "NULL", "null"})
+_MAY_BE_BLANK = frozenset({"gfx", "kernelName2", "_tag", *MEASURE_COLUMNS})
 # AITER's `dtypes.fp8` is the fnuz flavour on gfx942, whose cards have these CU counts.
 _FNUZ_DEVICES = ("gfx942", "80", "304")
 
@@ -116,6 +119,8 @@ def respell(cells: Cells, marks: Mapping[str, str | None] | None = None) -> dict
 
 
 def _cell(name: str, cell: str, decimal: str | None) -> str:
+    if cell in _BLANKS and name in _MAY_BE_BLANK:
+        return ""
     if name in _WHOLE_COLUMNS:
         if name in _FLAG_COLUMNS and cell.lower() in _BOOLEANS:
             return _BOOLEANS[cell.lower()]

@@ -1,6 +1,5 @@
 """The one reader for tables as people save them: shape lists and tuned tables alike."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,7 @@ from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import TUNED_COLUMNS, Cells, TableRow, parse_row
 from moetune.tuner.sources import spelling
 from moetune.tuner.sources.layout import Section, find_sections
-from moetune.tuner.sources.text import decode, read_document
+from moetune.tuner.sources.text import decode
 
 # Enough rows to show a table's decimal mark, if any do.
 _SAMPLED_ROWS = 5000
@@ -21,14 +20,12 @@ _SAMPLED_ROWS = 5000
 class Record:
     """One row, by column name.
 
-    `cells` are in AITER's spellings and `written` as the file has them; both hold "" for the
-    columns that a short row is `lacking`. A row with a `fault` could not be lined up with its
-    header or respelled, so its cells mean little.
+    `cells` are in AITER's spellings, and hold "" for the columns that a short row is `lacking`.
+    A row with a `fault` could not be lined up with its header or respelled, and has none.
     """
 
     line: int
     cells: Cells = field(hash=False)
-    written: Cells = field(hash=False)
     lacking: tuple[str, ...]
     header_line: int
     fault: InputError | None = None
@@ -77,10 +74,6 @@ class Table:
         return rows, faults
 
 
-def load_table(path: str | os.PathLike[str]) -> Table:
-    return read_table(read_document(path), os.fspath(path))
-
-
 def read_table(content: bytes | str, source: str | None = None) -> Table:
     """Raises InputError only if there is no table to read; a damaged row spoils no other."""
     try:
@@ -97,14 +90,12 @@ def read_table(content: bytes | str, source: str | None = None) -> Table:
 def _records(section: Section) -> Iterator[Record]:
     marks = _decimal_marks(section)
     for line, cells in section.rows:
-        written: dict[str, str] = {}
         try:
-            written = _by_column(cells, section.columns)
-            spelled, fault = spelling.respell(written, marks), None
+            spelled, fault = spelling.respell(_by_column(cells, section.columns), marks), None
         except InputError as error:
-            spelled, fault = written, error.at(line=line)
+            spelled, fault = {}, error.at(line=line)
         lacking = tuple(section.columns[len(cells or ()) :])
-        yield Record(line, spelled, written, lacking, section.line, fault)
+        yield Record(line, spelled, lacking, section.line, fault)
 
 
 def _decimal_marks(section: Section) -> dict[str, str | None]:

@@ -2,13 +2,20 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from moetune.db import Selection, Target, Winner
 from moetune.kernels import shapes
+from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
+from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.kernels.table import read_rows
+from moetune.tuner.formats.protocol import ExportRequest
+from moetune.tuner.formats.tuned_csv import write_fmoe, write_router
 from moetune.tuner.sources import shapes_csv
 from moetune.tuner.sources.models import families
 from moetune.tuner.sources.tables import read_table
@@ -64,6 +71,27 @@ def test_a_list_of_shapes_reads_back_unchanged(written, delimiter, encoding):
     assert not notices
 
 
+names = st.from_regex(r"moetune_[A-Za-z0-9_]{1,20}", fullmatch=True)
+candidates = st.builds(Candidate, names, names, sizes, st.integers(0, 16), st.booleans())
+times = st.integers(1, 10**10).map(lambda steps: steps / 10**4)
+
+
+@seeded
+@given(moe_shapes() | router_shapes, candidates, times)
+def test_a_tuned_row_reads_back_unchanged_through_both_readers(tmp_path, shape, candidate, us):
+    write = write_fmoe
+    if shape.kind == "router":
+        write, candidate = write_router, replace(candidate, kernel_name2="")
+    winner = Winner(1, Target("triton", Device("sm_90", 132, "H100", "")), shape, candidate, us)
+    (content,) = write(ExportRequest(None, "triton", Selection(), (winner,))).files.values()
+    (path := tmp_path / "tuned.csv").write_bytes(content)
+    (row,) = read_rows(path)
+    assert (row.shape.key(), row.candidate) == (shape.key(), candidate)
+    assert (row.gfx, row.cu_num, row.us) == ("sm_90", 132, us)
+    assert read_table(content).tuned_rows() == ([row], [])
+    assert read(content) == [row.shape]
+
+
 def survives(content):
     with suppress(InputError):
         assert read(content, with_router=True)
@@ -109,11 +137,11 @@ QUANT_KEYS = [
 def objects(keys):
     words = st.sampled_from(["", "8", "²", "Linear", "re:(", "*experts*", "MIXED_PRECISION"])
     leaves = st.none() | st.booleans() | st.integers(-1, 300) | st.floats() | words
-    names = st.sampled_from(keys)
+    key = st.sampled_from(keys)
     values = st.recursive(
-        leaves, lambda inner: st.lists(inner) | st.dictionaries(names, inner), max_leaves=5
+        leaves, lambda inner: st.lists(inner) | st.dictionaries(key, inner), max_leaves=5
     )
-    return st.dictionaries(names, values, max_size=3)
+    return st.dictionaries(key, values, max_size=3)
 
 
 @seeded

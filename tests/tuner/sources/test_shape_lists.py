@@ -62,6 +62,7 @@ def test_lists_of_both_kinds_can_be_joined():
         ("token,model_dim,expert,topk,q_type\n1,2,3,2,No", "line 1: inter_dim: the column is"),
         ("token,model_dim,intermediate_size,expert,topk\n1,2,3,4,2", "line 1: inter_dim: the"),
         ("token,model_dim,expert\n1,64,1025", "line 2: expert: must be a whole number from 2"),
+        ("token,model_dim,inter_dim\n1,2,3", "line 1: expert: the column is missing"),
         (HEADER, "has a header but no rows"),
     ],
 )
@@ -183,9 +184,12 @@ def test_keys_have_the_engines_padding_and_fp8_flavour():
     assert (padded.model_dim, padded.hidden_pad, fp8.q_dtype_w) == (3072, 192, FP8_FNUZ)
 
 
-def test_routers_keep_their_own_buckets_beside_any_engine():
-    (key,) = engine_shapes([RouterShape(24, 64, 8)], dialect("vllm"), None, print)
-    assert key.token == 32
+def test_an_fp8_key_is_not_given_silently_for_an_unknown_device():
+    shapes, notices = [SMALL.with_quant("fp8_token")], []
+    assert engine_shapes(shapes, dialect("aiter"), None, notices.append) == shapes
+    assert "--device picks the architecture" in notices[0]
+    with pytest.raises(InputError, match="device: give an architecture, not 'mi300x'"):
+        engine_shapes(shapes, dialect("aiter"), "MI300X", print)
 
 
 def test_a_quantisation_that_the_backend_lacks_is_refused():

@@ -12,7 +12,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP8, FP8_FNUZ, GELU, MoeShape
 from moetune.kernels.table import read_rows
 from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES, MAX_TABLE_ROWS
-from moetune.tuner.sources.tables import load_table, read_table
+from moetune.tuner.sources.tables import read_table
 from tests.tuner.sources.samples import SHARED, needs_shared, read
 
 HEADER = (
@@ -149,7 +149,7 @@ def tuned(content):
 
 def test_the_clean_table_reads_as_the_strict_reader_has_it(tmp_path):
     (path := tmp_path / "tuned.csv").write_text(CLEAN)
-    assert load_table(path).tuned_rows() == (read_rows(path), [])
+    assert read_table(CLEAN).tuned_rows() == (read_rows(path), [])
     assert [row.us for row in read_rows(path)] == [18.894, 1275.4024, 7.5]
 
 
@@ -187,6 +187,12 @@ def test_a_row_cut_off_in_its_first_cells_is_no_note():
     assert faults == ["line 3: token: is blank"]
 
 
+def test_the_words_for_an_empty_cell_are_empty():
+    frame = FRAME.assign(kernelName2=None, _tag=None)
+    (row, *_), _ = read_table(frame.to_csv(na_rep="NA")).tuned_rows()
+    assert (row.candidate.kernel_name2, row.cells["_tag"]) == ("", "")
+
+
 def test_lines_are_numbered_as_an_editor_shows_them():
     rows, _ = read_table(lines("Title", "", HEADER, ROWS[0], "", ROWS[1])).tuned_rows()
     assert [row.line for row in rows] == [4, 6]
@@ -220,7 +226,8 @@ def test_what_is_no_tuned_table_is_refused(content, cause):
 @needs_shared("aiter_tables")
 def test_aiters_own_tables_read_as_pandas_reads_them():
     for path in sorted((SHARED / "aiter_tables").glob("*.csv")):
-        table, frame = load_table(path), pd.read_csv(path, dtype=str, keep_default_na=False)
+        table = read_table(path.read_bytes())
+        frame = pd.read_csv(path, dtype=str, keep_default_na=False)
         for name in (*MoeShape.SIZE_COLUMNS, "act_type", "q_dtype_a", "q_type"):
             assert [record.cells[name] for record in table.records] == list(frame[name]), path
         if "us" in frame:

@@ -78,7 +78,7 @@ def _layer(config: Config, experts: Entry) -> Experts:
     evidence += [f"shared experts {shared} ({shared_origin})"] * bool(shared)
     evidence += [f"{'' if is_gated else 'ungated '}{routed.activation} ({act_origin})"]
     evidence += ["routing weight on the input"] * weights_input
-    evidence += [f"{routed.quant} ({dtype_origin})"]
+    evidence += [f"dtype {routed.quant} ({dtype_origin})"]
     return Experts(routed, hidden.value, shared, unfusable, ", ".join(evidence))
 
 
