@@ -29,7 +29,7 @@ from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
 # The functions that are called, by module, and the parameters that they are given by name.
-NEEDS = {
+NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     PACKAGE: {"override_config": ()},
     f"{PACKAGE}.config": {"fp8_w8a8_moe_quant_config": ("per_out_ch_quant", "block_shape")},
     f"{PACKAGE}.fused_moe": {
@@ -89,7 +89,8 @@ class Engine:
         """The entries of the files that vLLM ships for the most similar layers on this card."""
         own = (shape.expert, shape.inter_dim)
         card_and_dtype = self._file_name(shape).split(",", 2)[2]
-        others = _shipped_sizes(Path(self._moe.__file__).with_name("configs"), card_and_dtype)
+        folder = Path(inspect.getfile(self._moe)).with_name("configs")
+        others = _shipped_sizes(folder, card_and_dtype)
         nearest = sorted(others - {own}, key=lambda sizes: (_log_distance(sizes, own), sizes))
         entries = []
         for sizes in nearest[:BORROWED_FILES]:

@@ -4,7 +4,15 @@ from pathlib import Path
 import pytest
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import FP4, GELU, PER_1X32, SITUV2, MoeShape, RouterShape
+from moetune.kernels.shapes import (
+    FP4,
+    GELU,
+    PER_1X32,
+    SITUV2,
+    MoeShape,
+    RouterShape,
+    quant_columns,
+)
 from moetune.kernels.table import FMOE_HEADER, OWN_FMOE_HEADER, ROUTER_HEADER
 from moetune.tuner.formats.audit import audit
 
@@ -18,6 +26,7 @@ ONE_STAGE = {
     "run_1stage": 1,
 }
 MXFP4 = {"q_dtype_a": FP4, "q_dtype_w": FP4, "q_type": PER_1X32}
+FP8_TOKEN = quant_columns("fp8_token")
 FLYDSL = {
     **MXFP4,
     "kernelName1": "flydsl_moe1_afp4_wfp4_bf16_t32x128x256_w2",
@@ -93,6 +102,9 @@ def test_a_sound_table_has_no_findings(text):
         ({"run_1stage": 419}, "error", "run_1stage holds '419'"),
         ({"flat": 49.07, "bw": ""}, "error", "flat holds '49.07'"),
         ({"kernelName2": "1.3%"}, "error", "not a name"),
+        ({"kernelName1": f"<b>{CK1}</b>"}, "error", "not a name"),
+        ({"kernelName1": "next_years_gemm"}, "warning", "no kernel family"),
+        ({**FP8_TOKEN, "gfx": "gfx942"}, "warning", "looked up as torch.float8_e4m3fnuz"),
         ({"us1": "fast"}, "error", "not a number"),
         ({"_tag": "a,b"}, "error", "cells"),
         ({"_tag": ","}, "error", "cells"),

@@ -22,7 +22,7 @@ BLANK_EFFECTS = {
 def faults(rows: Iterable[TableRow]) -> Iterator[Fault]:
     for row in rows:
         if misfits := _misfits(row.cells):
-            yield error(row.line, f"shifted cells: {'; '.join(misfits)}")
+            yield error(row.line, f"shifted or damaged cells: {'; '.join(misfits)}")
             continue
         if blank := _blank_columns(row):
             effects = [BLANK_EFFECTS[name] for name in blank if name in BLANK_EFFECTS]
@@ -39,6 +39,10 @@ def is_own(kernel_name: str) -> bool:
     return kernel_name.startswith(OWN_KERNEL_PREFIX)
 
 
+def could_name_a_kernel(cell: str) -> bool:
+    return cell.isascii() and cell.isidentifier()
+
+
 def is_blank(cell: str) -> bool:
     return cell.lower() in BLANKS
 
@@ -53,7 +57,7 @@ def _misfits(cells: Cells) -> list[str]:
             misfits.append(f"{name} holds {quoted(cell)}, not {' or '.join(FLAG_VALUES[name])}")
         elif name in MEASURE_COLUMNS and _number(cell) is None:
             misfits.append(f"{name} holds {quoted(cell)}, not a number")
-        elif name in NAME_COLUMNS and _number(cell) is not None:
+        elif name in NAME_COLUMNS and not could_name_a_kernel(cell):
             misfits.append(f"{name} holds {quoted(cell)}, not a name")
     return misfits
 

@@ -10,8 +10,13 @@ from moetune.kernels.moe.variants import Plan as MoePlan
 from moetune.kernels.router.variants import Plan as RouterPlan
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import TableRow
-from moetune.tuner.formats.audit.cells import is_blank, is_own, runs_in_one_stage
-from moetune.tuner.formats.audit.findings import Fault, error, warning
+from moetune.tuner.formats.audit.cells import (
+    could_name_a_kernel,
+    is_blank,
+    is_own,
+    runs_in_one_stage,
+)
+from moetune.tuner.formats.audit.findings import Fault, error, quoted, warning
 
 OWNERS = {True: "moetune's", False: "AITER's"}
 
@@ -27,7 +32,8 @@ def faults(rows: Sequence[TableRow]) -> Iterator[Fault]:
         if _owners(row) == {True}:
             yield from _own_launch(row)
         elif _owners(row) == {False} and isinstance(row.shape, MoeShape):
-            yield from _aiter_launch(row, row.shape)
+            yield from _aiter_names(row)
+            yield from _aiter_dispatch(row, row.shape)
     yield from _needed_variables(rows)
 
 
@@ -78,8 +84,11 @@ def _own_launch(row: TableRow) -> Iterator[Fault]:
         yield error(row.line, str(fault))
 
 
-def _aiter_launch(row: TableRow, shape: MoeShape) -> Iterator[Fault]:
+def _aiter_names(row: TableRow) -> Iterator[Fault]:
     candidate, one_stage = row.candidate, runs_in_one_stage(row)
+    for name in (candidate.kernel_name1, candidate.kernel_name2)[: 2 - one_stage]:
+        if not is_blank(name) and could_name_a_kernel(name) and names.parse(name) is None:
+            yield warning(row.line, f"{quoted(name)} is of no kernel family that moetune knows")
     first = names.parse(candidate.kernel_name1)
     second = None if one_stage else names.parse(candidate.kernel_name2)
     if (first and first.stage == 2) or (second and second.stage == 1):
@@ -96,9 +105,14 @@ def _aiter_launch(row: TableRow, shape: MoeShape) -> Iterator[Fault]:
     if first and says in ("0", "1") and one_stage != (first.family is names.Family.ASM_ONE_STAGE):
         kind = "two-stage" if one_stage else "one-stage"
         yield error(row.line, f"run_1stage is {says}, but kernelName1 is a {kind} kernel")
+
+
+def _aiter_dispatch(row: TableRow, shape: MoeShape) -> Iterator[Fault]:
     if _is_fallback(row):
         return  # A newer AITER drops it, as it should.
-    if instead := names.overridden(shape, candidate, run_1stage=one_stage):
+    if (spelling := keys.looked_up(shape, _arch(row)).q_dtype_w) != shape.q_dtype_w:
+        yield warning(row.line, f"on {_arch(row)}, fp8 weights are looked up as {spelling}")
+    if instead := names.overridden(shape, row.candidate, run_1stage=runs_in_one_stage(row)):
         yield warning(row.line, f"a newer dispatcher overrides this row: {instead}")
 
 
