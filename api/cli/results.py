@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from moetune.api.cli import options, outputs
-from moetune.api.cli.tables import read_named
+from moetune.api.cli.tables import named_content
 from moetune.api.cli.terminal import notice, print_json, print_winners
 from moetune.kernels.errors import InputError
 from moetune.tuner.formats import FORMATS
@@ -106,7 +106,7 @@ def export_results(
     from moetune.tuner.formats.export import export
 
     place = outputs.destination(None if output == "-" else output, db)
-    tables = [(name, read_named(name)) for name in merge or ()]
+    tables = [named_content(name) for name in merge or ()]
     filters = Selection(backend, device, cu_num, software, sweep, label)
     with _existing(db) as database:
         written = export(

@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 from moetune.api.cli import options, outputs, terminal
 from moetune.api.cli.shapes import open_sources
-from moetune.api.cli.tables import read_named
+from moetune.api.cli.tables import named_table
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels import backends
 from moetune.tuner.request import SweepRequest
@@ -72,12 +72,11 @@ def run_sweep(
     from moetune.tuner import sweep
     from moetune.tuner.pools import open_pool
     from moetune.tuner.sources import ShapeOptions, parse_tokens
-    from moetune.tuner.sources.tables import read_table
 
     place = outputs.destination(output, db)
     wanted = ShapeOptions(tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router)
     shapes_for, settings = open_sources(sources, wanted, backend)
-    tables = [read_table(read_named(name), name) for name in tries or ()]
+    tables = [named_table(name) for name in tries or ()]
     request = SweepRequest(
         shapes=(),
         backend=backend,
@@ -176,7 +175,7 @@ def _print_plan(plan: Plan, as_json: bool) -> None:
     if as_json:
         print_json(views.as_json(views.plan_view(plan)))
         return
-    print(f"# {len(plan.targets)} shapes for the {plan.backend} backend")
+    print(f"# for the {plan.backend} backend")
     for device in plan.devices:
         print(f"# on {device}")
     print(shapes_csv(list(plan.targets)), end="")

@@ -4,13 +4,16 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from moetune.api.cli import options, terminal
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
+
+if TYPE_CHECKING:
+    from moetune.tuner.sources.tables import Table
 
 
 def import_tables(tables: options.Tables, db: options.Db = options.DEFAULT_DB) -> None:
@@ -64,10 +67,9 @@ def verify_table(
     """Dispatch, check and re-time each row of a table on this machine."""
     from moetune.db import Database
     from moetune.tuner.pools import open_pool
-    from moetune.tuner.sources.tables import read_table
     from moetune.tuner.verify import verify
 
-    rows = read_table(read_named(table), table)
+    rows = named_table(table)
     with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
         verdicts = verify(rows, pool, notice, device=device, patched=patched, database=database)
     if json:
@@ -93,16 +95,25 @@ def _count_refused(names: Sequence[str], use: Callable[[str, bytes], None]) -> i
     refused = 0
     for name in names:
         try:
-            use(name, read_named(name))
+            use(*named_content(name))
         except InputError as error:
             notice(f"error: {error}")
             refused += 1
     return refused
 
 
-def read_named(name: str) -> bytes:
-    """A table's bytes, from a file or, for `-`, from stdin."""
+def named_content(name: str) -> tuple[str, bytes]:
+    """A table's name and bytes, from a file or, for `-`, from stdin."""
     from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
     from moetune.tuner.sources.text import read_document
 
-    return sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1) if name == "-" else read_document(name)
+    if name == "-":
+        return "stdin", sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1)
+    return name, read_document(name)
+
+
+def named_table(name: str) -> "Table":
+    from moetune.tuner.sources.tables import read_table
+
+    source, content = named_content(name)
+    return read_table(content, source)

@@ -1,24 +1,29 @@
 """`trials.csv`: one row per trial, written in pieces so that memory stays level."""
 
+import csv
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
-from typing import Any
 
-from moetune.db import Database, Selection, Trial
+from moetune.db import Database, Selection, Target, Trial
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.shapes import Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.tuner.best import NothingFound, SeveralMatches, named_filters, spelled
 from moetune.tuner.formats.protocol import Export
-from moetune.tuner.formats.tuned_csv import csv_bytes
+from moetune.tuner.formats.tuned_csv import inert
 
+SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)))
 HEADER = (
-    *dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)),
+    *SHAPE_COLUMNS,
     *Candidate().columns(),
     *("backend", "status", "us", "error", "reason"),
     *("gfx", "cu_num", "device_name", "software", "sweep"),
 )
 ROWS_PER_PIECE = 5000
+SPELLED_VALUES = 4096
 
 
 def write_trials(database: Database, filters: Selection) -> Export:
@@ -34,26 +39,44 @@ def write_trials(database: Database, filters: Selection) -> Export:
 
 
 def _pieces(trials: Iterator[Trial]) -> Iterator[bytes]:
-    yield csv_bytes([], HEADER)
-    while rows := [_cells(trial) for trial in islice(trials, ROWS_PER_PIECE)]:
-        yield csv_bytes(rows, HEADER, with_header=False)
+    yield f"{_joined(HEADER)}\n".encode()
+    while piece := "".join(map(_line, islice(trials, ROWS_PER_PIECE))):
+        yield piece.encode(errors="replace")
 
 
-def _cells(trial: Trial) -> dict[str, Any]:
-    device, outcome = trial.target.device, trial.outcome
-    return {
-        **trial.shape.columns(),
-        **trial.candidate.columns(),
-        "use_non_temporal_load": int(trial.candidate.use_non_temporal_load),
-        "params": json.dumps(dict(trial.candidate.params)),
-        "backend": trial.target.backend,
-        "status": outcome.status.value,
-        "us": outcome.us,
-        "error": outcome.error,
-        "reason": " ".join(outcome.reason.split()),
-        "gfx": device.arch,
-        "cu_num": device.cu_num,
-        "device_name": device.name,
-        "software": device.software,
-        "sweep": trial.sweep_id,
-    }
+def _line(trial: Trial) -> str:
+    """A million trials share few shapes, candidates and targets, so each is spelled once."""
+    outcome = trial.outcome
+    backend, device = _target_cells(trial.target)
+    us, error = ("" if number is None else number for number in (outcome.us, outcome.error))
+    reason = outcome.reason and _joined([" ".join(outcome.reason.split())])
+    return (
+        f"{_shape_cells(trial.shape)},{_candidate_cells(trial.candidate)},{backend},"
+        f"{outcome.status.value},{us},{error},{reason},{device},{trial.sweep_id}\n"
+    )
+
+
+@lru_cache(SPELLED_VALUES)
+def _shape_cells(shape: Shape) -> str:
+    return _joined(map(shape.columns().get, SHAPE_COLUMNS))
+
+
+@lru_cache(SPELLED_VALUES)
+def _candidate_cells(candidate: Candidate) -> str:
+    cells = candidate.columns()
+    cells["use_non_temporal_load"] = int(candidate.use_non_temporal_load)
+    cells["params"] = json.dumps(cells["params"])
+    return _joined(cells.values())
+
+
+@lru_cache(SPELLED_VALUES)
+def _target_cells(target: Target) -> tuple[str, str]:
+    device = target.device
+    where = (device.arch, device.cu_num, device.name, device.software)
+    return _joined([target.backend]), _joined(where)
+
+
+def _joined(cells: Iterable[object]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(map(inert, cells))
+    return text.getvalue().removesuffix("\r\n")

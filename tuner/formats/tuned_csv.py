@@ -61,30 +61,24 @@ def fmoe_cells(winner: Winner) -> dict[str, Any]:
     }
 
 
-def csv_bytes(rows: Iterable[Row], header: Sequence[str], *, with_header: bool = True) -> bytes:
+def csv_bytes(rows: Iterable[Row], header: Sequence[str]) -> bytes:
     """Rows as CSV, in which a spreadsheet finds no formula. A missing cell is blank."""
     import pandas as pd  # Slow to import, and most commands never get here.
 
-    frame = pd.DataFrame(list(map(_cells_of(header), rows)), columns=list(header), dtype=object)
-    for name in header:
-        if formulas := {cell: f"'{cell}" for cell in set(frame[name].array) if _is_formula(cell)}:
-            frame[name] = [formulas.get(cell, cell) for cell in frame[name].array]
-    text = frame.to_csv(index=False, header=with_header, lineterminator="\n")
-    return text.encode(errors="replace")
+    cells = [[inert(row.get(name)) for name in header] for row in rows]
+    frame = pd.DataFrame(cells, columns=list(header), dtype=object)
+    return frame.to_csv(index=False, lineterminator="\n").encode(errors="replace")
 
 
-def _cells_of(header: Sequence[str]) -> Callable[[Row], list[Any]]:
-    return lambda row: list(map(row.get, header))
-
-
-def _is_formula(cell: object) -> bool:
+def inert(cell: object) -> object:
+    """The cell, after an apostrophe if a spreadsheet would take it for a formula."""
     if not isinstance(cell, str) or not cell.lstrip(" ").startswith(_FORMULA_STARTS):
-        return False
+        return cell
     try:
         float(cell.removesuffix("%"))
     except ValueError:
-        return True
-    return False
+        return f"'{cell}"
+    return cell
 
 
 def _own_table(

@@ -1,0 +1,109 @@
+"""Times `moetune serve` over a large database and over a tenth of it, each with a sweep running.
+
+python -m tests.bench.service [--shapes 10000]
+
+`/healthz` does no work, so it shows what the machine and HTTP alone cost in the same run.
+"""
+
+import argparse
+import random
+import re
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import median, quantiles
+
+from moetune.db import Database, SweepStatus
+from moetune.kernels.results import Decision, Outcome, Timing, TrialStatus
+from moetune.kernels.shapes import MoeShape
+from tests.api.servers import client_for, serve_command, until
+from tests.tuner.stock import H100, TUNED
+
+TRIALS_PER_SHAPE = 100
+TOKENS = [2**power for power in range(10)]
+REQUESTS = 500
+RUNNING = {"preset": "demo", "tokens": "all", "backend": "cpu", "budget": "all"}
+# One commit for each would take minutes, so the first shape's trials are copied to the others.
+COPY_TRIALS = """
+INSERT INTO trials
+    (sweep_id, shape_id, target_id, candidate_id, status, error, reason, timings, retimings)
+SELECT t.sweep_id, s.shape_id, t.target_id, candidate_id, status, error, '', timings, retimings
+FROM sweep_shapes AS s CROSS JOIN trials AS t WHERE s.shape_id != t.shape_id;
+UPDATE sweep_shapes SET trials = (SELECT max(trials) FROM sweep_shapes);
+"""
+
+
+def stock(path, count):
+    layers = [(1024 * (1 + n % 8), 64 * (1 + n // 8)) for n in range(count // len(TOKENS))]
+    shapes = [MoeShape(token, *widths, 64, 8) for widths in layers for token in TOKENS]
+    outcome = Outcome(TrialStatus.OK, (Timing(40.0),) * 5, 0.002)
+    with Database(path) as database, database.sweeps.add(dict.fromkeys(shapes, H100), {}) as claim:
+        for number in range(TRIALS_PER_SHAPE):
+            candidate = replace(TUNED, ksplit=number)
+            database.trials.add(claim.sweep_id, H100, shapes[0], candidate, outcome)
+        decisions = {Decision(shape, TUNED, 40.0, 50.0, False): 0.002 for shape in shapes}
+        database.winners.add_together(claim.sweep_id, H100, decisions)
+        database.sweeps.set_status(claim.sweep_id, SweepStatus.DONE)
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(COPY_TRIALS)
+    return shapes
+
+
+def seconds_to_get(client, route, status=200, **params):
+    start = time.perf_counter()
+    with client.stream("GET", route, params=params, timeout=None) as answer:
+        for _ in answer.iter_raw():
+            pass
+    assert answer.status_code == status, route
+    return time.perf_counter() - start
+
+
+def measure(path, count):
+    shapes = random.Random(0).choices(stock(path, count), k=REQUESTS)
+    with serve_command(path) as (process, url), client_for(url) as client:
+        running = client.post("/v1/sweeps", json=RUNNING).headers["location"]
+        until(lambda: client.get(running).json()["trials"])
+        idle, hits = [], []
+        for shape in shapes:
+            idle.append(seconds_to_get(client, "/healthz"))
+            hits.append(seconds_to_get(client, "/v1/best", **shape.sizes()))
+        untuned = {**shapes[0].sizes(), "model_dim": 100}
+        misses = [seconds_to_get(client, "/v1/best", 404, **untuned) for _ in range(9)]
+        table = "/v1/export/tuned_fmoe.csv"
+        exports = [seconds_to_get(client, table, backend="triton") for _ in range(5)]
+        figures = {
+            "/healthz, median ms": 1e3 * median(idle),
+            "/v1/best, median ms": 1e3 * median(hits),
+            "/v1/best, 99th percentile ms": 1e3 * quantiles(hits, n=100)[-1],
+            "/v1/best with no such width, median ms": 1e3 * median(misses),
+            "tuned_fmoe.csv, first s": exports[0],
+            "tuned_fmoe.csv, median s": median(exports),
+            "trials.csv, s": seconds_to_get(client, "/v1/export/trials.csv", backend="triton"),
+        }
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        figures["the server's peak memory, MB"] = (
+            int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e3
+        )
+        assert client.get(running).json()["status"] == "running"
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", type=int, default=10_000)
+    shapes = parser.parse_args().shapes
+    counts = (shapes // 10, shapes)
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = (measure(Path(folder, f"{count}.db"), count) for count in counts)
+    print(f"{'trials':40}", *(f"{count * TRIALS_PER_SHAPE:>10,}" for count in counts), "  ratio")
+    for name in large:
+        print(
+            f"{name:40} {small[name]:10.2f} {large[name]:10.2f} {large[name] / small[name]:7.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
