@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.tuner.search.protocol import ShapeTask
@@ -21,6 +21,12 @@ ABSENT = -1
 
 # A feature with a wider range is squeezed into this one, so that none drowns the others.
 WIDEST_OCTAVES = 4.0
+# The feature in which a backend may guess a stage's time. Only its ratios are used.
+ESTIMATE = "estimate_us"
+HANDICAP_OCTAVES = 2.0  # how far apart a step of 1 in the foretold loss sets two entries
+# Losses count in full up to about this fraction, and by their logarithm beyond it: the model
+# has to tell 1% from 2%, and need not tell twice as slow from three times.
+KNEE = 0.1
 
 
 class Point(NamedTuple):
@@ -82,9 +88,10 @@ class Catalog:
                 self.blocks.append(Block(index, group, tuple(stages)))
         table = np.array(rows, dtype=np.int64).reshape(-1, 5)
         self.task, self.block, self.role, self.variant, self.key = table.T.copy()
-        self.key_count = len(keys)
+        self.key_count, self.variant_count = len(keys), len(variants)
         self.stock = np.array([block.group.stock for block in self.blocks], bool)[self.block]
         self.log_tokens = np.log2([float(task.shape.token) for task in tasks])
+        self.estimated, self.handicap = self._handicaps()
         self.features = self._feature_matrix()
 
     def __len__(self) -> int:
@@ -121,6 +128,17 @@ class Catalog:
                     return point
         return None
 
+    def _handicaps(self) -> tuple[Mask, Floats]:
+        """Which entries have an estimate, and the loss that it foretells for them."""
+        us = np.array([option.features.get(ESTIMATE, np.nan) for option in self._options], float)
+        estimated = np.isfinite(us) & (us > 0)
+        rivals = (self.task * len(ROLES) + self.role)[estimated]
+        least = np.full(len(self.tasks) * len(ROLES), np.inf)
+        np.minimum.at(least, rivals, us[estimated])
+        handicap = np.zeros(len(self))
+        handicap[estimated] = warp(us[estimated] / least[rivals] - 1)
+        return estimated, handicap
+
     def _feature_matrix(self) -> Floats:
         columns: dict[str, Floats] = defaultdict(lambda: np.full(len(self), np.nan))
         for block in self.blocks:
@@ -129,9 +147,15 @@ class Catalog:
         for entry, option in enumerate(self._options):
             for name, value in option.features.items():
                 columns[name][entry] = value
-        scaled = (_in_octaves(name, columns[name]) for name in sorted(columns))
+        scaled = [_in_octaves(name, columns[name]) for name in sorted(columns.keys() - {ESTIMATE})]
+        scaled.append(HANDICAP_OCTAVES * self.handicap)
         distinct = {column.tobytes(): column for column in scaled if np.ptp(column) > 1e-6}
         return np.array(list(distinct.values()), np.float32).reshape(len(distinct), len(self)).T
+
+
+def warp(loss: ArrayLike) -> Floats:
+    """A relative loss, on the scale that the model works in."""
+    return np.log1p(np.log1p(loss) / KNEE)
 
 
 def as_array(points: Iterable[Point]) -> Ints:

@@ -1,7 +1,7 @@
 """What the trials so far say, on the scale that the model works in."""
 
 from collections.abc import Mapping
-from math import inf, log1p
+from math import inf
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -17,11 +17,9 @@ from moetune.tuner.search.catalog import (
     Ints,
     Point,
     as_array,
+    warp,
 )
 
-# Losses count in full up to about this fraction, and by their logarithm beyond it: the model
-# has to tell 1% from 2%, and need not tell twice as slow from three times.
-KNEE = 0.1
 ANY_TIME = 2.0  # the value to beat for a shape on which nothing has run yet
 # The model's cost is cubic in this. Beyond it, the slowest trials are thinned out.
 MOST_OBSERVATIONS = 700
@@ -156,16 +154,12 @@ def _losses(readings: Mapping[Point, Reading]) -> dict[Point, dict[Point, float]
     for point, reading in readings.items():
         if point in shares:
             losses[point] = {
-                part: _warp(2 * (us - least + gap) / floor) / 2
+                part: float(warp(2 * (us - least + gap) / floor)) / 2
                 for part, us, least in zip(point.parts, shares[point], stage_floors, strict=True)
             }
         else:
-            losses[point] = {point: _warp((reading.us - ideal) / floor)}
+            losses[point] = {point: float(warp((reading.us - ideal) / floor))}
     return losses
-
-
-def _warp(loss: float) -> float:
-    return log1p(log1p(loss) / KNEE)
 
 
 def _thinned(values: Floats) -> Ints:

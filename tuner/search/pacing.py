@@ -45,6 +45,8 @@ class Pacing:
         self._stages = max((len(block.stages) for block in catalog.blocks), default=1)
         # Small budgets keep more of their keys: too few cannot span a layer's token counts.
         keys = KEYS_PER_BUDGET * max(budget, sqrt(budget * DEFAULT_BUDGET))
+        # An option that compiles anew for some token counts or settings needs more of them.
+        keys *= sqrt(max(catalog.key_count / max(catalog.variant_count, 1), 1))
         self._keys = self._stages * min(int(keys), self._trials)
         self._compiles_matter = catalog.key_count > WAVE_KEYS
         # One trial for each decision is kept back, to pair the best stages up.

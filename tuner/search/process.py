@@ -16,7 +16,10 @@ from moetune.tuner.search.catalog import ABSENT, ROLES, Catalog, Floats, Ints
 
 # A stage is taken to be half of the layer.
 ROLE_SHARE = np.array([1.0, 0.5, 0.5])
+# An untried entry is expected to be nearly twice as slow as the best, which keeps the search
+# near what is good. One with an estimate is expected to lose a tenth, and most of its handicap.
 PRIOR_MEAN = 2.0
+ESTIMATED_MEAN, HANDICAP_TRUST = 0.7, 0.8
 FIT_STEPS = 15
 CHUNK = 512  # entries predicted at a time, so that the temporaries stay in cache
 
@@ -28,17 +31,18 @@ class Scales(NamedTuple):
     local: float = 0.7  # smooth in the features, and drifting with the token count
     quirk: float = 0.02  # one variant's own, which its features do not explain
     level: float = 0.1  # common to all of a shape's entries
+    trust: float = 0.1  # the doubt in HANDICAP_TRUST
     noise: float = 0.01
     token_reach: float = 4.0
 
 
 FEATURE_REACH = 2.5
-SCALE_SPREAD = 1.0
-REACH_SPREAD = 0.7
+SCALE_SPREAD = 0.7
+REACH_SPREAD = 0.6
 
 
 class Kernel:
-    """The prior covariance. `theta` holds the logs of `Scales` and of each feature's reach."""
+    """The prior. `theta` holds the logs of `Scales` and of each feature's reach."""
 
     def __init__(self, catalog: Catalog, theta: Floats | None = None) -> None:
         self.catalog = catalog
@@ -50,9 +54,17 @@ class Kernel:
         self._token_gap = gaps / self.scales.token_reach
         self._drift = np.exp(-self._token_gap)
 
-    def entry_variance(self, role: Ints | int) -> Floats:
-        scales = self.scales
-        return ROLE_SHARE[role] ** 2 * (scales.shared + scales.local + scales.quirk + scales.level)
+    def entry_mean(self, entries: Ints) -> Floats:
+        catalog = self.catalog
+        foretold = ESTIMATED_MEAN + HANDICAP_TRUST * catalog.handicap[entries]
+        share = ROLE_SHARE[catalog.role[entries]]
+        return share * np.where(catalog.estimated[entries], foretold, PRIOR_MEAN)
+
+    def entry_variance(self, entries: Ints) -> Floats:
+        catalog, scales = self.catalog, self.scales
+        variance = scales.shared + scales.local + scales.quirk + scales.level
+        share = ROLE_SHARE[catalog.role[entries]]
+        return share**2 * (variance + scales.trust * catalog.handicap[entries] ** 2)
 
     def between_entries(self, left: Ints, right: Ints, dtype: type = np.float64) -> Floats:
         """The covariance of entries that all have one role."""
@@ -64,6 +76,8 @@ class Kernel:
         rows, columns = np.nonzero(catalog.variant[left, None] == catalog.variant[right])
         covariance[rows, columns] += scales.quirk * drift[tasks[rows], columns]
         covariance += (scales.level * np.eye(len(drift), dtype=dtype)[:, right_tasks])[tasks]
+        handicaps = catalog.handicap[left].astype(dtype), catalog.handicap[right].astype(dtype)
+        covariance += np.outer(scales.trust * handicaps[0], handicaps[1])
         covariance *= float(ROLE_SHARE[catalog.role[left[0]]] ** 2)
         return covariance
 
@@ -77,13 +91,16 @@ class Kernel:
                 covariance[np.ix_(rows, columns)] += block
         return covariance
 
+    def mean(self, points: Ints) -> Floats:
+        return self.entry_mean(points).sum(1, where=points != ABSENT)
+
     def variance(self, points: Ints) -> Floats:
-        return (points != ABSENT) @ self.entry_variance(np.array(ROLES))
+        return self.entry_variance(points).sum(1, where=points != ABSENT)
 
     def fitted(self, points: Ints, values: Floats) -> "Kernel":
         """The kernel that is most probable given the data, searched for from this one."""
         centre, spread = _prior(self.catalog)
-        residuals = values - _prior_mean(points)
+        residuals = values - self.mean(points)
 
         def loss(theta: Floats) -> tuple[float, Floats]:
             misfit, gradient = Kernel(self.catalog, theta)._misfit(points, residuals)
@@ -116,6 +133,7 @@ class Kernel:
                 local=local.sum(),
                 quirk=quirk.sum(),
                 level=scales.level * part[pairs[0] == pairs[1]].sum(),
+                trust=scales.trust * catalog.handicap[entries] @ part @ catalog.handicap[entries],
                 noise=0.0,
                 token_reach=((local + quirk) * self._token_gap[pairs]).sum(),
             )
@@ -145,13 +163,13 @@ class Posterior:
     def __init__(self, kernel: Kernel, points: Ints, values: Floats) -> None:
         self.kernel, self.points = kernel, points
         factor = _factor(kernel, points)
-        self._weights = cho_solve((factor, True), values - _prior_mean(points))
+        self._weights = cho_solve((factor, True), values - kernel.mean(points))
         self.precision = _inverse(factor)
 
     def of_entries(self, entries: Ints) -> tuple[Floats, Floats]:
         """Means and variances in single precision: good for a shortlist, and fast."""
         roles = self.kernel.catalog.role[entries]
-        mean, variance = PRIOR_MEAN * ROLE_SHARE[roles], self.kernel.entry_variance(roles)
+        mean, variance = self.kernel.entry_mean(entries), self.kernel.entry_variance(entries)
         for role, rows in _roles(self.points):
             weights = self._weights[rows].astype(np.float32)
             precision = self.precision[np.ix_(rows, rows)]
@@ -168,7 +186,7 @@ class Posterior:
 
     def mean(self, points: Ints, cross: Floats) -> Floats:
         """`cross` is the covariance of `points` with the observed ones."""
-        return _prior_mean(points) + cross @ self._weights
+        return self.kernel.mean(points) + cross @ self._weights
 
 
 class Belief:
@@ -205,10 +223,6 @@ def _prior(catalog: Catalog) -> tuple[Floats, Floats]:
     features = catalog.features.shape[1]
     centre = np.log([*Scales(), *[FEATURE_REACH] * features])
     return centre, np.array([SCALE_SPREAD] * len(Scales._fields) + [REACH_SPREAD] * features)
-
-
-def _prior_mean(points: Ints) -> Floats:
-    return PRIOR_MEAN * ((points != ABSENT) @ ROLE_SHARE)
 
 
 def _roles(points: Ints) -> Iterator[tuple[int, Ints]]:

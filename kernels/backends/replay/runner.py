@@ -10,6 +10,7 @@ from moetune.kernels.backends.replay.landscape import (
     Samples,
     read_landscape,
 )
+from moetune.kernels.backends.vllm.roofline import with_estimates
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
 from moetune.kernels.errors import InputError, InvalidCandidate
 from moetune.kernels.results import Device, Timing
@@ -45,7 +46,7 @@ class ReplayRunner(Runner):
         for config in sorted(recording.samples.keys() - too_big):
             by_block_m[config[0]].append(_option(shape, config))
         groups = (Group(KERNEL, m, (tuple(options),)) for m, options in by_block_m.items())
-        return Space(tuple(groups), candidate_of(recording.default))
+        return Space(with_estimates(shape, groups), candidate_of(recording.default))
 
     def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> None:
         self._samples(shape, candidate)
