@@ -214,10 +214,17 @@ def _judge(
             return _failed(claim, own)
         default_us = None if note else default.us
         verdict = replace(claim.judged(Verdict.OK, note), us=own.us, default_us=default_us)
-        if default_us is None or own.us <= default_us * (1 + tolerance):
+        if default_us is None:
             return verdict
         loss = own.us / default_us - 1
+        # Other work only ever adds time, so a real loss shows in the fastest timings too.
+        if min(loss, _fastest(own) / _fastest(default) - 1) <= tolerance:
+            return verdict
     return replace(verdict, verdict=Verdict.SLOWER, reason=f"{loss:.0%} slower than the default")
+
+
+def _fastest(outcome: Outcome) -> float:
+    return min(timing.us for timing in outcome.timings)
 
 
 def _failed(claim: _Claim, outcome: Outcome) -> RowVerdict:

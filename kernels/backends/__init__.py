@@ -2,7 +2,6 @@
 
 from functools import cache
 from importlib import import_module
-from typing import Any
 
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
@@ -22,11 +21,7 @@ AUTO_ORDER = ("aiter", "vllm", "triton", "cpu")
 def dialect(name: str) -> Dialect:
     if name in BACKENDS:
         return import_module(BACKENDS[name]).DIALECT
-    if name not in _plugins():
-        raise InputError(
-            f"{name!r} is not one of {', '.join([*BACKENDS, *_plugins()])}", "backend"
-        )
-    return _plugins()[name].load()
+    return _plugin(name)
 
 
 def dialect_of(row: TableRow) -> Dialect:
@@ -39,8 +34,11 @@ def dialect_of(row: TableRow) -> Dialect:
 
 
 @cache
-def _plugins() -> dict[str, Any]:
-    """Other packages' dialects, from the entry-point group `moetune.backends`."""
+def _plugin(name: str) -> Dialect:
+    """Another package's dialect, from the entry-point group `moetune.backends`."""
     from importlib.metadata import entry_points
 
-    return {entry.name: entry for entry in entry_points(group="moetune.backends")}
+    plugins = {entry.name: entry for entry in entry_points(group="moetune.backends")}
+    if name not in plugins:
+        raise InputError(f"{name!r} is not one of {', '.join([*BACKENDS, *plugins])}", "backend")
+    return plugins[name].load()

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from moetune.kernels.backends import dialect
@@ -46,7 +47,7 @@ class _Job:
     urgent: bool = False
     started: bool = False
 
-    @property
+    @cached_property
     def kernels(self) -> frozenset[Hashable]:
         layer = self.proposal.shape.layer()
         names = self.proposal.compile_keys or [(self.proposal.shape, self.proposal.candidate)]

@@ -53,6 +53,7 @@ class Station:
         self._built_on_device: set[tuple[Shape, Candidate]] = set()
         self._trials = 0
         self._warnings: list[str] = []
+        self._has_warned = False
 
     def load(self, backend: str, settings: Settings, reuse: bool = False) -> Device:
         """Turn to a backend, or `reuse` it if it is loaded. Raises BackendUnavailable."""
@@ -111,14 +112,13 @@ class Station:
 
     def try_first(self, proposals: Sequence[Proposal]) -> tuple[int, Outcome]:
         """Check and time whichever proposal compiles first. Returns its index too."""
-        jobs = [self._compile(proposal) for proposal in proposals]
-        index, compiled = self._first_compiled(jobs)
+        index, compiled = self._first_compiled(proposals)
         return index, compiled.failure or self._try(proposals[index], compiled)
 
     def retime(self, proposals: Sequence[Proposal], rounds: int) -> list[Outcome]:
         """One timing of each in every round, so that drift touches them all alike."""
-        jobs = [self._compile(proposal) for proposal in proposals]
-        builds = [self._first_compiled([job])[1] for job in jobs]
+        self.compile_ahead(proposals)
+        builds = [self._first_compiled([proposal])[1] for proposal in proposals]
         failures = [build.failure for build in builds]
         timings: list[list[Timing]] = [[] for _ in proposals]
         with self._ledger.spending("re-timing"):
@@ -138,7 +138,7 @@ class Station:
 
     def confirm(self, proposal: Proposal) -> Outcome:
         """The checks that a winner must pass."""
-        _, compiled = self._first_compiled([self._compile(proposal)])
+        _, compiled = self._first_compiled([proposal])
         try:
             with self._ledger.spending("confirming"):
                 return compiled.failure or Outcome(
@@ -215,7 +215,8 @@ class Station:
             timeout_s = least + SLOWNESS_ALLOWED * self._slowest_s[shape]
         else:
             timeout_s = FIRST_CALL_ALLOWANCE * least
-        if compiled.excuse:
+        # A thorough check has a token count of its own, which may need other machine code.
+        if compiled.excuse or (name == "check_thoroughly" and self._dialect.compiles):
             timeout_s += self._dialect.compile_timeout_s
         result = self._worker.call(name, shape, proposal.candidate, *more, timeout_s=timeout_s)
         self._slowest_s[shape] = max(self._slowest_s.get(shape, 0), self._worker.last_call_s)
@@ -233,15 +234,21 @@ class Station:
             return _NOTHING_TO_COMPILE
         return compilers.submit(self._device, proposal, urgent=urgent)
 
-    def _first_compiled(self, jobs: Sequence[Future[Compiled]]) -> tuple[int, Compiled]:
-        if not jobs[0].done():
+    def _first_compiled(self, proposals: Sequence[Proposal]) -> tuple[int, Compiled]:
+        jobs = []
+        for proposal in proposals:
+            jobs.append(self._compile(proposal))
+            if jobs[-1].done():
+                break
+        else:
             self._worker.ready()
             with self._ledger.spending("waiting for compiles"):
                 wait([*jobs, self._closing], return_when=FIRST_COMPLETED)
         self._require_open()
         index = next(index for index, job in enumerate(jobs) if job.done())
         compiled = jobs[index].result()
-        if compiled.excuse and not self._warnings:
+        if compiled.excuse and not self._has_warned:
+            self._has_warned = True
             self._warnings.append(f"the worker had to compile for itself: {compiled.excuse}")
         return index, compiled
 

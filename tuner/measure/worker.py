@@ -14,6 +14,8 @@ from moetune.kernels.results import Device, TrialStatus
 from moetune.tuner.measure.process import START_TIMEOUT_S, Child, ChildFailed
 
 STARTS = 3
+# A new process repeats imports and set-up, and may take this many times as long over them.
+SET_UP_ALLOWANCE = 3
 
 
 class WorkerLost(MoetuneError):
@@ -56,6 +58,8 @@ class Worker:
         self._closed = False
         self._runner: tuple[str, Settings] | None = None
         self._device: Device | None = None
+        self._slowest_s: dict[str, float] = {}
+        self._answered: set[str] = set()
         self.last_call_s = 0.0
 
     def load(self, backend: str, settings: Settings) -> Device:
@@ -97,12 +101,18 @@ class Worker:
 
     def _call_once(self, name: str, arguments: tuple[Any, ...], timeout_s: float) -> Any:
         child, start = self.ready(), time.perf_counter()
+        if name not in self._answered:
+            timeout_s += SET_UP_ALLOWANCE * sum(self._slowest_s.values())
         result = child.call(name, *arguments, timeout_s=timeout_s)
         self.last_call_s = time.perf_counter() - start
+        self._answered.add(name)
+        if name != "compile":  # What it builds stays on disk.
+            self._slowest_s[name] = max(self._slowest_s.get(name, 0), self.last_call_s)
         return result
 
     def _start(self) -> Device:
         assert self._runner is not None
+        self._answered.clear()
         for _ in range(STARTS):
             try:
                 with self._ledger.spending("start-up"):

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from moetune.db import Database, ShapeState, StorageError, Target
 from moetune.kernels.candidates import Candidate
@@ -48,6 +48,7 @@ class _Record:
 
     outcomes: dict[Candidate, Outcome] = field(default_factory=dict)
     trial_ids: dict[Candidate, int] = field(default_factory=dict)
+    compile_keys: dict[Candidate, tuple[str, ...]] = field(default_factory=dict)
     incumbents: tuple[Candidate | None, ...] = ()
     confirmed_errors: dict[Candidate, float | None] = field(default_factory=dict)
     fatal_reasons: Counter[str] = field(default_factory=Counter)
@@ -92,6 +93,7 @@ class StationLab:
             for shape in self._pending(job):
                 with self._failing([shape]):
                     tasks.append(self._task(shape, hints[shape]))
+            tasks = _charged(tasks, work.options.budget)
             with self._ledger.spending("search"):
                 tune_layer(tasks, self, budget=work.options.budget, seed=work.options.seed)
         for shape in self._pending(job):
@@ -116,7 +118,7 @@ class StationLab:
 
     def retime(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[Outcome]:
         with self._measuring():
-            outcomes = self._station.retime([Proposal(shape, each) for each in candidates], rounds)
+            outcomes = self._station.retime([self._again(shape, c) for c in candidates], rounds)
         timings = {}
         for candidate, outcome in zip(candidates, outcomes, strict=True):
             if outcome.ok:
@@ -129,7 +131,7 @@ class StationLab:
 
     def confirm(self, shape: Shape, candidate: Candidate) -> bool:
         with self._measuring():
-            outcome = self._station.confirm(Proposal(shape, candidate))
+            outcome = self._station.confirm(self._again(shape, candidate))
         if outcome.ok:
             self._records[shape].confirmed_errors[candidate] = outcome.error
         else:
@@ -170,6 +172,10 @@ class StationLab:
         reused = {key: outcome for key, outcome in record.outcomes.items() if key not in spent}
         return ShapeTask(shape, space, spent, reused, requested, hints)
 
+    def _again(self, shape: Shape, candidate: Candidate) -> Proposal:
+        """With the keys under which it was compiled, so that it is not compiled again."""
+        return Proposal(shape, candidate, self._records[shape].compile_keys.get(candidate, ()))
+
     def _is_worth_trying(self, proposal: Proposal) -> bool:
         record = self._records[proposal.shape]
         if proposal.candidate in record.outcomes:
@@ -188,6 +194,7 @@ class StationLab:
             )
         self.new_trials += 1
         self._records[shape].note(candidate, trial_id, outcome)
+        self._records[shape].compile_keys[candidate] = proposal.compile_keys
         if outcome.status in FATAL:
             self._records[shape].fatal_reasons[outcome.reason] += 1
             work.notice(f"{outcome.status.value}: {candidate} on {shape}: {outcome.reason}")
@@ -247,3 +254,18 @@ class StationLab:
     def _require_running(self) -> None:
         if self._work.stopping.is_set():
             raise WorkerLost("the sweep was stopped")
+
+
+def _charged(tasks: Sequence[ShapeTask], budget: int | None) -> list[ShapeTask]:
+    """Counts earlier sweeps' trials as spent, so that a repeated sweep only holds its finals.
+
+    They use up the budget of their own shapes at most, and none of a new token count's.
+    """
+    owed = (budget or 0) * sum(bool(task.reused) for task in tasks)
+    charged = []
+    for task in tasks:
+        earlier = list(task.reused.items())
+        counted, free = dict(earlier[:owed]), dict(earlier[owed:])
+        owed -= len(counted)
+        charged.append(replace(task, spent={**counted, **task.spent}, reused=free))
+    return charged

@@ -1,0 +1,154 @@
+"""A backend whose GPUs, kernels and faults are all pretended, in real worker processes.
+
+Any index in CUDA_VISIBLE_DEVICES is a GPU. A sweep's settings, or the JSON in
+MOETUNE_SIMULATED, fill in the fields of `Script`.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moetune.kernels.backends.protocol import Dialect, Runner
+from moetune.kernels.candidates import Candidate, Group, Option, Space
+from moetune.kernels.errors import InputError, InvalidCandidate, WrongResult
+from moetune.kernels.results import Device, Timing
+from moetune.kernels.shapes import QUANTS
+
+BLOCK_M = 16
+DEFAULT = Candidate("default", block_m=BLOCK_M)
+PATCHED = Candidate("patched", block_m=BLOCK_M)
+
+
+@dataclass(frozen=True)
+class Script:
+    """Kernel `k0` is the fastest, `k1` the next, and the default is slower than ten of them."""
+
+    kernels: int = 6
+    faults: dict = field(default_factory=dict)  # by kernel name, or by token count for all
+    trial_s: float = 0.0
+    compile_s: float = 0.0
+    busy_gpus: list = field(default_factory=list)
+    gpu_names: dict = field(default_factory=dict)
+    software: str = "simulator=1"
+    patched: bool = False
+    journal: str = ""
+
+
+def kernel(index):
+    return Candidate(f"k{index}", block_m=BLOCK_M)
+
+
+class SimulatedRunner(Runner):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.script = Script(**json.loads(os.environ.get("MOETUNE_SIMULATED", "{}")) | settings)
+        self.gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        self.poisoned = self.scribbled_on = False
+
+    def device(self):
+        name = self.script.gpu_names.get(self.gpu, "Simulated GPU")
+        uuid = os.environ.get("SIMULATED_NODE", "") + self.gpu
+        return Device("sim", 8, name, self.script.software, memory_bytes=2**30, uuid=uuid)
+
+    def space(self, shape):
+        if self.script.faults.get(str(shape.token)) == "unlisted":
+            raise InputError("no kernel takes this shape")
+        names = [f"k{index}" for index in range(self.script.kernels)]
+        options = tuple(Option(name, {"tile": int(name[1:]) + 1}, name) for name in names)
+        groups = [Group("stock", BLOCK_M, (options,))]
+        if self.script.patched:
+            extra = Option("patched", {"tile": 1}, "patched")
+            groups.append(Group("patched", BLOCK_M, ((extra,),), stock=False))
+        return Space(tuple(groups), DEFAULT)
+
+    def memory_needed(self, shape):
+        return shape.expert * shape.model_dim
+
+    def shipped_table(self):
+        return "the shipped table"
+
+    def layer_notes(self, layer):
+        return f"notes on {layer.model_dim}"
+
+    def foreign_load(self):
+        return "another process keeps it 90% busy" if self.gpu in self.script.busy_gpus else None
+
+    def compile(self, device, shape, candidate):
+        with self._journalled("compile", shape, candidate):
+            time.sleep(self.script.compile_s)
+        if self._fault(shape, candidate).endswith(" compiling"):
+            _act(self._fault(shape, candidate).removesuffix(" compiling"))
+
+    def check(self, shape, candidate, *, thorough=False):
+        fault = self._fault(shape, candidate)
+        with self._journalled("check", shape, candidate):
+            time.sleep(0 if thorough else self.script.trial_s)
+        if self.poisoned:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if self.scribbled_on or (thorough and fault == "wrong as a winner"):
+            _act("wrong")
+        _act(fault)
+        return 0.001
+
+    def time(self, shape, candidate, count):
+        fault, name = self._fault(shape, candidate), candidate.kernel_name1
+        with self._journalled("time", shape, candidate):
+            us = {"default": 150, "patched": 80}.get(name) or 100 + 5 * int(name[1:])
+        self._count += count
+        if self._count >= 3:  # The harm shows only once the culprit's own trial is over.
+            self.poisoned |= fault == "poison"
+            self.scribbled_on |= fault == "scribble"
+        return [Timing(us + shape.token)] * count
+
+    def _fault(self, shape, candidate):
+        if candidate != getattr(self, "_last", None):
+            self._last, self._count = candidate, 0
+        faults = self.script.faults
+        return faults.get(candidate.kernel_name1) or faults.get(str(shape.token), "")
+
+    @contextmanager
+    def _journalled(self, call, shape, candidate):
+        start = time.time()
+        yield
+        if self.script.journal:
+            entry = {
+                "call": call,
+                "kernel": candidate.kernel_name1,
+                "token": shape.token,
+                "model_dim": shape.model_dim,
+                "gpu": self.device().uuid,
+                "pid": os.getpid(),
+                "start": start,
+                "end": time.time(),
+            }
+            with Path(self.script.journal).open("a") as journal:
+                journal.write(json.dumps(entry) + "\n")
+
+
+def _act(fault):
+    if fault == "wrong":
+        raise WrongResult("relative error 100%")
+    if fault == "invalid":
+        raise InvalidCandidate("out of shared memory")
+    if fault == "raise":
+        raise RuntimeError("CUDA error: misaligned address")
+    if fault == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "hang":
+        ctypes.PyDLL(None).sleep(600)  # holding the GIL, as a stuck driver call may
+
+
+class SimulatedDialect(Dialect):
+    name = "simulated"
+    runner_path = f"{__name__}:SimulatedRunner"
+    quants = tuple(QUANTS)
+    run_timeout_s = 1.0
+    compile_timeout_s = 1.5
+
+
+DIALECT = SimulatedDialect()
