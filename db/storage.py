@@ -88,7 +88,7 @@ class Storage:
             with self.writing() as connection:
                 schema.metadata.create_all(connection)
             return
-        revision = self._revision()
+        revision = self._revision(self.path)
         if revision == schema.REVISION:
             return
 
@@ -106,14 +106,15 @@ class Storage:
         except OSError as error:
             raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
 
-    def _revision(self) -> str | None:
+    def _revision(self, path: Path) -> str | None:
         """The file's schema revision, or None if it is empty. Writes nothing."""
         try:
             with self.reading() as connection:
                 ask = connection.exec_driver_sql
                 if ask("PRAGMA application_id").scalar() == schema.APPLICATION_ID:
                     return ask("SELECT version_num FROM alembic_version").scalar() or "unknown"
-                if not ask("SELECT count(*) FROM sqlite_master").scalar():
+                # SQLite takes a file of one byte for an empty one.
+                if path.stat().st_size != 1 and not ask("SELECT 1 FROM sqlite_master").first():
                     return None
         except StorageError as error:
             if "unable to open" in str(error):

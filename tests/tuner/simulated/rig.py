@@ -65,9 +65,11 @@ class Rig:
         request = SweepRequest(shapes, **{"backend": "simulated", **options}, settings=settings)
         return sweep.plan(request, pool, self.notices.append)
 
-    def sweep(self, pool, shapes, script=None, **options):
-        plan = self.plan(pool, shapes, script, **options)
+    def run(self, pool, plan):
         return sweep.run(self.database, plan, pool, self.notices.append)
+
+    def sweep(self, pool, shapes, script=None, **options):
+        return self.run(pool, self.plan(pool, shapes, script, **options))
 
     def resume(self, pool, sweep_id):
         return sweep.resume(self.database, sweep_id, pool, self.notices.append)

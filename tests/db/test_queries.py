@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import pytest
+
+from moetune.db import (
+    Database,
+    ImportedRow,
+    Selection,
+    StorageError,
+    SweepBusy,
+    SweepStatus,
+    Target,
+    UnknownSweep,
+)
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.results import Decision, Device, Outcome, Timing, TrialStatus
+from moetune.kernels.shapes import MoeShape, RouterShape
+
+MOE, ROUTER = MoeShape(16, 64, 32, 8, 2), RouterShape(16, 64, 8)
+TARGET = Target("aiter", Device("gfx950", 256, "MI355X", "aiter=1"))
+A = Candidate("a'; DROP TABLE trials", "b", 32, 2, True, (("flat", 1), ("tile", "x")))
+B, C = Candidate("b"), Candidate("c")
+PASSED = Outcome(TrialStatus.OK, (Timing(3.0, (1.0, 2.0)),), 0.01)
+
+
+@pytest.fixture
+def database(tmp_path):
+    with Database(tmp_path / "db") as database:
+        yield database
+
+
+def new_sweep(database, label=None):
+    with database.sweeps.add({MOE: TARGET, ROUTER: TARGET}, {}, label) as claim:
+        return claim.sweep_id
+
+
+def decide(database, sweep_id, candidate, us, patched=False):
+    decision = Decision(MOE, candidate, us, 9.0, False, patched=patched)
+    database.winners.add(sweep_id, TARGET, decision)
+
+
+def imported(*candidates):
+    return [
+        ImportedRow(MOE, candidate, "gfx950", 256, 1.0, line, {"name": candidate.kernel_name1})
+        for line, candidate in enumerate(candidates)
+    ]
+
+
+def candidates(database, patched=False, **selection):
+    found = database.winners.find(Selection(**selection), patched=patched)
+    return [winner.candidate for winner in found]
+
+
+def test_a_trial_comes_back_as_it_went_in_and_only_once(database):
+    sweep_id = new_sweep(database)
+    trial_id = database.trials.add(sweep_id, TARGET, MOE, A, PASSED)
+    for us in (4.0, 5.0):
+        database.trials.add_retimings({trial_id: [Timing(us)]})
+    with pytest.raises(StorageError):
+        database.trials.add(sweep_id, TARGET, MOE, A, PASSED)
+
+    (trial,) = database.trials.of_shape(TARGET, MOE)
+    assert (trial.target, trial.shape, trial.candidate, trial.outcome) == (TARGET, MOE, A, PASSED)
+    assert trial.retimings == (Timing(4.0), Timing(5.0))
+    assert database.sweeps.get(sweep_id).trials == 1
+    upgraded = replace(TARGET, device=replace(TARGET.device, software="aiter=2"))
+    assert database.trials.of_shape(upgraded, MOE) == []
+
+
+def test_trials_are_paged_and_streamed_in_order(database, monkeypatch):
+    monkeypatch.setattr("moetune.db.trials.BATCH", 2)
+    sweep_id = new_sweep(database)
+    ids = [database.trials.add(sweep_id, TARGET, ROUTER, each, PASSED) for each in (A, B, C)]
+
+    assert [trial.id for trial in database.trials.stream(Selection(kind="router"))] == ids
+    assert [trial.id for trial in database.trials.page(Selection(), limit=1, after=1)] == [2]
+    assert list(database.trials.stream(Selection(kind="moe"))) == []
+
+
+def test_the_newest_measured_decision_serves_however_slow(database):
+    first, second = new_sweep(database, "old"), new_sweep(database)
+    decide(database, first, A, 1.0)
+    decide(database, second, B, 5.0)
+    database.winners.add_import("aiter", "table.csv", imported(C))
+
+    assert candidates(database) == [B, C]
+    assert candidates(database, label="old") == candidates(database, sweep_id=first) == [A]
+    assert candidates(database, device="mi355x", kind="moe", columns=MOE.key()) == [B]
+    assert candidates(database, kind="moe", columns={"model_dim": 6}) == []
+
+
+def test_a_patched_decision_stands_only_beside_its_own_sweeps(database):
+    first, second = new_sweep(database), new_sweep(database)
+    decide(database, first, A, 2.0)
+    decide(database, first, B, 1.0, patched=True)
+    assert (candidates(database), candidates(database, patched=True)) == ([A], [B])
+
+    decide(database, second, C, 3.0)
+    assert candidates(database, patched=True) == [C]
+
+
+def test_the_first_row_of_the_last_import_serves(database):
+    add = database.winners.add_import
+    assert add("aiter", "one", imported(A, B))
+    assert not add("aiter", "one again", imported(A, B))
+    assert candidates(database) == [A]
+    assert add("aiter", "two", imported(C))
+    assert candidates(database) == [C]
+
+
+def test_a_sweep_runs_only_while_its_claim_is_held(database):
+    sweep_id = new_sweep(database)
+    with database.sweeps.claim(sweep_id):
+        database.sweeps.set_status(sweep_id, SweepStatus.RUNNING)
+        assert database.sweeps.get(sweep_id).status is SweepStatus.RUNNING
+        with Database(database.path) as other, pytest.raises(SweepBusy):
+            other.sweeps.claim(sweep_id, patience_s=0)
+    assert database.sweeps.get(sweep_id).status is SweepStatus.QUEUED
+
+
+@pytest.mark.parametrize("sweep_id", [0, -1, 7, 2**80])
+def test_an_unknown_sweep_is_bad_input(database, sweep_id):
+    with pytest.raises(UnknownSweep):
+        database.sweeps.get(sweep_id)

@@ -1,0 +1,16 @@
+from moetune.kernels.results import Device
+from moetune.kernels.shapes import RouterShape
+from moetune.tuner.sweep.hints import Hints
+from tests.tuner.simulated.backend import kernel
+from tests.tuner.simulated.rig import layer
+
+
+def test_each_similar_layer_gives_its_nearest_token_count_and_the_likest_comes_first():
+    hints = Hints(Device("sim", 8, "A", ""), ())
+    hints.add(layer(16, model_dim=1024)[0], kernel(0))
+    hints.add(layer(8, model_dim=128)[0], kernel(1))
+    hints.add(layer(512, model_dim=128)[0], kernel(2))
+    hints.add(RouterShape(16, 64, 8), kernel(3))
+
+    few, many = layer(16, 256)
+    assert hints.near([few, many]) == {few: (kernel(1), kernel(0)), many: (kernel(2), kernel(0))}

@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+
+from moetune.kernels.backends import dialect
+from moetune.kernels.errors import BackendUnavailable, InputError
+from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.tuner.sweep.options import Options
+from tests.tuner.simulated.backend import kernel
+from tests.tuner.simulated.rig import layer
+
+
+@pytest.mark.parametrize(
+    ("field", "options"),
+    [
+        ("budget", {"budget": 0}),
+        ("time_limit", {"time_limit_s": 0}),
+        ("time_limit", {"time_limit_s": float("nan")}),
+        ("seed", {"seed": -1}),
+        ("label", {"label": "x" * 201}),
+        ("backend", {"backend": "tpu"}),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(rig, pool, field, options):
+    with pytest.raises(InputError) as refusal:
+        rig.plan(pool, layer(1), **options)
+    assert refusal.value.field == field
+
+
+def test_a_plan_holds_the_engines_keys_and_measures_nothing(rig, machine):
+    plan = rig.plan(machine(2), layer(3, 4, 100))
+
+    assert list(plan.targets) == list(layer(4, 128))
+    assert plan.devices == ("GPU 0: Simulated GPU (sim)", "GPU 1: Simulated GPU (sim)")
+    assert (rig.calls(), rig.database.sweeps.newest_first()) == ([], [])
+
+
+def test_a_shape_too_big_for_the_device_is_refused(rig, pool):
+    with pytest.raises(InputError, match=r"needs 4\.0 GiB of memory, and .* has 1\.0 GiB free"):
+        rig.plan(pool, (*layer(1), MoeShape(1, 2**22, 32, 1024, 2)))
+
+
+def test_a_named_backend_is_never_swapped_for_another(rig, machine):
+    with pytest.raises(BackendUnavailable, match="simulated cannot run here: no GPU is visible"):
+        rig.plan(machine(0), layer(1))
+
+
+def test_auto_says_what_it_passed_over_and_routers_get_their_own_backend(rig, pool, monkeypatch):
+    monkeypatch.setattr("moetune.tuner.sweep.planning.AUTO_ORDER", ("replay", "simulated"))
+    monkeypatch.setattr("moetune.tuner.sweep.planning.ROUTER_BACKENDS", ("cpu",))
+    router = RouterShape(4, 32, 8)
+    ended = rig.sweep(pool, (*layer(1), router), backend="auto", budget=3)
+
+    assert rig.notices[0].startswith("using the simulated backend on Simulated GPU")
+    assert "replay: the replay backend needs a landscape" in rig.notices[0]
+    assert rig.notices[1].startswith("using the cpu backend for the routers")
+    backends = {part.shape: part.target.backend for part in rig.database.sweeps.progress(ended.id)}
+    assert backends == {layer(1)[0]: "simulated", router: "cpu"}
+    assert rig.winners().keys() == backends.keys()
+
+
+def test_auto_with_no_fitting_backend_gives_each_ones_reason(rig, machine):
+    int8 = layer(1)[0].with_quant("int8_token")
+    with pytest.raises(InputError, match=r"aiter: no GPU is visible.*cpu backend lacks int8"):
+        rig.plan(machine(0), (int8,), backend="auto")
+
+
+def test_rows_to_try_reach_every_workload_of_their_key_and_survive_storage(rig, pool):
+    plain, other = layer(1, 2)
+    shared = replace(plain, shared_experts=1)
+    options = rig.plan(pool, (shared, other), tries=((plain, kernel(9)),)).options
+
+    assert options.requested == {shared: (kernel(9),)}
+    assert Options.from_json(options.to_json()) == options
+
+
+def test_an_unknown_backend_lists_the_installed_ones(rig):
+    with pytest.raises(InputError, match="aiter, vllm, triton, cpu, replay, simulated"):
+        dialect("tpu")
