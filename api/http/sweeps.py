@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, Field
 
 from moetune.api import launch, views
@@ -22,6 +22,7 @@ from moetune.tuner.sources.tables import read_table
 
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"], responses=documented(401, 403, 422))
 
+SweepId = Annotated[int, Path(alias="id", examples=[1])]
 _NOTICES = Field(description="What the command line would have said on stderr.")
 
 
@@ -77,22 +78,22 @@ def list_sweeps(
     return [views.sweep_view(service.database, one, progress=progress) for one in sweeps]
 
 
-@router.get("/{sweep_id}", responses=documented(404))
-def get_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
+@router.get("/{id}", responses=documented(404))
+def get_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
     """A sweep, with its progress per shape and its winners so far."""
     found = service.database.sweeps.get(sweep_id)
     return views.sweep_view(service.database, found, progress=True, winners=True)
 
 
-@router.post("/{sweep_id}/cancel", responses=documented(404))
-def cancel_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
+@router.post("/{id}/cancel", responses=documented(404))
+def cancel_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
     """Stop a sweep, and keep its trials. One that has ended stays as it is."""
     sweep.cancel(service.database, sweep_id)
     return get_sweep(sweep_id, service)
 
 
-@router.post("/{sweep_id}/resume", status_code=202, responses=documented(404, 409, 429))
-def resume_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
+@router.post("/{id}/resume", status_code=202, responses=documented(404, 409, 429))
+def resume_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
     """Queue a stopped sweep again. It repeats no stored trial."""
     service.database.sweeps.get(sweep_id)
     with service.place_in_queue():
@@ -100,9 +101,9 @@ def resume_sweep(sweep_id: int, service: ServiceOf) -> SweepView:
     return get_sweep(sweep_id, service)
 
 
-@router.get("/{sweep_id}/trials", responses=documented(404))
+@router.get("/{id}/trials", responses=documented(404))
 def list_trials(
-    sweep_id: int, query: Annotated[TrialsQuery, Query()], service: ServiceOf
+    sweep_id: SweepId, query: Annotated[TrialsQuery, Query()], service: ServiceOf
 ) -> TrialPage:
     """A page of a sweep's trials, oldest first."""
     total = service.database.sweeps.get(sweep_id).trials

@@ -44,7 +44,7 @@ export async function openTrials(sweepId, shape) {
     html(
       "header",
       {},
-      html("h2", {}, `${layerTitle(shape)}, at ${shape.token} tokens`),
+      html("h2", {}, `${layerTitle(shape)}, at ${shape.token} token${shape.token > 1 ? "s" : ""}`),
       html("button", { onclick: () => dialog.close() }, "Close"),
     ),
     html("p", { class: "muted" }, about),

@@ -36,5 +36,5 @@ def test_metrics_count_what_is_stored_and_requests_by_route(client, database):
         for sample in family.samples
     }
     assert samples["moetune_sweeps", "done"] == samples["moetune_trials", "failed"] == 1
-    assert samples["moetune_http_request_seconds_count", "/v1/sweeps/{sweep_id}", "200"] == 1
+    assert samples["moetune_http_request_seconds_count", "/v1/sweeps/{id}", "200"] == 1
     assert samples["moetune_http_request_seconds_count", "other", "404"] == 1
