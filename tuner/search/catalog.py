@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -70,6 +71,7 @@ class Catalog:
         self.tasks = tasks
         self.blocks: list[Block] = []
         self._options: list[Option] = []
+        self._wholes: dict[int, dict[Candidate, int]] = {}
         rows: list[tuple[int, int, int, int, int]] = []
         variants: dict[Hashable, int] = {}
         keys: dict[str, int] = {}
@@ -108,25 +110,33 @@ class Catalog:
         return tuple(self._options[entry].compile_key for entry in point.entries)
 
     def locate(self, task: int, candidate: Candidate) -> Point | None:
-        """Where a candidate lies in a shape's space, if it does. Stock groups come first."""
-        params = set(candidate.params)
-        names = (candidate.kernel_name1, candidate.kernel_name2)
-        blocks = [b for b in self.blocks if b.task == task and _may_hold(b.group, candidate)]
-        for block in sorted(blocks, key=lambda block: not block.group.stock):
-            matches = [
-                [
-                    entry
-                    for entry, option in zip(entries, options, strict=True)
-                    if option.name == name and params.issuperset(option.params)
-                ]
-                for entries, options, name in zip(
-                    block.stages, block.group.stages, names, strict=False
-                )
-            ]
-            for point in map(block.point, product(*matches)):
+        """Where a candidate lies in a shape's space, if it does."""
+        for index in self._blocks_by_settings.get((task, *_settings(candidate)), []):
+            block = self.blocks[index]
+            for point in map(block.point, product(*self._matches(index, candidate))):
                 if self.candidate(point) == candidate:
                     return point
         return None
+
+    @cached_property
+    def _blocks_by_settings(self) -> dict[tuple[int, ...], list[int]]:
+        found: dict[tuple[int, ...], list[int]] = {}
+        for index, block in enumerate(self.blocks):
+            found.setdefault((block.task, *_settings(block.group)), []).append(index)
+        return found
+
+    def _matches(self, index: int, candidate: Candidate) -> list[list[int]]:
+        """For each stage of a block, the entries that a candidate could be made of."""
+        block, options = self.blocks[index], self._options
+        if len(block.stages) == 1:  # its options may all have one name, and differ in params
+            if index not in self._wholes:
+                self._wholes[index] = {self.candidate(Point(e)): e for e in block.stages[0]}
+            return [[self._wholes[index][candidate]] if candidate in self._wholes[index] else []]
+        names = (candidate.kernel_name1, candidate.kernel_name2)
+        return [
+            [entry for entry in entries if options[entry].name == name]
+            for entries, name in zip(block.stages, names, strict=True)
+        ]
 
     def _handicaps(self) -> tuple[Mask, Floats]:
         """Which entries have an estimate, and the loss that it foretells for them."""
@@ -149,7 +159,7 @@ class Catalog:
                 columns[name][entry] = value
         scaled = [_in_octaves(name, columns[name]) for name in sorted(columns.keys() - {ESTIMATE})]
         scaled.append(HANDICAP_OCTAVES * self.handicap)
-        distinct = {column.tobytes(): column for column in scaled if np.ptp(column) > 1e-6}
+        distinct = {column.tobytes(): column for column in scaled if _varies(column)}
         return np.array(list(distinct.values()), np.float32).reshape(len(distinct), len(self)).T
 
 
@@ -162,12 +172,8 @@ def as_array(points: Iterable[Point]) -> Ints:
     return np.array(list(points), dtype=np.int64).reshape(-1, len(ROLES))
 
 
-def _may_hold(group: Group, candidate: Candidate) -> bool:
-    return (
-        group.block_m == candidate.block_m
-        and group.ksplit == candidate.ksplit
-        and group.use_non_temporal_load == candidate.use_non_temporal_load
-    )
+def _settings(of: Group | Candidate) -> tuple[int, int, bool]:
+    return of.block_m, of.ksplit, of.use_non_temporal_load
 
 
 def _group_features(group: Group) -> dict[str, float]:
@@ -180,6 +186,10 @@ def _group_features(group: Group) -> dict[str, float]:
     }
     features.update({f"{name}={value}": 1.0 for name, value in group.params})
     return features
+
+
+def _varies(column: Floats) -> bool:
+    return len(column) > 0 and bool(np.ptp(column) > 1e-6)
 
 
 def _in_octaves(name: str, values: Floats) -> Floats:

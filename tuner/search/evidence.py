@@ -6,7 +6,6 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from moetune.tuner.search.catalog import (
     ABSENT,
@@ -53,7 +52,7 @@ class Evidence:
     """
 
     def __init__(self, catalog: Catalog, readings: Readings) -> None:
-        self._catalog, self._readings = catalog, readings
+        self._catalog, self.readings = catalog, readings
         by_task: list[dict[Point, Reading]] = [{} for _ in catalog.tasks]
         for point, reading in readings.items():
             if reading is not None:
@@ -77,37 +76,6 @@ class Evidence:
     def parts_of(self, point: Point) -> list[Point]:
         """What a trial of `point` will give a time for."""
         return point.parts if self.has_stage_times else [point]
-
-    def chance_to_run(self, entries: Ints) -> Floats:
-        """How likely each entry is to work, judged by the trials that are most like it.
-
-        Failures stay out of the model of times: the fastest tile is often the largest that
-        fits, right beside one that does not.
-        """
-        catalog = self._catalog
-        worked = {e for point, seen in self._readings.items() if seen for e in point.entries}
-        blame: dict[int, float] = {}
-        for point, reading in self._readings.items():
-            if reading is None:
-                suspects = [entry for entry in point.entries if entry not in worked]
-                for entry in suspects:
-                    blame[entry] = blame.get(entry, 0.0) + 1 / len(suspects)
-        chance = np.ones(len(entries))
-        if not blame:
-            return chance
-        witnesses = np.array([*blame, *sorted(worked)])
-        failures = np.array([*blame.values()] + [0.0] * len(worked))
-        _, first, inverse = np.unique(
-            catalog.variant[entries], return_index=True, return_inverse=True
-        )
-        asked = entries[first]
-        weight = np.exp(
-            -2 * cdist(catalog.features[asked], catalog.features[witnesses], "sqeuclidean")
-        )
-        weight *= catalog.role[asked, None] == catalog.role[witnesses]
-        weight[catalog.variant[asked, None] == catalog.variant[witnesses]] = 20.0
-        against, in_favour = weight @ failures, weight @ (failures == 0) + 0.1
-        return (in_favour / (in_favour + against))[inverse]
 
     def _lower_the_bar(self, task: int, point: Point, value: float) -> None:
         rivals = self.to_beat[task, : 1 + int(self._catalog.stock[max(point)])]
@@ -137,7 +105,7 @@ class Evidence:
             found += sorted(
                 (us, point)
                 for us, point in pairs
-                if us < best and eligible[max(point)] and point not in self._readings
+                if us < best and eligible[max(point)] and point not in self.readings
             )[:1]
         return list(dict.fromkeys(point for _, point in found))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from math import log, sqrt
+from math import inf, log, sqrt
 from statistics import mean
 
 from moetune.kernels.candidates import Candidate
@@ -38,12 +38,20 @@ class Finals:
         """The winner among the trials that are not `barred`. `holder` wins any tie."""
         task = self._task
         seniority = [*filter(None, [holder]), *incumbents(task)]
+        second_chances = 1
         while field := {c: o for c, o in self._standing.items() if c not in barred}:
             seniors = [candidate for candidate in seniority if candidate in field]
             finalists = list(dict.fromkeys([*seniors, *_fastest(field)]))
             if not (times := self._race(finalists, seniors)):
                 continue
             winner = _winner(times, seniors)
+            # Finalists that got there by luck may have kept a better candidate out.
+            outsiders = (_us(trial) for each, trial in field.items() if each not in finalists)
+            if second_chances and min(outsiders, default=inf) * (1 + FINALIST_RANGE) < _us(
+                times[winner]
+            ):
+                second_chances -= 1
+                continue
             if winner in self._confirmed or self._lab.confirm(task.shape, winner):
                 self._confirmed.add(winner)
                 default = times.get(task.space.default)
@@ -75,7 +83,10 @@ class Finals:
         failed = [c for c, outcome in times.items() if not (outcome.ok and outcome.us)]
         for candidate in failed:
             del self._standing[candidate]
-        return None if failed else times
+        if failed:
+            return None
+        self._standing.update(times)
+        return times
 
 
 def _fastest(trials: Times) -> list[Candidate]:
@@ -84,12 +95,14 @@ def _fastest(trials: Times) -> list[Candidate]:
 
 
 def _winner(times: Times, seniors: Sequence[Candidate]) -> Candidate:
-    best = min(times, key=lambda candidate: _us(times[candidate]))
-    for senior in seniors:
-        margin = max(_noise([times[senior], times[best]]), LEAST_GAIN)
-        if _us(times[senior]) <= _us(times[best]) * (1 + margin):
-            return senior
-    return best
+    """Each challenger in turn, the fastest last, has to beat the holder by more than the noise."""
+    fastest = min(times, key=lambda candidate: _us(times[candidate]))
+    holder, *challengers = (*seniors, fastest)
+    for challenger in challengers:
+        margin = max(_noise([times[holder], times[challenger]]), LEAST_GAIN)
+        if _us(times[holder]) > _us(times[challenger]) * (1 + margin):
+            holder = challenger
+    return holder
 
 
 def _within_noise(times: Times, slack: float) -> list[Candidate]:

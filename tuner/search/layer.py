@@ -39,8 +39,9 @@ class LayerSearch:
         for index, task in enumerate(tasks):
             for candidate, outcome in {**task.reused, **task.spent}.items():
                 attempt = self._attempt(index, candidate)
-                self._study.enqueue([attempt.point] if attempt.point else [])
                 self._record(attempt, outcome)
+                if attempt.point:
+                    self._study.recall(attempt.point, outcome)
                 keys = spending.keys if candidate in task.spent else spending.stored_keys
                 keys.update(self._proposal(attempt).compile_keys)
 
@@ -149,13 +150,13 @@ class LayerSearch:
         if attempts:
             outcomes = self._lab.try_out([self._proposal(attempt) for attempt in attempts])
             for attempt, outcome in zip(attempts, outcomes, strict=True):
-                self._record(attempt, outcome, tell)
+                self._record(attempt, outcome)
+                if attempt.point and tell:
+                    self._study.tell(attempt.point, outcome)
 
-    def _record(self, attempt: Attempt, outcome: Outcome, tell: bool = True) -> None:
+    def _record(self, attempt: Attempt, outcome: Outcome) -> None:
         task, candidate, point = attempt
         self._trials[task][candidate] = outcome
-        if point and tell:
-            self._study.tell(point, outcome)
         if point and not self._catalog.stock[max(point)]:
             self._patched[task].add(candidate)
         elif outcome.ok and outcome.us:

@@ -55,7 +55,7 @@ class Pacing:
 
     def guesses(self) -> int:
         """How many starts and hints can be afforded."""
-        return max(min(int(GUESS_SHARE * self._trials), self._trials_left), 0)
+        return min(int(GUESS_SHARE * self._trials), self._trials_left)
 
     def first_wave(self) -> Order:
         """What else to compile with the first guesses, on cores that would stand idle."""
@@ -66,30 +66,35 @@ class Pacing:
     def orders(self) -> Iterator[Order]:
         """All that follows the first wave."""
         for waves_left in range(self._waves(), 0, -1):
-            left, keys = self._trials_left - self._reserve, ceil(self._keys_left / waves_left)
+            left, keys = self._trials_to_explore, ceil(self._keys_left / waves_left)
             # Half a wave's trials are kept for what the last wave teaches.
             share = round(left / (waves_left + 0.5))
-            compiling = min(max(ceil(share * COMPILING_SHARE), ceil(keys / self._stages)), left)
-            compiling = min(compiling, ceil(left / waves_left))
+            wanted = max(share * COMPILING_SHARE, keys / self._stages)
+            compiling = ceil(min(wanted, left / waves_left))
             yield Order(compiling, keys)
             yield Order(share - compiling)
         for rounds_left in range(CLOSING_ROUNDS, 0, -1):
-            yield Order(ceil((self._trials_left - self._reserve) / rounds_left))
+            yield Order(ceil(self._trials_to_explore / rounds_left))
         # First without compiling, then with, for as long as the sampler finds anything.
         yield Order(self._trials_left, last=True)
-        before = None
-        while before != (before := self._trials_left):
-            yield Order(self._trials_left, self._keys_left, last=True)
+        while left := self._trials_left:
+            yield Order(left, self._keys_left, last=True)
+            if self._trials_left == left:
+                return
 
     def _waves(self) -> int:
         if not self._compiles_matter:
             return MOST_WAVES
-        keys = min(self._keys_left, self._stages * (self._trials_left - self._reserve))
+        keys = min(self._keys_left, self._stages * self._trials_to_explore)
         return min(max(round(keys / WAVE_KEYS), FEWEST_WAVES), MOST_WAVES)
 
     @property
     def _trials_left(self) -> int:
-        return self._trials - self._spending.trials
+        return max(self._trials - self._spending.trials, 0)
+
+    @property
+    def _trials_to_explore(self) -> int:
+        return max(self._trials_left - self._reserve, 0)
 
     @property
     def _keys_left(self) -> int:

@@ -103,7 +103,7 @@ class Kernel:
         residuals = values - self.mean(points)
 
         def loss(theta: Floats) -> tuple[float, Floats]:
-            misfit, gradient = Kernel(self.catalog, theta)._misfit(points, residuals)
+            misfit, gradient = Kernel(self.catalog, theta).misfit(points, residuals)
             stray = (theta - centre) / spread
             return misfit + stray @ stray / 2, gradient + stray / spread
 
@@ -112,7 +112,7 @@ class Kernel:
         best = minimize(loss, self.theta, jac=True, bounds=bounds, options=options)
         return Kernel(self.catalog, best.x)
 
-    def _misfit(self, points: Ints, residuals: Floats) -> tuple[float, Floats]:
+    def misfit(self, points: Ints, residuals: Floats) -> tuple[float, Floats]:
         """The negative log marginal likelihood, and its gradient in `theta`."""
         catalog, scales = self.catalog, self.scales
         factor = _factor(self, points)
@@ -244,5 +244,7 @@ def _factor(kernel: Kernel, points: Ints) -> Floats:
 
 
 def _inverse(factor: Floats) -> Floats:
+    if not len(factor):  # LAPACK would complain on stdout
+        return factor
     lower, _ = lapack.dpotri(factor, lower=True)
     return lower + np.tril(lower, -1).T

@@ -16,6 +16,7 @@ from moetune.kernels.results import Outcome
 from moetune.tuner.search.batches import Batch
 from moetune.tuner.search.catalog import ABSENT, Catalog, Point
 from moetune.tuner.search.evidence import Evidence, Reading
+from moetune.tuner.search.failures import chance_to_run
 from moetune.tuner.search.pacing import Order
 from moetune.tuner.search.process import Kernel, Posterior
 from moetune.tuner.search.shortlist import Shortlist
@@ -81,7 +82,8 @@ class LayerSampler(optuna.samplers.BaseSampler):
         compiled[catalog.key[[entry for point in taken for entry in point.entries]]] = True
         entries = np.flatnonzero(compiled[catalog.key] | (order.new_keys > 0))
         size = max(SHORTLIST, 2 * order.trials)
-        shortlist = Shortlist(catalog, evidence, posterior, entries, self._favour, taken, size)
+        worth = chance_to_run(catalog, evidence.readings, entries) * self._favour[entries]
+        shortlist = Shortlist(catalog, evidence, posterior, entries, worth, taken, size)
         batch = Batch(catalog, evidence, posterior, shortlist, pending, compiled, order.new_keys)
         return batch.pick(order.trials, last=order.last)
 
@@ -122,6 +124,18 @@ class LayerStudy:
         for point in points:
             self._study.enqueue_trial(point._asdict())
             self._start()
+
+    def recall(self, point: Point, outcome: Outcome) -> None:
+        """Add a trial that was measured before this search began."""
+        worked = bool(outcome.ok and outcome.us)
+        trial = optuna.trial.create_trial(
+            state=TrialState.COMPLETE if worked else TrialState.FAIL,
+            value=outcome.us if worked else None,
+            params=point._asdict(),
+            distributions=self._sampler.distributions,
+            user_attrs={"stage_us": outcome.stage_us},
+        )
+        self._study.add_trial(trial)
 
     def tell(self, point: Point, outcome: Outcome) -> None:
         trial = self._running.pop(point)

@@ -11,6 +11,7 @@ from moetune.tuner.search.catalog import ABSENT, ROLES, WHOLE, Catalog, Floats, 
 from moetune.tuner.search.evidence import Evidence
 from moetune.tuner.search.process import Posterior, improvement
 
+LEAST_WORTH = 1e-12  # nothing is ruled out for good
 PAIRED_OPTIONS = 5  # options of each stage of a group that are paired up
 OPTIMISM = 1.5  # standard deviations by which those options are given the benefit of doubt
 
@@ -18,7 +19,8 @@ OPTIMISM = 1.5  # standard deviations by which those options are given the benef
 class Shortlist:
     """`points` are the `size` best that `entries` can make, in equal shares for each shape.
 
-    `worth` discounts an entry's expected gain; its last element serves ABSENT.
+    `worth` discounts each entry's expected gain. The attribute has an element for every entry
+    of the catalog, and a last one for ABSENT.
     """
 
     def __init__(
@@ -27,13 +29,13 @@ class Shortlist:
         evidence: Evidence,
         posterior: Posterior,
         entries: Ints,
-        favour: Floats,
+        worth: Floats,
         taken: Collection[Point],
         size: int,
     ) -> None:
         self._catalog, self._entries, self._taken = catalog, entries, taken
         self.worth = np.ones(len(catalog) + 1)
-        self.worth[entries] = evidence.chance_to_run(entries) * favour[entries]
+        self.worth[entries] = np.maximum(worth, LEAST_WORTH)
         mean, variance = np.zeros((2, len(catalog) + 1))
         mean[entries], variance[entries] = posterior.of_entries(entries)
         hope = mean - OPTIMISM * np.sqrt(variance) - np.log(self.worth)

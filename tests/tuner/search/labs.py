@@ -1,9 +1,10 @@
 """A lab that measures in this process, and remembers all that it was asked."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
+from moetune.kernels.candidates import Group, Option
 from moetune.kernels.errors import InvalidCandidate, WrongResult
-from moetune.kernels.results import Outcome, TrialStatus
+from moetune.kernels.results import Outcome, Timing, TrialStatus
 from moetune.tuner.search import tune_layer
 from moetune.tuner.search.protocol import ShapeTask
 
@@ -71,6 +72,39 @@ class RunnerLab:
             return Outcome(TrialStatus.INVALID, reason=str(error))
         except WrongResult as error:
             return Outcome(TrialStatus.WRONG, reason=str(error))
+
+
+class TableRunner:
+    """Gives each kernel name a time, or a list of times to cycle through. None cannot run."""
+
+    def __init__(self, space, times, stage_times=True):
+        self._space, self._times, self._stage_times = space, times, stage_times
+        self.served = Counter()
+
+    def space(self, shape):
+        return self._space
+
+    def check(self, shape, candidate, *, thorough=False):
+        if any(self._times[name] is None for name in _names(candidate)):
+            raise InvalidCandidate("does not compile")
+
+    def time(self, shape, candidate, count):
+        runs = [tuple(self._next(shape, name) for name in _names(candidate)) for _ in range(count)]
+        return [Timing(sum(stages), stages if self._stage_times else ()) for stages in runs]
+
+    def _next(self, shape, name):
+        times = self._times[name] if isinstance(self._times[name], list) else [self._times[name]]
+        self.served[shape, name] += 1
+        return times[(self.served[shape, name] - 1) % len(times)]
+
+
+def _names(candidate):
+    return filter(None, (candidate.kernel_name1, candidate.kernel_name2))
+
+
+def group(family, *stages):
+    """A group of options that have nothing but their names."""
+    return Group(family, 16, tuple(tuple(Option(n, {}, n) for n in names) for names in stages))
 
 
 def tune(runner, shapes, budget=20, seed=0, stop_after=None, **task_fields):

@@ -18,6 +18,9 @@ KNOBS = {
     "flag": (0, 1),
 }
 
+# Like the space of moetune's Triton kernels: 48 groups, in families that differ twofold.
+OWN_KERNELS = {"families": "abc", "one_stage": (), "family_spread": 0.35, "names": (600, 1200)}
+
 
 def layer(*tokens):
     return [MoeShape(token, 7168, 256, 257, 9) for token in tokens]
@@ -41,10 +44,11 @@ class SyntheticRunner:
         stage_times=True,
         family_spread=0.06,
         noise=0.003,
+        broken=lambda candidate: False,
     ):
         self.seed, self.stage_times, self.noise = seed, stage_times, noise
         self._random, self._family_spread = Random(seed), family_spread
-        self._features, self._one_stage = {}, one_stage
+        self._features, self._one_stage, self._broken = {}, one_stage, broken
         groups = []
         for family, block_m in product(families, block_ms):
             lists = len(families) * len(block_ms)
@@ -57,6 +61,7 @@ class SyntheticRunner:
         for family, block_m in product(one_stage, block_ms[:2]):
             groups.append(Group(family, block_m, (self._options(family, block_m, 0, 30),)))
         self.groups = tuple(groups)
+        self.space, self.best_us = cache(self.space), cache(self.best_us)
 
     def space(self, shape):
         """The starts are what a kernel's author might guess: fair, and seldom the best."""
@@ -69,6 +74,8 @@ class SyntheticRunner:
         return Space(self.groups, default, starts=tuple(others))
 
     def check(self, shape, candidate, *, thorough=False):
+        if self._broken(candidate):
+            raise InvalidCandidate("does not compile")
         if self.true_us(shape, candidate) == float("inf"):
             raise InvalidCandidate("out of shared memory")
 
