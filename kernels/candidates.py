@@ -62,6 +62,7 @@ class Option:
 
     `features` place it among its neighbours, in natural units: a tile of 128 is 128, a flag
     is 0 or 1. Options with one `compile_key` share machine code, across token counts too.
+    The feature `estimate_us`, if every option has it, is a rough guess at the stage's time.
     """
 
     name: str

@@ -104,9 +104,8 @@ def round_activations(
         return ((blocks / factors).to(fp8).float() * factors).flatten(-2)
     if not quantises_activations(quant):
         return values.float()
-    rows, columns = values.shape
-    block = {"fp8_block": (1, FP8_BLOCK), "fp8_tensor": (rows, columns)}.get(quant, (1, columns))
-    dtype = torch.int8 if quant == "int8_token" else fp8
+    block = (1, FP8_BLOCK) if quant == "fp8_block" else _weight_block(quant, *values.shape)
+    dtype = torch.int8 if quant.startswith("int8") else fp8
     return dequantize_blocks(*quantize_blocks(values, block, dtype), block)
 
 
@@ -117,8 +116,9 @@ def quantises_activations(quant: str) -> bool:
 def _weight_block(quant: str, rows: int, columns: int) -> tuple[int, int]:
     if quant in MXFP4_QUANTS:
         return 1, MX_BLOCK
-    blocks = {"fp8_block": (FP8_BLOCK, FP8_BLOCK), "fp8_tensor": (rows, columns)}
-    return blocks.get(quant, (1, columns))
+    if quant == "fp8_block":
+        return FP8_BLOCK, FP8_BLOCK
+    return rows if quant.endswith("_tensor") else 1, columns
 
 
 def _e8m0_scales(blocks: Tensor, largest: float) -> Tensor:

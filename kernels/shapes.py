@@ -52,6 +52,7 @@ QUANTS = {
     "fp8_token": Quant(FP8, FP8, PER_TOKEN),
     "fp8_tensor": Quant(FP8, FP8, PER_TENSOR),
     "int8_token": Quant(INT8, INT8, PER_TOKEN),
+    "int8_tensor": Quant(INT8, INT8, PER_TENSOR),
     "mxfp4": Quant(FP4, FP4, PER_1X32),
     "mxfp4_a8": Quant(FP8, FP4, PER_1X32),
     "mxfp4_w": Quant(None, FP4, PER_1X32),
@@ -184,6 +185,12 @@ class MoeShape(_Shape):
     def with_quant(self, quant: str) -> "MoeShape":
         return MoeShape(**{**self.columns(), **quant_columns(quant, self.dtype)})
 
+    def with_fp8_of(self, arch: str) -> "MoeShape":
+        """The same shape in the FP8 flavour that this architecture's matrix units read."""
+        flavours = dict.fromkeys((FP8, FP8_FNUZ), FP8_FNUZ if arch.startswith("gfx94") else FP8)
+        activations, weights = (flavours.get(d, d) for d in (self.q_dtype_a, self.q_dtype_w))
+        return replace(self, q_dtype_a=activations, q_dtype_w=weights)
+
     def __str__(self) -> str:
         quant = self.quant or f"{self.q_dtype_a} x {self.q_dtype_w}"
         sizes = f"{self.model_dim}x{self.inter_dim}, top {self.topk} of {self.expert}"
@@ -228,9 +235,11 @@ def shape_of(kind: str, columns: Mapping[str, Any]) -> Shape:
 
 def _require_range(field: str, value: object, least: int, most: int) -> None:
     if type(value) is not int or not least <= value <= most:
-        raise InputError(f"must be a whole number from {least} to {most}, not {value!r}", field)
+        raise InputError(
+            f"must be a whole number from {least} to {most}, not {value!r:.60}", field
+        )
 
 
 def _require_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise InputError(f"{value!r} is not one of {', '.join(choices)}", field)
+        raise InputError(f"{value!r:.60} is not one of {', '.join(choices)}", field)

@@ -14,7 +14,7 @@ LOAD_SAMPLES = 8
 LOAD_INTERVAL_S = 0.25
 
 
-def architecture(index: int = 0) -> str:
+def architecture(index: int | None = 0) -> str:
     properties = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return properties.gcnArchName.split(":")[0]
@@ -45,7 +45,7 @@ def foreign_gpu_load() -> str | None:
     for _ in range(LOAD_SAMPLES):
         try:
             percent = torch.cuda.utilization()
-        except (ImportError, RuntimeError):  # the vendor's management library is missing
+        except Exception:  # the vendor's library is missing, or raises its own "not supported"
             return None
         if percent < BUSY_PERCENT:
             return None

@@ -71,6 +71,12 @@ class TorchRunner(Runner):
         """A token count of the shape's bucket that is no power of two, if it has one."""
         return shape.token - 1 if shape.token > 2 and shape.token.bit_count() == 1 else shape.token
 
+    def prepare_to_compile(self) -> None:
+        if self.torch_device == "cuda":
+            from triton.runtime.cache import triton_key
+
+            triton_key()  # hashes all of Triton
+
     def memory_needed(self, shape: Shape) -> int:
         problem = problem_for(shape, self.torch_device)
         return 2 * problem.weight_bytes() + problem.working_bytes(shape.token)

@@ -54,6 +54,7 @@ class GraphClock:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             # Reading leaves no dirty lines, and keeps the GPU busy while the graph is queued.
             self._evictor.sum()
+            self._evictor.sum()
             start.record()
             graph.replay()
             end.record()

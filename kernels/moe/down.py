@@ -73,7 +73,7 @@ def _down_block(
         x = load_inputs(HIDDEN, bands, 0, GEMM, TILE)
     remaining = tl.cdiv(GEMM.n, TILE.block_n) - first_tile
     count = 1 if TILE.repeat == 1 else tl.minimum(repeat, remaining)
-    for tile in tl.range(count, num_stages=TILE.stages, flatten=TILE.repeat > 1):
+    for tile in tl.range(count, num_stages=TILE.stages):
         n = (first_tile + tile) * TILE.block_n
         tiles = empty_tiles(bands, GEMM, TILE)
         if RESIDENT:

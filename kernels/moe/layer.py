@@ -18,6 +18,7 @@ from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
 from moetune.kernels.moe.specs import FP8, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, Plan, Variant
 from moetune.kernels.quant import FP8_BLOCK
+from moetune.kernels.reference import MoeInputs
 
 SHORT_SCAN, LONG_SCAN = 512, 2048
 # Slots times experts. Above it, one program's histogram takes longer than another launch.
@@ -29,15 +30,9 @@ class LayerCall:
     """One call of a layer. Its arguments are valid and contiguous."""
 
     def __init__(
-        self,
-        layer: LayerSpec,
-        plan: Plan,
-        chip: Chip,
-        x: Tensor,
-        w1: Operand,
-        w2: Operand,
-        routes: Routes,
+        self, layer: LayerSpec, plan: Plan, chip: Chip, w1: Operand, w2: Operand, inputs: MoeInputs
     ) -> None:
+        x, routes = inputs.x, Routes(*inputs[1:])
         self.layer, self.plan, self.chip = layer, plan, chip
         self.x, self.w1, self.w2, self.routes = x, w1, w2, routes
         self.tokens, self.slots = x.size(0), x.size(0) * layer.topk

@@ -30,6 +30,8 @@ def refusal(tile: Variant, gemm: GemmSpec, chip: Chip) -> str | None:
     if tile.family == GEMV:
         is_whole = tile.block_m == 1 and tile.repeat.bit_count() == 1 and not tile.atomic
         return None if is_whole else "gemv takes one token, and sums its experts itself"
+    if tile.repeat > 1 and (tile.stage == 1 or tile.block_k < gemm.k):
+        return "only a stage 2 whose depth spans K repeats"
     if gemm.chunked and -(-gemm.k // CHUNK) % (tile.block_k // CHUNK):
         return f"its depth does not divide {gemm.k}"
     is_low = tile.block_m % 8 or (tile.tail and tile.block_m < 64)

@@ -23,8 +23,8 @@ class Variant:
     """One GEMM kernel. `block_n` counts output columns: a gated tile reads twice the rows.
 
     `block_m` may be the sum of two powers of two: 160 keeps an expert with a little over 128
-    tokens in one block. `group` token blocks run side by side on the same columns. A stage-2 program does `repeat`
-    tiles in one pipeline. With `tail`, a nearly empty block takes a quarter-size tile.
+    tokens in one block. With `tail`, a nearly empty block takes a quarter-size tile. `group`
+    blocks run side by side on the same columns. A stage-2 program does `repeat` tiles.
     """
 
     stage: int

@@ -48,7 +48,9 @@ def run_router(
 
 
 def library_gemm_is_exact() -> bool:
-    """Whether this process has left TF32 off for torch's fp32 products."""
+    """Whether this process has left TF32 and autocast off for torch's fp32 products."""
+    if torch.is_autocast_enabled():
+        return False
     matmul = torch.backends.cuda.matmul
     if hasattr(matmul, "fp32_precision"):
         return matmul.fp32_precision != "tf32"

@@ -16,11 +16,12 @@ from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.moe import rules, variants
 from moetune.kernels.moe.layer import LayerCall
 from moetune.kernels.moe.layouts import Operand, prepared_operand
-from moetune.kernels.moe.sort import Routes
+from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.results import Device
 from moetune.kernels.router.launch import new_choices, run_router
+from moetune.kernels.router.space import router_space
 from moetune.kernels.router.variants import Plan as RouterPlan
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 
@@ -30,7 +31,9 @@ class TritonRunner(TorchRunner):
         return describe_gpu("triton")
 
     def space(self, shape: Shape) -> Space:
-        raise NotImplementedError
+        if isinstance(shape, MoeShape):
+            return moe_space(shape, self._chip)
+        return router_space(shape, self._chip)
 
     def arrange(self, shape: Shape, weights: Any) -> Any:
         return _arranged(shape, super().arrange(shape, weights), self._chip)
@@ -74,7 +77,7 @@ def _moe_launcher(layer: LayerSpec, plan: variants.Plan, chip: Chip) -> Launcher
     rules.require_runnable(plan, layer, chip)
 
     def call(weights: tuple[Operand, Operand], inputs: MoeInputs) -> LayerCall:
-        return LayerCall(layer, plan, chip, inputs.x, *weights, Routes(*inputs[1:]))
+        return LayerCall(layer, plan, chip, *weights, inputs)
 
     return Launcher(lambda *data: call(*data).run(), lambda *data: call(*data).first_stage())
 

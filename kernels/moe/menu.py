@@ -1,0 +1,113 @@
+"""The variants on offer for one GEMM and block_m: all that the chip has room for."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+from triton import next_power_of_2
+
+from moetune.kernels.chips import Chip
+from moetune.kernels.moe.rules import refusal
+from moetune.kernels.moe.specs import GemmSpec
+from moetune.kernels.moe.variants import GEMV, SWAP, TILE, Variant
+
+# A group this large is the whole column, so the sums that it adds to stay in L2.
+WHOLE_COLUMN = 1024
+# Of 255 registers. Block FP8 needs its accumulators twice.
+MOST_ACCUMULATORS = 160
+# The rows of Hopper's matrix instruction.
+WARPGROUP_ROWS = 64
+
+
+@lru_cache(256)
+def sorted_variants(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> tuple[Variant, ...]:
+    tiles = (tile for tile in _tiles(stage, block_m, gemm, chip) if _has_room(tile, gemm, chip))
+    variants = (variant for tile in tiles for variant in _schedules(tile, gemm, chip))
+    return tuple(variant for variant in variants if refusal(variant, gemm, chip) is None)
+
+
+def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[Variant, ...]:
+    """`stages` is how many steps are unrolled, and `repeat` how many experts a step takes."""
+    choices = [1] if stage == 1 else _up_to((1, 2, 4, 8), topk)
+    variants = []
+    for block_n, block_k, warps, repeat in product(
+        (2, 4, 8, 16, 32, 64), _up_to((128, 256, 512, 1024, 2048, 4096), gemm.k), (4, 8), choices
+    ):
+        values = gemm.halves * repeat * block_n * block_k // (warps * chip.warp_size)
+        steps = -(-gemm.k // block_k)
+        if 8 <= values <= 256 and (steps <= 32 or block_k >= 2048):
+            for unroll in sorted({1, steps if steps <= 8 else 4}):
+                tile = Variant(stage, GEMV, 1, block_n, block_k, warps, unroll, repeat=repeat)
+                variants.append(tile)
+    return tuple(variants)
+
+
+def accumulators(tile: Variant, gemm: GemmSpec, chip: Chip) -> float:
+    """The registers that each thread's sums take."""
+    copies = 2 if gemm.quant == "fp8_block" else 1
+    return copies * tile.block_m * gemm.halves * tile.block_n / (tile.warps * chip.warp_size)
+
+
+def shared_bytes(tile: Variant, gemm: GemmSpec, chip: Chip) -> float:
+    """What the pipeline's buffers take. The compiler may want a little more."""
+    rows = tile.block_m * tile.block_k * gemm.activation_bytes
+    weights = gemm.halves * tile.block_n * tile.block_k
+    # Hopper's tensor cores still read one buffer while the next fills.
+    buffers = tile.stages if chip.hopper else max(tile.stages - 1, 1)
+    if gemm.mxfp4 and not gemm.arranged:
+        weights_total = weights * (2 + tile.stages * gemm.weight_bytes)
+    else:
+        weights_total = weights * gemm.weight_bytes * (buffers - gemm.arranged)
+    return weights_total + rows * (1 if gemm.k <= tile.block_k else buffers)
+
+
+def _tiles(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> Iterator[Variant]:
+    widths = _up_to((32, 64, 128) if gemm.gated else (64, 128, 256), gemm.n)
+    depths = (64, 128, 256) if gemm.weight_bytes == 2 else (128, 256, 512)
+    for family, block_n, block_k, warps, stages in product(
+        (TILE, SWAP),
+        widths,
+        _up_to(depths if chip.hopper else (64, 128, 256), max(gemm.k, 128)),
+        (4, 8),
+        (2, 3, 4, 5) if chip.hopper else (2, 3),
+    ):
+        yield Variant(stage, family, block_m, block_n, block_k, warps, stages)
+
+
+def _has_room(tile: Variant, gemm: GemmSpec, chip: Chip) -> bool:
+    width = gemm.halves * tile.block_n
+    if chip.hopper and gemm.arranged:  # only the swapped operand can come from registers
+        fills_warps = tile.family == SWAP and width >= 16 * tile.warps
+    elif chip.hopper:
+        height = width if tile.family == SWAP else tile.main_band
+        fills_warps = height >= WARPGROUP_ROWS and (tile.warps == 4 or width >= 128)
+    else:
+        fills_warps = tile.main_band * width >= 128 * tile.warps
+    return (
+        (fills_warps or (tile.family == SWAP and tile.warps == 4 and gemm.n < WARPGROUP_ROWS))
+        and accumulators(tile, gemm, chip) <= MOST_ACCUMULATORS
+        and shared_bytes(tile, gemm, chip) <= chip.shared_bytes
+    )
+
+
+def _schedules(tile: Variant, gemm: GemmSpec, chip: Chip) -> Iterator[Variant]:
+    """One tile's ways to load, to order its programs and to sum."""
+    is_tall = tile.block_m >= 64  # only then do several blocks often share weights
+    may_tail = is_tall and tile.block_m == tile.main_band
+    if tile.stage == 1:
+        orders = [(False, 1), (False, 8)] if is_tall else [(False, 1)]
+    else:
+        orders = [(False, 8 if is_tall else 1), (True, 8 if is_tall else 1), (True, WHOLE_COLUMN)]
+    tails = sorted({may_tail, may_tail and tile.stage == 2})
+    repeats = [1] if tile.stages > 2 or not chip.hopper else []
+    if tile.stage == 2 and gemm.k <= tile.block_k:
+        repeats = _up_to((1, 4, 8, 16), -(-gemm.n // tile.block_n))
+        repeats = repeats[tile.stages > 2 :]  # one step alone has no pipeline to deepen
+    for (atomic, group), repeat, tma, tail in product(orders, repeats, (False, True), tails):
+        yield replace(tile, atomic=atomic, group=group, repeat=repeat, tma=tma, tail=tail)
+
+
+def _up_to(sizes: tuple[int, ...], covered: int) -> list[int]:
+    """The sizes up to the first that covers: a larger one would only add padding."""
+    return [size for size in sizes if size <= next_power_of_2(covered)] or [sizes[0]]

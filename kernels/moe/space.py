@@ -1,0 +1,94 @@
+"""What a sweep may try on one MoE shape."""
+
+from functools import lru_cache
+from itertools import product
+
+from moetune.kernels.candidates import Group, Option, Space
+from moetune.kernels.chips import Chip
+from moetune.kernels.moe.guesses import Load, default_block_m, default_plan, guesses
+from moetune.kernels.moe.menu import accumulators, shared_bytes
+from moetune.kernels.moe.specs import GemmSpec, LayerSpec
+from moetune.kernels.moe.variants import GEMV, SWAP, Variant
+from moetune.kernels.shapes import MoeShape
+
+BLOCKS_M = (16, 32, 48, 64, 80, 128, 160)
+KSPLITS = (2, 4, 8)
+MOST_GEMV_TOKENS = 8
+# Programs for each compute unit. With more, the chip is full without a split of K.
+FULL_CHIP = 8
+
+
+def moe_space(shape: MoeShape, chip: Chip) -> Space:
+    layer = LayerSpec.of(shape)
+    load = Load(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
+    blocks_m = _blocks_m(load)
+    groups = [group for block_m in blocks_m for group in _groups(load, block_m)]
+    usual = default_block_m(load)
+    nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
+    starts = [plan for block_m in nearby[:3] for plan in guesses(load, block_m, atomic=True)]
+    return Space(
+        tuple(groups),
+        default_plan(load).candidate(),
+        starts=tuple(dict.fromkeys(plan.candidate() for plan in starts)),
+    )
+
+
+def _blocks_m(load: Load) -> list[int]:
+    """From an eighth of what an expert gets, up to the first block that holds every token."""
+    covering = next((block_m for block_m in BLOCKS_M if block_m >= load.tokens), BLOCKS_M[-1])
+    least = min(load.tokens_per_expert / 8, 64)
+    blocks_m = [block_m for block_m in BLOCKS_M if least <= block_m <= covering]
+    return [1] * (load.tokens <= MOST_GEMV_TOKENS) + blocks_m
+
+
+def _groups(load: Load, block_m: int) -> list[Group]:
+    is_gemv, layer = block_m == 1, load.layer
+    # NVIDIA's pipelined copies take no eviction policy, and only gemv loads without them.
+    non_temporals = (False, True) if is_gemv or load.chip.amd else (False,)
+    blocks = min(load.tokens * layer.topk, layer.experts * -(-load.tokens_per_expert // block_m))
+    has_idle_units = blocks * -(-layer.inter_dim // 64) < FULL_CHIP * load.chip.cu_num
+    ksplits = [ksplit for ksplit in KSPLITS if ksplit * 256 <= layer.model_dim]
+    groups = []
+    for ksplit, non_temporal in product(
+        [0, *ksplits * (has_idle_units and not is_gemv)], non_temporals
+    ):
+        stages = tuple(
+            _options(
+                load.variants(stage, block_m),
+                layer.gemm(stage, load.arranged, non_temporal),
+                load.chip,
+                splits=stage == 1 and ksplit > 0,
+            )
+            for stage in (1, 2)
+        )
+        groups.append(Group(GEMV if is_gemv else "sorted", block_m, stages, ksplit, non_temporal))
+    return groups
+
+
+@lru_cache(256)
+def _options(
+    variants: tuple[Variant, ...], gemm: GemmSpec, chip: Chip, *, splits: bool
+) -> tuple[Option, ...]:
+    suffix = "_split" * splits + "_nt" * gemm.non_temporal
+    return tuple(
+        Option(tile.name, _features(tile, gemm, chip), _compile_name(tile) + suffix)
+        for tile in variants
+    )
+
+
+def _compile_name(tile: Variant) -> str:
+    return tile.name if tile.family == GEMV else tile.compiled().name
+
+
+def _features(tile: Variant, gemm: GemmSpec, chip: Chip) -> dict[str, float]:
+    knobs = ("block_n", "block_k", "warps", "stages", "repeat")
+    if tile.family == GEMV:
+        return {f"gemv.{knob}": getattr(tile, knob) for knob in knobs}
+    return {
+        **{
+            knob: float(getattr(tile, knob)) for knob in (*knobs, "group", "tma", "tail", "atomic")
+        },
+        "swap": float(tile.family == SWAP),
+        "accumulators": accumulators(tile, gemm, chip),
+        "shared_bytes": shared_bytes(tile, gemm, chip),
+    }

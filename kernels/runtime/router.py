@@ -1,0 +1,173 @@
+"""`route` and `grounded_top2`: check a call, find its kernels and launch them."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moetune.kernels.backends.cpu import router as cpu_router
+from moetune.kernels.backends.cpu import variants as cpu_variants
+from moetune.kernels.buckets import round_up
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.chips import Chip
+from moetune.kernels.errors import InputError
+from moetune.kernels.router.variants import LIBRARY, Plan
+from moetune.kernels.runtime import tensors
+from moetune.kernels.runtime.tables import TablePath, blaming, find_row, table_path
+from moetune.kernels.runtime.tensors import FLOATS, require
+from moetune.kernels.shapes import RouterShape
+
+# Takes the logits, hidden, the ground and alpha; fills the weights and the ids.
+Kernels = Callable[[Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor], None]
+
+
+class Lookup(NamedTuple):
+    """All that decides which kernels serve a call. With no grounding, `model_dim` is 0."""
+
+    table: str
+    device: torch.device
+    triton: bool
+    bucket: int
+    model_dim: int
+    experts: int
+    topk: int
+    dtype: torch.dtype
+
+
+def route(
+    router_logits: Tensor,
+    topk: int,
+    *,
+    hidden: Tensor | None = None,
+    expert_ground: Tensor | None = None,
+    alpha: float = 1.0,
+    table: TablePath = None,
+) -> tuple[Tensor, Tensor]:
+    """`topk_weights` and `topk_ids` for `fused_moe`, best first; the lower index wins a tie.
+
+    Scores are `router_logits + alpha * hidden @ expert_ground.T`, or the logits alone. The
+    weights are the softmax over the chosen scores. `table` is a `tuned_router.csv`; it
+    defaults to MOETUNE_CONFIG_ROUTER, and then to the shipped table.
+    """
+    _check(router_logits, topk, hidden, expert_ground)
+    size = router_logits.size(0), topk
+    weights = router_logits.new_empty(size, dtype=torch.float32)
+    ids = router_logits.new_empty(size, dtype=torch.int32)
+    run = _route_operator if torch.compiler.is_compiling() else _route
+    path = None if table is None else str(table)
+    run(router_logits, hidden, expert_ground, float(alpha), path, weights, ids)
+    return weights, ids
+
+
+def grounded_top2(
+    hidden: Tensor,
+    router_logits: Tensor,
+    expert_ground: Tensor,
+    alpha: float,
+    *,
+    table: TablePath = None,
+) -> Tensor:
+    """`route`'s top two as fp32 `[tokens, 2, 2]`: a token's experts, then their weights."""
+    _check(router_logits, 2, hidden, expert_ground)
+    out = router_logits.new_empty((router_logits.size(0), 2, 2), dtype=torch.float32)
+    run = _top2_operator if torch.compiler.is_compiling() else _top2
+    path = None if table is None else str(table)
+    run(router_logits, hidden, expert_ground, float(alpha), path, out)
+    return out
+
+
+def _check(logits: Tensor, topk: int, hidden: Tensor | None, ground: Tensor | None) -> None:
+    tokens, experts = require("router_logits", logits, FLOATS, ("tokens", "experts")).shape
+    if not isinstance(topk, int) or topk < 1:
+        raise InputError(f"must be a whole number above 0, not {topk!r}", "topk")
+    if hidden is not None or ground is not None:
+        hidden = require("hidden", hidden, FLOATS, (tokens, "model_dim"), logits)
+        require("expert_ground", ground, (hidden.dtype,), (experts, hidden.size(1)), logits)
+
+
+def _route(
+    logits: Tensor,
+    hidden: Tensor | None,
+    ground: Tensor | None,
+    alpha: float,
+    table: str | None,
+    weights: Tensor,
+    ids: Tensor,
+) -> None:
+    if hidden is None or ground is None or not hidden.size(1):
+        hidden, ground, model_dim, dtype = None, None, 0, logits.dtype
+    else:
+        hidden, ground = hidden.contiguous(), ground.contiguous()
+        model_dim, dtype = hidden.size(1), hidden.dtype
+    tokens, experts = logits.shape
+    where = table_path("router", table), logits.device, tensors.runs_triton(logits)
+    kernels = kernels_for(Lookup(*where, round_up(tokens), model_dim, experts, ids.size(1), dtype))
+    if tokens:
+        with tensors.on_device_of(logits):
+            kernels(logits.contiguous(), hidden, ground, alpha, weights, ids)
+
+
+def _top2(
+    logits: Tensor, hidden: Tensor, ground: Tensor, alpha: float, table: str | None, out: Tensor
+) -> None:
+    _route(logits, hidden, ground, alpha, table, out[:, 1], out[:, 0])
+
+
+_route_operator = torch.library.custom_op(
+    "moetune::route", _route, mutates_args=("weights", "ids")
+)
+_top2_operator = torch.library.custom_op("moetune::grounded_top2", _top2, mutates_args=("out",))
+
+
+@lru_cache(4096)
+def kernels_for(lookup: Lookup) -> Kernels:
+    sizes = lookup.bucket, max(lookup.model_dim, 1), lookup.experts, lookup.topk
+    shape = RouterShape(*sizes, str(lookup.dtype), int(lookup.model_dim > 0))
+    chip = tensors.chip_of(lookup.device)
+    row = find_row(lookup.table, chip, shape)
+    if row is None:
+        if lookup.triton:
+            return _on_triton(None, shape, chip)
+        return partial(_on_cpu, cpu_variants.default_router(shape))
+    with blaming(lookup.table, row):
+        is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
+        if chip.arch == "cpu" and (is_cpu_kernel or not lookup.triton):
+            cpu_variants.parse_router(row.candidate)
+            return partial(_on_cpu, row.candidate)
+        return _on_triton(Plan.of(row.candidate, shape), shape, chip)
+
+
+def _on_triton(tuned: Plan | None, shape: RouterShape, chip: Chip) -> Kernels:
+    from moetune.kernels.router.launch import Choices, library_gemm_is_exact, run_router
+    from moetune.kernels.router.space import default_plan
+
+    own = tuned if tuned and tuned.variant.family != LIBRARY else default_plan(shape, chip)
+
+    def run(
+        logits: Tensor,
+        hidden: Tensor | None,
+        ground: Tensor | None,
+        alpha: float,
+        weights: Tensor,
+        ids: Tensor,
+    ) -> None:
+        plan = tuned if tuned and tuned is not own and library_gemm_is_exact() else own
+        run_router(plan, chip, logits, hidden, ground, alpha, Choices(weights, ids, ids.stride(0)))
+
+    return run
+
+
+def _on_cpu(
+    candidate: Candidate,
+    logits: Tensor,
+    hidden: Tensor | None,
+    ground: Tensor | None,
+    alpha: float,
+    weights: Tensor,
+    ids: Tensor,
+) -> None:
+    weights[:], ids[:] = cpu_router.route(
+        logits, ids.size(1), candidate, hidden=hidden, expert_ground=ground, alpha=alpha
+    )

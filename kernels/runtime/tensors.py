@@ -1,0 +1,74 @@
+"""Checks of tensor arguments, and the chip that a tensor lies on."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from os import environ
+
+import torch
+from torch import Tensor
+
+from moetune.kernels.chips import Chip
+from moetune.kernels.errors import InputError
+from moetune.kernels.harness.gpu import architecture
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, *HALVES)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def require(
+    name: str,
+    tensor: object,
+    dtypes: Collection[torch.dtype],
+    size: tuple[int | str, ...],
+    beside: Tensor | None = None,
+) -> Tensor:
+    """`tensor`, if it is as described. A word in `size` stands for any length."""
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"must be a tensor, not {type(tensor).__name__}", name)
+    if tensor.dtype not in dtypes:
+        raise InputError(
+            f"must have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}", name
+        )
+    shape = tensor.shape
+    if shape != size and (
+        len(shape) != len(size)
+        or any(
+            not isinstance(want, str) and want != got
+            for want, got in zip(size, shape, strict=True)
+        )
+    ):
+        wanted = ", ".join(map(str, size))
+        raise InputError(f"must have shape [{wanted}], not {list(shape)}", name)
+    if beside is not None and tensor.device != beside.device:
+        raise InputError(f"must be on device {beside.device}, not {tensor.device}", name)
+    return tensor
+
+
+def require_contiguous(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        raise InputError(f"must be contiguous, but has strides {list(tensor.stride())}", name)
+    return tensor
+
+
+@cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type == "cpu":
+        return Chip("cpu", 0)
+    if device.type != "cuda":
+        raise InputError(f"the kernels run on CUDA, ROCm and CPU tensors, not on {device}")
+    units = torch.cuda.get_device_properties(device).multi_processor_count
+    return Chip(architecture(device.index), units)
+
+
+def runs_triton(tensor: Tensor) -> bool:
+    """A GPU does, and so does a CPU under Triton's interpreter."""
+    return tensor.is_cuda or environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors lie."""
+    if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return nullcontext()

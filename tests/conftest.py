@@ -1,0 +1,38 @@
+"""With no GPU, this process runs Triton's kernels in its interpreter. Child processes do not."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = find_spec("triton") is not None
+
+if not HAS_TRITON:
+    collect_ignore = [
+        "kernels/backends/triton",
+        "kernels/moe",
+        "kernels/router",
+        "kernels/runtime",
+    ]
+elif not HAS_GPU:
+    # Triton decides as each kernel is defined, and defines some of its own on import.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        import moetune.kernels.backends.triton.runner  # noqa: F401
+        from tests.interpreter import repair
+    repair()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Where Triton's kernels run."""
+    if HAS_GPU:
+        return "cuda"
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return "cpu"

@@ -1,0 +1,85 @@
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from moetune.kernels.chips import Chip
+from moetune.kernels.moe.space import moe_space
+from moetune.kernels.router.space import router_space
+from moetune.kernels.shapes import MoeShape, RouterShape
+from tests.kernels.backends.triton.machine_code import compiled
+from tests.kernels.layers import QUANTS, plan
+
+H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
+SHAPE = MoeShape(16, 1024, 256, 8, 2)
+ROUTER = RouterShape(16, 1024, 64)
+NON_TEMPORAL_LOAD = re.compile(r"_load_\w+ .* nt\b|ld\.global.*evict_first")
+
+
+@pytest.fixture(scope="module")
+def build():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda *arguments: pool.submit(compiled, *arguments).result()
+
+
+def fits(kernels, chip):
+    return max(shared for _, shared in kernels.values()) <= chip.shared_bytes
+
+
+@pytest.mark.parametrize("chip", [H100, MI300X, MI355X], ids=lambda chip: chip.arch)
+@pytest.mark.parametrize("quant", QUANTS)
+def test_every_quantisation_compiles(build, quant, chip):
+    shape = SHAPE.with_quant(quant).with_fp8_of(chip.arch)
+    kernels = build(chip, shape, moe_space(shape, chip).default)
+    assert fits(kernels, chip)
+    assert ("v_mfma" if chip.amd else "wgmma") in kernels["gate_up_kernel"][0]
+
+
+@pytest.mark.parametrize("chip", [H100, MI300X, MI355X], ids=lambda chip: chip.arch)
+def test_the_router_compiles(build, chip):
+    assert fits(build(chip, ROUTER, router_space(ROUTER, chip).default), chip)
+
+
+def test_hoppers_own_paths_compile(build):
+    chosen = plan("tile_t80x64x64_w4_s3_tma", "swap_t80x64x256_w4_s3_r4_tma_atomic", ksplit=2)
+    kernels = build(H100, SHAPE.with_token(4096), chosen.candidate())
+    assert {"cut_kernel", "merge_kernel"} < set(kernels)
+    assert "cp.async.bulk.tensor" in kernels["gate_up_kernel"][0]
+
+
+def test_arranged_mxfp4_is_decoded_in_registers(build):
+    shape = SHAPE.with_quant("mxfp4_w")
+    code, _ = build(H100, shape, moe_space(shape, H100).default)["gate_up_kernel"]
+    pipeline = code[code.index("mul.bf16x2") : code.rindex("wgmma.mma_async")]
+    assert "st.shared" not in pipeline
+    assert "stmatrix" not in pipeline
+
+
+@pytest.mark.parametrize(
+    ("chip", "shape", "offered"),
+    [
+        (H100, SHAPE.with_token(1), True),
+        (H100, SHAPE, False),
+        (H100, ROUTER, False),
+        (MI355X, SHAPE, True),
+        (MI355X, SHAPE.with_quant("mxfp4_w"), True),
+        (MI355X, ROUTER, True),
+    ],
+    ids=str,
+)
+def test_non_temporal_loads_are_offered_where_they_change_the_code(build, chip, shape, offered):
+    space = (moe_space if shape.kind == "moe" else router_space)(shape, chip)
+    streaming = replace(space.default, use_non_temporal_load=True)
+    plain, changed = (
+        [
+            name
+            for name, (code, _) in build(chip, shape, c).items()
+            if NON_TEMPORAL_LOAD.search(code)
+        ]
+        for c in (space.default, streaming)
+    )
+    assert not plain
+    assert len(changed) == offered * (2 if shape.kind == "moe" else 1)
+    assert (streaming in space) == offered

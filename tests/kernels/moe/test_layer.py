@@ -1,0 +1,171 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.harness.accuracy import poisoned_allocations
+from moetune.kernels.harness.compiling import invalid_if_triton_refuses
+from moetune.kernels.harness.problems import Routing
+from moetune.kernels.moe import layer as host
+from moetune.kernels.moe.layouts import arrange_mxfp4, plain_operand, prepared_operand
+from moetune.kernels.moe.rules import require_runnable
+from moetune.kernels.moe.space import moe_space
+from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.moe.variants import Plan
+from moetune.kernels.runtime.tensors import chip_of
+from moetune.kernels.shapes import FP16, GELU, RELU2, SWIGLU, MoeShape
+from tests.kernels.layers import QUANTS, Layer, plan
+
+SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
+GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x128x128_w8_s2_r2_reduce")
+FAMILIES = {
+    "tile": SORTED,
+    "swap": plan("swap_t16x64x128_w4_s3_g8", "swap_t16x64x256_w4_s3_g1024_r4_atomic"),
+    "split": plan("swap_t16x128x128_w4_s2", "swap_t16x128x128_w4_s2_atomic", ksplit=2),
+    "gemv": GEMV,
+}
+
+
+def run(layer, chosen, arranged=False):
+    weights, chip = layer.weights, chip_of(layer.inputs.x.device)
+    pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
+    w1, w2 = (
+        arrange_mxfp4(*pair) if arranged else prepared_operand(*pair, weights.quant, chip)
+        for pair in pairs
+    )
+    w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
+    require_runnable(chosen, LayerSpec.of(layer.shape), chip)
+    with poisoned_allocations():
+        return host.LayerCall(LayerSpec.of(layer.shape), chosen, chip, w1, w2, layer.inputs).run()
+
+
+def ragged(quant, token=3, **changes):
+    """Widths that no tile divides, as far as the quantisation allows."""
+    widths = {"fp8_block": (256, 256), "mxfp4": (160, 160), "mxfp4_w": (160, 160)}
+    return replace(
+        MoeShape(token, *widths.get(quant, (200, 136)), 3, 2).with_quant(quant), **changes
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("quant", QUANTS)
+def test_each_family_matches_the_reference(device, quant, family):
+    layer = Layer(ragged(quant, token=1 if family == "gemv" else 3), device)
+    assert layer.error(run(layer, FAMILIES[family])) < 0.02
+
+
+@pytest.mark.parametrize("family", ["swap", "gemv"])
+def test_arranged_mxfp4_matches_the_reference(device, family):
+    layer = Layer(ragged("mxfp4_w", token=1), device)
+    assert layer.error(run(layer, FAMILIES[family], arranged=True)) < 0.005
+
+
+def test_arranged_mxfp4_keeps_blocks_of_very_different_scale(device):
+    layer = Layer(ragged("mxfp4_w", token=1), device)
+    layer.weights.w1_scale[..., 0] -= 40
+    layer.weights.w2_scale[:, ::2] += 20
+    layer.inputs.x[:, :32] *= 2.0**40
+    assert layer.error(run(layer, FAMILIES["swap"], arranged=True)) < 0.005
+
+
+@pytest.mark.parametrize("token", [5, 17, 70])
+@pytest.mark.parametrize(
+    "bands",
+    [
+        plan("tile_t64x128x128_w8_s2_tail", "swap_t64x64x128_w4_s2_r4_tail_atomic"),
+        plan("swap_t48x64x128_w4_s2", "tile_t48x128x128_w4_s2_reduce"),
+    ],
+    ids=["tail", "two bands"],
+)
+def test_every_band_of_a_block_is_computed(device, bands, token):
+    layer = Layer(MoeShape(token, 128, 128, 1, 1).with_quant("fp8_block"), device)
+    assert layer.error(run(layer, bands)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "chosen", [SORTED, FAMILIES["split"], GEMV], ids=["sorted", "split", "gemv"]
+)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"act_type": GELU, "doweight_stage1": 1},
+        {"act_type": SWIGLU, "ep": 2},
+        {"act_type": RELU2, "use_g1u1": 0},
+    ],
+    ids=["gelu weighted early", "swiglu on one rank of two", "ungated relu2"],
+)
+def test_what_real_models_need(device, changes, chosen):
+    layer = Layer(MoeShape(2, 96, 48, 3, 2, **changes), device, Routing.EQUAL, biased=True)
+    layer.inputs.x.mul_(4)  # reaches SwiGLU's clamp
+    assert layer.error(run(layer, chosen)) < 0.006
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_long):
+    monkeypatch.setattr(host, "QUICK_HISTOGRAM", 0 if is_long else 2**30)
+    layer = Layer(MoeShape(70, 32, 32, 33, 9, shared_experts=1), device, Routing.LOPSIDED)
+    ids = layer.inputs.topk_ids
+    ids[ids == 5], ids[ids == 6] = -1, 33
+    w1, w2 = (plain_operand(w, None, "bf16") for w in layer.weights[1:3])
+    call = host.LayerCall(
+        LayerSpec.of(layer.shape), SORTED, chip_of(ids.device), w1, w2, layer.inputs
+    )
+    with poisoned_allocations():
+        order, blocks = call._sort()[1]
+    listed = []
+    for expert, start, count in blocks.tolist():
+        slots = order[start : start + count]
+        assert 0 <= count <= 16
+        assert (ids.flatten()[slots] == expert).all()
+        listed += slots.tolist()
+    assert sorted(listed) == ((ids >= 0) & (ids < 33)).flatten().nonzero().flatten().tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", QUANTS)
+@pytest.mark.parametrize(
+    "shape",
+    [MoeShape(3, 2880, 2880, 32, 4, SWIGLU), MoeShape(333, 2048, 192, 33, 9, shared_experts=1)],
+    ids=str,
+)
+def test_seeded_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant):
+    if quant == "fp8_block":
+        shape = replace(shape, model_dim=2944, inter_dim=384)
+    layer, chance = Layer(shape.with_quant(quant), "cuda", biased=True), random.Random(quant)
+    space, checked = moe_space(layer.shape, chip_of(layer.inputs.x.device)), 0
+    drawn = [g.candidate(*map(chance.choice, g.stages)) for g in chance.choices(space.groups, k=4)]
+    for candidate in [space.default, *space.starts, *drawn]:
+        try:
+            with invalid_if_triton_refuses():
+                layer.error(run(layer, Plan.of(candidate)))
+            checked += 1
+        except InvalidCandidate:
+            assert candidate != space.default
+    assert checked >= 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", ["fp8_token", "mxfp4"])
+def test_fp16_activations_beside_quantised_weights(quant):
+    layer = Layer(MoeShape(40, 512, 256, 8, 2, dtype=FP16).with_quant(quant), "cuda")
+    assert layer.error(layer.run(**layer.prepared())) < 0.03
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
+        MoeShape(1, 7168, 2048, 160, 8),
+        MoeShape(64, 7168, 2048, 160, 8),
+        MoeShape(40_000, 7168, 128, 16, 8),
+    ],
+    ids=str,
+)
+def test_tensors_past_two_to_the_31_elements(shape):
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+    layer = Layer(shape, "cuda")
+    layer.inputs.topk_ids[0] = torch.arange(shape.expert - shape.topk, shape.expert)
+    assert layer.error(layer.run()) < 0.006

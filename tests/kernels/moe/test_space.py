@@ -1,0 +1,76 @@
+import random
+
+import pytest
+
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.chips import Chip
+from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.moe.rules import require_runnable
+from moetune.kernels.moe.space import moe_space
+from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.moe.variants import Plan, Variant
+from moetune.kernels.shapes import MoeShape
+from tests.kernels.layers import QUANTS, plan
+
+H100, MI355X = Chip("sm_90", 132), Chip("gfx950", 256)
+CHIPS = [H100, Chip("sm_89", 128), Chip("gfx942", 304), MI355X, Chip("cpu", 0)]
+R1 = MoeShape(16, 7168, 256, 257, 9).with_quant("mxfp4")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_shape_has_a_runnable_default_and_starts(seed):
+    chance, chip, quant = random.Random(seed), CHIPS[seed % 5], QUANTS[seed % 6]
+    step = {"fp8_block": 128, "mxfp4": 32, "mxfp4_w": 32}.get(quant, 1)
+    widths = (step * -(-chance.choice([1, 24, 192, 2880, 7168]) // step) for _ in range(2))
+    token, expert = 2 ** chance.randrange(16), chance.choice([1, 8, 257])
+    shape = MoeShape(token, *widths, expert, min(expert, 9), use_g1u1=chance.randrange(2))
+    space = moe_space(shape.with_quant(quant), chip)
+    drawn = [group.candidate(*map(chance.choice, group.stages)) for group in space.groups]
+    for candidate in [space.default, *space.starts, *drawn]:
+        assert Plan.of(candidate).candidate() == candidate
+        require_runnable(Plan.of(candidate), LayerSpec.of(shape.with_quant(quant)), chip)
+    assert not Plan.of(space.default).down.atomic
+
+
+def test_all_four_knobs_are_swept():
+    groups = moe_space(R1.with_token(32), MI355X).groups
+    assert {group.block_m for group in groups} == {16, 32}
+    assert {group.ksplit for group in groups} == {0, 2, 4, 8}
+    assert {group.use_non_temporal_load for group in groups} == {False, True}
+    assert {Variant.parse(option.name).atomic for option in groups[0].stages[1]} == {False, True}
+
+
+def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline():
+    groups = moe_space(R1.with_token(4), H100).groups
+    assert {group.family for group in groups if group.use_non_temporal_load} == {"gemv"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "block_m", "message"),
+    [
+        ("moe1_tile_t16x48x64_w4_s2", "moe2_tile_t16x64x64_w4_s2_reduce", 16, "power of two"),
+        ("moe1_tile_t16x64x64_w4_s2", "moe2_tile_t16x64x64_w4_s2", 16, "misspelt"),
+        ("moe1_tile_t16x64x64_w4_s2", "moe2_tile_t16x64x64_w4_s2_reduce", 32, "contradicts"),
+        ("moe2_tile_t16x64x64_w4_s2_reduce", "moe1_tile_t16x64x64_w4_s2", 16, "stage 1"),
+        ("moe1_gemv_t1x8x128_w4_s1", "moe2_tile_t1x64x64_w4_s2_reduce", 1, "pairs only"),
+        ("ck2stages_gemm1", "", 16, "not one of"),
+    ],
+)
+def test_names_that_spell_no_plan_are_refused(first, second, block_m, message):
+    with pytest.raises(InvalidCandidate, match=message):
+        Plan.of(Candidate(f"moetune_{first}", f"moetune_{second}", block_m))
+
+
+@pytest.mark.parametrize(
+    ("quant", "first", "message"),
+    [
+        ("mxfp4_w", "swap_t16x64x256_w4_s3", "does not divide 384"),
+        ("mxfp4_w", "swap_t16x64x128_w4_s3_tma", "TMA"),
+        ("fp8_block", "swap_t16x256x128_w4_s3", "several scales"),
+        ("fp8_block", "swap_t16x64x64_w4_s3", "below"),
+    ],
+)
+def test_plans_that_would_misread_the_weights_are_refused(quant, first, message):
+    chosen = plan(first, "swap_t16x64x128_w4_s3_reduce")
+    with pytest.raises(InvalidCandidate, match=message):
+        require_runnable(chosen, LayerSpec(384, 256, 8, 2, quant), H100)

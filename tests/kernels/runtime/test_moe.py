@@ -1,0 +1,160 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from moetune.kernels.backends.cpu import moe as cpu_moe
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.chips import Chip
+from moetune.kernels.errors import InputError
+from moetune.kernels.moe.layer import LayerCall
+from moetune.kernels.moe.rules import require_runnable
+from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.moe.variants import Plan
+from moetune.kernels.runtime import fused_moe
+from moetune.kernels.runtime.tables import SHIPPED
+from moetune.kernels.shapes import SWIGLU, MoeShape
+from moetune.kernels.table import read_rows
+from tests.kernels.layers import QUANTS, Layer, plan
+from tests.kernels.runtime.tables import write_table
+
+SHAPE = MoeShape(3, 128, 128, 4, 2)
+TUNED = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_atomic", ksplit=2)
+
+
+@pytest.fixture
+def layer(device):
+    return Layer(SHAPE, device)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    plans, run = [], LayerCall.run
+    monkeypatch.setattr(LayerCall, "run", lambda call: plans.append(call.plan) or run(call))
+    return plans
+
+
+@pytest.fixture
+def table(tmp_path, layer):
+    def write(token=4, candidate=None, **cells):
+        row = SHAPE.with_token(token), candidate or TUNED.candidate()
+        return write_table(tmp_path / "tuned.csv", layer.inputs.x.device, row, **cells)
+
+    return write
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+def test_plain_and_prepared_weights_need_no_table(device, quant):
+    layer = Layer(SHAPE.with_quant(quant), device)
+    assert layer.error(layer.run()) < 0.02
+    alone = {"quant": None, "w1_scale": None, "w2_scale": None}
+    assert layer.error(layer.run(**layer.prepared(), **alone)) < 0.02
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+def test_cpu_tensors_run_without_the_interpreter(quant):
+    layer = Layer(MoeShape(5, 128, 128, 4, 2, SWIGLU, ep=2).with_quant(quant), "cpu", biased=True)
+    assert layer.error(layer.run(**layer.prepared())) < 0.02
+
+
+def test_the_row_of_the_calls_bucket_runs(layer, table, launched, monkeypatch):
+    assert layer.error(layer.run(table=table())) < 0.006
+    monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(table()))
+    layer.run()
+    assert launched == [TUNED, TUNED]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"token": 8}, {"cu_num": 7}, {"gfx": "gfx90a"}, {"act_type": SWIGLU}, {"topk": 1}],
+    ids=str,
+)
+def test_a_row_for_another_call_is_left_alone(layer, table, launched, other):
+    layer.run(table=table(**other))
+    assert launched != [TUNED]
+
+
+def test_a_cpu_row_runs_the_cpu_kernels(tmp_path, monkeypatch):
+    layer, seen, run = Layer(SHAPE, "cpu"), [], cpu_moe.fused_moe
+    row = Candidate("moetune_cpu_moe1_batch_n128", "moetune_cpu_moe2_loop_n128_reduce", 16, 2)
+    path = write_table(tmp_path / "cpu.csv", torch.device("cpu"), (SHAPE.with_token(4), row))
+    monkeypatch.setattr(cpu_moe, "fused_moe", lambda *a, **k: seen.append(a[2]) or run(*a, **k))
+    assert layer.error(layer.run(table=path)) < 0.006
+    assert seen == [row]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"kernelName1": "moe_ck2stages_gemm1"}, "line 2: kernelName1: .*AITER"),
+        ({"block_m": 64}, "line 2: block_m 64 contradicts"),
+        ({"ksplit": "two"}, "line 2: ksplit"),
+    ],
+)
+def test_a_bad_row_is_named(layer, table, cells, message):
+    with pytest.raises(InputError, match=message):
+        layer.run(table=table(**cells))
+
+
+def test_a_missing_table_is_an_error(layer, tmp_path):
+    with pytest.raises(InputError, match=r"none\.csv: cannot be read"):
+        layer.run(table=tmp_path / "none.csv")
+
+
+def test_the_shipped_rows_can_run():
+    rows = read_rows(SHIPPED["moe"])
+    assert len(rows) >= 22
+    for row in rows:
+        require_runnable(
+            Plan.of(row.candidate), LayerSpec.of(row.shape), Chip(row.gfx, row.cu_num)
+        )
+
+
+def test_no_tokens_give_an_empty_output(layer):
+    empty = {name: getattr(layer.inputs, name)[:0] for name in ("x", "topk_weights", "topk_ids")}
+    assert layer.run(**empty).shape == (0, 128)
+
+
+def test_routing_may_come_as_torch_topk_gives_it(layer):
+    _, weights, ids, _ = layer.inputs
+    out = layer.run(topk_weights=weights.bfloat16(), topk_ids=ids.long().T.contiguous().T)
+    assert layer.error(out) < 0.008
+
+
+@pytest.mark.parametrize(
+    ("quant", "name", "spoil", "message"),
+    [
+        ("bf16", "x", lambda x: x.float(), "x: must have dtype torch.bfloat16"),
+        ("bf16", "x", lambda x: x[:, :64], r"x: must have shape \[tokens, 128\]"),
+        ("bf16", "x", lambda x: x.T.contiguous().T, "x: must be contiguous"),
+        ("bf16", "w1", lambda w: w.mT, "w1: must be contiguous"),
+        ("bf16", "w1", lambda w: w[:, :100].clone(), r"\[E, 2N, K\]"),
+        ("bf16", "w2", lambda w: w[:3], r"w2: must have shape \[4,"),
+        ("bf16", "topk_ids", lambda ids: ids.float(), "topk_ids: must have dtype"),
+        ("bf16", "topk_weights", lambda w: w[:, :1], "topk_weights: must have shape"),
+        ("bf16", "activation", lambda _: "tanh", "activation: 'tanh' is not one of"),
+        ("bf16", "quant", lambda _: "int4", "quant: 'int4' is not one of"),
+        ("bf16", "w1_scale", lambda _: torch.ones(1), "have no scales"),
+        ("mxfp4", "quant", lambda _: None, "name their quant"),
+        ("mxfp4", "w2_scale", lambda _: None, "w2_scale: must be a tensor"),
+        ("fp8_block", "w1_scale", lambda s: s[:, :1], r"w1_scale: must have shape \[4, 2, 1\]"),
+    ],
+)
+def test_bad_arguments_are_named(quant, name, spoil, message):
+    layer = Layer(SHAPE.with_quant(quant), "cpu")
+    with pytest.raises(InputError, match=message):
+        layer.run(**{name: spoil(layer.arguments()[name])})
+
+
+def test_it_traces_into_one_graph(device):
+    layer = Layer(SHAPE.with_quant("mxfp4_w"), device)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    traced = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend=backend)
+    assert layer.error(traced(**layer.arguments(**layer.prepared()))) < 0.006
+
+
+def test_it_imports_only_torch():
+    others = "{'triton', 'pandas', 'sqlalchemy', 'optuna', 'fastapi', 'typer', 'scipy'}"
+    script = f"import sys, moetune.kernels.runtime; print(*{others} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
