@@ -16,6 +16,10 @@ from moetune.tuner.formats.protocol import Export, ExportRequest
 from moetune.tuner.formats.tuned_csv import csv_bytes, fmoe_cells
 
 SHOWN_CAPTURES = 5
+_EP_WARNING = (
+    "under expert parallelism the top-k that AITER looks up can be one off, by whether the engine "
+    "adds a dummy slot. If the server still logs 'default for' these shapes, sweep that log"
+)
 
 
 def write(request: ExportRequest) -> Export:
@@ -42,6 +46,8 @@ def write(request: ExportRequest) -> Export:
     variables, conflicts = keys.needed_variables(_shape(row) for row in ours)
     warnings += [*conflicts, *_capture_warnings(written, rowless, shipped_ids)]
     warnings += _version_warnings(written, unmeasured, winners)
+    if any(_shape(row).ep > 1 for row in measured):
+        warnings.append(_EP_WARNING)
     if winners:
         variables |= software.variables(winners[0].target.device.software)
 

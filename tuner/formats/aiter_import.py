@@ -45,7 +45,7 @@ def import_table(database: Database, name: str, content: bytes | str) -> Importe
     repeated = [row for row in live if first[lookup_key(row)] is not row]
     unreached = [row for row in live if DIALECT.bucket(row.shape.token) != row.shape.token]
     warnings = (
-        *map(str, table.mended),
+        *map(str, table.doubts),
         *_warning(name, repeated, "an earlier row has the same key, and wins"),
         *_warning(name, unreached, "no lookup reaches this token count; it is stored as it is"),
     )

@@ -19,11 +19,14 @@ _OTHER_TABLES = {"shared_expert_id": "tuned_fhmoe.csv", "max_m": "tuned_grouped_
 
 @dataclass(frozen=True)
 class AiterTable:
-    """`rows` have a cell for every column. `skipped` has an error for each damaged row."""
+    """`rows` have a cell for every column. `skipped` has an error for each damaged row.
+
+    `doubts` are about lines that cost no row: a mended cell, or text among the rows.
+    """
 
     rows: tuple[TableRow, ...]
     skipped: tuple[InputError, ...]
-    mended: tuple[InputError, ...]
+    doubts: tuple[InputError, ...]
 
 
 def read_aiter_table(content: bytes | str, name: str) -> AiterTable:
@@ -35,7 +38,8 @@ def read_aiter_table(content: bytes | str, name: str) -> AiterTable:
                 f"is a {other}, which AITER does not read as tuned_fmoe.csv", source=name
             )
     parsed, skipped = table.tuned_rows()
-    sound, mended = [], []
+    sound = []
+    doubts = [InputError("is text, not a row", line=line, source=name) for line in table.remarks]
     for row in parsed:
         try:
             sound.append(_completed(row))
@@ -46,13 +50,13 @@ def read_aiter_table(content: bytes | str, name: str) -> AiterTable:
             reason = (
                 f"holds {row.cells[column][:40]!r}; a two-stage row never reads it, so it is 0"
             )
-            mended.append(InputError(reason, column, row.line, name))
+            doubts.append(InputError(reason, column, row.line, name))
     skipped.sort(key=lambda fault: fault.line or 0)
     if not sound and skipped:
         first = skipped[0]
         reason = f"{first.reason}; the table has no sound row"
         raise InputError(reason, first.field, first.line, name)
-    return AiterTable(tuple(sound), tuple(skipped), tuple(mended))
+    return AiterTable(tuple(sound), tuple(skipped), tuple(doubts))
 
 
 def lookup_key(row: TableRow) -> tuple[Any, ...]:

@@ -35,7 +35,7 @@ _REQUIRED = {
         "get_gfx",
         "AITER_CONFIGS.get_config_file.cache_clear",
     ),
-    "aiter": ("dtypes.fp8_e8m0", "dtype2str_dict", "get_torch_quant", "pertoken_quant"),
+    "aiter": ("dtypes.fp8_e8m0", "dtype2str_dict", "get_torch_quant"),
     "aiter.jit.core": ("AITER_CSRC_DIR", "get_asm_dir"),
     "aiter.ops.shuffle": ("shuffle_weight", "shuffle_weight_a16w4", "shuffle_scale_a16w4"),
     "aiter.utility.fp4_utils": ("e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"),

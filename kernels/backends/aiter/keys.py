@@ -128,13 +128,14 @@ def _padded(shape: MoeShape) -> MoeShape:
 def _with_activations(shape: MoeShape) -> MoeShape:
     """Where AITER picks the activation dtype by token count, the dtype that it picks.
 
-    A checkpoint says nothing about that choice. A shape that asks for fp8, or for 16 bits
-    without SwiGLU, has chosen for itself, and keeps its dtype.
+    A checkpoint with 16-bit activations says nothing about that choice. Any other dtype that
+    some setting reaches stays: it may be the very key that a server has logged.
     """
     shape = with_gate_mode(shape)
     bound_variable = _bound_variable(shape)
-    has_chosen = shape.q_dtype_a != FP4 and shape.act_type != SWIGLU
-    if not bound_variable or has_chosen or shape.q_dtype_a in (FP8, FP8_FNUZ):
+    is_open = shape.q_dtype_a == shape.dtype and shape.act_type == SWIGLU
+    is_impossible = shape.q_dtype_a == FP4 and shape.gate_mode == "interleave"
+    if not bound_variable or not (is_open or is_impossible):
         return shape
     setting = os.environ.get(bound_variable, "")
     bound = int(setting) if setting.isdecimal() else DEFAULT_BOUND

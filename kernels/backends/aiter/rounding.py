@@ -1,7 +1,7 @@
 """How AITER's kernels round. A reference that rounds otherwise fails kernels that are right."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moetune.kernels.backends.aiter import names
 from moetune.kernels.backends.aiter.calls import SITU
-from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.installed import Aiter, installed_aiter
 from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.backends.aiter.rows import one_stage_flags
 from moetune.kernels.candidates import Candidate
@@ -33,7 +33,7 @@ def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
     )
     quantise: Quantiser | None
     if shape.q_dtype_a != FP4:
-        quantise = _scaled_quantiser(shape.quant or "", shape.q_dtype_a)
+        quantise = _scaled_quantiser(shape.quant or "", shape.q_dtype_a, shape.q_type)
     elif stage1.family is Family.CKTILE:
         quantise = None  # a ksplit leaves the activations in 16 bits
     elif aiter.quantises_mxfp4_in_triton(shape.token) and not is_one_stage:
@@ -69,15 +69,17 @@ def _mxfp4_by_hip(values: Tensor) -> Tensor:
 
 
 @cache
-def _scaled_quantiser(quant: str, q_dtype_a: str) -> Quantiser | None:
+def _scaled_quantiser(quant: str, q_dtype_a: str, q_type: str) -> Quantiser | None:
     if q_dtype_a == INT8:
-        return _int8_by_hip
+        return partial(_int8_by_hip, q_type)
     return Numerics.of(quant, fp8=torch_dtype(FP8_FNUZ if q_dtype_a == FP8_FNUZ else FP8)).quantise
 
 
-def _int8_by_hip(values: Tensor) -> Tensor:
+def _int8_by_hip(q_type: str, values: Tensor) -> Tensor:
     """AITER truncates where others round."""
-    integers, scales = import_module("aiter").pertoken_quant(values, quant_dtype=torch.int8)
+    aiter = installed_aiter()
+    quantise = aiter.root.get_torch_quant(aiter.member(q_type))
+    integers, scales = quantise(values, quant_dtype=torch.int8)
     return integers * scales
 
 

@@ -36,6 +36,10 @@ def is_august():
     return CHECKOUT is not None and (CHECKOUT / "aiter/ops/opus").is_dir()
 
 
+def aiter_variables():
+    return {name: os.environ[name] for name in os.environ if name.startswith(("AITER", "GPTOSS"))}
+
+
 @contextmanager
 def rocm_machine():
     """Inside, `import aiter` finds the checkout. Afterwards nothing does."""
@@ -49,6 +53,8 @@ def rocm_machine():
     driver.get_current_target.return_value = GPUTarget("hip", GFX, 64)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _environment()))
+        if not isinstance(triton.language.cdiv, triton.JITFunction):
+            os.environ["TRITON_INTERPRET"] = "1"  # as when Triton was imported, or Gluon refuses
         stack.enter_context(mock.patch.object(sys, "path", [str(CHECKOUT), *sys.path]))
         stack.enter_context(mock.patch.object(sys, "meta_path", [_Flydsl(), *sys.meta_path]))
         stack.enter_context(mock.patch.object(sys, "dont_write_bytecode", True))

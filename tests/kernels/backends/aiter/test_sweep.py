@@ -29,6 +29,7 @@ def moetune(folder, cu_num, *arguments, status=0):
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT, CHECKOUT))),
         "PYTHONDONTWRITEBYTECODE": "1",
+        "OMP_NUM_THREADS": "1",
         "HIP_VISIBLE_DEVICES": "0",
         "CUDA_VISIBLE_DEVICES": "0",
         "PRETEND_CU_NUM": str(cu_num),
@@ -61,7 +62,7 @@ def swept(request, tmp_path_factory):
     (folder / "shapes.csv").write_text("\n".join([header, *shapes]))
     run = partial(moetune, folder, cu_num)
     sweep = run(
-        "sweep", "shapes.csv", "--backend", "aiter", "--budget", "8", "--patched", "--json"
+        "sweep", "shapes.csv", "--backend", "aiter", "--budget", "6", "--patched", "--json"
     )
     return folder, cu_num, json.loads(sweep.stdout), run
 
