@@ -1,9 +1,11 @@
 """Trials, each committed as it ends."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
+from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Row, bindparam, select
+from sqlalchemy import ColumnElement, Row, Text, bindparam, select, type_coerce
 
 from moetune.db import values
 from moetune.db.records import Selection, Target, Trial
@@ -15,10 +17,22 @@ from moetune.kernels.shapes import Shape
 
 BATCH = 2000
 
+_T = TypeVar("_T")
 _TRIALS = (
     select(trials, *values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
     .select_from(trials.join(shapes).join(targets).join(candidates))
     .order_by(trials.c.id)
+)
+_SUMMARY_COLUMNS = (
+    *(trials.c.shape_id, trials.c.target_id, trials.c.candidate_id, trials.c.sweep_id),
+    *(trials.c.status, trials.c.error, trials.c.reason),
+    # Decoded a batch at a time, so many small lists would keep the garbage collector busy.
+    type_coerce(trials.c.timings, Text),
+)
+_SUMMARIES = _TRIALS.with_only_columns(
+    *_SUMMARY_COLUMNS,
+    trials.c.id,
+    *(*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN),
 )
 _COUNT = (
     sweep_shapes.update()
@@ -29,6 +43,17 @@ _COUNT = (
         failed_trials=sweep_shapes.c.failed_trials + bindparam("more_failed"),
     )
 )
+
+
+class TrialSummary(NamedTuple):
+    sweep_id: int
+    target: Target
+    shape: Shape
+    candidate: Candidate
+    status: str
+    us: float | None
+    error: float | None
+    reason: str
 
 
 class Trials:
@@ -97,6 +122,18 @@ class Trials:
             yield from batch
             after = batch[-1].id
 
+    def summaries(self, selection: Selection) -> Iterator[TrialSummary]:
+        """As `stream`, and quicker, with each trial's time in place of its timings."""
+        query = _SUMMARIES.where(*values.selected(selection, trials)).limit(BATCH)
+        after = 0
+        while True:
+            with self._storage.reading() as connection:
+                rows = connection.execute(query.where(trials.c.id > after)).all()
+            if not rows:
+                return
+            yield from _read_summaries(rows)
+            after = rows[-1].id
+
     def targets(self, selection: Selection) -> list[Target]:
         """The targets of the selected trials."""
         query = (
@@ -127,3 +164,22 @@ def _read_trial(row: Row[Any]) -> Trial:
         Outcome(TrialStatus(row.status), values.read_timings(row.timings), row.error, row.reason),
         values.read_timings(row.retimings),
     )
+
+
+def _read_summaries(rows: Sequence[Row[Any]]) -> Iterator[TrialSummary]:
+    """Reads columns by place, and each shared value once: by name costs more than the query."""
+    shapes_by_id = _each_once(rows, 0, values.read_shape)
+    targets_by_id = _each_once(rows, 1, values.read_target)
+    candidates_by_id = _each_once(rows, 2, values.read_candidate)
+    width = len(_SUMMARY_COLUMNS)
+    for row in rows:
+        shape, target, candidate, sweep_id, status, error, reason, timings = row[:width]
+        us = median(wholes) if (wholes := [timing[0] for timing in json.loads(timings)]) else None
+        tried = (targets_by_id[target], shapes_by_id[shape], candidates_by_id[candidate])
+        yield TrialSummary(sweep_id, *tried, status, us, error, reason)
+
+
+def _each_once(
+    rows: Sequence[Row[Any]], place: int, read: Callable[[Row[Any]], _T]
+) -> dict[int, _T]:
+    return {key: read(row) for key, row in {row[place]: row for row in rows}.items()}

@@ -6,13 +6,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, exists, func, select
 
 from moetune.db import values
 from moetune.db.records import ImportedRow, Selection, ShapeState, Target, Winner
 from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
 from moetune.db.storage import Storage
 from moetune.kernels.results import Decision, Device
+from moetune.kernels.shapes import SHAPE_KINDS
 
 _MEASURED = decisions.c.import_id.is_(None)
 _DECISIONS = select(
@@ -88,6 +89,15 @@ class Winners:
                 if place not in chosen or (row.patched and row.sweep_id == chosen[place].sweep_id):
                     chosen[place] = _read_winner(row)
         return list(chosen.values())
+
+    def layer_sizes(self, kind: str) -> list[dict[str, int]]:
+        """The sizes, token count aside, of each layer that has a winner. Reads no winner."""
+        decided = exists().where(decisions.c.shape_id == shapes.c.id, decisions.c.serves)
+        query = select(shapes.c.layer).where(shapes.c.kind == kind, decided).distinct()
+        names = [name for name in SHAPE_KINDS[kind].SIZE_COLUMNS if name != "token"]
+        with self._storage.reading() as connection:
+            layers = [layer.split()[1:] for layer in connection.scalars(query)]
+        return [dict(zip(names, map(int, sizes), strict=True)) for sizes in layers]
 
     def imported_rows(self, selection: Selection) -> list[Winner]:
         """Every selected row, serving or not: newest table first, and its rows as written."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from heapq import nsmallest
 from math import log2
 from typing import Any
 
@@ -166,20 +167,15 @@ def _telling_apart(matches: Sequence[Winner]) -> list[dict[str, Any]]:
 
 def _nearby(database: Database, kind: type[Shape], columns: Mapping[str, Any]) -> list[str]:
     """The tuned layers that are most like `columns`, whatever the filters were."""
-    sizes = {name: columns[name] for name in kind.SIZE_COLUMNS if name in columns}
-    # The sizes are indexed in this order, so a miss seldom reads every winner.
-    for known in range(len(sizes), -1, -1):
-        prefix = dict(list(sizes.items())[:known])
-        if found := database.winners.find(Selection(kind=kind.kind, columns=prefix)):
-            break
+
+    def distance(sizes: Mapping[str, int]) -> float:
+        return sum(abs(log2(sizes[name] / columns[name])) for name in sizes if name in columns)
+
     layers: dict[tuple[Any, ...], list[Winner]] = {}
-    for winner in found:
-        layers.setdefault(_layer_key(winner), []).append(winner)
-
-    def distance(layer: list[Winner]) -> float:
-        return sum(abs(log2(getattr(layer[0].shape, name) / sizes[name])) for name in sizes)
-
-    return [_describe(layer) for layer in sorted(layers.values(), key=distance)[:NEARBY_LAYERS]]
+    for sizes in nsmallest(NEARBY_LAYERS, database.winners.layer_sizes(kind.kind), distance):
+        for winner in database.winners.find(Selection(kind=kind.kind, columns=sizes)):
+            layers.setdefault(_layer_key(winner), []).append(winner)
+    return [_describe(layer) for layer in list(layers.values())[:NEARBY_LAYERS]]
 
 
 def _describe(layer: Sequence[Winner]) -> str:

@@ -58,6 +58,8 @@ class Guard:
         if self._token and f"{path}/".startswith("/v1/") and not self._is_authorised(headers):
             detail = "send the server's MOETUNE_TOKEN as `Authorization: Bearer TOKEN`"
             return problem(401, detail, {"WWW-Authenticate": "Bearer"})
+        if "\0" in path:  # Older Starlettes would pass it on to the file system, which raises.
+            return problem(404, "Not Found")
         return None
 
     def _is_authorised(self, headers: Headers) -> bool:

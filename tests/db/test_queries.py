@@ -122,3 +122,25 @@ def test_a_sweep_runs_only_while_its_claim_is_held(database):
 def test_an_unknown_sweep_is_bad_input(database, sweep_id):
     with pytest.raises(UnknownSweep):
         database.sweeps.get(sweep_id)
+
+
+def test_summaries_agree_with_the_trials(database, monkeypatch):
+    monkeypatch.setattr("moetune.db.trials.BATCH", 2)
+    sweep_id = new_sweep(database)
+    timed = Outcome(TrialStatus.OK, (Timing(9.0), Timing(1.0), Timing(2.0, (1.0, 1.0))), 0.01)
+    database.trials.add(sweep_id, TARGET, MOE, A, timed)
+    database.trials.add(sweep_id, TARGET, ROUTER, A, Outcome(TrialStatus.CRASHED, reason="gone"))
+    database.trials.add(sweep_id, TARGET, MOE, B, PASSED)
+
+    assert list(database.trials.summaries(Selection())) == [
+        (sweep_id, TARGET, MOE, A, "ok", 2.0, 0.01, ""),
+        (sweep_id, TARGET, ROUTER, A, "crashed", None, None, "gone"),
+        (sweep_id, TARGET, MOE, B, "ok", 3.0, 0.01, ""),
+    ]
+
+
+def test_only_layers_with_a_winner_have_their_sizes_listed(database):
+    decide(database, new_sweep(database), A, 1.0)
+    sizes = {"model_dim": 64, "inter_dim": 32, "expert": 8, "topk": 2}
+    assert database.winners.layer_sizes("moe") == [sizes]
+    assert database.winners.layer_sizes("router") == []

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 
-from moetune.db import Database, Selection, Target, Trial
+from moetune.db import Database, Selection, Target
+from moetune.db.trials import TrialSummary
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
@@ -35,25 +36,23 @@ def write_trials(database: Database, filters: Selection) -> Export:
         named = named_filters(filters)
         raise NothingFound(f"there are no trials {f'with {spelled(named)}' if named else 'yet'}")
     install = "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install."
-    return Export({"trials.csv": _pieces(database.trials.stream(filters))}, install)
+    return Export({"trials.csv": _pieces(database.trials.summaries(filters))}, install)
 
 
-def _pieces(trials: Iterator[Trial]) -> Iterator[bytes]:
+def _pieces(trials: Iterator[TrialSummary]) -> Iterator[bytes]:
     yield f"{_joined(HEADER)}\n".encode()
     while piece := "".join(map(_line, islice(trials, ROWS_PER_PIECE))):
         yield piece.encode(errors="replace")
 
 
-def _line(trial: Trial) -> str:
+def _line(trial: TrialSummary) -> str:
     """A million trials share few shapes, candidates and targets, so each is spelled once."""
-    outcome = trial.outcome
-    backend, device = _target_cells(trial.target)
-    us, error = ("" if number is None else number for number in (outcome.us, outcome.error))
-    reason = outcome.reason and _joined([" ".join(outcome.reason.split())])
-    return (
-        f"{_shape_cells(trial.shape)},{_candidate_cells(trial.candidate)},{backend},"
-        f"{outcome.status.value},{us},{error},{reason},{device},{trial.sweep_id}\n"
-    )
+    sweep_id, target, shape, candidate, status, us, error, reason = trial
+    backend, device = _target_cells(target)
+    numbers = f"{'' if us is None else us},{'' if error is None else error}"
+    reason = reason and _joined([" ".join(reason.split())])
+    tried = f"{_shape_cells(shape)},{_candidate_cells(candidate)},{backend}"
+    return f"{tried},{status},{numbers},{reason},{device},{sweep_id}\n"
 
 
 @lru_cache(SPELLED_VALUES)
