@@ -6,6 +6,7 @@ kernel wrote. What earlier kernels wrote may be read sooner, through `load_early
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import triton
@@ -27,6 +28,7 @@ class Constants:
         return tl.constexpr(getattr(self.source, name))
 
 
+@lru_cache(4096)
 def launch_options(chip: Chip, warps: int, stages: int = 1, **constants: object) -> dict[str, Any]:
     """The keyword arguments of a launch: its options, CHIP, and other frozen values."""
     options = {name: Constants(value) for name, value in {"CHIP": chip, **constants}.items()}

@@ -74,11 +74,11 @@ def fused_moe(
     `tuned_fmoe.csv`; it defaults to MOETUNE_CONFIG_FMOE, and then to the shipped table.
     """
     first, second = checked_weights(w1, w2, quant, w1_scale, w2_scale)
-    experts = len(first.data)
+    experts = first.data.shape[0]
     dtypes = (first.data.dtype,) if first.data.dtype in HALVES else HALVES
     require_contiguous("x", require("x", x, dtypes, ("tokens", first.columns), first.data))
-    require("topk_ids", topk_ids, INTEGERS, (x.size(0), "topk"), x)
-    require("topk_weights", topk_weights, FLOATS, tuple(topk_ids.shape), x)
+    require("topk_ids", topk_ids, INTEGERS, (x.shape[0], "topk"), x)
+    require("topk_weights", topk_weights, FLOATS, topk_ids.shape, x)
     for name, tensor, allowed, size in (
         ("expert_map", expert_map, INTEGERS, ("global experts",)),
         ("w1_bias", w1_bias, FLOATS, (experts, first.rows)),
@@ -120,13 +120,13 @@ def _run(
     doweight_stage1: bool,
     table: str | None,
 ) -> Tensor:
-    (tokens, model_dim), experts = x.shape, len(w1)
+    (tokens, model_dim), experts = x.shape, w1.shape[0]
     if topk_ids.numel() > MOST_SLOTS:
         raise InputError(f"has more than {MOST_SLOTS} elements", "topk_ids")
     lookup = Lookup(
         *(table_path("moe", table), x.device, tensors.runs_triton(x), round_up(tokens)),
-        *(model_dim, inter_dim, experts, experts if expert_map is None else len(expert_map)),
-        *(topk_ids.size(1), quant, x.dtype, w1.dtype == torch.int32),
+        *(model_dim, inter_dim, experts, experts if expert_map is None else expert_map.shape[0]),
+        *(topk_ids.shape[1], quant, x.dtype, w1.dtype == torch.int32),
         *(activation, w1_rows != inter_dim, doweight_stage1),
     )
     with tensors.on_device_of(x):

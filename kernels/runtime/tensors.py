@@ -32,18 +32,18 @@ def require(
             f"must have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}", name
         )
     shape = tensor.shape
-    if shape != size and (
-        len(shape) != len(size)
-        or any(
-            not isinstance(want, str) and want != got
-            for want, got in zip(size, shape, strict=True)
-        )
-    ):
-        wanted = ", ".join(map(str, size))
-        raise InputError(f"must have shape [{wanted}], not {list(shape)}", name)
+    if shape != size and not _fits(shape, size):
+        raise InputError(f"must have shape [{', '.join(map(str, size))}], not {list(shape)}", name)
     if beside is not None and tensor.device != beside.device:
         raise InputError(f"must be on device {beside.device}, not {tensor.device}", name)
     return tensor
+
+
+def _fits(shape: torch.Size, size: tuple[int | str, ...]) -> bool:
+    for axis, wanted in enumerate(size[: len(shape)]):
+        if not isinstance(wanted, str) and wanted != shape[axis]:
+            return False
+    return len(shape) == len(size)
 
 
 def require_contiguous(name: str, tensor: Tensor) -> Tensor:

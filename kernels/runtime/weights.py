@@ -73,13 +73,8 @@ def checked_weights(
 ) -> tuple[PreparedWeight, PreparedWeight]:
     """Plain weights are wrapped as they are."""
     first, second = _checked("w1", w1, quant, w1_scale), _checked("w2", w2, quant, w2_scale)
-    require(
-        "w2",
-        second.data,
-        (first.data.dtype,),
-        (len(first.data), *second.data.shape[1:]),
-        first.data,
-    )
+    size = first.data.shape[0], *second.data.shape[1:]
+    require("w2", second.data, (first.data.dtype,), size, first.data)
     if second.rows != first.columns or first.rows not in (second.columns, 2 * second.columns):
         sizes = f"{first.rows}x{first.columns} and {second.rows}x{second.columns}"
         raise InputError(
