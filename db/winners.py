@@ -23,6 +23,14 @@ _DECISIONS = select(
     *values.TARGET_COLUMNS,
     values.CANDIDATE_COLUMN,
 ).select_from(decisions.join(shapes).join(targets).join(candidates).outerjoin(sweeps))
+_NEWEST = (
+    select(func.max(decisions.c.id))
+    .select_from(decisions.join(shapes).join(targets))
+    .where(decisions.c.serves)
+    .group_by(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched)
+    .correlate(None)
+)
+_NEWEST_STOCK = _NEWEST.where(~decisions.c.patched)
 _PRECEDENCE = (_MEASURED.desc(), decisions.c.id.desc())
 
 
@@ -73,13 +81,8 @@ class Winners:
         table's rows as written. So the first one for a key is the one that serves. With
         `patched`, a sweep's patched decision takes the place of its stock one.
         """
-        newest = (
-            select(func.max(decisions.c.id))
-            .select_from(decisions.join(shapes).join(targets))
-            .where(decisions.c.serves, *values.selected(selection, decisions))
-            .where(*([] if patched else [~decisions.c.patched]))
-            .group_by(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched)
-            .correlate(None)
+        newest = (_NEWEST if patched else _NEWEST_STOCK).where(
+            *values.selected(selection, decisions)
         )
         query = _DECISIONS.where(decisions.c.id.in_(newest)).order_by(*_PRECEDENCE)
         chosen: dict[tuple[int, int, bool], Winner] = {}

@@ -49,9 +49,13 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def problem(
     status: int, detail: str, headers: Mapping[str, str] | None = None, **more: Any
 ) -> Response:
-    # json.dumps escapes what a client sent, even a lone surrogate that UTF-8 cannot hold.
-    body = json.dumps({"detail": detail, "field": None, "line": None, **more})
-    return Response(body, status, headers, media_type="application/json")
+    return json_response(status, {"detail": detail, "field": None, "line": None, **more}, headers)
+
+
+def json_response(status: int, body: Any, headers: Mapping[str, str] | None = None) -> Response:
+    """For a body that quotes the client: it escapes even a surrogate that UTF-8 cannot hold."""
+    text = json.dumps(body, separators=(",", ":"))
+    return Response(text, status, headers, media_type="application/json")
 
 
 def input_error(error: ValidationError | RequestValidationError) -> InputError:

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import asyncio
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +20,12 @@ RETRY_AFTER_S = 60
 
 @dataclass(frozen=True)
 class Service:
+    """Requests take turns at `planning`, since side by side each would start a worker."""
+
     database: Database
     pool: Pool
     queue: SweepQueue
+    planning: asyncio.Lock = field(default_factory=asyncio.Lock)
     _admission: threading.Lock = field(default_factory=threading.Lock)
 
     def require_room(self) -> None:

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from moetune.api import launch, views
-from moetune.api.http.errors import documented
+from moetune.api.http.errors import documented, json_response
 from moetune.api.http.requests import SWEEP_EXAMPLES, SweepBody, TrialsQuery, request_body
-from moetune.api.http.service import RawBody, ServiceOf
+from moetune.api.http.service import RawBody, Service, ServiceOf
 from moetune.api.notices import once_each
 from moetune.api.views import PlanView, SweepView, TrialView
 from moetune.db import Selection
@@ -43,7 +44,6 @@ class TrialPage(BaseModel):
 @router.post(
     "",
     status_code=202,
-    response_model=None,
     responses={
         202: {"model": Launched, "description": "The sweep, which is queued."},
         200: {"model": Planned, "description": "The plan of a dry run."},
@@ -51,21 +51,10 @@ class TrialPage(BaseModel):
     },
     openapi_extra=request_body("application/json", SweepBody.model_json_schema(), SWEEP_EXAMPLES),
 )
-def launch_sweep(content: RawBody, service: ServiceOf, response: Response) -> object:
+async def launch_sweep(content: RawBody, service: ServiceOf) -> Response:
     """Queue a sweep. Sources come as content: the server opens no path and fetches no URL."""
-    body = SweepBody.parse(content)
-    if not body.dry_run:
-        service.require_room()
-    notices: list[str] = []
-    plan = _plan(body, service.pool, once_each(notices.append))
-    if body.dry_run:
-        response.status_code = 200
-        return {**views.as_json(views.plan_view(plan)), "notices": notices}
-    with service.place_in_queue():
-        queued = service.queue.submit(plan)
-    response.headers["Location"] = f"{router.prefix}/{queued.id}"
-    view = views.sweep_view(service.database, queued, progress=True, winners=True)
-    return {**views.as_json(view), "notices": notices}
+    async with service.planning:
+        return await run_in_threadpool(_launch, content, service)
 
 
 @router.get("", response_model_exclude_unset=True)
@@ -119,6 +108,21 @@ def list_trials(
     )
     page = [views.trial_view(trial) for trial in found[: query.limit]]
     return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
+
+
+def _launch(content: bytes, service: Service) -> Response:
+    body = SweepBody.parse(content)
+    if not body.dry_run:
+        service.require_room()
+    notices: list[str] = []
+    plan = _plan(body, service.pool, once_each(notices.append))
+    if body.dry_run:
+        return json_response(200, {**views.as_json(views.plan_view(plan)), "notices": notices})
+    with service.place_in_queue():
+        queued = service.queue.submit(plan)
+    view = views.sweep_view(service.database, queued, progress=True, winners=True)
+    place = {"Location": f"{router.prefix}/{queued.id}"}
+    return json_response(202, {**views.as_json(view), "notices": notices}, place)
 
 
 def _plan(body: SweepBody, pool: Pool, notice: Notice) -> sweep.Plan:

@@ -1,3 +1,7 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 import pytest
 
 from moetune.api.http import service
@@ -71,6 +75,22 @@ def test_a_full_queue_answers_429_until_a_place_is_free(client, monkeypatch):
     client.post("/v1/sweeps/1/cancel")
     assert client.post("/v1/sweeps", json=SMALL).status_code == 202
     assert client.post("/v1/sweeps/1/resume").status_code == 429
+
+
+def test_a_burst_of_launches_shares_one_worker_and_overfills_nothing(client, monkeypatch):
+    monkeypatch.setattr(service, "MAX_UNFINISHED_SWEEPS", 3)
+    client.post("/v1/sweeps", json=SMALL)
+    workers = set(psutil.Process().children())
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda _: client.post("/v1/sweeps", json=SMALL), range(8))
+        assert sorted(answer.status_code for answer in answers) == [202] * 2 + [429] * 6
+    assert set(psutil.Process().children()) <= workers
+
+
+def test_a_notice_may_quote_anything(client):
+    model = {**SWEEP_EXAMPLES["model"]["model"], "model_type": "\ud800"}
+    body = json.dumps({"model": model, "tokens": 1, "backend": "cpu", "dry_run": True})
+    assert client.post("/v1/sweeps", content=body).json()["notices"]
 
 
 def test_the_list_is_newest_first_with_progress_and_without_winners(client, database):
