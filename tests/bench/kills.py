@@ -6,6 +6,7 @@ namespace of its own. With `--local` there is no Ray, and no node to kill.
 
 import argparse
 import json
+import os
 import random
 import socket
 import sys
@@ -23,7 +24,7 @@ from tests.tuner.simulated.rig import Rig, alive, eventually, layer
 SCRIPT = {"kernels": 200, "trial_s": 0.05}
 SWEEP = {"backend": "simulated", "budget": 30}
 LONGEST_PAUSE_S = 2.0
-LONGEST_WAIT_S = 600
+LONGEST_WAIT_S = 180
 
 
 class Server:
@@ -102,6 +103,7 @@ def run(kills, seed, local):
     victims = chance.sample([kinds[turn % len(kinds)] for turn in range(kills)], kills)
     with ExitStack() as stack:
         rig = Rig(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ.update(rig.scripted(SCRIPT))  # for the nodes
         nodes = None if local else stack.enter_context(ray_rig.two_nodes(rig.folder))
         server = Server(rig, () if local else ("--ray", nodes.address))
         stack.callback(server.stop)

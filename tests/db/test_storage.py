@@ -21,7 +21,7 @@ def test_the_migrations_build_the_schema_that_the_code_uses(tmp_path):
 
     assert execute(tmp_path / "db", "PRAGMA journal_mode") == [("wal",)]
     assert execute(tmp_path / "db", "SELECT * FROM alembic_version") == [(schema.REVISION,)]
-    assert schema.REVISION == max(migrations.revisions())
+    assert max(migrations.revisions()) == schema.REVISION
     engine = create_engine(f"sqlite:///{tmp_path / 'db'}")
     with engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []

@@ -15,7 +15,7 @@ from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.compilers import Compiled, Compilers, SharedCompilers
 from moetune.tuner.measure.gpu_lock import GpuLock
 from moetune.tuner.measure.process import ChildFailed
-from moetune.tuner.measure.worker import Ledger, Worker, WorkerLost
+from moetune.tuner.measure.worker import START_UP, Ledger, Worker, WorkerLost
 from moetune.tuner.search.protocol import Proposal
 
 FIRST_TIMINGS = 1
@@ -89,7 +89,7 @@ class Station:
                 self._gpu_lock.release()
 
     def foreign_load(self) -> str | None:
-        with self._ledger.spending("start-up"):
+        with self._ledger.spending(START_UP):
             return self._worker.call("foreign_load")
 
     def memory_needed(self, shapes: Sequence[Shape]) -> list[int]:
@@ -99,7 +99,7 @@ class Station:
         return self._worker.call("shipped_table")
 
     def layer_notes(self, layer: Shape) -> str | None:
-        with self._ledger.spending("start-up"):
+        with self._ledger.spending(START_UP):
             return self._worker.call("layer_notes", layer)
 
     def space(self, shape: Shape) -> Space:

@@ -13,6 +13,7 @@ from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.results import Device, TrialStatus
 from moetune.tuner.measure.process import START_TIMEOUT_S, Child, ChildFailed
 
+START_UP = "start-up"
 STARTS = 3
 # A new process repeats imports and set-up, and may take this many times as long over them.
 SET_UP_ALLOWANCE = 3
@@ -115,7 +116,7 @@ class Worker:
         self._answered.clear()
         for _ in range(STARTS):
             try:
-                with self._ledger.spending("start-up"):
+                with self._ledger.spending(START_UP):
                     child = self._living_child()
                     child.call("load", *self._runner)
                     # An engine may have to build something before it can say.

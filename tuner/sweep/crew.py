@@ -132,6 +132,7 @@ class Crew:
     def _get_ready(self, slot: Slot, station: Station) -> None:
         work = self._work
         self._outwait(slot, lambda: self._pool.delay(station))
+        station.report()  # What it has spent so far was for others, or for planning.
         device = station.load(work.target.backend, work.options.settings, reuse=True)
         if device != (planned := work.target.device):
             raise MoetuneError(

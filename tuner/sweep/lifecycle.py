@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 from moetune.db import Claim, Database, Sweep, SweepBusy, SweepStatus
+from moetune.tuner.measure.worker import START_UP
 from moetune.tuner.pools import Pool
 from moetune.tuner.sweep.coordinator import WALL, Coordinator, OnProgress
 from moetune.tuner.sweep.options import Notice
@@ -15,8 +16,8 @@ CANCEL_POLL_S = 0.05
 
 def enter(database: Database, plan: Plan) -> Claim:
     """Store a planned sweep as queued."""
-    options, seconds = plan.options.to_json(), {WALL: round(plan.planning_s, 3)}
-    return database.sweeps.add(plan.targets, options, plan.label, seconds)
+    seconds = dict.fromkeys((WALL, START_UP), round(plan.planning_s, 3))
+    return database.sweeps.add(plan.targets, plan.options.to_json(), plan.label, seconds)
 
 
 def run(

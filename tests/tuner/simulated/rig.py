@@ -87,13 +87,17 @@ class Rig:
                 if not ending.done():
                     sweep.cancel(self.database, earlier + 1)
 
+    def scripted(self, script):
+        """The variable from which workers take a script that no sweep's settings bring."""
+        return {"MOETUNE_SIMULATED": json.dumps({"journal": str(self._journal), **(script or {})})}
+
     def start(self, *arguments, script=None, gpus=1, **popen):
         """The `moetune` command on this database, with its output in the folder."""
         variables = {
             **os.environ,
             **environment(self.folder, gpus),
             "MOETUNE_DB": str(self.database.path),
-            "MOETUNE_SIMULATED": json.dumps({"journal": str(self._journal), **(script or {})}),
+            **self.scripted(script),
         }
         command = [sys.executable, "-m", "moetune.api.cli", *map(str, arguments)]
         with (self.folder / "output").open("a") as output:
