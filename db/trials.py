@@ -128,7 +128,7 @@ class Trials:
         after = 0
         while True:
             with self._storage.reading() as connection:
-                rows = connection.execute(query.where(trials.c.id > after)).all()
+                rows: Sequence[Any] = connection.execute(query.where(trials.c.id > after)).all()
             if not rows:
                 return
             yield from _read_summaries(rows)

@@ -38,8 +38,10 @@ class Problem(BaseModel):
     detail: str = Field(examples=["line 3: topk: 9 is above the 8 experts"])
     field: str | None = Field(None, description="The field at fault.", examples=["topk"])
     line: int | None = Field(None, description="The line at fault.", examples=[3])
-    nearby: list[str] = Field([], description="What is tuned instead, nearest first.")
-    choices: list[dict[str, Any]] = Field([], description="The filters that pick each match.")
+    nearby: list[str] = Field(default=[], description="What is tuned instead, nearest first.")
+    choices: list[dict[str, Any]] = Field(
+        default=[], description="The filters that pick each match."
+    )
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
