@@ -20,6 +20,7 @@ _ALLOCATING_MODULES = (
     "aiter.ops.quant",
     "aiter.ops.flydsl.moe_kernels",
     "aiter.ops.triton.quant.fused_mxfp4_quant",
+    "aiter.utility.fp4_utils",
 )
 
 

@@ -160,7 +160,7 @@ class TestArguments:
         with pytest.raises(InputError, match="it has ck, "):
             aiter_patch.apply(sorter="bubble")
 
-    @pytest.mark.parametrize("shape", [BLOCK_FP8.with_token(16), MXFP4], ids=str)
+    @pytest.mark.parametrize("shape", [BLOCK_FP8.with_token(16), MXFP4.with_token(2048)], ids=str)
     def test_scratch_is_reused_and_the_output_never(self, run, shape):
         def shared(first, second):
             return {
