@@ -60,14 +60,6 @@ def load_streamed(
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Start these cache lines on their way to L2. NVIDIA only."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
-    )
-
-
-@triton.jit
 def below(indices: tl.tensor, LIMIT: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """`indices < LIMIT`, which costs nothing where tiles of STEP divide LIMIT."""
     if LIMIT // STEP * STEP == LIMIT:

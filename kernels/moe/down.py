@@ -14,7 +14,6 @@ from moetune.kernels.moe.tiles import (
     for_fitting_bands,
     load_inputs,
 )
-from moetune.kernels.moe.weights import prefetch_weights
 
 
 @triton.jit(do_not_specialize=["block_count", "group", "repeat"])
@@ -38,12 +37,6 @@ def down_kernel(
         repeat = 1
     columns = tl.cdiv(tl.cdiv(GEMM.n, TILE.block_n), repeat)
     expert, start, count, column = claim_tile(SORTED, block_count, columns, group, CHIP)
-    if TILE.prefetch:
-        if count > 0:  # these loads fill the memory bus while stage 1 drains
-            rows = tl.minimum(
-                column * repeat * TILE.block_n + tl.arange(0, TILE.block_n), GEMM.n - 1
-            )
-            prefetch_weights(W, expert, rows, 4, GEMM)
     await_previous_kernel(CHIP)
     data = (HIDDEN, W, W_TMA, ROUTES, SORTED, OUT, expert, column * repeat, repeat)
     for_fitting_bands(_down_block, data, start, count, LAYER, GEMM, TILE, CHIP)

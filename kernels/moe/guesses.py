@@ -41,19 +41,24 @@ _FP8: Ideals = {
         ("swap_t{}x128x128_w8_s4_tma", "swap_t{}x128x256_w4_s3_r4"),
     ),
     160: (
-        ("tile_t{}x128x128_w8_s4_tma", "tile_t{}x64x256_w4_s3_g1024_r8_tma_tail"),
+        ("tile_t{}x128x128_w8_s5_tma", "tile_t{}x64x256_w4_s3_g1024_r16_tma_tail"),
         ("tile_t{}x64x128_w4_s4_tma", "tile_t{}x128x256_w8_s3_g1024_r8_tma_tail"),
     ),
 }
 _ARRANGED: Ideals = {
     1: (("gemv_t{}x4x2048_w4_s1", "gemv_t{}x16x256_w4_s1_r4"),),
-    48: (
-        ("swap_t{}x32x256_w4_s3", "swap_t{}x64x512_w4_s3_r4"),
-        ("swap_t{}x64x128_w4_s4", "swap_t{}x128x128_w4_s3"),
+    32: (
+        ("swap_t{}x32x256_w4_s3", "swap_t{}x64x512_w4_s3_r8"),
+        ("swap_t{}x64x128_w4_s3", "swap_t{}x128x128_w4_s3"),
+        ("swap_t{}x128x128_w4_s3", "swap_t{}x64x512_w4_s3_r16"),
+    ),
+    80: (
+        ("swap_t{}x32x128_w4_s3", "swap_t{}x64x512_w4_s3_r16"),
+        ("swap_t{}x64x128_w8_s4", "swap_t{}x128x128_w4_s3"),
     ),
     160: (
         ("swap_t{}x64x128_w8_s4_tail", "swap_t{}x128x128_w4_s3_g8_tail"),
-        ("swap_t{}x64x128_w4_s3_tail", "swap_t{}x128x512_w8_s2_r4"),
+        ("swap_t{}x64x128_w4_s3_tail", "swap_t{}x128x512_w8_s3_r8_tail"),
     ),
 }
 # Not measured: small tiles that fit every chip.

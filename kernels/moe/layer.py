@@ -81,7 +81,7 @@ class LayerCall:
             **launch_options(self.chip, warps=8, LAYER=layer),
         )
         if is_long:
-            options = launch_options(self.chip, warps=max(min(bins // 64, 8), 1))
+            options = launch_options(self.chip, warps=min(bins // self.chip.warp_size, 16))
             cut_kernel[(1,)](counts, by_expert, *cuts, layer.experts, bins, **options)
         return x, by_expert
 

@@ -23,8 +23,6 @@ def refusal(tile: Variant, gemm: GemmSpec, chip: Chip) -> str | None:
         return "its depth is below the quantisation's block"
     if gemm.quant == "fp8_block" and tile.block_n > CHUNK:
         return "its columns would span several scales"
-    if tile.prefetch and not (chip.hopper and tile.stage == 2 and tile.family != GEMV):
-        return "only a sorted stage 2 prefetches, on Hopper or later"
     if tile.tma and not (chip.hopper and _has_descriptor(tile, gemm)):
         return "TMA needs Hopper or later, and whole 16-byte rows of plain values"
     if tile.family == GEMV:

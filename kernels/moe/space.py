@@ -11,7 +11,7 @@ from moetune.kernels.moe.specs import GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, SWAP, Variant
 from moetune.kernels.shapes import MoeShape
 
-BLOCKS_M = (16, 32, 48, 64, 80, 128, 160)
+BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
 KSPLITS = (2, 4, 8)
 MOST_GEMV_TOKENS = 8
 # Programs for each compute unit. With more, the chip is full without a split of K.

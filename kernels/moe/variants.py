@@ -13,7 +13,7 @@ GEMV = "gemv"  # no sort and no matrix unit: a program serves one token
 _NAME = re.compile(
     r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|gemv)"
     r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<stages>\d+)"
-    r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?(?P<prefetch>_pf)?"
+    r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?"
     r"(?:_(?P<sum>atomic|reduce))?"
 )
 
@@ -38,7 +38,6 @@ class Variant:
     repeat: int = 1
     tma: bool = False
     tail: bool = False
-    prefetch: bool = False
     atomic: bool = False
 
     @property
@@ -50,7 +49,6 @@ class Variant:
             self.repeat > 1 and f"r{self.repeat}",
             self.tma and "tma",
             self.tail and "tail",
-            self.prefetch and "pf",
             self.stage == 2 and ("atomic" if self.atomic else "reduce"),
         ]
         return "_".join(part for part in parts if part)
@@ -83,7 +81,6 @@ class Variant:
             repeat=int(match["repeat"] or 1),
             tma=bool(match["tma"]),
             tail=bool(match["tail"]),
-            prefetch=bool(match["prefetch"]),
             atomic=match["sum"] == "atomic",
         )
         are_powers = all(size.bit_count() == 1 for size in sizes[1:])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import below, load_streamed, prefetch
+from moetune.kernels.launching import below, load_streamed
 from moetune.kernels.moe.layouts import Operand
 
 
@@ -28,24 +28,6 @@ def load_weights(
         pointers = W.data + (expert * GEMM.rows + rows)[:, None] * GEMM.k + columns
         mask = below(k + columns, GEMM.k, DEPTH)
         return load_streamed(pointers + k, mask, GEMM.non_temporal, CHIP)
-
-
-@triton.jit
-def prefetch_weights(
-    W: Operand, expert: tl.tensor, rows: tl.tensor, LINES: tl.constexpr, GEMM: tl.constexpr
-) -> None:
-    """The first LINES cache lines' worth of each row."""
-    if GEMM.arranged:
-        CHUNKS: tl.constexpr = (GEMM.k + 127) // 128
-        chunks = tl.minimum(tl.arange(0, 2 * LINES), CHUNKS - 1)[:, None]
-        prefetch(
-            W.data + (((expert * CHUNKS) * GEMM.rows + rows)[None, :] + chunks * GEMM.rows) * 16
-        )
-    else:
-        WIDTH: tl.constexpr = GEMM.k // 2 if GEMM.mxfp4 else GEMM.k
-        LINE: tl.constexpr = 1024 // W.data.dtype.element_ty.primitive_bitwidth
-        columns = tl.minimum(tl.arange(0, LINES) * LINE, WIDTH - 1)
-        prefetch(W.data + (expert * GEMM.rows + rows)[:, None] * WIDTH + columns[None, :])
 
 
 @triton.jit

@@ -4,9 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import poisoned_allocations
-from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.problems import Routing
 from moetune.kernels.moe import layer as host
 from moetune.kernels.moe.layouts import arrange_mxfp4, plain_operand, prepared_operand
@@ -124,26 +122,22 @@ def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("source", ["default", "start", "drawn"])
 @pytest.mark.parametrize("quant", QUANTS)
 @pytest.mark.parametrize(
     "shape",
     [MoeShape(3, 2880, 2880, 32, 4, SWIGLU), MoeShape(333, 2048, 192, 33, 9, shared_experts=1)],
     ids=str,
 )
-def test_seeded_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant):
+def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, source):
     if quant == "fp8_block":
         shape = replace(shape, model_dim=2944, inter_dim=384)
     layer, chance = Layer(shape.with_quant(quant), "cuda", biased=True), random.Random(quant)
-    space, checked = moe_space(layer.shape, chip_of(layer.inputs.x.device)), 0
-    drawn = [g.candidate(*map(chance.choice, g.stages)) for g in chance.choices(space.groups, k=4)]
-    for candidate in [space.default, *space.starts, *drawn]:
-        try:
-            with invalid_if_triton_refuses():
-                layer.error(run(layer, Plan.of(candidate)))
-            checked += 1
-        except InvalidCandidate:
-            assert candidate != space.default
-    assert checked >= 4
+    space = moe_space(layer.shape, chip_of(layer.inputs.x.device))
+    group = chance.choice(space.groups)
+    drawn = group.candidate(*map(chance.choice, group.stages))
+    candidate = {"default": space.default, "start": chance.choice(space.starts)}.get(source, drawn)
+    assert layer.error(run(layer, Plan.of(candidate))) < 0.03
 
 
 @pytest.mark.gpu
