@@ -1,5 +1,6 @@
 """The `moetune` command. Each command imports what it needs, so that `--help` is quick."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -53,6 +54,10 @@ def _moetune(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 for a failure, a fault or nothing found, and 2 for bad input."""
+    # Python has no stdin if it was closed, and a terminal may lack a label's characters.
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="moetune")
     except (MoetuneError, OSError) as error:

@@ -35,6 +35,8 @@ def destination(output: str | None, db: Path) -> Path | None:
     if is_database:
         raise InputError("is the database; write the export elsewhere", source=output)
     if output.endswith("/"):
+        if place.exists() and not place.is_dir():
+            raise InputError("is a file, not a folder", source=output)
         place.mkdir(parents=True, exist_ok=True)
     return place
 
@@ -42,7 +44,7 @@ def destination(output: str | None, db: Path) -> Path | None:
 def check_for_plan(output: Path, plan: Plan) -> None:
     from moetune.tuner.formats.files import check_destination
 
-    check_destination(output, folder=dialect(plan.backend).export_format == "vllm")
+    check_destination(output, folder=_needs_folder(plan.backend))
     if output.name == ROUTER_TABLE and any(shape.kind == "moe" for shape in plan.targets):
         raise InputError(f"{ROUTER_TABLE} is for the routers; name the MoE table", "-o")
 
@@ -53,27 +55,36 @@ def write_sweep(
     """A sweep's MoE winners in their backend's own format, and its routers beside them."""
     from moetune.db import Selection
     from moetune.tuner.formats.export import export
-    from moetune.tuner.formats.files import is_stream
 
     this_sweep = Selection(sweep_id=sweep_id)
-    kinds = {winner.shape.kind for winner in winners}
-    holds_tables = output.is_dir()
-    if "moe" in kinds:
-        patched = any(winner.patched for winner in winners)
-        written = export(database, None, this_sweep, patched=patched)
-        deliver(written, output)
-        holds_tables &= not written.folder
-    if kinds == {"router"} and is_stream(output):
-        deliver(export(database, "router", this_sweep), output)
-    elif "router" in kinds and is_stream(output):
-        notice(f"For the routers: moetune export --format router --sweep {sweep_id}")
-    elif "router" in kinds:
-        places = [(output if holds_tables else output.parent) / ROUTER_TABLE]
-        # With no MoE rows the name is free for the routers, unless it is an MoE table's name.
-        if kinds == {"router"} and not holds_tables and "fmoe" not in output.name:
-            places.append(output)
-        for place in dict.fromkeys(places):
+    moe = [winner for winner in winners if winner.shape.kind == "moe"]
+    # The routers go first, since an engine whose defaults won everywhere has no table to write.
+    if len(moe) < len(winners):
+        places = _router_places(output, moe[0].target.backend if moe else None)
+        for place in places:
             deliver(export(database, "router", this_sweep), place)
+        if not places:
+            notice(f"For the routers: moetune export --format router --sweep {sweep_id}")
+    if moe:
+        patched = any(winner.patched for winner in moe)
+        deliver(export(database, None, this_sweep, patched=patched), output)
+
+
+def _router_places(output: Path, moe_backend: str | None) -> list[Path]:
+    from moetune.tuner.formats.files import is_stream
+
+    if is_stream(output):
+        return [] if moe_backend else [output]
+    if output.is_dir() and not (moe_backend and _needs_folder(moe_backend)):
+        return [output / ROUTER_TABLE]
+    beside = output.parent / ROUTER_TABLE
+    # With no MoE rows the name is free for the routers too, unless it is an MoE table's name.
+    is_free = not moe_backend and "fmoe" not in output.name and output != beside
+    return [beside, output] if is_free else [beside]
+
+
+def _needs_folder(backend: str) -> bool:
+    return dialect(backend).export_format == "vllm"
 
 
 def deliver(written: Export, output: Path | None) -> None:

@@ -105,7 +105,10 @@ def _nothing_to_export(database: Database, filters: Selection) -> str:
         return f"there are no {kind} winners with {best.spelled(named)}"
     if kind == "MoE" and database.winners.find(Selection(kind=RouterShape.kind)):
         return "there are no MoE winners, only routers; their format is router"
-    return f"there are no {kind} winners yet; run a sweep or import a table"
+    remedy = (
+        "sweep some with --with-router" if kind == "router" else "run a sweep or import a table"
+    )
+    return f"there are no {kind} winners yet; {remedy}"
 
 
 def _shared_keys(found: Sequence[Winner], written: Sequence[Winner]) -> list[str]:

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,7 @@ def test_the_manual_names_every_command_and_option(moetune):
         ("sweep demo --try shapes.csv", "not a tuned table"),
         ("sweep demo -o moetune.db", "is the database"),
         ("sweep demo -o shapes.csv/table.csv", "is not a folder"),
+        ("sweep demo -o shapes.csv/", "is a file, not a folder"),
         ("sweep demo -o ~no-such-user/table.csv", "no usable path"),
         ("sweep demo --db shapes.csv", "is not a moetune database"),
         ("shapes demo --tp 2", "tp: applies to models"),
@@ -114,3 +116,14 @@ def test_the_variable_names_the_database_unless_the_option_does(moetune, databas
 def test_a_label_cannot_steer_the_terminal(moetune, database):
     stock.store_sweep(database, label="\x1b[2Jtwo\nlines")
     assert moetune("sweeps").out.splitlines()[1].endswith("?[2Jtwo lines")
+
+
+def test_odd_streams_give_no_traceback(moetune, database, monkeypatch):
+    stock.store_sweep(database, label="caf\xe9")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", None)
+        patch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+        assert "stdin: is empty" in moetune("check -").err
+        moetune("sweeps")
+        sys.stdout.flush()
+        assert rb"caf\xe9" in printed.getvalue()

@@ -3,6 +3,8 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.tuner import stock
 from tests.tuner.stock import AITER_TABLE, MI355, ROUTER, SHAPE, TUNED, store_sweep
 
@@ -82,3 +84,19 @@ def test_check_exits_with_1_for_an_error_only(moetune):
     assert finding == {**finding, "file": "twice.csv", "line": 3}
     assert list(finding) == ["file", "line", "level", "message"]
     assert "twice.csv:3: error: " in moetune("check twice.csv").out
+
+
+@pytest.mark.parametrize(
+    ("shapes", "output", "written"),
+    [
+        ([SHAPE, ROUTER], "out/moe.csv", ["moe.csv", "tuned_router.csv"]),
+        ([SHAPE, ROUTER], "out/", ["tuned_fmoe.csv", "tuned_router.csv"]),
+        ([SHAPE], "out/moe.csv", ["moe.csv"]),
+        ([ROUTER], "out/mine.csv", ["mine.csv", "tuned_router.csv"]),
+        ([ROUTER], "out/tuned_fmoe.csv", ["tuned_router.csv"]),
+    ],
+)
+def test_a_sweeps_routers_go_beside_its_table(moetune, database, shapes, output, written):
+    store_sweep(database, shapes)
+    assert moetune("resume 1 -o", output).status == 0
+    assert sorted(path.name for path in Path("out").iterdir()) == written
