@@ -10,9 +10,9 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.tuner.measure.compilers import usable_cores
-from moetune.tuner.measure.station import Station
+from moetune.tuner.measure.station import GIB, Station
 from moetune.tuner.pools import Pool
-from moetune.tuner.pools.survey import GIB, describe, first_idle, survey
+from moetune.tuner.pools.survey import describe, first_idle, survey
 from moetune.tuner.search.protocol import Proposal
 
 SAMPLES = (MoeShape(16, 512, 256, 8, 2), RouterShape(16, 512, 8))

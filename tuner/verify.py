@@ -16,7 +16,7 @@ from moetune.kernels.table import TableRow
 from moetune.tuner.measure.station import Station
 from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools import Pool
-from moetune.tuner.pools.survey import Finding, describe, first_idle, on_device, shortages, survey
+from moetune.tuner.pools.survey import Finding, describe, first_idle, on_device, survey
 from moetune.tuner.search.protocol import Proposal
 from moetune.tuner.sources.tables import Table
 
@@ -159,7 +159,7 @@ def _sift(
             verdicts.append(claim.judged(Verdict.IGNORED, unreachable))
         else:
             live[key] = claim
-    lacking = shortages([claim.shape for claim in live.values()], finding)
+    lacking = finding.station.shortages([claim.shape for claim in live.values()])
     verdicts += [
         claim.judged(Verdict.FAILED, lacking[claim.shape])
         for claim in live.values()

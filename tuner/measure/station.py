@@ -18,6 +18,7 @@ from moetune.tuner.measure.process import ChildFailed
 from moetune.tuner.measure.worker import START_UP, Ledger, Worker, WorkerLost
 from moetune.tuner.search.protocol import Proposal
 
+GIB = 2**30
 FIRST_TIMINGS = 1
 TIMINGS = 3
 # A call may take this many times its shape's slowest good call before it counts as hung.
@@ -92,8 +93,16 @@ class Station:
         with self._ledger.spending(START_UP):
             return self._worker.call("foreign_load")
 
-    def memory_needed(self, shapes: Sequence[Shape]) -> list[int]:
-        return self._worker.call("memory_needed", shapes)
+    def shortages(self, shapes: Sequence[Shape]) -> dict[Shape, str]:
+        """The shapes that do not fit in the memory that is free now, found without allocating."""
+        free = self._worker.call("device").memory_bytes
+        room = f"{self._device.name} has {free / GIB:,.1f} GiB free"
+        needs = zip(shapes, self._worker.call("memory_needed", shapes), strict=True)
+        return {
+            shape: f"needs {needed / GIB:,.1f} GiB of memory, and {room}"
+            for shape, needed in needs
+            if 0 < free < needed
+        }
 
     def shipped_table(self) -> str | None:
         return self._worker.call("shipped_table")

@@ -137,9 +137,13 @@ class _Remote:
 
 def _nodes(resource: str) -> list[tuple[str, str, int]]:
     """The id, name and amount of each living node that has some of `resource`."""
+    try:
+        nodes = ray.nodes()
+    except RayError as error:
+        raise MoetuneError(f"the Ray cluster does not answer: {error}") from error
     found = [
         (node["NodeID"], f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})", amount)
-        for node in ray.nodes()
+        for node in nodes
         if node["Alive"] and (amount := int(node["Resources"].get(resource, 0)))
     ]
     return sorted(found, key=lambda node: node[1])

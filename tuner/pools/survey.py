@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Device
-from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.station import Station
 from moetune.tuner.pools.base import Pool, Slot
 
 # A worker that has not answered by now is importing an engine, which takes seconds.
 QUICK_ANSWER_S = 0.5
-GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -83,17 +81,6 @@ def on_device(findings: Sequence[Finding], device: str | None) -> list[Finding]:
         found = ", ".join(dict.fromkeys(describe(finding.device) for finding in findings))
         raise InputError(f"there is no {device} here, only {found}", "device")
     return matching
-
-
-def shortages(shapes: Sequence[Shape], finding: Finding) -> dict[Shape, str]:
-    """The shapes that do not fit in the device's memory, found without allocating any."""
-    free = finding.device.memory_bytes
-    room = f"{describe(finding.device)} has {free / GIB:,.1f} GiB free"
-    return {
-        shape: f"needs {needed / GIB:,.1f} GiB of memory, and {room}"
-        for shape, needed in zip(shapes, finding.station.memory_needed(shapes), strict=True)
-        if 0 < free < needed
-    }
 
 
 def no_device(gpu: bool) -> str:

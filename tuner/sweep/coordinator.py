@@ -1,6 +1,7 @@
 """Takes one claimed sweep from where it stands to its end."""
 
 import math
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -27,6 +28,9 @@ from moetune.tuner.sweep.options import Notice, Options
 
 TICK_S = 0.2
 SECONDS_INTERVAL_S = 5.0
+# A trial takes the GIL anew after each of its system calls, and another device's search would
+# keep it for Python's default of 5 ms every time.
+SWITCH_INTERVAL_S = 0.0002
 WALL = "wall"
 
 OnProgress = Callable[[Sweep], None]
@@ -72,7 +76,8 @@ class Coordinator:
             if not sweep.done_shapes:
                 raise MoetuneError("no shape has a winner")
             self._end(SweepStatus.DONE)
-            self._notice(f"sweep {self._id} took {_breakdown(self._seconds)}")
+            seconds = self._database.sweeps.get(self._id).seconds
+            self._notice(f"sweep {self._id} took {_breakdown(seconds)}")
         except _Stopped as stop:
             self._end(stop.status)
         except MoetuneError as error:
@@ -109,6 +114,8 @@ class Coordinator:
         work = Assignment(
             self._database, self._id, target, self._options, states, hints, self._notice
         )
+        if len(jobs) > 1:
+            sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_INTERVAL_S))
         crew = Crew(work, backlog, self._pool, hand_over)
         try:
             self._tick(crew)
@@ -151,8 +158,8 @@ class Coordinator:
         return Hints(target.device, winners)
 
     def _store_seconds(self) -> None:
-        self._seconds[WALL] = time.monotonic() - self._began
-        rounded = {activity: round(spent, 3) for activity, spent in self._seconds.items()}
+        seconds = {**self._seconds, WALL: time.monotonic() - self._began}
+        rounded = {activity: round(spent, 3) for activity, spent in seconds.items()}
         self._database.sweeps.set_seconds(self._id, rounded)
 
     def _end(self, status: SweepStatus, message: str = "") -> None:

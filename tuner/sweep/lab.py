@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from moetune.db import Database, ShapeState, StorageError, Target
+from moetune.db import Database, ShapeState, StorageError, Target, Trial
+from moetune.kernels.backends import dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Decision, Outcome, TrialStatus
@@ -88,6 +89,9 @@ class StationLab:
         if any(work.states[shape] is ShapeState.DONE for shape in job):
             self._deadline = 0  # It was interrupted in the finals, so the budget is spent.
         with self._failing(job):
+            if dialect(work.target.backend).needs_gpu:  # Planning may have found it in use.
+                for shape, shortage in self._station.shortages(self._pending(job)).items():
+                    self._fail(shape, shortage)
             self._keep_layer_notes(job[0])
             hints, tasks = work.hints.near(job), []
             for shape in self._pending(job):
@@ -166,7 +170,8 @@ class StationLab:
         )
         stored = work.database.trials.of_shape(work.target, shape)
         own = [trial for trial in stored if trial.sweep_id == work.sweep_id]
-        for trial in own if work.options.fresh else [*stored, *own]:
+        earlier = [trial for trial in stored if trial.sweep_id != work.sweep_id]
+        for trial in own if work.options.fresh else [*_reusable(earlier, record.incumbents), *own]:
             record.note(trial.candidate, trial.id, trial.outcome)
         spent = {trial.candidate: trial.outcome for trial in own}
         reused = {key: outcome for key, outcome in record.outcomes.items() if key not in spent}
@@ -254,6 +259,13 @@ class StationLab:
     def _require_running(self) -> None:
         if self._work.stopping.is_set():
             raise WorkerLost("the sweep was stopped")
+
+
+def _reusable(trials: Sequence[Trial], incumbents: Sequence[Candidate | None]) -> list[Trial]:
+    """Less the failures that suggest a broken machine, which may have been mended since."""
+    if not any(trial.outcome.ok for trial in trials):
+        return []
+    return [trial for trial in trials if trial.outcome.ok or trial.candidate not in incumbents]
 
 
 def _charged(tasks: Sequence[ShapeTask], budget: int | None) -> list[ShapeTask]:

@@ -14,7 +14,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import RouterShape, Shape
 from moetune.tuner.pools import Pool
-from moetune.tuner.pools.survey import Finding, describe, on_device, shortages, survey
+from moetune.tuner.pools.survey import Finding, describe, on_device, survey
 from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import engine_shapes
 from moetune.tuner.sweep.options import Notice, Options
@@ -149,7 +149,9 @@ class _Planner:
             fitting = self._on_one_device(findings, remark)
             roomiest = max(fitting, key=lambda finding: finding.device.memory_bytes)
             keys = engine_shapes(shapes, backend, roomiest.device.arch, remark)
-            if lacking := shortages(keys, roomiest):
+            lacking = roomiest.station.shortages(keys)
+            # What another sweep holds will be free by the time that this one runs.
+            if lacking and roomiest.station.reserve() is None:
                 shape, shortage = next(iter(lacking.items()))
                 raise InputError(f"{shape} {shortage}")
         return _Placement(

@@ -51,6 +51,15 @@ def test_fresh_repeats_a_sweep_exactly_and_new_software_reuses_nothing(rig, pool
     assert upgraded.trials == 4
 
 
+def test_what_failed_on_a_broken_machine_is_tried_again(rig, pool):
+    rig.sweep(pool, layer(1), {"faults": {"1": "invalid"}})
+    rig.sweep(pool, layer(1), {"faults": {"default": "invalid", "k0": "invalid"}})
+    rig.sweep(pool, layer(1))
+
+    assert [trial.candidate for trial in rig.trials(3)] == [DEFAULT]
+    assert list(rig.winners(2).values()) == list(rig.winners(3).values()) == [kernel(1)]
+
+
 def test_a_requested_row_can_win_and_then_guides_a_similar_layer(rig, pool):
     (first,), (second,) = layer(1), layer(1, model_dim=128)
     script = {"kernels": 300}
@@ -138,6 +147,16 @@ def test_a_sweep_says_when_it_waits_for_a_gpu(rig, machine):
 
     assert message == "waiting for GPU 0: another sweep is timing on it"
     assert rig.trials(2) == []
+
+
+def test_memory_is_judged_once_another_sweep_has_left_the_gpu(rig, pool):
+    with rig.sweeping(pool, layer(1), ENDLESS, budget=None):
+        eventually(rig.trials)
+        with rig.sweeping(pool, layer(1, model_dim=2**28)) as waiting:
+            sweep.cancel(rig.database, 1)
+            assert waiting.result().status is SweepStatus.FAILED
+
+    assert rig.database.sweeps.progress(2)[0].reason.startswith("needs 2.0 GiB of memory")
 
 
 def test_a_sweep_is_not_resumed_on_other_software(rig, machine, monkeypatch):
