@@ -9,6 +9,10 @@ from moetune.tuner.search.evidence import Evidence
 from moetune.tuner.search.process import Belief, Posterior, improvement
 from moetune.tuner.search.shortlist import Shortlist
 
+# A shape's gains are divided by this power of its trials. The model has one scale for the whole
+# layer, so it would spend on flat landscapes what the steep ones need.
+FATIGUE = 2.0
+
 
 class Batch:
     """Each pick is the best given that the earlier ones, and the `pending`, will be measured.
@@ -42,6 +46,8 @@ class Batch:
         self._compiled = np.append(compiled, True)
         self._timed = np.zeros(len(catalog) + 1, bool)
         self._timed[evidence.points] = self._timed[ABSENT] = True
+        tried = catalog.task[as_array(evidence.readings).max(1)]
+        self._tried = np.bincount(tried, minlength=len(catalog.tasks))
         self._open = np.arange(len(points)) < len(listed)
         for index in range(len(pending)):
             self._take(index)
@@ -56,6 +62,7 @@ class Batch:
                 break
             margin = self._to_beat[self._tasks, self._stock] - self._belief.mean
             gain = self._chance * improvement(margin, self._belief.variance)
+            gain /= (1 + self._tried[self._tasks]) ** FATIGUE
             index = int(np.where(allowed, gain, -1).argmax())
             if self._evidence.has_stage_times and not last:
                 untimed = allowed & self._with_untimed_partner(index)
@@ -74,6 +81,7 @@ class Batch:
     def _take(self, index: int) -> None:
         point = Point(*self._points[index].tolist())
         self._open[index] = False
+        self._tried[self._tasks[index]] += 1
         self._compiled[self._keys[index]] = True
         self._timed[point.entries] = True
         for part in self._evidence.parts_of(point):

@@ -11,7 +11,11 @@ from moetune.tuner.search.protocol import Lab, ShapeTask
 
 FINALISTS = 5
 FINALIST_RANGE = 0.03  # beyond the noise; a trial further behind the best is no finalist
-HEAT_ROUNDS = 5  # every race has one heat, and a second if that left it open
+HEAT_ROUNDS = 5
+# A race has a second heat if the first left it open, and more only while noise is all that
+# keeps an incumbent from losing by OPEN_GAIN.
+MOST_HEATS = 6
+OPEN_GAIN = 0.005
 LEAST_GAIN = 0.002  # timers drift by this much even where their samples agree
 STANDARD_ERRORS = 2.0
 
@@ -46,10 +50,8 @@ class Finals:
                 continue
             winner = _winner(times, seniors)
             # Finalists that got there by luck may have kept a better candidate out.
-            outsiders = (_us(trial) for each, trial in field.items() if each not in finalists)
-            if second_chances and min(outsiders, default=inf) * (1 + FINALIST_RANGE) < _us(
-                times[winner]
-            ):
+            outsider = min((_us(o) for c, o in field.items() if c not in finalists), default=inf)
+            if second_chances and outsider * (1 + FINALIST_RANGE) < _us(times[winner]):
                 second_chances -= 1
                 continue
             if winner in self._confirmed or self._lab.confirm(task.shape, winner):
@@ -68,14 +70,19 @@ class Finals:
 
     def _race(self, finalists: Sequence[Candidate], seniors: Sequence[Candidate]) -> Times | None:
         """New timings, all from the same heats. None if a finalist failed in one."""
-        first = self._heat(finalists)
-        if first is None or len(close := _within_noise(first, LEAST_GAIN)) == 1:
-            return first
-        second = self._heat([c for c in finalists if c in close or c in seniors])
-        return second and {
-            candidate: replace(outcome, timings=first[candidate].timings + outcome.timings)
-            for candidate, outcome in second.items()
-        }
+        times = self._heat(finalists)
+        for heats in range(1, MOST_HEATS):
+            if times is None or len(close := _within_noise(times, LEAST_GAIN)) == 1:
+                break
+            at_stake = _us(times[_winner(times, seniors)]) / min(map(_us, times.values())) - 1
+            if heats > 1 and at_stake < OPEN_GAIN:
+                break
+            more = self._heat([each for each in times if each in close or each in seniors])
+            times = more and {
+                candidate: replace(outcome, timings=times[candidate].timings + outcome.timings)
+                for candidate, outcome in more.items()
+            }
+        return times
 
     def _heat(self, runners: Sequence[Candidate]) -> Times | None:
         outcomes = self._lab.retime(self._task.shape, runners, HEAT_ROUNDS)

@@ -49,7 +49,8 @@ class LayerSearch:
         sizes = (len(task.space) + len(incumbents(task)) for task in self._tasks)
         if budget is None or budget * len(self._tasks) >= sum(sizes):
             # Searching first means that a time limit still ends with a good winner.
-            self._explore(min(budget or DEFAULT_BUDGET, DEFAULT_BUDGET))
+            if sum(map(len, self._trials)) < DEFAULT_BUDGET * len(self._tasks):
+                self._explore(min(budget or DEFAULT_BUDGET, DEFAULT_BUDGET))
             self._exhaust()
         else:
             self._explore(budget)

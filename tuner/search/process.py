@@ -20,6 +20,7 @@ ROLE_SHARE = np.array([1.0, 0.5, 0.5])
 # near what is good. One with an estimate is expected to lose a tenth, and most of its handicap.
 PRIOR_MEAN = 2.0
 ESTIMATED_MEAN, HANDICAP_TRUST = 0.7, 0.8
+OVERCONFIDENCE = 2.0  # kernels have cliffs, so errors have longer tails than a normal's
 FIT_STEPS = 15
 CHUNK = 512  # entries predicted at a time, so that the temporaries stay in cache
 
@@ -76,8 +77,8 @@ class Kernel:
         rows, columns = np.nonzero(catalog.variant[left, None] == catalog.variant[right])
         covariance[rows, columns] += scales.quirk * drift[tasks[rows], columns]
         covariance += (scales.level * np.eye(len(drift), dtype=dtype)[:, right_tasks])[tasks]
-        handicaps = catalog.handicap[left].astype(dtype), catalog.handicap[right].astype(dtype)
-        covariance += np.outer(scales.trust * handicaps[0], handicaps[1])
+        doubt: Floats = (scales.trust * catalog.handicap[left]).astype(dtype)
+        covariance += np.outer(doubt, catalog.handicap[right].astype(dtype))
         covariance *= float(ROLE_SHARE[catalog.role[left[0]]] ** 2)
         return covariance
 
@@ -105,7 +106,7 @@ class Kernel:
         def loss(theta: Floats) -> tuple[float, Floats]:
             misfit, gradient = Kernel(self.catalog, theta).misfit(points, residuals)
             stray = (theta - centre) / spread
-            return misfit + stray @ stray / 2, gradient + stray / spread
+            return misfit + float(stray @ stray) / 2, gradient + stray / spread
 
         bounds = list(zip(centre - 4 * spread, centre + 4 * spread, strict=True))
         options = {"maxfun": FIT_STEPS, "ftol": 1e-3}
@@ -212,6 +213,11 @@ class Belief:
 
 
 def improvement(margin: Floats, variance: Floats) -> Floats:
+    """The expected gain, where it is as likely as not that the model is too sure of itself."""
+    return _positive_part(margin, variance) + _positive_part(margin, OVERCONFIDENCE**2 * variance)
+
+
+def _positive_part(margin: Floats, variance: Floats) -> Floats:
     """The expected positive part of a normal variable."""
     spread = np.sqrt(variance)
     z = margin / spread

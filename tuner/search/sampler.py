@@ -114,8 +114,11 @@ class LayerStudy:
         self._sampler = LayerSampler(catalog, seed)
         self._study = optuna.create_study(sampler=self._sampler, study_name=STUDY_NAME)
         self._running: dict[Point, optuna.Trial] = {}
+        self._recalled: list[tuple[Point, Outcome]] = []
 
     def ask(self, order: Order) -> list[Point]:
+        self._study.add_trials(self._finished(*trial) for trial in self._recalled)
+        self._recalled.clear()
         planned = self._sampler.plan(self._study, order)
         return [self._start() for _ in range(planned)]
 
@@ -126,16 +129,8 @@ class LayerStudy:
             self._start()
 
     def recall(self, point: Point, outcome: Outcome) -> None:
-        """Add a trial that was measured before this search began."""
-        worked = bool(outcome.ok and outcome.us)
-        trial = optuna.trial.create_trial(
-            state=TrialState.COMPLETE if worked else TrialState.FAIL,
-            value=outcome.us if worked else None,
-            params=point._asdict(),
-            distributions=self._sampler.distributions,
-            user_attrs={"stage_us": outcome.stage_us},
-        )
-        self._study.add_trial(trial)
+        """Add an earlier trial. It enters the study only if the sampler is ever asked."""
+        self._recalled.append((point, outcome))
 
     def tell(self, point: Point, outcome: Outcome) -> None:
         trial = self._running.pop(point)
@@ -144,6 +139,16 @@ class LayerStudy:
             self._study.tell(trial, outcome.us)
         else:
             self._study.tell(trial, state=TrialState.FAIL)
+
+    def _finished(self, point: Point, outcome: Outcome) -> FrozenTrial:
+        us = outcome.us if outcome.ok else None
+        return optuna.trial.create_trial(
+            state=TrialState.COMPLETE if us else TrialState.FAIL,
+            value=us or None,
+            params=point._asdict(),
+            distributions=self._sampler.distributions,
+            user_attrs={"stage_us": outcome.stage_us},
+        )
 
     def _start(self) -> Point:
         trial = self._study.ask(self._sampler.distributions)

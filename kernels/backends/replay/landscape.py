@@ -147,7 +147,8 @@ def _rows(content: bytes) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _shape(cells: Mapping[str, str]) -> MoeShape:
     columns: dict[str, Any] = {name: whole_number(cells, name) for name in MoeShape.SIZE_COLUMNS}
-    return MoeShape(**columns | quant_columns(cells["quant"].strip()))
+    columns.update(quant_columns(cells["quant"].strip()))
+    return MoeShape(**columns)
 
 
 def _positive(cells: Mapping[str, str], name: str) -> int:

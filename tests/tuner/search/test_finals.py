@@ -30,6 +30,7 @@ def decide(times, budget=None, runner_type=TableRunner):
         ({"default": 100, "rival": 99}, "rival"),
         ({"default": 100, "rival": 99.9}, "default"),
         ({"default": [97, 100, 103], "rival": [96, 99, 102]}, "default"),
+        ({"default": [97, 100, 103], "rival": [94, 97, 100]}, "rival"),
         ({"default": [97, 100, 103], "rival": [87, 90, 93]}, "rival"),
         ({"default": [100, 100, 100, 100, 300], "rival": 98}, "rival"),
         ({"default": 100, "shipped": 100.1, "rival": 100}, "shipped"),

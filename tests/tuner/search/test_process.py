@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from moetune.tuner.search.catalog import ESTIMATE, Catalog, as_array
 from moetune.tuner.search.process import Belief, Kernel, Posterior
@@ -28,7 +29,8 @@ def data():
     catalog = Catalog(tasks)
     trials = [b.point([random.choice(stage) for stage in b.stages]) for b in catalog.blocks]
     points = as_array([*trials[::2], *(point.parts[0] for point in trials[1::4])])
-    return Kernel(catalog), points, random.uniform(0, 2, len(points))
+    with threadpool_limits(1):  # as in a sweep
+        yield Kernel(catalog), points, random.uniform(0, 2, len(points))
 
 
 def test_the_gradient_matches_finite_differences(data):
