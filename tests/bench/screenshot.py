@@ -1,10 +1,23 @@
 """Takes the README's picture of the web page: python -m tests.bench.screenshot DB OUT.png"""
 
 import argparse
+import shutil
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.api.servers import served
 from tests.api.web import chromium
+
+
+@contextmanager
+def copied(db):
+    """A server writes beside its database, which may be read-only or in use."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (db, db.with_name(f"{db.name}-wal")):
+            if part.exists():
+                shutil.copyfile(part, Path(folder, part.name))
+        yield Path(folder, db.name)
 
 
 def main():
@@ -22,7 +35,7 @@ def main():
     if reason := chromium.lacking():
         parser.error(reason)
 
-    with served(given.db) as url, chromium.launched() as browser:
+    with copied(given.db) as copy, served(copy) as url, chromium.launched() as browser:
         page = browser.new_page(
             viewport={"width": given.width, "height": 600},
             device_scale_factor=given.scale,

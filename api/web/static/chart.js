@@ -50,7 +50,10 @@ export function chart(shapes) {
   const plot = { ...MARGIN, right: WIDTH - MARGIN.right, bottom: height - MARGIN.bottom };
   const tokens = shapes.map((shape) => shape.token);
   const x = scale(tokens, plot.left + INSET, plot.right - INSET, Math.log);
-  const { ticks, y } = timeAxis(winners.flatMap((w) => [w.us, w.default_us ?? w.us]), plot);
+  const { ticks, y } = timeAxis(
+    winners.flatMap((w) => [w.us, w.default_us ?? w.us]),
+    plot,
+  );
   const compared = winners.filter((winner) => winner.default_us);
   const points = (list, field) => list.map((winner) => `${x(winner.token)},${y(winner[field])}`);
   const series = (list, field, name, legendAt) =>
@@ -79,7 +82,9 @@ export function chart(shapes) {
       text(plot.left - 7, y(us) + 3.5, "end", count(us)),
     ]),
     text(plot.left - 7, 10, "end", "µs"),
-    thinned(tokens, MOST_TOKEN_LABELS).map((n) => text(x(n), plot.bottom + 15, "middle", count(n))),
+    thinned(tokens, MOST_TOKEN_LABELS).map((n) =>
+      text(x(n), plot.bottom + 15, "middle", count(n)),
+    ),
     text(plot.right, height - 4, "end", "tokens"),
     svg("polygon", { points: saving.join(" ") }),
     series(compared, "default_us", "default", plot.left),

@@ -19,7 +19,9 @@ function typeOf(schema) {
 function fieldTable(fields) {
   const meaning = ({ schema }) => [
     prose(schema.description),
-    [undefined, null, false].includes(schema.default) ? "" : ` Default: ${JSON.stringify(schema.default)}.`,
+    [undefined, null, false].includes(schema.default)
+      ? ""
+      : ` Default: ${JSON.stringify(schema.default)}.`,
   ];
   const columns = [
     { title: "Name", cell: (field) => [html("code", {}, field.name), field.required && " *"] },

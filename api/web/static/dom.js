@@ -25,7 +25,11 @@ export function table(columns, items) {
     "table",
     {},
     html("thead", {}, html("tr", {}, columns.map(heading))),
-    html("tbody", {}, items.map((item) => html("tr", {}, row(item)))),
+    html(
+      "tbody",
+      {},
+      items.map((item) => html("tr", {}, row(item))),
+    ),
   );
 }
 

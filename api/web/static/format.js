@@ -9,7 +9,8 @@ const LAYER_COLUMNS = [
 
 export const count = (number) => number.toLocaleString("en");
 
-export const micros = (us) => (us == null ? "–" : us < 1000 ? us.toFixed(1) : count(Math.round(us)));
+export const micros = (us) =>
+  us == null ? "–" : us < 1000 ? us.toFixed(1) : count(Math.round(us));
 
 export const times = (gain) => (gain ? `${gain.toFixed(2)}×` : "–");
 
@@ -25,7 +26,9 @@ export const layerKey = (shape) => LAYER_COLUMNS.map((name) => shape[name]).join
 
 export function layerTitle(shape) {
   const sizes =
-    shape.kind === "router" ? `Router, ${shape.model_dim}` : `${shape.model_dim} × ${shape.inter_dim}`;
+    shape.kind === "router"
+      ? `Router, ${shape.model_dim}`
+      : `${shape.model_dim} × ${shape.inter_dim}`;
   return `${sizes}, top ${shape.topk} of ${shape.expert}`;
 }
 

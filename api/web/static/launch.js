@@ -17,7 +17,8 @@ export async function setUpLaunch(form) {
   showSource(form);
   form.addEventListener("change", async ({ target }) => {
     if (target.name === "source") showSource(form);
-    if (target.files?.length) form.elements[target.dataset.into].value = await read(target.files[0]);
+    if (target.files?.length)
+      form.elements[target.dataset.into].value = await read(target.files[0]);
   });
   form.addEventListener("submit", (event) => {
     event.preventDefault();

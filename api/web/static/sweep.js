@@ -65,7 +65,13 @@ function figures(sweep) {
   const seconds = ((sweep.ended_at ? new Date(sweep.ended_at) : new Date()) - start) / 1000;
   const failed = (number) => (number ? `${format.count(number)} failed` : "none failed");
   const figure = (name, value, remark) =>
-    html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value), html("small", {}, remark));
+    html(
+      "div",
+      { class: "card" },
+      html("dt", {}, name),
+      html("dd", {}, value),
+      html("small", {}, remark),
+    );
   return html(
     "dl",
     { class: "figures" },
@@ -105,23 +111,33 @@ function layerCards(sweep) {
     { class: "layers" },
     layers.slice(0, shown).map((shapes) => layerCard(sweep, shapes)),
     layers.length > shown &&
-      html("button", { onclick: showMore }, `Show more of the other ${layers.length - shown} layers`),
+      html(
+        "button",
+        { onclick: showMore },
+        `Show more of the other ${layers.length - shown} layers`,
+      ),
   );
   return cards;
 }
 
 function layerCard(sweep, shapes) {
   const gain = ({ winner }) => format.gainOf(winner);
-  const trials = (shape) =>
+  const trials = (shape) => [
     html(
       "button",
       { class: "link", title: "Show the trials", onclick: () => openTrials(sweep.id, shape) },
       shape.trials,
-      shape.failed_trials > 0 && html("span", { class: "bad" }, ` (${shape.failed_trials} failed)`),
-    );
+    ),
+    shape.failed_trials > 0 &&
+      html("div", { class: "bad reason" }, `${shape.failed_trials}\u00a0failed`),
+  ];
   const columns = [
     { title: "Tokens", kind: "number", cell: (shape) => format.count(shape.token) },
-    { title: "Default µs", kind: "number", cell: ({ winner }) => format.micros(winner?.default_us) },
+    {
+      title: "Default µs",
+      kind: "number",
+      cell: ({ winner }) => format.micros(winner?.default_us),
+    },
     { title: "Best µs", kind: "number", cell: ({ winner }) => format.micros(winner?.us) },
     { title: "Gain", kind: "number gain", cell: (shape) => format.times(gain(shape)) },
     { title: "Trials", kind: "number", cell: trials },

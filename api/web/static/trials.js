@@ -8,8 +8,10 @@ const PAGE = 1000;
 
 async function fetchTrials(sweepId, place) {
   const trials = [];
-  for (let after = 0; after !== null; ) {
-    const page = await get(`v1/sweeps/${sweepId}/trials?shape=${place}&limit=${PAGE}&after=${after}`);
+  for (let after = 0; after !== null;) {
+    const page = await get(
+      `v1/sweeps/${sweepId}/trials?shape=${place}&limit=${PAGE}&after=${after}`,
+    );
     trials.push(...page.trials);
     after = page.next;
   }
