@@ -23,7 +23,7 @@ class InputError(MoetuneError, ValueError):
         return InputError(self.reason, self.field, self.line or line, self.source or source)
 
     def __str__(self) -> str:
-        place = [self.source, self.line and f"line {self.line}", self.field]
+        place = [self.source, f"line {self.line}" if self.line else None, self.field]
         return ": ".join([*filter(None, place), self.reason])
 
 

@@ -13,6 +13,11 @@ from moetune.kernels.quant import dequantize_weight, quantises_activations, roun
 
 SWIGLU_ALPHA = 1.702
 SWIGLU_LIMIT = 7.0
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "relu2": lambda gate: gate.relu().square(),
+}
 
 
 class MoeWeights(NamedTuple):
@@ -66,7 +71,7 @@ def activate(projected: Tensor, activation: str, gated: bool) -> Tensor:
         gate = gate.clamp(max=SWIGLU_LIMIT)
         gate = gate * torch.sigmoid(SWIGLU_ALPHA * gate)
         return gate if up is None else gate * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
-    gate = {"silu": F.silu, "gelu": F.gelu, "relu2": lambda x: x.relu().square()}[activation](gate)
+    gate = _GATES[activation](gate)
     return gate if up is None else gate * up
 
 

@@ -72,7 +72,7 @@ def poisoned_allocations() -> Iterator[None]:
     def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def poisoned(*args: Any, **kwargs: Any) -> Tensor:
             tensor = allocate(*args, **kwargs)
-            tensor.untyped_storage().fill_(0xFF)
+            tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
             return tensor
 
         return poisoned

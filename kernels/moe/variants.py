@@ -71,11 +71,13 @@ class Variant:
         match = _NAME.fullmatch(name)
         if match is None:
             raise InvalidCandidate(f"{name!r} is not one of moetune's MoE kernels")
-        sizes = [int(match[key]) for key in ("block_m", "block_n", "block_k", "warps")]
         variant = cls(
-            int(match["stage"]),
-            match["family"],
-            *sizes,
+            stage=int(match["stage"]),
+            family=match["family"],
+            block_m=int(match["block_m"]),
+            block_n=int(match["block_n"]),
+            block_k=int(match["block_k"]),
+            warps=int(match["warps"]),
             stages=int(match["stages"]),
             group=int(match["group"] or 1),
             repeat=int(match["repeat"] or 1),
@@ -83,7 +85,8 @@ class Variant:
             tail=bool(match["tail"]),
             atomic=match["sum"] == "atomic",
         )
-        are_powers = all(size.bit_count() == 1 for size in sizes[1:])
+        sizes = variant.block_n, variant.block_k, variant.warps
+        are_powers = all(size.bit_count() == 1 for size in sizes)
         if variant.name != name or not are_powers or variant.block_m.bit_count() not in (1, 2):
             raise InvalidCandidate(f"{name!r} is misspelt, or has a size that is no power of two")
         return variant

@@ -90,7 +90,7 @@ def fused_moe(
         raise InputError(f"{activation!r} is not one of {', '.join(ACT_TYPES)}", "activation")
 
     # An operator keeps the launches out of a traced graph, but slows an eager call.
-    run = _operator if torch.compiler.is_compiling() else _run
+    run: Callable[..., Tensor] = _operator if torch.compiler.is_compiling() else _run
     return run(
         *(x, topk_weights.contiguous(), topk_ids.contiguous(), expert_map),
         *first.operand(w1_bias),

@@ -54,10 +54,6 @@ def prepare(
     Quantised weights come back with their scales inside. Only MXFP4 on Hopper is copied;
     drop the originals then, to keep one copy.
     """
-    w1, w2, w1_scale, w2_scale = (
-        tensor.contiguous() if isinstance(tensor, Tensor) else tensor  # type: ignore[misc]
-        for tensor in (w1, w2, w1_scale, w2_scale)
-    )
     first, second = checked_weights(w1, w2, quant, w1_scale, w2_scale)
     if first.quant in ("bf16", "fp16"):
         return first.data, second.data
