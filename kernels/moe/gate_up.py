@@ -16,7 +16,7 @@ from moetune.kernels.moe.tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["slot_count", "block_count", "group"])
+@triton.jit(do_not_specialize=["slot_count", "block_count", "group", "cleared"])
 def gate_up_kernel(
     X: Rows,
     W: Operand,
@@ -25,21 +25,36 @@ def gate_up_kernel(
     SORTED: Sorted,
     HIDDEN: Rows,
     PARTIALS: tl.tensor,
+    OUT: tl.tensor,
     slot_count: tl.tensor,
     block_count: tl.tensor,
     group: tl.tensor,
+    cleared: tl.tensor,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """With PARTIALS, the grid's second axis splits K, and `merge_kernel` finishes."""
+    """With PARTIALS, the grid's second axis splits K, and `merge_kernel` finishes.
+
+    The first `cleared` rows of OUT are zeroed for an atomic sum, behind the GEMM's work.
+    """
     await_previous_kernel(CHIP)
     columns = tl.cdiv(GEMM.n, TILE.block_n)
     expert, start, count, column = claim_tile(SORTED, block_count, columns, group, CHIP)
     outputs = (HIDDEN, PARTIALS, slot_count)
     data = (X, W, W_TMA, ROUTES, SORTED, outputs, expert, column * TILE.block_n)
     for_fitting_bands(_gate_up_block, data, start, count, LAYER, GEMM, TILE, CHIP)
+    if tl.program_id(1) == 0:
+        _clear(OUT, cleared.to(tl.int64) * LAYER.model_dim, 256 * TILE.warps)
+
+
+@triton.jit
+def _clear(OUT: tl.tensor, size: tl.tensor, STEP: tl.constexpr) -> None:
+    stride = tl.num_programs(0).to(tl.int64) * STEP
+    for first in range(tl.program_id(0).to(tl.int64) * STEP, size, stride):
+        offsets = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
+        tl.store(OUT + offsets, 0.0, offsets < size)
 
 
 @triton.jit

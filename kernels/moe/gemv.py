@@ -68,19 +68,17 @@ def gemv_down_kernel(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """Takes CHOICES of the token's experts at a time."""
+    """Takes CHOICES experts at a time. Weights start loading while stage 1 runs."""
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(GEMM.n, TILE.block_n)
     n = tl.program_id(0) % tl.cdiv(GEMM.n, TILE.block_n) * TILE.block_n
     columns = n + tl.arange(0, TILE.block_n)
     in_range = below(columns, GEMM.n, TILE.block_n)
-    await_previous_kernel(CHIP)
-
     total = tl.zeros((CHOICES, TILE.block_n), tl.float32)
     for first in range(0, LAYER.topk, CHOICES):
         choices = first + tl.arange(0, CHOICES)[:, None]
         slots = token * LAYER.topk + choices
-        experts = local_experts(ROUTES, slots, choices < LAYER.topk, GLOBAL).to(tl.int64)
-        live, experts = experts >= 0, tl.maximum(experts, 0)
+        experts = local_experts(ROUTES, slots, choices < LAYER.topk, GLOBAL, CHIP.hopper)
+        live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
         first_rows = n + tl.zeros_like(choices)
         dots = _row_dots(HIDDEN + slots * GEMM.k, live, W, experts, first_rows, GEMM, TILE, CHIP)
         if W.bias is not None:
@@ -104,7 +102,7 @@ def _row_dots(
 ) -> tl.tensor:
     """`[S, block_n]`: each of S input rows, quantised here, times its own weight rows.
 
-    `starts`, `live`, `experts` and `first_rows` are `[S, 1]`.
+    `starts`, `live`, `experts` and `first_rows` are `[S, 1]`. Stage 2 awaits stage 1 in here.
     """
     S: tl.constexpr = starts.shape[0]
     N: tl.constexpr = TILE.block_n
@@ -117,11 +115,15 @@ def _row_dots(
         rows = tl.minimum(rows, GEMM.rows - 1)
     flat_experts = tl.broadcast_to(experts, (S, N)).reshape(S * N)
     if GEMM.quant == "fp8_token":
+        await_previous_kernel(CHIP)
         row_scale = fp8_scale(row_amax(starts, live, GEMM.k, DEPTH), FP8)
 
     acc = tl.zeros((S, N, DEPTH // RUN), tl.float32)
     for k in tl.range(0, GEMM.k, DEPTH, loop_unroll_factor=TILE.stages):
         w = load_weights(W, flat_experts, rows.reshape(S * N), k, DEPTH, tl.float32, GEMM, CHIP)
+        if TILE.stage == 2:
+            if k == 0:
+                await_previous_kernel(CHIP)
         columns = k + tl.arange(0, DEPTH)[None, :]
         x = tl.load(starts + columns, live & below(columns, GEMM.k, DEPTH), 0.0).to(tl.float32)
         if GEMM.quant == "fp8_block":

@@ -36,9 +36,8 @@ class LayerCall:
         self.layer, self.plan, self.chip = layer, plan, chip
         self.x, self.w1, self.w2, self.routes = x, w1, w2, routes
         self.tokens, self.slots = x.size(0), x.size(0) * layer.topk
-        self.global_experts = (
-            layer.experts if routes.expert_map is None else len(routes.expert_map)
-        )
+        expert_map = routes.expert_map
+        self.global_experts = layer.experts if expert_map is None else expert_map.size(0)
         block_m = plan.gate_up.block_m
         self.block_count = min(self.slots, (self.slots + layer.experts * (block_m - 1)) // block_m)
         self.out = torch.empty_like(x)
@@ -59,21 +58,20 @@ class LayerCall:
         return self._gate_up(x, by_expert), by_expert
 
     def _sort(self) -> tuple[Rows, Sorted]:
-        layer, clear = self.layer, self.plan.down.atomic
+        layer = self.layer
         by_expert = Sorted(
             self.x.new_empty(self.slots, dtype=torch.int32),
             self.x.new_empty((self.block_count, 3), dtype=torch.int32),
         )
-        x = Rows(self.x)
+        x, token_programs = Rows(self.x), 0
         if layer.quantises_activations:
-            x = self._quantised_rows(self.tokens, layer.model_dim)
-        token_programs = self.tokens if clear or layer.quantises_activations else 0
+            x, token_programs = self._rows(self.tokens, layer.model_dim), self.tokens
         bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
         is_long = self.slots * max(bins, 128) > QUICK_HISTOGRAM
         counts = self.x.new_empty(layer.experts, dtype=torch.int32) if is_long else None
         cuts = self.plan.gate_up.block_m, self.block_count
         sort_kernel[(1 + layer.experts + token_programs,)](
-            *(self.routes, by_expert, counts, self.x, x, self.out, self.slots, *cuts, int(clear)),
+            *(self.routes, by_expert, counts, self.x, x, self.slots, *cuts),
             GLOBAL=self.global_experts,
             SCAN=LONG_SCAN if is_long else SHORT_SCAN,
             BINS=bins,
@@ -89,14 +87,14 @@ class LayerCall:
         layer, tile, splits = self.layer, self.plan.gate_up, max(self.plan.ksplit, 1)
         gemm, width = self._gemm(1), layer.inter_dim
         fused = layer.quant == "fp8_block" and (splits > 1 or tile.block_n == FP8_BLOCK)
-        hidden = Rows(self.x.new_empty((self.slots, width))) if not fused else None
-        hidden = hidden or self._quantised_rows(self.slots, width)
+        hidden = self._rows(self.slots, width, quantised=fused)
         partials = None
         if splits > 1:
             partials = self.x.new_empty((splits, self.slots, gemm.rows), dtype=torch.float32)
         gate_up_kernel[(self.block_count * cdiv(width, tile.block_n), splits)](
             *(x, self.w1, _descriptor(self.w1, gemm, tile), self.routes, by_expert, hidden),
-            *(partials, self.slots, self.block_count, self._group(tile)),
+            *(partials, self.out, self.slots, self.block_count, self._group(tile)),
+            cleared=self.tokens if self.plan.down.atomic else 0,
             **self._compiled_for(gemm, tile),
         )
         if partials is not None:
@@ -108,10 +106,7 @@ class LayerCall:
             )
         if fused or layer.quant not in FP8:
             return hidden
-        quantised, step = (
-            self._quantised_rows(self.slots, width),
-            min(next_power_of_2(width), 2048),
-        )
+        quantised, step = self._rows(self.slots, width), min(next_power_of_2(width), 2048)
         quantise_kernel[(self.slots,)](
             *(hidden.data, quantised, width, step, layer.quant),
             **launch_options(self.chip, warps=max(step // 512, 1)),
@@ -162,8 +157,8 @@ class LayerCall:
             self.chip, tile.warps, tile.stages, LAYER=self.layer, GEMM=gemm, TILE=tile.compiled()
         )
 
-    def _quantised_rows(self, count: int, width: int) -> Rows:
-        if self.layer.quant not in FP8:
+    def _rows(self, count: int, width: int, *, quantised: bool = True) -> Rows:
+        if not quantised or self.layer.quant not in FP8:
             return Rows(self.x.new_empty((count, width)))
         blocks = width // FP8_BLOCK if self.layer.quant == "fp8_block" else 1
         return Rows(

@@ -1,4 +1,4 @@
-"""The launch that sorts tokens by expert, quantises them, and clears the output.
+"""The launch that sorts tokens by expert, and quantises them.
 
 A slot is one of a token's top-k choices. `order` lists the slots expert by expert, with no
 padding. `blocks` cuts that list into rows of (expert, start, count), with at most `block_m`
@@ -30,10 +30,14 @@ class Sorted(NamedTuple):
 
 @triton.jit
 def local_experts(
-    ROUTES: Routes, slots: tl.tensor, live: tl.tensor, GLOBAL: tl.constexpr
+    ROUTES: Routes,
+    slots: tl.tensor,
+    live: tl.tensor,
+    GLOBAL: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> tl.tensor:
     """Each slot's expert on this rank, or -1. An id out of range belongs to no rank."""
-    ids = tl.load(ROUTES.ids + slots, live, -1)
+    ids = tl.load(ROUTES.ids + slots, live, -1, cache_modifier=".cg" if EARLY else "")
     known = (ids >= 0) & (ids < GLOBAL)
     if ROUTES.expert_map is not None:
         return tl.load(ROUTES.expert_map + ids, known, -1).to(tl.int32)
@@ -58,18 +62,16 @@ def claim_tile(
     return expert.to(tl.int64), start, load_early(block + 2, CHIP), within // height
 
 
-@triton.jit(do_not_specialize=["slot_count", "block_m", "block_count", "clear"])
+@triton.jit(do_not_specialize=["slot_count", "block_m", "block_count"])
 def sort_kernel(
     ROUTES: Routes,
     SORTED: Sorted,
     COUNTS: tl.tensor,
     X: tl.tensor,
     QUANTISED: Rows,
-    OUT: tl.tensor,
     slot_count: tl.tensor,
     block_m: tl.tensor,
     block_count: tl.tensor,
-    clear: tl.tensor,
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
     BINS: tl.constexpr,
@@ -91,14 +93,9 @@ def sort_kernel(
         count = _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN)
         if COUNTS is not None:
             tl.store(COUNTS + program - 1, count)
-    else:
-        token = (program - 1 - LAYER.experts).to(tl.int64)
-        if LAYER.quantises_activations:
-            quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER.quant)
-        if clear:
-            for first in range(0, LAYER.model_dim, STEP):
-                columns = first + tl.arange(0, STEP)
-                tl.store(OUT + token * LAYER.model_dim + columns, 0.0, columns < LAYER.model_dim)
+    elif LAYER.quantises_activations:
+        token = program - 1 - LAYER.experts
+        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER.quant)
 
 
 @triton.jit(do_not_specialize=["block_m", "block_count"])
