@@ -65,8 +65,8 @@ def apply(
     with ExitStack() as changes:
         changes.callback(aiter.forget_table)
         if sorter is not None:
-            changes.enter_context(patch.multiple(aiter.fmoe, **aiter.sorter_switches(sorter)))
-        # Before the rows' patch, which must be outermost to see every call.
+            for switch, value in aiter.sorter_switches(sorter).items():
+                changes.enter_context(patch.object(aiter.fmoe, switch, value))
         if rules:
             changes.enter_context(following_rules(aiter, tuple(rules)))
         if table is not None:

@@ -1,10 +1,12 @@
-"""Changing the dispatcher's answers, each once."""
+"""Changing the dispatcher's answers, each once.
+
+They are changed in place, in AITER's own cache, which applying and undoing both empty.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import lru_cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 from moetune.kernels.backends.aiter.installed import Aiter
@@ -14,42 +16,35 @@ Call = Mapping[str, Any]
 
 def amending(
     aiter: Aiter,
-    amend: Callable[[Call, Any], Any],
+    amend: Callable[[Call, Any], None],
     answered: Callable[[Any], None] = lambda metadata: None,
 ) -> AbstractContextManager[None]:
-    """`amend` gets the dispatcher's arguments by name and its MOEMetadata, and returns one.
+    """`amend` gets the dispatcher's arguments by name, and each new MOEMetadata.
 
     `answered` sees every answer, the remembered ones too.
     """
-    bind = inspect.signature(aiter.stock_dispatcher).bind
+    stock = aiter.stock_dispatcher
+    bind, mark = inspect.signature(stock).bind, f"amended_by_{amend.__module__}"
 
-    def wrap(dispatcher: Any) -> Callable[..., Any]:
-        @lru_cache(maxsize=2048)
-        def amended(*args: Any, **kwargs: Any) -> Any:
-            return amend(bind(*args, **kwargs).arguments, dispatcher(*args, **kwargs))
-
-        @wraps(dispatcher)
+    def wrap(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(inspect.unwrap(stock))
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            metadata = amended(*args, **kwargs)
+            metadata = dispatcher(*args, **kwargs)
+            if mark not in vars(metadata):
+                amend(bind(*args, **kwargs).arguments, metadata)
+                vars(metadata)[mark] = True
             answered(metadata)
             return metadata
 
-        def cache_clear() -> None:
-            amended.cache_clear()
-            dispatcher.cache_clear()
-
-        vars(dispatch).update(cache_clear=cache_clear)  # as callers know it from stock AITER
+        vars(dispatch).update(cache_clear=stock.cache_clear, cache_info=stock.cache_info)
         return dispatch
 
     return aiter.wrapped("get_2stage_cfgs", wrap)
 
 
-def with_keyword(metadata: Any, name: str, value: object) -> Any:
-    """A copy in which each stage that is given the keyword `name` gets `value` for it."""
-    stages = {"stage1": metadata.stage1, "stage2": metadata.stage2}
-    changed = {
-        field: partial(stage, **{name: value})
-        for field, stage in stages.items()
-        if stage is not None and name in stage.keywords
-    }
-    return replace(metadata, **changed)
+def set_keyword(metadata: Any, name: str, value: object) -> None:
+    """Each stage that is given the keyword `name` gets `value` for it."""
+    for field in ("stage1", "stage2"):
+        stage = getattr(metadata, field)
+        if stage is not None and name in stage.keywords:
+            setattr(metadata, field, partial(stage, **{name: value}))

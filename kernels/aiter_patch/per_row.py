@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any
 
 from moetune.kernels import buckets
-from moetune.kernels.aiter_patch.metadata import Call, amending, with_keyword
+from moetune.kernels.aiter_patch.metadata import Call, amending, set_keyword
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.backends.aiter.rows import DISPATCH_POLICY, NON_TEMPORAL, dispatch_policy
 from moetune.kernels.table import TableRow
@@ -25,11 +25,11 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
     # `fused_moe` asks the dispatcher and then sorts, so the answer can leave word for the sort.
     pending = threading.local()
 
-    def amend(call: Call, metadata: Any) -> Any:
+    def amend(call: Call, metadata: Any) -> None:
         row = index.row_behind(call, metadata)
-        amended = with_keyword(metadata, NON_TEMPORAL, True) if _is_nt(row) else metadata
-        amended.dispatch_policy = dispatch_policy(row) if row else 0
-        return amended
+        if row and row.candidate.use_non_temporal_load:
+            set_keyword(metadata, NON_TEMPORAL, True)
+        metadata.dispatch_policy = dispatch_policy(row) if row else 0
 
     def leave_word(metadata: Any) -> None:
         pending.policy = metadata.dispatch_policy
@@ -96,7 +96,3 @@ class _RowIndex:
 def _key(columns: Call, token: int, topk: int) -> tuple[Any, ...]:
     numbers = (int(columns[name]) for name in (*_SIZES, *_FLAGS))
     return token, topk, *numbers, *(str(columns[name]) for name in _TYPES)
-
-
-def _is_nt(row: TableRow | None) -> bool:
-    return row is not None and row.candidate.use_non_temporal_load

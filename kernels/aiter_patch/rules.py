@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from moetune.kernels.aiter_patch.metadata import Call, amending, with_keyword
+from moetune.kernels.aiter_patch.metadata import Call, amending, set_keyword
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.backends.aiter.rows import NON_TEMPORAL
 from moetune.kernels.errors import InputError
@@ -48,17 +48,16 @@ def following_rules(aiter: Aiter, rules: tuple[Rule, ...]) -> Iterator[None]:
         divides = rule.ksplit < 2 or model_dim % (rule.ksplit * _SPLIT_K_TILE) == 0
         return rule.ksplit if divides else stock(*sizes)
 
-    def amend(call: Call, metadata: Any) -> Any:
+    def amend(call: Call, metadata: Any) -> None:
         rule = rule_for(call["token"], call["topk"] - call.get("is_ep", False), call["expert"])
         if rule is None or metadata.run_1stage:
-            return metadata
+            return
         if metadata.ksplit == _FLYDSL_HEURISTIC_KSPLIT:
-            return _renamed(aiter, metadata, rule)
-        if metadata.stage1.keywords.get("kernelName") != "":  # a row, or CK-tile's fixed choice
-            return metadata
-        if rule.use_non_temporal_load is not None:
-            metadata = with_keyword(metadata, NON_TEMPORAL, rule.use_non_temporal_load)
-        return replace(metadata, block_m=rule.block_m or metadata.block_m)
+            _rename(aiter, metadata, rule)
+        elif metadata.stage1.keywords.get("kernelName") == "":  # no row, and not CK-tile
+            metadata.block_m = rule.block_m or metadata.block_m
+            if rule.use_non_temporal_load is not None:
+                set_keyword(metadata, NON_TEMPORAL, rule.use_non_temporal_load)
 
     with (
         aiter.wrapped("get_ksplit", lambda stock: partial(ksplit, stock)),
@@ -68,7 +67,7 @@ def following_rules(aiter: Aiter, rules: tuple[Rule, ...]) -> Iterator[None]:
         yield
 
 
-def _renamed(aiter: Aiter, metadata: Any, rule: Rule) -> Any:
+def _rename(aiter: Aiter, metadata: Any, rule: Rule) -> None:
     """FlyDSL carries both settings in its names. A pair that AITER lacks changes nothing."""
     block_m = rule.block_m or metadata.block_m
     name1, name2 = (
@@ -78,11 +77,7 @@ def _renamed(aiter: Aiter, metadata: Any, rule: Rule) -> Any:
     if rule.use_non_temporal_load is not None:
         cached = "" if rule.use_non_temporal_load else "_bnt0"
         name1 = re.sub(r"(?:_bnt0)?(_gui)?$", rf"{cached}\1", name1, count=1)
-    if not all(map(aiter.flydsl.get_flydsl_kernel_params, (name1, name2))):
-        return metadata
-    return replace(
-        metadata,
-        stage1=partial(metadata.stage1, kernelName=name1),
-        stage2=partial(metadata.stage2, kernelName=name2),
-        block_m=block_m,
-    )
+    if all(map(aiter.flydsl.get_flydsl_kernel_params, (name1, name2))):
+        metadata.stage1 = partial(metadata.stage1, kernelName=name1)
+        metadata.stage2 = partial(metadata.stage2, kernelName=name2)
+        metadata.block_m = block_m

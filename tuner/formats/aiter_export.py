@@ -43,7 +43,10 @@ def write(request: ExportRequest) -> Export:
     ours = [row for row in written if id(row) not in shipped_ids and not rows.is_fallback(row)]
     unmeasured = [row for row in ours if id(row) in given_ids]
 
-    variables, conflicts = keys.needed_variables(_shape(row) for row in ours)
+    # Where the heuristic won, it should be reached too, but not at a row's expense.
+    variables, conflicts = keys.needed_variables(map(_shape, (*ours, *rowless)))
+    if conflicts:
+        variables, conflicts = keys.needed_variables(map(_shape, ours))
     warnings += [*conflicts, *_capture_warnings(written, rowless, shipped_ids)]
     warnings += _version_warnings(written, unmeasured, winners)
     if any(_shape(row).ep > 1 for row in measured):

@@ -46,11 +46,9 @@ def read_aiter_table(content: bytes | str, name: str) -> AiterTable:
         except InputError as error:
             skipped.append(error.at(source=name, line=row.line))
             continue
-        if column := _misfilled(row):
-            reason = (
-                f"holds {row.cells[column][:40]!r}; a two-stage row never reads it, so it is 0"
-            )
-            doubts.append(InputError(reason, column, row.line, name))
+        if stray := _misfilled(row):
+            reason = f"holds {row.cells[stray][:40]!r}; a two-stage row never reads it, so it is 0"
+            doubts.append(InputError(reason, stray, row.line, name))
     skipped.sort(key=lambda fault: fault.line or 0)
     if not sound and skipped:
         first = skipped[0]

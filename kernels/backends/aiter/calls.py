@@ -31,7 +31,7 @@ def shuffled(aiter: Aiter, shape: MoeShape, weights: MoeWeights) -> MoeWeights:
             weight = shuffle.shuffle_weight_a16w4(weight, _LANES, gate_up)
         else:
             weight = shuffle.shuffle_weight(weight, (_LANES, _LANES))
-        weight.is_shuffled = True  # type: ignore[attr-defined]
+        vars(weight).update(is_shuffled=True)
         if scale is None or not is_mxfp4:
             return weight, None if scale is None else scale.clone()
         # AITER would pad the scales with uninitialised bytes, which may read as NaN.
@@ -57,7 +57,8 @@ def hollow_call(shape: MoeShape) -> tuple[MoeWeights, MoeInputs]:
     rows = shape.inter_dim * (1 + shape.use_g1u1)
     w1 = hollow(dtype, shape.expert, rows, shape.model_dim // packing)
     w2 = hollow(dtype, shape.expert, shape.model_dim, shape.inter_dim // packing)
-    w1.is_shuffled = w2.is_shuffled = True  # type: ignore[attr-defined]
+    for weight in (w1, w2):
+        vars(weight).update(is_shuffled=True)
     inputs = MoeInputs(
         hollow(torch_dtype(shape.dtype), shape.token, shape.model_dim),
         hollow(torch.float32, shape.token, shape.topk),

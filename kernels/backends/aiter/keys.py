@@ -38,7 +38,7 @@ def arch_of(cu_num: int) -> str | None:
 def looked_up(shape: MoeShape, arch: str | None) -> MoeShape:
     """`shape` with the engine's padding, fp8 flavour, gate layout and activation dtype."""
     if _has_mxfp4_weights(shape):
-        shape = _with_activations(_padded(shape))
+        shape = _with_activations(_padded(shape), arch)
     flavour = _FP8_FLAVOURS.get(arch or "")
     respelled: dict[str, Any] = {
         column: flavour
@@ -125,7 +125,7 @@ def _padded(shape: MoeShape) -> MoeShape:
     )
 
 
-def _with_activations(shape: MoeShape) -> MoeShape:
+def _with_activations(shape: MoeShape, arch: str | None) -> MoeShape:
     """Where AITER picks the activation dtype by token count, the dtype that it picks.
 
     A checkpoint with 16-bit activations says nothing about that choice. Any other dtype that
@@ -137,6 +137,8 @@ def _with_activations(shape: MoeShape) -> MoeShape:
     is_impossible = shape.q_dtype_a == FP4 and shape.gate_mode == "interleave"
     if not bound_variable or not (is_open or is_impossible):
         return shape
+    if shape.gate_mode == "interleave" and arch == "gfx942":  # it never gets fp8 there
+        return replace(shape, q_dtype_a=shape.dtype)
     setting = os.environ.get(bound_variable, "")
     bound = int(setting) if setting.isdecimal() else DEFAULT_BOUND
     narrow = FP8 if shape.gate_mode == "interleave" else FP4

@@ -34,7 +34,7 @@ from moetune.kernels.harness.problems import Routing, problem_for
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics
 from moetune.kernels.results import Device
-from moetune.kernels.shapes import SWIGLU, MoeShape, Shape
+from moetune.kernels.shapes import FP4, SWIGLU, MoeShape, Shape
 from moetune.kernels.table import TableRow
 
 # Each of these makes AITER tune by itself, ignore rows, or bend its heuristic.
@@ -73,10 +73,7 @@ class AiterRunner(TorchRunner):
 
     def space(self, shape: Shape) -> Space:
         assert isinstance(shape, MoeShape)
-        if not shape.use_g1u1:
-            raise InputError("AITER has no named kernels for an ungated layer, so no row to tune")
-        if (bucket := self.aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
-            raise InputError(f"this AITER serves {shape.token} tokens from the row for {bucket}")
+        self._require_tunable(shape)
         heuristic = self._ask(shape, None)
         # gpt-oss has biases, and some launchers drop them without a word.
         needs_bias = shape.act_type == SWIGLU and heuristic.adds_bias
@@ -174,6 +171,14 @@ class AiterRunner(TorchRunner):
         sample = next(iter(group))
         launch = self._ask(shape, sample)
         return not launch.differs_from(sample) and (launch.adds_bias or not needs_bias)
+
+    def _require_tunable(self, shape: MoeShape) -> None:
+        if not shape.use_g1u1:
+            raise InputError("AITER has no named kernels for an ungated layer, so no row to tune")
+        if shape.q_dtype_a == FP4 and self.aiter.gfx == "gfx942":
+            raise InputError("gfx942 has no matrix instruction for MXFP4 activations")
+        if (bucket := self.aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
+            raise InputError(f"this AITER serves {shape.token} tokens from the row for {bucket}")
 
     def _require_listed(self, shape: MoeShape, candidate: Candidate) -> None:
         """Given a name that it lacks, CK only prints a line and runs another kernel."""

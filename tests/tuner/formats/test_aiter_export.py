@@ -128,6 +128,12 @@ def test_every_variable_that_the_rows_need_is_printed(database):
     assert exported(database)[1].install.endswith(settings)
 
 
+def test_a_key_where_the_heuristic_won_needs_its_variable_too(database):
+    shape = SHAPE.with_quant("mxfp4_a8")
+    swept(database, {shape: HEURISTIC, shape.with_token(1024): TUNED})
+    assert exported(database)[1].install.endswith("AITER_BF16_FP8_MOE_BOUND=0")
+
+
 @pytest.mark.parametrize(
     ("winners", "shipped", "warning"),
     [

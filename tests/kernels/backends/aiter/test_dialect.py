@@ -63,6 +63,7 @@ def test_what_is_no_kernel_of_aiters_has_no_family(name):
         (layer("mxfp4_w", 200, SWIGLU), "gfx950", {"token": 256}),
         (layer("mxfp4_w", 512, SWIGLU), "gfx950", {"q_dtype_a": FP4}),
         (layer("mxfp4_w", 512, SWIGLU, gate_mode="interleave"), "gfx950", {"q_dtype_a": FP8}),
+        (layer("mxfp4_w", 512, SWIGLU, gate_mode="interleave"), "gfx942", {}),
         (layer("mxfp4", 16, SWIGLU), "gfx950", {}),
         (layer("mxfp4", gate_mode="interleave"), "gfx950", {"q_dtype_a": BF16}),
     ],

@@ -38,6 +38,7 @@ FAMILIES = {
     "fp8_token weighted early": (small("fp8_token", doweight_stage1=1), SCALED),
     "fp8_token ep": (small("fp8_token", ep=2, shared_experts=1, topk=3), SCALED),
     "int8_token": (small("int8_token"), SCALED),
+    "int8_tensor": (small("int8_tensor"), {"ck+ck", "asm+ck"}),
     "fp8_block": (small("fp8_block"), SCALED),
     "a4w4": (small("mxfp4", model_dim=1024), A4W4 | MXMOE),
     "a4w4 ep": (small("mxfp4", model_dim=1024, ep=4), A4W4),
@@ -265,6 +266,14 @@ assert torch.equal(ours, codes * scales)
 """
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)
+
+
+def test_a_layer_with_no_kernels_to_choose_from_is_refused(runner, monkeypatch):
+    with pytest.raises(InputError, match="ungated"):
+        runner.space(small("bf16", use_g1u1=0))
+    monkeypatch.setattr(runner.aiter, "gfx", "gfx942")
+    with pytest.raises(InputError, match="no matrix instruction"):
+        runner.space(small("mxfp4"))
 
 
 def test_an_aiter_that_lacks_something_is_told_what(runner, monkeypatch):

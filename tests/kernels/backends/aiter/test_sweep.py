@@ -104,6 +104,10 @@ def test_the_shipped_rows_launch_what_they_did(swept):
         assert after == before
 
 
+def test_doctor_runs_a_shape_through_aiter(swept):
+    assert "aiter: works" in swept[-1]("doctor").stdout
+
+
 def test_the_patched_export_holds_the_other_decision(swept):
     folder, _, _, run = swept
     advice = run("export", "--no-shipped", "--patched", "-o", "patched.csv").stderr
