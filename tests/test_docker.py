@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -29,15 +28,13 @@ def compose_config(variables):
     pytest.skip("Docker Compose 2 or later is not installed")
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the image's Python has tomllib")
 def test_the_server_image_gets_every_dependency_but_torch():
-    command = [sys.executable, DOCKER / "server_requirements.py", CHECKOUT / "pyproject.toml"]
+    tomllib = pytest.importorskip("tomllib", reason="the image's Python is 3.11 or later")
+    project = CHECKOUT / "pyproject.toml"
+    command = [sys.executable, DOCKER / "server_requirements.py", project]
     printed = subprocess.check_output(command, text=True).splitlines()
-    names = {re.match(r"[\w-]+", requirement)[0] for requirement in printed}
-    assert {"fastapi", "sqlalchemy", "pandas"} <= names
-    needed_by_them = (line for name in names for line in metadata.requires(name) or ())
-    assert "torch" not in names
-    assert not [line for line in needed_by_them if line.startswith("torch") and ";" not in line]
+    declared = tomllib.loads(project.read_text())["project"]["dependencies"]
+    assert set(declared) ^ set(printed) == {"torch"}
 
 
 def test_the_images_agree_on_ray_and_copy_only_what_the_context_holds():

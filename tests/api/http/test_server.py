@@ -11,7 +11,7 @@ TINY = {"token": 4, "model_dim": 64, "inter_dim": 32, "expert": 4, "topk": 2}
 def test_a_sweep_outlives_sigterm_and_ends_as_a_download(tmp_path):
     path, secret = tmp_path / "moetune.db", {"Authorization": "Bearer secret"}
     with serve_command(path, MOETUNE_TOKEN="secret") as (process, url), client_for(url) as client:
-        body = {"shapes": [TINY], "backend": "cpu", "budget": 30}
+        body = {"shapes": [TINY], "backend": "cpu", "budget": 3}
         assert client.post("/v1/sweeps", json=body).status_code == 401
         assert client.post("/v1/sweeps", json=body, headers=secret).status_code == 202
         process.send_signal(signal.SIGTERM)

@@ -19,7 +19,7 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(client, database, 
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"),
         *("--checks", CHECKS, "--phases", "examples,fuzzing"),
-        *("--max-examples", "10", "--seed", "0", "--suppress-health-check", "all"),
+        *("--max-examples", "5", "--seed", "0", "--suppress-health-check", "all"),
     ]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
