@@ -48,6 +48,10 @@ class Pacing:
         # An option that compiles anew for some token counts or settings needs more of them.
         keys *= sqrt(max(catalog.key_count / max(catalog.variant_count, 1), 1))
         self._keys = self._stages * min(int(keys), self._trials)
+        # Token counts that are new to a stored layer get their share, whatever the others used.
+        new = sum(not (task.spent or task.reused) for task in catalog.tasks)
+        share = self._keys * new // len(catalog.tasks)
+        self._keys = max(self._keys, len(spending.keys - spending.stored_keys) + share)
         self._compiles_matter = catalog.key_count > WAVE_KEYS
         # One trial for each decision is kept back, to pair the best stages up.
         decisions = len(catalog.tasks) * (1 if catalog.stock.all() else 2)

@@ -5,7 +5,9 @@ from functools import cache
 from statistics import geometric_mean
 
 from moetune.kernels.backends.replay.runner import config_of
-from tests.tuner.search.labs import tune
+from moetune.tuner.search import tune_layer
+from moetune.tuner.search.protocol import ShapeTask
+from tests.tuner.search.labs import RunnerLab, tune
 from tests.tuner.search.recorded import LANDSCAPES, Recorded, without_estimates
 
 recorded = cache(Recorded)
@@ -43,3 +45,15 @@ def test_trials_overrule_a_misleading_estimate():
 def test_the_search_needs_no_estimate():
     runner = without_estimates(recorded(LANDSCAPES[-1]).runner())
     assert geometric_mean(replay(LANDSCAPES[-1], runner)[1]) < 1.01
+
+
+def test_token_counts_added_to_a_tuned_layer_may_compile_kernels_of_their_own():
+    landscape = recorded(LANDSCAPES[0])
+    runner, decode = landscape.runner(), landscape.shapes[:5]
+    earlier = tune(runner, decode)
+    lab = RunnerLab(runner)
+    shapes = [*decode, *landscape.shapes[-2:]]
+    tasks = [ShapeTask(shape, runner.space(shape), earlier.trials[shape]) for shape in shapes]
+    tune_layer(tasks, lab, budget=20, seed=0)
+    assert len(lab.proposals) == 40
+    assert all(landscape.ratio(d.shape, config_of(d.candidate)) < 1.025 for d in lab.decisions)

@@ -63,7 +63,7 @@ def test_later_trials_say_when_to_give_up(three_counts):
 
 @pytest.mark.parametrize(
     ("kind", "libraries", "limit"),
-    [({}, 4, 0.08), ({"stage_times": False}, 4, 0.16), (ROUTER_LIKE, 16, 0.04)],
+    [({}, 8, 0.1), ({"stage_times": False}, 4, 0.16), (ROUTER_LIKE, 16, 0.04)],
     ids=["two stages", "no stage times", "one stage"],
 )
 def test_a_lone_token_count_gains_on_its_default(kind, libraries, limit):
