@@ -14,6 +14,7 @@ from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.backends.vllm import TOKENS, configs
 from moetune.kernels.backends.vllm.engine import Engine
 from moetune.kernels.backends.vllm.precompile import precompile, specialisation
+from moetune.kernels.backends.vllm.roofline import with_estimates
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
@@ -49,9 +50,9 @@ class VllmRunner(TorchRunner):
             self._group(shape.layer(), block_m, self._code_name(shape, block_m))
             for block_m in configs.BLOCKS_M
         ]
-        shipped = self.engine.shipped(shape)
+        shipped, on_nvidia = self.engine.shipped(shape), self._arch.startswith("sm_")
         return Space(
-            tuple(filter(len, groups)),
+            with_estimates(shape, groups) if on_nvidia else tuple(filter(len, groups)),
             configs.candidate_of(self.engine.default(shape)),
             configs.candidate_of(shipped) if shipped else None,
             starts=tuple(dict.fromkeys(map(configs.candidate_of, self.engine.borrowed(shape)))),
