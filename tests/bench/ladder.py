@@ -55,10 +55,13 @@ def tune(quant, options):
 
 
 def measure(table, vllm_folder):
+    import torch
+
     from moetune.kernels.harness.problems import MoeProblem
     from moetune.kernels.runtime import fused_moe, prepare
     from tests.bench import graphs, peers
 
+    torch.set_default_device("cuda")
     ceilings = graphs.ceilings()
     for model, layer, tokens in LADDER:
         problem = MoeProblem(layer, "cuda")

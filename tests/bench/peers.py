@@ -53,9 +53,8 @@ def triton_kernels_ogs(plain):
 
     @cache
     def sort(weights, ids):
-        with torch.device(ids.device):
-            logits = torch.zeros(len(ids), len(plain.w1)).scatter(1, ids.long(), 1 + weights)
-            return routing_torch(logits.bfloat16(), ids.size(1))
+        logits = torch.zeros(len(ids), len(plain.w1)).scatter(1, ids.long(), 1 + weights)
+        return routing_torch(logits.bfloat16(), ids.size(1))
 
     def layer(x, weights, ids):
         data, gather, scatter = sort(weights, ids)
