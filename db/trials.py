@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from moetune.kernels.results import Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import Shape
 
 BATCH = 2000
+KEPT_IDS = 4096
 
 _T = TypeVar("_T")
 _TRIALS = (
@@ -34,6 +36,7 @@ _SUMMARIES = _TRIALS.with_only_columns(
     trials.c.id,
     *(*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN),
 )
+_INSERT = trials.insert()
 _COUNT = (
     sweep_shapes.update()
     .where(sweep_shapes.c.sweep_id == bindparam("sweep"))
@@ -59,17 +62,18 @@ class TrialSummary(NamedTuple):
 class Trials:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
+        self._ids = lru_cache(KEPT_IDS)(self._find_ids)
 
     def add(
         self, sweep_id: int, target: Target, shape: Shape, candidate: Candidate, outcome: Outcome
     ) -> int:
         """Store a trial, and return its id. A sweep tries a candidate on a shape only once."""
+        shape_id, target_id = self._ids(shape, target)
         with self._storage.writing() as connection:
-            shape_id = values.shape_id(connection, shape)
             row = {
                 "sweep_id": sweep_id,
                 "shape_id": shape_id,
-                "target_id": values.target_id(connection, target),
+                "target_id": target_id,
                 "candidate_id": values.candidate_id(connection, candidate),
                 "status": outcome.status.value,
                 "error": outcome.error,
@@ -77,7 +81,7 @@ class Trials:
                 "timings": values.timing_lists(outcome.timings),
                 "retimings": [],
             }
-            trial_id = connection.execute(trials.insert(), row).lastrowid
+            trial_id = connection.execute(_INSERT, row).lastrowid
             counts = {"more": 1, "more_failed": int(not outcome.ok)}
             connection.execute(_COUNT, {"sweep": sweep_id, "shape": shape_id, **counts})
         return trial_id
@@ -145,6 +149,11 @@ class Trials:
         )
         with self._storage.reading() as connection:
             return [values.read_target(row) for row in connection.execute(query)]
+
+    def _find_ids(self, shape: Shape, target: Target) -> tuple[int, int]:
+        """Committed apart from any trial, so that an id which is kept is never rolled back."""
+        with self._storage.writing() as connection:
+            return values.shape_id(connection, shape), values.target_id(connection, target)
 
     def _find(
         self, conditions: Sequence[ColumnElement[bool]], limit: int | None = None, offset: int = 0
