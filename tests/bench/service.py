@@ -2,7 +2,8 @@
 
 python -m tests.bench.service [--shapes 10000]
 
-`/healthz` does no work, so it shows what the machine and HTTP alone cost in the same run.
+The two servers take turns, so that other load weighs on both alike. `/healthz` does no work, and
+shows what the machine and HTTP alone cost.
 """
 
 import argparse
@@ -11,8 +12,9 @@ import re
 import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -24,8 +26,8 @@ from tests.tuner.stock import H100, TUNED
 
 TRIALS_PER_SHAPE = 100
 TOKENS = [2**power for power in range(10)]
-REQUESTS = 500
-RUNNING = {"preset": "demo", "tokens": "all", "backend": "cpu", "budget": "all"}
+TURNS, REQUESTS = 5, 100
+RUNNING = {"preset": "demo", "tokens": "all", "backend": "cpu", "budget": "all", "fresh": True}
 # One commit for each would take minutes, so the first shape's trials are copied to the others.
 COPY_TRIALS = """
 INSERT INTO trials
@@ -61,34 +63,43 @@ def seconds_to_get(client, route, status=200, **params):
     return time.perf_counter() - start
 
 
-def measure(path, count):
-    shapes = random.Random(0).choices(stock(path, count), k=REQUESTS)
-    with serve_command(path) as (process, url), client_for(url) as client:
-        running = client.post("/v1/sweeps", json=RUNNING).headers["location"]
-        until(lambda: client.get(running).json()["trials"])
-        idle, hits = [], []
-        for shape in shapes:
-            idle.append(seconds_to_get(client, "/healthz"))
-            hits.append(seconds_to_get(client, "/v1/best", **shape.sizes()))
-        untuned = {**shapes[0].sizes(), "model_dim": 100}
-        misses = [seconds_to_get(client, "/v1/best", 404, **untuned) for _ in range(9)]
-        table = "/v1/export/tuned_fmoe.csv"
-        exports = [seconds_to_get(client, table, backend="triton") for _ in range(5)]
-        figures = {
-            "/healthz, median ms": 1e3 * median(idle),
-            "/v1/best, median ms": 1e3 * median(hits),
-            "/v1/best, 99th percentile ms": 1e3 * quantiles(hits, n=100)[-1],
-            "/v1/best with no such width, median ms": 1e3 * median(misses),
-            "tuned_fmoe.csv, first s": exports[0],
-            "tuned_fmoe.csv, median s": median(exports),
-            "trials.csv, s": seconds_to_get(client, "/v1/export/trials.csv", backend="triton"),
+@contextmanager
+def sweeping(client):
+    running = client.post("/v1/sweeps", json=RUNNING).headers["location"]
+    until(lambda: client.get(running).json()["trials"])
+    yield
+    assert client.post(f"{running}/cancel").json()["status"] == "cancelled"
+
+
+class Server:
+    def __init__(self, stack, path, count):
+        self.shapes = stock(path, count)
+        self.process, url = stack.enter_context(serve_command(path))
+        self.client = stack.enter_context(client_for(url))
+        self.idle, self.hits, self.misses, self.tables = [], [], [], []
+
+    def take_turn(self, seed):
+        get = partial(seconds_to_get, self.client)
+        with sweeping(self.client):
+            for shape in random.Random(seed).choices(self.shapes, k=REQUESTS):
+                self.idle.append(get("/healthz"))
+                self.hits.append(get("/v1/best", **shape.sizes()))
+            self.misses.append(get("/v1/best", 404, **{**shape.sizes(), "model_dim": 100}))
+            self.tables.append(get("/v1/export/tuned_fmoe.csv", backend="triton"))
+
+    def figures(self):
+        with sweeping(self.client):
+            trials_s = seconds_to_get(self.client, "/v1/export/trials.csv", backend="triton")
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return {
+            "/healthz, median ms": 1e3 * median(self.idle),
+            "/v1/best, median ms": 1e3 * median(self.hits),
+            "/v1/best, 99th percentile ms": 1e3 * quantiles(self.hits, n=100)[-1],
+            "/v1/best that finds nothing, median ms": 1e3 * median(self.misses),
+            "tuned_fmoe.csv, slowest s": max(self.tables),
+            "trials.csv, s": trials_s,
+            "the server's peak memory, MB": int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e3,
         }
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        figures["the server's peak memory, MB"] = (
-            int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e3
-        )
-        assert client.get(running).json()["status"] == "running"
-    return figures
 
 
 def main():
@@ -96,8 +107,12 @@ def main():
     parser.add_argument("--shapes", type=int, default=10_000)
     shapes = parser.parse_args().shapes
     counts = (shapes // 10, shapes)
-    with tempfile.TemporaryDirectory() as folder:
-        small, large = (measure(Path(folder, f"{count}.db"), count) for count in counts)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = [Server(stack, Path(folder, f"{count}.db"), count) for count in counts]
+        for turn in range(TURNS):
+            for server in servers:
+                server.take_turn(turn)
+        small, large = (server.figures() for server in servers)
     print(f"{'trials':40}", *(f"{count * TRIALS_PER_SHAPE:>10,}" for count in counts), "  ratio")
     for name in large:
         print(
