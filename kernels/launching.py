@@ -3,6 +3,9 @@
 On Hopper a kernel is launched while the one before it still runs. Every program therefore
 calls `await_previous_kernel` before it writes anything, and before it reads anything that
 kernel wrote. What earlier kernels wrote may be read sooner, through `load_early`.
+
+Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key depends on which
+kernel a process ran first, and a worker would miss what the compiling processes have built.
 """
 
 from dataclasses import dataclass

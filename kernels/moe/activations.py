@@ -10,10 +10,6 @@ from moetune.kernels import quant, reference
 from moetune.kernels.launching import await_previous_kernel
 from moetune.kernels.moe.layouts import Operand
 
-SWIGLU_ALPHA = tl.constexpr(reference.SWIGLU_ALPHA)
-SWIGLU_LIMIT = tl.constexpr(reference.SWIGLU_LIMIT)
-SMALLEST_AMAX = tl.constexpr(quant.SMALLEST_AMAX)
-
 
 class Rows(NamedTuple):
     """A GEMM's input. FP8 has scales. MXFP4 is kept in 16 bits, which hold it exactly."""
@@ -45,9 +41,9 @@ def adjust(
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.constexpr) -> tl.tensor:
     if LAYER.activation == "swiglu":
-        gate = tl.minimum(gate, SWIGLU_LIMIT)
-        gate *= _sigmoid(SWIGLU_ALPHA * gate, CHIP)
-        up = tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+        gate = tl.minimum(gate, reference.SWIGLU_LIMIT)
+        gate *= _sigmoid(reference.SWIGLU_ALPHA * gate, CHIP)
+        up = tl.clamp(up, -reference.SWIGLU_LIMIT, reference.SWIGLU_LIMIT) + 1
     elif LAYER.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     elif LAYER.activation == "relu2":
@@ -87,7 +83,7 @@ def round_to_mxfp4(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fp8_scale(amax: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    return tl.maximum(amax, SMALLEST_AMAX) / (448.0 if tl.float8e4nv == FP8 else 240.0)
+    return tl.maximum(amax, quant.SMALLEST_AMAX) / (448.0 if tl.float8e4nv == FP8 else 240.0)
 
 
 @triton.jit

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from moetune.kernels.launching import await_previous_kernel
 
-TAKEN = tl.constexpr(-(2**31))
-
 
 class Choices(NamedTuple):
     """The outputs, `[tokens, topk]` each, whose rows lie `stride` apart."""
@@ -32,6 +30,7 @@ def choose(
     experts = tl.arange(0, scores.shape[1])[None, :]
     places = tl.arange(0, triton.next_power_of_2(TOPK))[None, :]
     # Integers have room below -inf for what is taken, and give NaN a place in the order.
+    TAKEN: tl.constexpr = -(2**31)
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
     keys = tl.where(experts < EXPERTS, tl.maximum(_mirror_negatives(bits), TAKEN + 1), TAKEN)
     best_keys = tl.zeros((scores.shape[0], places.shape[1]), tl.int32)

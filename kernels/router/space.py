@@ -103,8 +103,9 @@ def _misfit(plan: Plan, shape: RouterShape, chip: Chip) -> float:
         return 4 + abs(math.log2(scores / 512)) + (tile.warps != 4)
     programs = cdiv(shape.token, tile.block_m) * cdiv(shape.expert, tile.block_e)
     ratios = (
-        programs * max(plan.ksplit, 1) / max(1.5 * chip.cu_num, 1),
-        tile.block_m / min(max(shape.token / 2, 16), 128 if shape.token > 4096 else 64),
+        programs * max(plan.ksplit, 1) * tile.warps / max(7 * chip.cu_num, 1),
+        tile.block_m
+        / min(max(shape.token / 2, 16), 128 if shape.token * shape.expert >= 2**19 else 64),
         tile.block_e / min(max(shape.expert, 8), 64),
         tile.block_k / 64,
         tile.warps / max(tile.block_m / 16, 2),

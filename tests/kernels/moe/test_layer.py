@@ -1,8 +1,10 @@
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import torch
+from triton import OutOfResources
 
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.problems import Routing
@@ -127,17 +129,24 @@ def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_
 @pytest.mark.parametrize(
     "shape",
     [MoeShape(3, 2880, 2880, 32, 4, SWIGLU), MoeShape(333, 2048, 192, 33, 9, shared_experts=1)],
-    ids=str,
+    ids=["2880 wide", "192 wide"],
 )
 def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, source):
     if quant == "fp8_block":
         shape = replace(shape, model_dim=2944, inter_dim=384)
     layer, chance = Layer(shape.with_quant(quant), "cuda", biased=True), random.Random(quant)
     space = moe_space(layer.shape, chip_of(layer.inputs.x.device))
-    group = chance.choice(space.groups)
-    drawn = group.candidate(*map(chance.choice, group.stages))
-    candidate = {"default": space.default, "start": chance.choice(space.starts)}.get(source, drawn)
-    assert layer.error(run(layer, Plan.of(candidate))) < 0.03
+    groups = chance.choices(space.groups, k=3)
+    candidates = {
+        "default": [space.default],
+        "start": [chance.choice(space.starts)],
+        "drawn": [group.candidate(*map(chance.choice, group.stages)) for group in groups],
+    }
+    for candidate in candidates[source]:
+        with suppress(OutOfResources):  # the menu's sizes are only nearly the compiler's
+            assert layer.error(run(layer, Plan.of(candidate))) < 0.03
+            return
+    pytest.fail("no candidate fits the chip")
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from moetune.kernels.chips import Chip
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.router.space import router_space
 from moetune.kernels.shapes import MoeShape, RouterShape
-from tests.kernels.backends.triton.machine_code import compiled
+from tests.kernels.backends.triton.machine_code import compiled, source_keys
 from tests.kernels.layers import QUANTS, plan
 
 H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
@@ -18,9 +18,13 @@ ROUTER = RouterShape(16, 1024, 64)
 NON_TEMPORAL_LOAD = re.compile(r"_load_\w+ .* nt\b|ld\.global.*evict_first")
 
 
+def child():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 @pytest.fixture(scope="module")
 def build():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with child() as pool:
         yield lambda *arguments: pool.submit(compiled, *arguments).result()
 
 
@@ -40,6 +44,12 @@ def test_every_quantisation_compiles(build, quant, chip):
 @pytest.mark.parametrize("chip", [H100, MI300X, MI355X], ids=lambda chip: chip.arch)
 def test_the_router_compiles(build, chip):
     assert fits(build(chip, ROUTER, router_space(ROUTER, chip).default), chip)
+
+
+def test_processes_share_the_cache_whichever_kernel_they_run_first():
+    with child() as one, child() as other:
+        forwards, backwards = one.submit(source_keys, 1), other.submit(source_keys, -1)
+        assert forwards.result() == backwards.result() != {}
 
 
 def test_hoppers_own_paths_compile(build):
