@@ -119,15 +119,8 @@ class Trials:
             [*values.selected(selection, trials), trials.c.id > after], limit, offset
         )
 
-    def stream(self, selection: Selection) -> Iterator[Trial]:
-        """All that are selected, oldest first, in bounded memory. Any thread may advance it."""
-        after = 0
-        while batch := self.page(selection, limit=BATCH, after=after):
-            yield from batch
-            after = batch[-1].id
-
     def summaries(self, selection: Selection) -> Iterator[TrialSummary]:
-        """As `stream`, and quicker, with each trial's time in place of its timings."""
+        """All that are selected, oldest first, in bounded memory. Any thread may advance it."""
         query = _SUMMARIES.where(*values.selected(selection, trials)).limit(BATCH)
         after = 0
         while True:

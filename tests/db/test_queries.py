@@ -67,14 +67,13 @@ def test_a_trial_comes_back_as_it_went_in_and_only_once(database):
     assert database.trials.of_shape(upgraded, MOE) == []
 
 
-def test_trials_are_paged_and_streamed_in_order(database, monkeypatch):
-    monkeypatch.setattr("moetune.db.trials.BATCH", 2)
+def test_trials_are_paged_in_order(database):
     sweep_id = new_sweep(database)
     ids = [database.trials.add(sweep_id, TARGET, ROUTER, each, PASSED) for each in (A, B, C)]
 
-    assert [trial.id for trial in database.trials.stream(Selection(kind="router"))] == ids
+    assert [trial.id for trial in database.trials.page(Selection(kind="router"), limit=9)] == ids
     assert [trial.id for trial in database.trials.page(Selection(), limit=1, after=1)] == [2]
-    assert list(database.trials.stream(Selection(kind="moe"))) == []
+    assert database.trials.page(Selection(kind="moe"), limit=9) == []
 
 
 def test_the_newest_measured_decision_serves_however_slow(database):

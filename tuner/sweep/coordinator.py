@@ -1,7 +1,6 @@
 """Takes one claimed sweep from where it stands to its end."""
 
 import math
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -28,9 +27,6 @@ from moetune.tuner.sweep.options import Notice, Options
 
 TICK_S = 0.2
 SECONDS_INTERVAL_S = 5.0
-# A trial takes the GIL anew after each of its system calls, and another device's search would
-# keep it for Python's default of 5 ms every time.
-SWITCH_INTERVAL_S = 0.0002
 WALL = "wall"
 
 OnProgress = Callable[[Sweep], None]
@@ -114,8 +110,6 @@ class Coordinator:
         work = Assignment(
             self._database, self._id, target, self._options, states, hints, self._notice
         )
-        if len(jobs) > 1:
-            sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_INTERVAL_S))
         crew = Crew(work, backlog, self._pool, hand_over)
         try:
             self._tick(crew)

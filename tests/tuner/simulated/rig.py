@@ -111,7 +111,7 @@ class Rig:
         return path
 
     def trials(self, sweep_id=None):
-        return list(self.database.trials.stream(Selection(sweep_id=sweep_id)))
+        return self.database.trials.page(Selection(sweep_id=sweep_id), limit=10**6)
 
     def outcomes(self):
         return {trial.candidate.kernel_name1: trial.outcome for trial in self.trials()}
