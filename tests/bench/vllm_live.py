@@ -168,14 +168,16 @@ def beside_the_exhaustive_best(bench, stage):
 
 def through_the_loader(bench, stage):
     """With no config forced. The counts between the tuned ones are where a winner serves last."""
+    from tests.bench.peers import use_tuned_folder
+
     between = {(low + high) // 2 + side for low, high in pairwise(bench.tokens) for side in (0, 1)}
-    between = sorted({*between, 2 * bench.tokens[-1]} - set(bench.tokens))
+    between = sorted({*between, 5, 2 * bench.tokens[-1]} - set(bench.tokens))  # 5 is first to sort
     shapes = [bench.layer.with_token(token) for token in (*bench.tokens, *between)]
     (file,) = bench.export.iterdir()
     table = {int(token): config for token, config in json.loads(file.read_text()).items()}
     chosen = {}
     for folder in (None, bench.export):
-        stage.load_from(folder)
+        use_tuned_folder(folder)
         chosen[folder] = {shape: stage.engine.chosen(shape) for shape in shapes}
     loaded = all(stage.engine.chosen(bench.layer.with_token(t)) == table[t] for t in table)
     bench.report("loader", file=file.name, keys=len(table), picked_up=loaded, table=table)
@@ -185,7 +187,7 @@ def through_the_loader(bench, stage):
         for shape in map(bench.layer.with_token, tokens):
             stopwatches = []
             for folder in chosen:
-                stage.load_from(folder)
+                use_tuned_folder(folder)
                 stopwatches.append(stage.stopwatch(shape))
             without_us, us = stage.race(*stopwatches)
             ratios.append(us / without_us)
@@ -209,15 +211,6 @@ class Stage:
 
     def compile(self, jobs):
         self._compilers.starmap(partial(_compile, self._device.arch), jobs, chunksize=1)
-
-    def load_from(self, folder):
-        """As if vLLM had been started with this folder, or with none."""
-        from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
-
-        os.environ.pop("VLLM_TUNED_CONFIG_FOLDER", None)
-        if folder:
-            os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(folder)
-        get_moe_configs.cache_clear()
 
     def stopwatch(self, shape, config=None):
         from moetune.kernels.harness.problems import Routing

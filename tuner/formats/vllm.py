@@ -55,19 +55,23 @@ def entries(winners: Mapping[int, Config], untuned: Untuned) -> dict[int, Config
     """A file that changes what runs only around the token counts where something else won.
 
     vLLM takes the nearest key and never falls back. So the usual token counts all get a key,
-    and so do both sides of any step in its old choice that those keys would move.
+    and so do both sides of any step in its old choice that those keys would move. A winner
+    stays on its own side of where vLLM starts to sort, since it was timed only there.
     """
     grid = sorted({*TOKENS, *untuned.shipped_tokens, *winners})
     gains = {token: config for token, config in winners.items() if config != untuned.at(token)}
 
     def wanted(token: int) -> Config:
-        return gains.get(nearest_bucket(token, grid) or token) or untuned.at(token)
+        tuned = nearest_bucket(token, grid) or token
+        is_alike = (token < untuned.sorts_from) == (tuned < untuned.sorts_from)
+        return gains[tuned] if tuned in gains and is_alike else untuned.at(token)
 
     def misserved(token: int) -> bool:
         return table[nearest_bucket(token, table) or token] != wanted(token)
 
     table = {token: wanted(token) for token in grid}
-    starts = {*untuned.starts[1:], *((low + high) // 2 + 1 for low, high in pairwise(grid))}
+    midpoints = ((low + high) // 2 + 1 for low, high in pairwise(grid))
+    starts = {*untuned.starts, untuned.sorts_from, *midpoints} - {1}
     edges = [(start - 1, start) for start in sorted(starts)]
     while edge := next((edge for edge in edges if any(map(misserved, edge))), None):
         table.update({token: wanted(token) for token in edge})

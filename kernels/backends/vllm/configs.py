@@ -15,6 +15,8 @@ REQUIRED_KEYS = (*TILE_KEYS, "GROUP_SIZE_M")
 BLOCKS_M = (16, 32, 64, 128, 256)
 # Triton pipelines a load only where its stride is a multiple of this.
 ALIGNMENT = 16
+# vLLM skips the sort where a call can reach at most one expert in this many.
+UNSORTED_SPARSITY = 4
 
 _CUDA_AXES = {
     "BLOCK_SIZE_N": (32, 64, 128, 256),
@@ -72,6 +74,11 @@ def least_shared_memory(config: Config, shape: MoeShape, arch: str) -> int:
     pipelined = shape.model_dim % ALIGNMENT == 0 or shape.inter_dim % ALIGNMENT == 0
     buffers = config["num_stages"] - (not in_place) if pipelined else 1
     return buffers * (m + n) * k * (1 if is_fp8(shape) else 2)
+
+
+def first_sorted_token(layer: MoeShape) -> int:
+    """The smallest call for which vLLM sorts the tokens by expert."""
+    return 1 + (layer.ep == 1) * layer.global_experts // (UNSORTED_SPARSITY * layer.topk)
 
 
 def is_fp8(shape: MoeShape) -> bool:

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moetune.kernels.backends.vllm.configs import Config, as_launched, is_fp8
+from moetune.kernels.backends.vllm.configs import Config, as_launched, first_sorted_token, is_fp8
 from moetune.kernels.backends.vllm.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.errors import BackendUnavailable
@@ -107,7 +107,9 @@ class Engine:
         )
         reads_down = "down_moe" in inspect.signature(self._moe.get_moe_configs).parameters
         return replace(
-            untuned, has_down_file=reads_down and bool(self._file(layer, down_moe=True))
+            untuned,
+            has_down_file=reads_down and bool(self._file(layer, down_moe=True)),
+            sorts_from=first_sorted_token(layer),
         )
 
     @contextmanager

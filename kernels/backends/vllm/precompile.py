@@ -17,7 +17,14 @@ import torch
 import triton
 import triton.language as tl
 
-from moetune.kernels.backends.vllm.configs import ALIGNMENT, KERNEL, Config, as_launched, is_fp8
+from moetune.kernels.backends.vllm.configs import (
+    ALIGNMENT,
+    KERNEL,
+    Config,
+    as_launched,
+    first_sorted_token,
+    is_fp8,
+)
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import torch_dtype
@@ -27,8 +34,6 @@ Arguments = dict[str, Any]
 
 KERNEL_FILE = "model_executor/layers/fused_moe/fused_moe.py"
 LARGEST_INT32 = 2**31 - 1
-# vLLM skips the sort where a call can reach at most one expert in this many.
-UNSORTED_SPARSITY = 4
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
@@ -161,7 +166,7 @@ def _operands(shape: MoeShape, stage: int) -> Arguments:
 def _assignment(shape: MoeShape, stage: int, block_m: int) -> Arguments:
     """How slots are dealt to blocks. `EM` bounds the rows that the grid covers."""
     slots, experts = shape.token * shape.topk, shape.global_experts
-    unsorted = shape.ep == 1 and slots * UNSORTED_SPARSITY <= experts
+    unsorted = shape.token < first_sorted_token(shape)
     rows = shape.token if stage == 1 else slots
     padded = slots + experts * (block_m - 1)
     if slots < experts or rows < block_m:

@@ -20,6 +20,7 @@ class Untuned:
     """`configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are its old file's keys.
 
     With a `_down` file, a server may run the second GEMM in a way that was not measured.
+    Calls below `sorts_from` tokens skip the sort, and run another variant of the kernel.
     """
 
     file_name: str
@@ -27,6 +28,7 @@ class Untuned:
     configs: list[Config]
     shipped_tokens: list[int]
     has_down_file: bool = False
+    sorts_from: int = 1
 
     @classmethod
     def probe(

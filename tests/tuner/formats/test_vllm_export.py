@@ -99,6 +99,14 @@ def test_where_the_old_choice_won_nothing_changes_at_any_count():
     assert all(served(table, token) == UNTUNED.at(token) for token in range(1, 5000))
 
 
+@pytest.mark.parametrize(
+    ("tuned", "sorts_from", "counts"), [(4, 5, [4]), (8, 8, [8, 9, 10, 11, 12])]
+)
+def test_a_winner_stays_on_its_side_of_where_vllm_starts_to_sort(tuned, sorts_from, counts):
+    table = entries({tuned: WINNER}, replace(UNTUNED, sorts_from=sorts_from))
+    assert [token for token in range(1, 40) if served(table, token) == WINNER] == counts
+
+
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(
     steps=st.sets(st.integers(2, 300), max_size=6),

@@ -26,7 +26,7 @@ MIXTRAL = MoeShape(1, 4096, 7168, 8, 2)  # vLLM ships a file for it on the H100
 
 
 @pytest.fixture
-def pretended():
+def pretended(device):
     with pretend_gpu() as moe:
         yield moe
 
