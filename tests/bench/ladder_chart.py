@@ -37,4 +37,4 @@ if __name__ == "__main__":
     parser.add_argument("ladder")
     parser.add_argument("out")
     arguments = parser.parse_args()
-    draw(pd.read_csv(arguments.ladder)).savefig(arguments.out, dpi=130)
+    draw(pd.read_csv(arguments.ladder)).savefig(arguments.out, dpi=130, bbox_inches="tight")
