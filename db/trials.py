@@ -37,6 +37,8 @@ _SUMMARIES = _TRIALS.with_only_columns(
     *(*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN),
 )
 _INSERT = trials.insert()
+_RETIMINGS = select(trials.c.retimings).where(trials.c.id == bindparam("trial"))
+_UPDATE = trials.update().where(trials.c.id == bindparam("trial"))
 _COUNT = (
     sweep_shapes.update()
     .where(sweep_shapes.c.sweep_id == bindparam("sweep"))
@@ -89,10 +91,9 @@ class Trials:
     def add_retimings(self, timings_by_trial: Mapping[int, Sequence[Timing]]) -> None:
         with self._storage.writing() as connection:
             for trial_id, timings in timings_by_trial.items():
-                trial = trials.c.id == trial_id
-                earlier = connection.execute(select(trials.c.retimings).where(trial)).scalar_one()
+                earlier = connection.execute(_RETIMINGS, {"trial": trial_id}).scalar_one()
                 retimings = earlier + values.timing_lists(timings)
-                connection.execute(trials.update().where(trial).values(retimings=retimings))
+                connection.execute(_UPDATE, {"trial": trial_id, "retimings": retimings})
 
     def overturn(self, trial_id: int, failure: Outcome) -> None:
         """Record that a candidate which had passed has since failed."""

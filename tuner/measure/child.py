@@ -1,4 +1,4 @@
-"""What runs inside a worker or a compiler: a runner, answering one call at a time."""
+"""What runs inside a worker, a compiler or a searcher, answering one call at a time."""
 
 import fcntl
 import gc
@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,32 @@ from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.shapes import Shape
+from moetune.tuner.search import tune_layer
+from moetune.tuner.search.protocol import ShapeTask
 
-# Compilers yield to the measuring process, whose launches must not be kept waiting.
-COMPILER_NICENESS = 5
+# Compilers and searchers yield to the measuring process, whose launches must not be kept waiting.
+FORK_NICENESS = 5
 
 
 class Reply(Enum):
     RETURNED = auto()
     RAISED = auto()  # a MoetuneError, after which the process is still sound
     FAULTED = auto()  # anything else, after which it may not be
+
+
+class _ParentsLab:
+    """A Lab whose every call is the reply to the parent's last, and is answered by its next."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def ask(*arguments: Any) -> Any:
+            self._connection.send((Reply.RETURNED, (method, arguments)))
+            _, (answer,) = self._connection.recv()
+            return answer
+
+        return ask
 
 
 class Host:
@@ -65,6 +83,13 @@ class Host:
             traceback.print_exc()
             return None
 
+    def prepare_to_search(self) -> None:
+        import_module("moetune.tuner.search.layer")
+        gc.freeze()  # A collection in a fork would copy every page that it visits.
+
+    def search(self, tasks: Sequence[ShapeTask], budget: int | None, seed: int) -> None:
+        tune_layer(tasks, _ParentsLab(self._connection), budget=budget, seed=seed)
+
     def fork(self) -> int:
         """Start a copy of this process, with all that it has imported, and return its id."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Copies then leave no zombies.
@@ -78,7 +103,7 @@ class Host:
             calls, lifeline, log = descriptors
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.setsid()
-            os.nice(COMPILER_NICENESS)
+            os.nice(FORK_NICENESS)
             os.dup2(log, 1)
             os.dup2(log, 2)
             _end_with_parent(lifeline)

@@ -9,11 +9,16 @@ from typing import ClassVar
 from weakref import WeakSet
 
 from moetune.kernels.errors import MoetuneError
+from moetune.tuner import search
 from moetune.tuner.measure.station import Station
 from moetune.tuner.measure.worker import WorkerLost
+from moetune.tuner.pools.searchers import Searchers
+from moetune.tuner.search.protocol import Lab, ShapeTask
 
 # How long a worker that has only answered questions waits for a sweep before it is ended.
 IDLE_S = 60.0
+# From this many stations on, their searches would queue for the interpreter.
+MANY_STATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Pool(ABC):
         self._consultation = threading.Lock()
         self._stations: WeakSet[Station] = WeakSet()
         self._idle: dict[Slot, tuple[Station, threading.Timer]] = {}
+        self._searchers: Searchers | None = None
         self._closed = False
 
     @abstractmethod
@@ -68,7 +74,19 @@ class Pool(ABC):
                 return station
             station = self._open(slot)
             self._stations.add(station)
+            if (
+                self._searchers is None
+                and sum(not s.closed for s in self._stations) >= MANY_STATIONS
+            ):
+                self._searchers = Searchers()
             return station
+
+    def tune_layer(
+        self, tasks: Sequence[ShapeTask], lab: Lab, *, budget: int | None, seed: int
+    ) -> None:
+        """The search, in this process unless the pool is large. Its results are the same."""
+        tune = search.tune_layer if self._searchers is None else self._searchers.tune_layer
+        tune(tasks, lab, budget=budget, seed=seed)
 
     def give_back(self, slot: Slot, station: Station) -> None:
         """Keep a station's worker for a while, for whoever takes the slot next."""
@@ -102,6 +120,8 @@ class Pool(ABC):
             for _, expiry in self._idle.values():
                 expiry.cancel()
             self._idle.clear()
+        if self._searchers is not None:
+            self._searchers.close()
         for station in stations:
             station.close()
 

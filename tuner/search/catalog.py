@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +71,7 @@ class Catalog:
         self.tasks = tasks
         self.blocks: list[Block] = []
         self._options: list[Option] = []
-        self._wholes: dict[int, dict[Candidate, int]] = {}
+        self._wholes: dict[int, dict[Hashable, int]] = {}
         rows: list[tuple[int, int, int, int, int]] = []
         variants: dict[Hashable, int] = {}
         keys: dict[str, int] = {}
@@ -130,8 +130,11 @@ class Catalog:
         block, options = self.blocks[index], self._options
         if len(block.stages) == 1:  # its options may all have one name, and differ in params
             if index not in self._wholes:
-                self._wholes[index] = {self.candidate(Point(e)): e for e in block.stages[0]}
-            return [[self._wholes[index][candidate]] if candidate in self._wholes[index] else []]
+                self._wholes[index] = {
+                    _identity(block.group, options[e]): e for e in block.stages[0]
+                }
+            entry = self._wholes[index].get((candidate.kernel_name1, frozenset(candidate.params)))
+            return [[] if entry is None else [entry]]
         names = (candidate.kernel_name1, candidate.kernel_name2)
         return [
             [entry for entry in entries if options[entry].name == name]
@@ -169,7 +172,12 @@ def warp(loss: ArrayLike) -> Floats:
 
 
 def as_array(points: Iterable[Point]) -> Ints:
-    return np.array(list(points), dtype=np.int64).reshape(-1, len(ROLES))
+    return np.fromiter(chain.from_iterable(points), np.int64).reshape(-1, len(ROLES))
+
+
+def _identity(group: Group, option: Option) -> Hashable:
+    """What tells a one-stage group's candidates apart, far cheaper to make than they are."""
+    return option.name, frozenset(dict(group.params + option.params).items())
 
 
 def _settings(of: Group | Candidate) -> tuple[int, int, bool]:

@@ -167,7 +167,7 @@ class Crew:
     def _tune(self, slot: Slot, station: Station, job: Job, deadline: float) -> None:
         lab = StationLab(self._work, station, deadline)
         try:
-            lab.tune(job)
+            lab.tune(job, self._pool)
         except BaseException:
             self._backlog.put_back(job)
             raise

@@ -15,7 +15,7 @@ from moetune.kernels.results import Decision, Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.station import Station
 from moetune.tuner.measure.worker import Ledger, WorkerLost
-from moetune.tuner.search import tune_layer
+from moetune.tuner.pools import Pool
 from moetune.tuner.search.protocol import Proposal, ShapeTask
 from moetune.tuner.sweep.backlog import Job
 from moetune.tuner.sweep.hints import Hints
@@ -83,7 +83,7 @@ class StationLab:
         self.seconds: Counter[str] = Counter()
         self.new_trials = 0
 
-    def tune(self, job: Job) -> None:
+    def tune(self, job: Job, pool: Pool) -> None:
         """Leaves each shape of the job done or failed."""
         work = self._work
         if any(work.states[shape] is ShapeState.DONE for shape in job):
@@ -99,7 +99,7 @@ class StationLab:
                     tasks.append(self._task(shape, hints[shape]))
             tasks = _charged(tasks, work.options.budget)
             with self._ledger.spending("search"):
-                tune_layer(tasks, self, budget=work.options.budget, seed=work.options.seed)
+                pool.tune_layer(tasks, self, budget=work.options.budget, seed=work.options.seed)
         for shape in self._pending(job):
             if self._records[shape].decisions:
                 self._store_decisions(shape)
