@@ -94,12 +94,13 @@ def _has_room(tile: Variant, gemm: GemmSpec, chip: Chip) -> bool:
 def _schedules(tile: Variant, gemm: GemmSpec, chip: Chip) -> Iterator[Variant]:
     """One tile's ways to load, to order its programs and to sum."""
     is_tall = tile.block_m >= 64  # only then do several blocks often share weights
-    may_tail = is_tall and tile.block_m == tile.main_band
     if tile.stage == 1:
         orders = [(False, 1), (False, 8)] if is_tall else [(False, 1)]
     else:
         orders = [(False, 8 if is_tall else 1), (True, 8 if is_tall else 1), (True, WHOLE_COLUMN)]
-    tails = sorted({may_tail, may_tail and tile.stage == 2})
+    tails = [False]
+    if is_tall and tile.block_m == tile.main_band:
+        tails = [False, True] if tile.stage == 1 else [True]
     repeats = [1] if tile.stages > 2 or not chip.hopper else []
     if tile.stage == 2 and gemm.k <= tile.block_k:
         repeats = _up_to((1, 4, 8, 16), -(-gemm.n // tile.block_n))

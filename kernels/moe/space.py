@@ -47,11 +47,11 @@ def _groups(load: Load, block_m: int) -> list[Group]:
     non_temporals = (False, True) if is_gemv or load.chip.amd else (False,)
     blocks = min(load.tokens * layer.topk, layer.experts * -(-load.tokens_per_expert // block_m))
     has_idle_units = blocks * -(-layer.inter_dim // 64) < FULL_CHIP * load.chip.cu_num
-    ksplits = [ksplit for ksplit in KSPLITS if ksplit * 256 <= layer.model_dim]
+    ksplits = [0]
+    if has_idle_units and not is_gemv:
+        ksplits += [ksplit for ksplit in KSPLITS if ksplit * 256 <= layer.model_dim]
     groups = []
-    for ksplit, non_temporal in product(
-        [0, *ksplits * (has_idle_units and not is_gemv)], non_temporals
-    ):
+    for ksplit, non_temporal in product(ksplits, non_temporals):
         stages = tuple(
             _options(
                 load.variants(stage, block_m),
