@@ -113,12 +113,20 @@ class Space:
 
     `default` is the engine's heuristic and `shipped` the row of a table that comes with it.
     Neither has to lie in a group. `starts` are the backend's own promising first guesses.
+
+    `peer` is what the serving engine runs in place of this backend's kernels. The runner's
+    `time` accepts it, and it is timed beside the winner for comparison, but never wins.
+    `bucket_tokens` are other token counts that this shape's row serves: a challenger must not
+    be slower there. A sweep prints each distinct one of the `warnings` once.
     """
 
     groups: tuple[Group, ...]
     default: Candidate
     shipped: Candidate | None = None
     starts: tuple[Candidate, ...] = ()
+    peer: Candidate | None = None
+    bucket_tokens: tuple[int, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[Candidate]:
         return (candidate for group in self.groups for candidate in group)

@@ -35,5 +35,9 @@ class InvalidCandidate(MoetuneError):
     """A candidate does not compile, does not fit, or is not what the engine would launch."""
 
 
+class BuildFailed(InvalidCandidate):
+    """A build failed in a way that may be the machine's fault, so a later sweep tries again."""
+
+
 class WrongResult(MoetuneError):
     """A candidate ran, and its output breaks the accuracy rules."""

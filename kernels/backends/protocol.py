@@ -11,7 +11,8 @@ from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape, Shape
 from moetune.kernels.table import TableRow
 
-# What a sweep tells its runners, as JSON values: a landscape's path, or `patched`.
+# What a sweep tells its runners, as JSON values: a landscape's path, `patched`, `engine` (the
+# server that will call the kernels), or `deterministic` (offer only sums in a fixed order).
 Settings = Mapping[str, Any]
 
 
@@ -53,6 +54,12 @@ class Runner(ABC):
         """Fill the compile cache. Runs in a process of its own, and launches nothing."""
         return None
 
+    def compile_stage(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    ) -> None:
+        """Like `compile`, for the kernels of stage 1 or 2 alone. See `Dialect.compiles_stages`."""
+        raise NotImplementedError
+
     def memory_needed(self, shape: Shape) -> int:
         """The device bytes that measuring takes, found without allocating them."""
         return 0
@@ -84,6 +91,9 @@ class Dialect:
     compiles: ClassVar[bool] = True
     # An engine that builds only by launching compiles in the measuring worker instead.
     compiles_on_device: ClassVar[bool] = False
+    # The compile pool calls `compile_stage` for each stage, side by side, and not `compile`.
+    # With `compiles_on_device`, the worker's `compile` then builds whatever is left.
+    compiles_stages: ClassVar[bool] = False
     compile_timeout_s: ClassVar[float] = 120.0
     run_timeout_s: ClassVar[float] = 30.0  # the least; it grows with a shape's slowest good call
 
@@ -106,6 +116,10 @@ class Dialect:
     def candidate_of(self, row: TableRow) -> Candidate | None:
         """What a table's row asks for; None for a row that only backs up another."""
         return row.candidate
+
+    def arch_refusal(self, shape: Shape, arch: str) -> str | None:
+        """Why an architecture cannot run an engine shape that `refusal` admits, if it cannot."""
+        return None
 
     def refusal(self, shape: Shape) -> str | None:
         """Why this backend cannot tune an engine shape on any device, if it cannot."""

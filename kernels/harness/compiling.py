@@ -33,17 +33,19 @@ class _AbsentDriver:
 
 
 @contextmanager
-def compile_only(arch: str) -> Iterator[list[Any]]:
+def compile_only(arch: str, *, skip: float = 0) -> Iterator[list[Any]]:
     """Inside, a Triton launch only compiles, and adds its kernel to the list.
 
     Pass meta tensors: they specialise as aligned device tensors do, so the disk cache
-    then holds exactly what the real call will ask for.
+    then holds exactly what the real call will ask for. The first `skip` launches are not
+    compiled, and add None.
     """
     compiled, run = [], JITFunction.run
 
     def compile_instead(kernel: JITFunction, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         with invalid_if_triton_refuses():
-            compiled.append(run(kernel, *args, warmup=True, **kwargs))
+            skipped = len(compiled) < skip
+            compiled.append(None if skipped else run(kernel, *args, warmup=True, **kwargs))
         return compiled[-1]
 
     with (

@@ -16,6 +16,7 @@ from moetune.kernels.backends.cpu.moe import fused_moe
 from moetune.kernels.backends.cpu.router import route
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
+from moetune.kernels.digest import source_version
 from moetune.kernels.harness.problems import RouterInputs, RouterWeights
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeWeights
@@ -34,7 +35,8 @@ class CpuRunner(TorchRunner):
         torch.set_num_threads(1)
 
     def device(self) -> Device:
-        return Device("cpu", 0, _processor(), f"torch={torch.__version__}", _free_memory())
+        software = f"torch={torch.__version__} {source_version('backends/cpu/*.py')}"
+        return Device("cpu", 0, _processor(), software, _free_memory())
 
     def space(self, shape: Shape) -> Space:
         if isinstance(shape, MoeShape):

@@ -10,6 +10,7 @@ class TritonDialect(Dialect):
     kinds = ("moe", "router")
     activations = ("silu", "gelu", "swiglu", "relu2")
     quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
+    compiles_stages = True
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         if isinstance(shape, MoeShape) and arch is not None:

@@ -1,7 +1,9 @@
 """Measures moetune's own kernels, through the same host code that `runtime` launches."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.chips import Chip
+from moetune.kernels.digest import source_version
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import RouterInputs, RouterWeights, problem_for
@@ -23,17 +26,24 @@ from moetune.kernels.results import Device
 from moetune.kernels.router.launch import new_choices, run_router
 from moetune.kernels.router.space import router_space
 from moetune.kernels.router.variants import Plan as RouterPlan
+from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+
+KERNEL_SOURCES = ("launching.py", "moe/*.py", "router/*.py")
 
 
 class TritonRunner(TorchRunner):
     def device(self) -> Device:
-        return describe_gpu("triton")
+        gpu = describe_gpu("triton")
+        return replace(gpu, software=f"{gpu.software} {source_version(*KERNEL_SOURCES)}")
 
     def space(self, shape: Shape) -> Space:
-        if isinstance(shape, MoeShape):
-            return moe_space(shape, self._chip)
-        return router_space(shape, self._chip)
+        chip = self._chip
+        space = (
+            moe_space(shape, chip) if isinstance(shape, MoeShape) else router_space(shape, chip)
+        )
+        row = find_row(str(SHIPPED[shape.kind]), chip, shape)
+        return replace(space, shipped=row.candidate if row else None)
 
     def arrange(self, shape: Shape, weights: Any) -> Any:
         return _arranged(shape, super().arrange(shape, weights), self._chip)
@@ -46,18 +56,32 @@ class TritonRunner(TorchRunner):
     def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
         compiled_kernels(Chip(device.arch, device.cu_num), shape, candidate)
 
+    def compile_stage(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    ) -> None:
+        compiled_kernels(Chip(device.arch, device.cu_num), shape, candidate, stage)
+
     @cached_property
     def _chip(self) -> Chip:
         device = self.device()
         return Chip(device.arch, device.cu_num)
 
 
-def compiled_kernels(chip: Chip, shape: Shape, candidate: Candidate) -> list[Any]:
-    """Every kernel that a candidate launches, built for `chip` on any machine."""
+def compiled_kernels(
+    chip: Chip, shape: Shape, candidate: Candidate, stage: int | None = None
+) -> list[Any]:
+    """The kernels that a candidate launches, or one `stage` of it, built for `chip` anywhere."""
     weights, inputs = problem_for(shape, "meta").outline(shape.token)
-    with compile_only(chip.arch) as kernels:
-        _launcher(shape, candidate, chip).run(_arranged(shape, weights, chip), inputs)
-    return kernels
+    arguments = _arranged(shape, weights, chip), inputs
+    launcher = _launcher(shape, candidate, chip)
+    first_stage, skip = launcher.first_stage or launcher.run, 0
+    if stage == 2:
+        with compile_only(chip.arch, skip=math.inf) as first_launches:
+            first_stage(*arguments)
+        skip = len(first_launches)
+    with compile_only(chip.arch, skip=skip) as kernels:
+        (first_stage if stage == 1 else launcher.run)(*arguments)
+    return kernels[skip:]
 
 
 def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
