@@ -1,18 +1,22 @@
-"""MXFP4, FP8 and INT8 in plain torch: the formats that the kernels are held to.
+"""MXFP4, MXFP8, FP8, INT8 and INT4 in plain torch: the formats that the kernels are held to.
 
 MXFP4 is E2M1 values, two to a byte with the low nibble first, and one E8M0 scale for each
-32 values along the last axis. The scaled formats have one fp32 scale for each block.
+32 values along the last axis. MXFP8 is E4M3 values with the same scales. INT4 is packed
+as MXFP4 is, each nibble holding its value plus 8. The others have an fp32 scale for each block.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moetune.kernels.shapes import QUANT_BLOCKS, QUANTS
+
 MX_BLOCK = 32
 FP8_BLOCK = 128
 E2M1_MAX = 6.0
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E8M0_BIAS = 127
+INT4_ZERO = 8
 # Keeps the scale of an all-zero block finite.
 SMALLEST_AMAX = 1e-10
 MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
@@ -27,7 +31,7 @@ def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     above_two = torch.where(magnitude < 4, magnitude.round() + 2, (magnitude / 2).round() + 4)
     codes = torch.where(magnitude < 2, (magnitude * 2).round(), above_two).to(torch.uint8)
     codes = (codes | (blocks < 0).to(torch.uint8) << 3).flatten(-2)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, scales.squeeze(-1)
+    return pack_nibbles(codes), scales.squeeze(-1)
 
 
 def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
@@ -35,6 +39,33 @@ def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
     values = torch.cat([table, -table])[unpack_nibbles(packed.view(torch.uint8)).int()]
     factors = e8m0_to_float(scales.view(torch.uint8)).unsqueeze(-1)
     return (values.unflatten(-1, (-1, MX_BLOCK)) * factors).flatten(-2)
+
+
+def quantize_mxfp8(values: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+    """FP8 values, and uint8 scales: the least power of two under which a block does not clip."""
+    blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
+    scales = _e8m0_scales(blocks, torch.finfo(fp8).max)
+    return (blocks / e8m0_to_float(scales)).to(fp8).flatten(-2), scales.squeeze(-1)
+
+
+def dequantize_mxfp8(values: Tensor, scales: Tensor) -> Tensor:
+    return dequantize_blocks(values, e8m0_to_float(scales.view(torch.uint8)), (1, MX_BLOCK))
+
+
+def quantize_integers(values: Tensor, group: int, bits: int) -> tuple[Tensor, Tensor]:
+    """Symmetric integers as int8, with a scale for each `group` values along the last axis.
+
+    Engines hold these scales in 16 bits, so each is a value that bf16 holds exactly.
+    """
+    groups, largest = values.float().unflatten(-1, (-1, group)), 2 ** (bits - 1) - 1
+    amax = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_AMAX)
+    scales = (amax / largest).bfloat16().float()
+    integers = (groups / scales).round().clamp(-largest, largest)
+    return integers.to(torch.int8).flatten(-2), scales.squeeze(-1)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
@@ -62,34 +93,52 @@ def dequantize_blocks(values: Tensor, scales: Tensor, block: tuple[int, int]) ->
 
 
 def quantize_weight(
-    weight: Tensor, quant: str, dtype: torch.dtype
+    weight: Tensor, quant: str, dtype: torch.dtype, block: int | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """A weight `[..., rows, K]` in the plain layout of `quant`, and its scales.
 
-    Scales are `[..., rows, K/32]` for MXFP4, `[..., rows/128, K/128]` for block FP8,
-    `[..., rows, 1]` per token and `[..., 1, 1]` per tensor.
+    Scales are `[..., rows, K/32]` for MX and INT4, `[..., rows/128, K/128]` for block FP8,
+    `[..., rows, 1]` per token and `[..., 1, 1]` per tensor. Here and below, `block` is a
+    shape's `quant_block`, which replaces the usual one.
     """
     if quant in MXFP4_QUANTS:
         return quantize_mxfp4(weight)
     if quant in ("bf16", "fp16"):
         return weight.to(dtype), None
-    return quantize_blocks(weight, _weight_block(quant, *weight.shape[-2:]), dtype)
+    if quant == "mxfp8":
+        return quantize_mxfp8(weight, dtype)
+    tile = _weight_block(quant, weight.size(-2), weight.size(-1), block)
+    if quant == "int8_w":
+        return quantize_integers(weight, tile[1], bits=8)
+    if quant == "int4_w":
+        integers, scales = quantize_integers(weight, tile[1], bits=4)
+        return pack_nibbles((integers + INT4_ZERO).to(torch.uint8)), scales
+    return quantize_blocks(weight, tile, dtype)
 
 
-def scale_size(quant: str, rows: int, columns: int) -> tuple[int, int] | None:
+def scale_size(
+    quant: str, rows: int, columns: int, block: int | None = None
+) -> tuple[int, int] | None:
     """The size of one expert's scales, if its weight has any."""
     if quant in ("bf16", "fp16"):
         return None
-    height, width = _weight_block(quant, rows, columns)
+    height, width = _weight_block(quant, rows, columns, block)
     return -(-rows // height), -(-columns // width)
 
 
-def dequantize_weight(weight: Tensor, scales: Tensor | None, quant: str) -> Tensor:
+def dequantize_weight(
+    weight: Tensor, scales: Tensor | None, quant: str, block: int | None = None
+) -> Tensor:
     if scales is None:
         return weight.float()
     if quant in MXFP4_QUANTS:
         return dequantize_mxfp4(weight, scales)
-    return dequantize_blocks(weight, scales, _weight_block(quant, *weight.shape[-2:]))
+    if quant == "mxfp8":
+        return dequantize_mxfp8(weight, scales)
+    if quant == "int4_w":
+        weight = unpack_nibbles(weight.view(torch.uint8)).float() - INT4_ZERO
+    tile = _weight_block(quant, weight.size(-2), weight.size(-1), block)
+    return dequantize_blocks(weight, scales, tile)
 
 
 def round_activations(
@@ -98,10 +147,8 @@ def round_activations(
     """Rows of activations as a GEMM of `quant` sees them, back in fp32."""
     if quant == "mxfp4":
         return dequantize_mxfp4(*quantize_mxfp4(values))
-    if quant == "mxfp4_a8":
-        blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
-        factors = e8m0_to_float(_e8m0_scales(blocks, torch.finfo(fp8).max))
-        return ((blocks / factors).to(fp8).float() * factors).flatten(-2)
+    if quant in ("mxfp4_a8", "mxfp8"):
+        return dequantize_mxfp8(*quantize_mxfp8(values, fp8))
     if not quantises_activations(quant):
         return values.float()
     block = (1, FP8_BLOCK) if quant == "fp8_block" else _weight_block(quant, *values.shape)
@@ -110,15 +157,18 @@ def round_activations(
 
 
 def quantises_activations(quant: str) -> bool:
-    return quant not in ("bf16", "fp16", "mxfp4_w")
+    return quant not in ("bf16", "fp16") and not quant.endswith("_w")
 
 
-def _weight_block(quant: str, rows: int, columns: int) -> tuple[int, int]:
-    if quant in MXFP4_QUANTS:
-        return 1, MX_BLOCK
+def _weight_block(
+    quant: str, rows: int, columns: int, block: int | None = None
+) -> tuple[int, int]:
+    """The rows and columns that share a scale."""
+    if block is None:
+        block = QUANT_BLOCKS.get(QUANTS[quant].q_type, 0)
     if quant == "fp8_block":
-        return FP8_BLOCK, FP8_BLOCK
-    return rows if quant.endswith("_tensor") else 1, columns
+        return block, block
+    return rows if quant.endswith("_tensor") else 1, block or columns
 
 
 def _e8m0_scales(blocks: Tensor, largest: float) -> Tensor:

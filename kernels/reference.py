@@ -82,8 +82,9 @@ def moe_reference(
     activation: str = "silu",
     doweight_stage1: bool = False,
     numerics: Numerics | None = None,
+    block: int | None = None,
 ) -> Tensor:
-    """The layer in fp32, one expert at a time."""
+    """The layer in fp32, one expert at a time. `block` replaces the weights' usual one."""
     numerics = numerics or Numerics.of(weights.quant)
     quantise = numerics.quantise or Tensor.float
     x, ids = quantise(inputs.x), inputs.topk_ids.long().flatten()
@@ -97,7 +98,7 @@ def moe_reference(
 
     def project(rows: Tensor, w: Tensor, scale: Tensor | None, expert: int) -> Tensor:
         scale = None if scale is None else scale[expert]
-        return rows @ dequantize_weight(w[expert], scale, weights.quant).T
+        return rows @ dequantize_weight(w[expert], scale, weights.quant, block).T
 
     inter_dim = weights.w2.size(2) * x.size(1) // weights.w1.size(2)
     gated = weights.w1.size(1) != inter_dim

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from moetune.kernels.errors import InputError
@@ -29,7 +30,21 @@ PER_TENSOR = "QuantType.per_Tensor"
 PER_TOKEN = "QuantType.per_Token"
 PER_1X32 = "QuantType.per_1x32"
 PER_1X128 = "QuantType.per_1x128"
-Q_TYPES = (UNQUANTISED, PER_TENSOR, PER_TOKEN, PER_1X32, PER_1X128)
+# AITER has none of these four; the names follow its pattern.
+PER_1X16 = "QuantType.per_1x16"
+PER_1X64 = "QuantType.per_1x64"
+PER_32X32 = "QuantType.per_32x32"
+PER_64X64 = "QuantType.per_64x64"
+# The number of values along K that share a scale, which both widths must be multiples of.
+QUANT_BLOCKS = {
+    PER_1X32: 32,
+    PER_1X128: 128,
+    PER_1X16: 16,
+    PER_1X64: 64,
+    PER_32X32: 32,
+    PER_64X64: 64,
+}
+Q_TYPES = (UNQUANTISED, PER_TENSOR, PER_TOKEN, *QUANT_BLOCKS)
 
 GATE_MODES = ("separated", "interleave")
 LARGEST_SIZE = 2**31 - 1
@@ -56,9 +71,17 @@ QUANTS = {
     "mxfp4": Quant(FP4, FP4, PER_1X32),
     "mxfp4_a8": Quant(FP8, FP4, PER_1X32),
     "mxfp4_w": Quant(None, FP4, PER_1X32),
+    "mxfp8": Quant(FP8, FP8, PER_1X32),
+    "nvfp4_w": Quant(None, FP4, PER_1X16),
+    "int4_w": Quant(None, INT4, PER_1X32),
+    "int8_w": Quant(None, INT8, PER_TOKEN),
 }
-# The number of values along K that share a scale, which both widths must be multiples of.
-QUANT_BLOCKS = {PER_1X32: 32, PER_1X128: 128}
+# The quantisations that also come in other blocks, and the `q_type` of each of those.
+OTHER_Q_TYPES = {
+    "fp8_block": (PER_64X64, PER_32X32),
+    "int4_w": (PER_1X64, PER_1X128, PER_TOKEN),
+    "int8_w": (PER_1X32, PER_1X64, PER_1X128),
+}
 
 
 def quant_columns(quant: str, dtype: str = BF16) -> dict[str, str]:
@@ -74,6 +97,14 @@ def quant_columns(quant: str, dtype: str = BF16) -> dict[str, str]:
     }
 
 
+def _quant_names() -> dict[tuple[str, ...], str]:
+    names: dict[tuple[str, ...], str] = {}
+    for name, dtype in product(QUANTS, (BF16, FP16)):
+        *dtypes, q_type = quant_columns(name, dtype).values()
+        names.update({(*dtypes, each): name for each in (q_type, *OTHER_Q_TYPES.get(name, ()))})
+    return names
+
+
 _S = TypeVar("_S", bound="_Shape")
 
 
@@ -84,12 +115,15 @@ class _Shape:
     kind: ClassVar[str]
     KEY_COLUMNS: ClassVar[tuple[str, ...]]
     SIZE_COLUMNS: ClassVar[tuple[str, ...]]
+    # Few shapes have these. They are left out where 0, so that a shape has one stored spelling.
+    SPARSE_COLUMNS: ClassVar[tuple[str, ...]] = ()
 
     token: int
 
     def columns(self) -> dict[str, Any]:
-        """Every field, the workload included."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Every field, the workload included, but for sparse columns that are 0."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {name: value for name, value in values if value or name not in self.SPARSE_COLUMNS}
 
     def key(self) -> dict[str, Any]:
         """The columns by which a table is looked up."""
@@ -113,6 +147,8 @@ class MoeShape(_Shape):
 
     The last `shared_experts` experts take every token, and count in `expert` and `topk`.
     With `ep` ranks, tokens choose among `ep` times the routed experts held here.
+    `topk` is the key's: a token goes to `extra_routes` more experts than that, or fewer.
+    `zero_points` marks asymmetric integer weights, such as AWQ's.
     """
 
     kind = "moe"
@@ -127,6 +163,7 @@ class MoeShape(_Shape):
         "use_g1u1",
         "doweight_stage1",
     )
+    SPARSE_COLUMNS = ("extra_routes", "zero_points")
 
     model_dim: int
     inter_dim: int
@@ -144,6 +181,8 @@ class MoeShape(_Shape):
     hidden_pad: int = 0
     intermediate_pad: int = 0
     gate_mode: str = "separated"
+    extra_routes: int = 0
+    zero_points: int = 0
 
     def __post_init__(self) -> None:
         for name in (*self.SIZE_COLUMNS, "ep"):
@@ -156,11 +195,18 @@ class MoeShape(_Shape):
         _require_choice("gate_mode", self.gate_mode, GATE_MODES)
         _require_range("use_g1u1", self.use_g1u1, 0, 1)
         _require_range("doweight_stage1", self.doweight_stage1, 0, 1)
-        _require_range("shared_experts", self.shared_experts, 0, min(self.topk, self.expert) - 1)
+        _require_range("extra_routes", self.extra_routes, max(-1, 1 - self.topk), 1)
+        _require_range("zero_points", self.zero_points, 0, int(self.q_dtype_w in (INT4, INT8)))
+        _require_range("shared_experts", self.shared_experts, 0, min(self.routes, self.expert) - 1)
         _require_range("hidden_pad", self.hidden_pad, 0, self.model_dim - 1)
         _require_range("intermediate_pad", self.intermediate_pad, 0, self.inter_dim - 1)
-        if self.topk > self.global_experts:
-            raise InputError(f"{self.topk} is above the {self.global_experts} experts", "topk")
+        if self.routes > self.global_experts:
+            raise InputError(f"{self.routes} is above the {self.global_experts} experts", "topk")
+
+    @property
+    def routes(self) -> int:
+        """How many experts a token goes to, the shared ones included."""
+        return self.topk + self.extra_routes
 
     @property
     def global_experts(self) -> int:
@@ -173,17 +219,21 @@ class MoeShape(_Shape):
 
     @property
     def quant(self) -> str | None:
-        """The name in QUANTS that these columns spell, in either fp8 flavour, if any does."""
-        own = {
-            "dtype": self.dtype,
-            "q_dtype_a": self.q_dtype_a.replace(FP8_FNUZ, FP8),
-            "q_dtype_w": self.q_dtype_w.replace(FP8_FNUZ, FP8),
-            "q_type": self.q_type,
-        }
-        return next((name for name in QUANTS if quant_columns(name, self.dtype) == own), None)
+        """The name in QUANTS that these columns spell, in any fp8 flavour and block."""
+        activations, weights = (d.replace(FP8_FNUZ, FP8) for d in (self.q_dtype_a, self.q_dtype_w))
+        return _QUANT_NAMES.get((self.dtype, activations, weights, self.q_type))
+
+    @property
+    def quant_block(self) -> int:
+        """How many values along K share a scale; 0 if a whole row does, or there are no scales."""
+        return QUANT_BLOCKS.get(self.q_type, 0)
 
     def with_quant(self, quant: str) -> "MoeShape":
-        return MoeShape(**{**self.columns(), **quant_columns(quant, self.dtype)})
+        """The shape in a named quantisation. If it is in that one already, it keeps its block."""
+        columns = {**self.columns(), **quant_columns(quant, self.dtype)}
+        is_same = quant == self.quant
+        columns.update({"q_type": self.q_type} if is_same else {"zero_points": 0})
+        return MoeShape(**columns)
 
     def with_fp8_of(self, arch: str) -> "MoeShape":
         """The same shape in the FP8 flavour that this architecture's matrix units read."""
@@ -243,3 +293,6 @@ def _require_range(field: str, value: object, least: int, most: int) -> None:
 def _require_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"{value!r:.60} is not one of {', '.join(choices)}", field)
+
+
+_QUANT_NAMES = _quant_names()

@@ -17,7 +17,8 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import BF16, FP16, UNQUANTISED, MoeShape, RouterShape, Shape
 
-MOE_COLUMNS = tuple(column.name for column in fields(MoeShape))
+# The columns that every MoE shape prints. Its SPARSE_COLUMNS may follow them.
+MOE_COLUMNS = tuple(c.name for c in fields(MoeShape) if c.name not in MoeShape.SPARSE_COLUMNS)
 ROUTER_COLUMNS = ("token", "model_dim", "expert", "topk", "dtype", "grounded")
 
 FMOE_HEADER = (
@@ -40,7 +41,7 @@ Cells = Mapping[str, str]
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0*)?")
 _MOE_ONLY_COLUMNS = tuple(name for name in MOE_COLUMNS if name not in ROUTER_COLUMNS)
 _BOOLEANS = {"True": 1, "False": 0}
-_FLAGS = ("use_g1u1", "doweight_stage1", "grounded")
+_FLAGS = ("use_g1u1", "doweight_stage1", "grounded", "zero_points")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from moetune.kernels import buckets
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape, Shape
+from moetune.kernels.shapes import QUANTS, MoeShape, Shape
 from moetune.kernels.table import TableRow
 
 # What a sweep tells its runners, as JSON values: a landscape's path, `patched`, `engine` (the
@@ -83,6 +83,10 @@ class Dialect:
     name: ClassVar[str]
     runner_path: ClassVar[str]  # "module:Class"
     quants: ClassVar[tuple[str, ...]]
+    # Whether it takes `quants` in the blocks of OTHER_Q_TYPES too.
+    other_blocks: ClassVar[bool] = False
+    # Which of a shape's SPARSE_COLUMNS may be other than 0.
+    sparse_columns: ClassVar[tuple[str, ...]] = ()
     activations: ClassVar[tuple[str, ...]] = ("silu", "gelu", "swiglu")
     kinds: ClassVar[tuple[str, ...]] = ("moe",)
     export_format: ClassVar[str] = "tuned_fmoe"
@@ -127,12 +131,17 @@ class Dialect:
             return f"the {self.name} backend tunes no {shape.kind} shapes"
         if not isinstance(shape, MoeShape):
             return None
-        if shape.quant not in self.quants:
+        if shape.quant is None or shape.quant not in self.quants:
             quant = shape.quant or f"{shape.q_dtype_a} x {shape.q_dtype_w} at {shape.q_type}"
             return f"the {self.name} backend lacks {quant}; it has {', '.join(self.quants)}"
         if shape.activation not in self.activations:
             return f"the {self.name} backend lacks the activation {shape.activation}"
-        block = QUANT_BLOCKS.get(shape.q_type, 1)
+        if shape.q_type != (usual := QUANTS[shape.quant].q_type) and not self.other_blocks:
+            return f"the {self.name} backend has {shape.quant} at {usual}, not {shape.q_type}"
+        for name in shape.SPARSE_COLUMNS:
+            if getattr(shape, name) and name not in self.sparse_columns:
+                return f"the {self.name} backend lacks {shape.quant} with {name}"
+        block = shape.quant_block or 1
         for name, width in (("model_dim", shape.model_dim), ("inter_dim", shape.inter_dim)):
             if width % block:
                 return f"{name} {width} is no multiple of {shape.quant}'s block of {block}"

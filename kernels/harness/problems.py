@@ -16,6 +16,8 @@ from moetune.kernels.shapes import FP4, INT4, MoeShape, RouterShape, Shape
 # Weights are drawn this many values at a time, which bounds their fp32 temporaries.
 CHUNK_VALUES = 2**24
 ROUTER_ALPHA = 0.75
+# The bytes that a 4-bit weight takes, with its share of a scale.
+PACKED_BYTES = {FP4: 17 / 32, INT4: 20 / 32}
 
 
 class Routing(Enum):
@@ -108,8 +110,8 @@ class MoeProblem(Problem):
         w2, w2_scale = self._weight_outline(shape.model_dim, shape.inter_dim)
         inputs = MoeInputs(
             self._empty(torch_dtype(shape.dtype), token, shape.model_dim),
-            self._empty(torch.float32, token, shape.topk),
-            self._empty(torch.int32, token, shape.topk),
+            self._empty(torch.float32, token, shape.routes),
+            self._empty(torch.int32, token, shape.routes),
             self._empty(torch.int32, shape.global_experts) if shape.ep > 1 else None,
         )
         return MoeWeights(self.quant, w1, w2, w1_scale, w2_scale), inputs
@@ -123,18 +125,19 @@ class MoeProblem(Problem):
             activation=self.shape.activation,
             doweight_stage1=bool(self.shape.doweight_stage1),
             numerics=numerics,
+            block=self.shape.quant_block,
         )
         return lambda out: check_output(out, expected, quantised=numerics.quantise is not None)
 
     def weight_bytes(self) -> int:
         shape = self.shape
-        size = 17 / 32 if shape.q_dtype_w in (FP4, INT4) else torch_dtype(shape.q_dtype_w).itemsize
+        size = PACKED_BYTES.get(shape.q_dtype_w) or torch_dtype(shape.q_dtype_w).itemsize
         return int(shape.expert * shape.model_dim * (self.w1_rows + shape.inter_dim) * size)
 
     def working_bytes(self, token: int) -> int:
         shape = self.shape
         drawing = 32 * self._chunk_experts(self.w1_rows * shape.model_dim) * self.w1_rows
-        per_token = shape.topk * 8 * (shape.model_dim + 2 * self.w1_rows) + 40 * shape.model_dim
+        per_token = shape.routes * 8 * (shape.model_dim + 2 * self.w1_rows) + 40 * shape.model_dim
         return drawing * shape.model_dim + token * (per_token + 16 * shape.global_experts)
 
     def _chunk_experts(self, values_each: int) -> int:
@@ -142,7 +145,7 @@ class MoeProblem(Problem):
 
     def _weight(self, rows: int, columns: int, stage: int) -> tuple[Tensor, Tensor | None]:
         shape, normal = self.shape, self._normal(seed=-stage)
-        dtype = torch.uint8 if shape.q_dtype_w == FP4 else torch_dtype(shape.q_dtype_w)
+        dtype = torch.uint8 if shape.q_dtype_w in PACKED_BYTES else torch_dtype(shape.q_dtype_w)
         step, chunks = self._chunk_experts(rows * columns), []
         for first in range(0, shape.expert, step):
             count = min(step, shape.expert - first)
@@ -151,16 +154,17 @@ class MoeProblem(Problem):
             gain = gain.repeat_interleave(FP8_BLOCK, 1)[:, :rows] * columns**-0.5
             gain = gain.repeat_interleave(FP8_BLOCK, 2)[..., :columns]
             drawn = self._without_padding(normal(count, rows, columns).mul_(gain), stage == 1)
-            chunks.append(quantize_weight(drawn, self.quant, dtype))
+            chunks.append(quantize_weight(drawn, self.quant, dtype, shape.quant_block))
         scales = [scale for _, scale in chunks if scale is not None]
         return torch.cat([values for values, _ in chunks]), torch.cat(scales) if scales else None
 
     def _weight_outline(self, rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
-        shape, scales = self.shape, scale_size(self.quant, rows, columns)
-        if shape.q_dtype_w == FP4:
-            dtype, scale_dtype, columns = torch.uint8, torch.uint8, columns // 2
+        shape, scales = self.shape, scale_size(self.quant, rows, columns, self.shape.quant_block)
+        if shape.q_dtype_w in PACKED_BYTES:
+            dtype, columns = torch.uint8, columns // 2
         else:
-            dtype, scale_dtype = torch_dtype(shape.q_dtype_w), torch.float32
+            dtype = torch_dtype(shape.q_dtype_w)
+        scale_dtype = torch.uint8 if self.quant.startswith("mx") else torch.float32
         scale = self._empty(scale_dtype, shape.expert, *scales) if scales else None
         return self._empty(dtype, shape.expert, rows, columns), scale
 
@@ -182,7 +186,7 @@ class MoeProblem(Problem):
             scores -= 3 * torch.arange(1, routed + 1, device=self.device).log()
         elif routing is Routing.EQUAL:
             scores[0, 0] += 100  # under expert parallelism, this rank gets some work
-        ids = scores.topk(shape.topk - shared).indices
+        ids = scores.topk(shape.routes - shared).indices
         always = torch.arange(routed, routed + shared, device=self.device).expand(token, -1)
         weights = torch.cat([normal(*ids.shape).softmax(-1), torch.ones_like(always)], dim=1)
         if routing is Routing.EQUAL:

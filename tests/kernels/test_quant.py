@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from moetune.kernels.harness.problems import MoeProblem, Routing
 from moetune.kernels.quant import (
     dequantize_mxfp4,
     dequantize_weight,
@@ -8,6 +11,9 @@ from moetune.kernels.quant import (
     quantize_weight,
     scale_size,
 )
+from moetune.kernels.reference import moe_reference
+from moetune.kernels.shapes import OTHER_Q_TYPES, QUANTS, MoeShape, shape_of
+from moetune.kernels.table import MOE_COLUMNS
 
 
 def block(*values):
@@ -31,10 +37,46 @@ def test_the_mxfp4_scale_never_clips(amax, exponent):
 
 @pytest.mark.parametrize(
     ("quant", "limit"),
-    [("fp8_block", 0.03), ("fp8_token", 0.03), ("fp8_tensor", 0.03), ("mxfp4", 0.13)],
+    [
+        *[(quant, 0.03) for quant in ("fp8_block", "fp8_token", "fp8_tensor", "mxfp8")],
+        *[("mxfp4", 0.13), ("int4_w", 0.11), ("int8_w", 0.01)],
+    ],
 )
 def test_weights_come_back_within_their_precision(quant, limit):
     weight = torch.randn(2, 200, 160, generator=torch.Generator().manual_seed(0))
     values, scales = quantize_weight(weight, quant, torch.float8_e4m3fn)
     assert scales.shape[1:] == scale_size(quant, 200, 160)
     assert (dequantize_weight(values, scales, quant) - weight).norm() < limit * weight.norm()
+
+
+def test_int4_packs_the_low_nibble_first_and_adds_eight():
+    packed, scales = quantize_weight(block(1.0, -7.0, 3.0, 0.0), "int4_w", torch.uint8)
+    assert (packed[0, :2].tolist(), scales.item()) == ([0x19, 0x8B], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("quant", "q_type"),
+    [
+        *((quant, QUANTS[quant].q_type) for quant in ("mxfp8", "int4_w", "int8_w")),
+        *((quant, q_type) for quant in OTHER_Q_TYPES for q_type in OTHER_Q_TYPES[quant]),
+    ],
+)
+def test_a_problem_in_any_block_is_near_its_16_bit_twin(quant, q_type):
+    plain = MoeShape(5, 256, 128, 4, 2, extra_routes=1)
+    shape = replace(plain.with_quant(quant), q_type=q_type)
+    problem, twin = MoeProblem(shape, "cpu"), MoeProblem(plain, "cpu")
+    weights, inputs = problem.weights(), problem.inputs(5, Routing.UNEQUAL)
+    assert (shape.quant, inputs.topk_ids.shape) == (quant, (5, 3))
+    for made, outlined in zip(weights[1:5], problem.outline(5)[0][1:5], strict=True):
+        assert (made.shape, made.dtype) == (outlined.shape, outlined.dtype)
+    out = moe_reference(weights, inputs, block=shape.quant_block)
+    expected = moe_reference(twin.weights(), inputs)
+    assert (out - expected).norm() < (0.25 if quant == "int4_w" else 0.08) * expected.norm()
+
+
+def test_a_shape_without_sparse_columns_is_spelled_as_it_always_was():
+    shape = MoeShape(5, 256, 128, 4, 2)
+    assert list(shape.columns()) == list(MOE_COLUMNS)
+    assert list(shape.columns())[-1] == "gate_mode"
+    for each in (shape, replace(shape, extra_routes=1)):
+        assert shape_of("moe", each.columns()) == each

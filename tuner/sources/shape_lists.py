@@ -22,7 +22,8 @@ from moetune.tuner.sources.limits import MAX_SHAPES
 from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.tables import Record, Table
 
-_SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")))
+_MOE_COLUMNS = (*MOE_COLUMNS, *MoeShape.SPARSE_COLUMNS, "quant")
+_SHAPE_COLUMNS = tuple(dict.fromkeys((*_MOE_COLUMNS, *ROUTER_COLUMNS)))
 _MAX_REMARKS = 20
 
 
@@ -80,11 +81,14 @@ def object_shapes(objects: object, kind: type[Shape] | None, source: str) -> lis
 def shapes_csv(shapes: Sequence[Shape]) -> str:
     """One table that reads back as the same shapes. Cells of the other kind stay blank."""
     kinds = {type(shape) for shape in shapes}
-    columns = MOE_COLUMNS * (MoeShape in kinds) + ROUTER_COLUMNS * (RouterShape in kinds)
+    sparse = tuple(c for c in MoeShape.SPARSE_COLUMNS if any(getattr(s, c, 0) for s in shapes))
+    columns = (MOE_COLUMNS + sparse) * (MoeShape in kinds)
+    columns += ROUTER_COLUMNS * (RouterShape in kinds)
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(columns)), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(shape.columns() for shape in shapes)
+    for shape in shapes:
+        writer.writerow({name: getattr(shape, name, "") for name in columns})
     return text.getvalue()
 
 
@@ -160,11 +164,7 @@ def _shape(cells: Cells, kind: type[Shape] | None) -> Shape:
 def _object_cells(item: object, kind: type[Shape] | None) -> dict[str, str]:
     if not isinstance(item, Mapping):
         raise InputError(f"must be an object with keys such as token and expert, not {item!r:.40}")
-    allowed = {
-        MoeShape: (*MOE_COLUMNS, "quant"),
-        RouterShape: ROUTER_COLUMNS,
-        None: _SHAPE_COLUMNS,
-    }
+    allowed = {MoeShape: _MOE_COLUMNS, RouterShape: ROUTER_COLUMNS, None: _SHAPE_COLUMNS}
     cells: dict[str, str] = {}
     for key, value in item.items():
         name = spelling.column_name(str(key))

@@ -11,16 +11,18 @@ from moetune.kernels import shapes
 from moetune.kernels.errors import InputError
 from moetune.kernels.table import MOE_COLUMNS, OWN_FMOE_HEADER, ROUTER_HEADER, Cells
 
-KNOWN_COLUMNS = frozenset({*OWN_FMOE_HEADER, *ROUTER_HEADER, *MOE_COLUMNS, "quant", "_tag"})
+KNOWN_COLUMNS = frozenset({*OWN_FMOE_HEADER, *ROUTER_HEADER, *MOE_COLUMNS, "quant", "_tag"}).union(
+    shapes.MoeShape.SPARSE_COLUMNS
+)
 MEASURE_COLUMNS = ("us", "us1", "us2", "err1", "err2", "tflops", "bw")
 
 _FLAG_COLUMNS = frozenset(
     {"use_g1u1", "doweight_stage1", "grounded", "use_non_temporal_load"}
-    | {"run_1stage", "xbf16", "flat"}
+    | {"run_1stage", "xbf16", "flat", "zero_points"}
 )
 _WHOLE_COLUMNS = frozenset(
     {*shapes.MoeShape.SIZE_COLUMNS, "shared_experts", "ep", "hidden_pad", "intermediate_pad"}
-    | {"cu_num", "block_m", "ksplit", *_FLAG_COLUMNS}
+    | {"extra_routes", "cu_num", "block_m", "ksplit", *_FLAG_COLUMNS}
 )
 NUMERIC_COLUMNS = _WHOLE_COLUMNS.union(MEASURE_COLUMNS)
 

@@ -11,7 +11,7 @@ from moetune.kernels.table import TableRow
 class AiterDialect(Dialect):
     name = "aiter"
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
-    quants = tuple(QUANTS)
+    quants = tuple(q for q in QUANTS if q not in ("mxfp8", "nvfp4_w", "int4_w", "int8_w"))
     activations = ("silu", "gelu", "swiglu", "situv2")
     compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
