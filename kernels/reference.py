@@ -47,11 +47,15 @@ class Numerics:
 
     `quantise` is applied to the input of each GEMM. `intermediate` is the dtype that the
     activation's output passes through first. `activate` replaces the named activation.
+    `sum_error` is the relative error that the kernel's sums in 16 bits may add. With
+    `own_input_rounding`, the kernel may quantise the layer's input by another rule, or not at all.
     """
 
     quantise: Callable[[Tensor], Tensor] | None = None
     intermediate: torch.dtype = torch.float32
     activate: Callable[[Tensor], Tensor] | None = None
+    sum_error: float = 0.0
+    own_input_rounding: bool = False
 
     @classmethod
     def of(

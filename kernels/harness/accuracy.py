@@ -14,27 +14,67 @@ from moetune.kernels.reference import route_reference, router_scores
 ERROR_LIMIT = 0.01
 QUANTISED_ERROR_LIMIT = 0.05
 ROW_LIMIT_FACTOR = 3
+# How much noisier than the reference's a kernel's quantisation may be. The fewer the tokens,
+# the more two draws of that noise differ: one token is allowed the factor plus the spread.
+NOISE_FACTOR = 1.1
+NOISE_SPREAD = 0.15
+ROW_NOISE_FACTOR = 1.5
 # How far an fp32 score may be off, in roundings of its terms' size. TF32 is off by thousands.
 SCORE_ROUNDINGS = 128
 
 
-def check_output(out: Tensor, expected: Tensor, *, quantised: bool) -> float:
-    """The relative L2 error of a layer's output. Raises WrongResult where it is too large."""
+def check_output(
+    out: Tensor,
+    expected: Tensor,
+    *,
+    unrounded: Callable[[], Tensor] | None = None,
+    sum_error: float = 0.0,
+) -> float:
+    """The relative L2 error of a layer's output. Raises WrongResult where it is too large.
+
+    `expected` rounds as the kernel is believed to. Where activations are quantised, the last bit
+    of a sum can flip a code or a block's scale, so a right kernel may be far from `expected`.
+    It then passes if it is about as near to `unrounded()`, the result without that quantisation,
+    as `expected` is. `sum_error` is what the kernel's sums in 16 bits may add to each limit.
+    """
     if out.shape != expected.shape:
         raise WrongResult(f"the output is {list(out.shape)}, not {list(expected.shape)}")
-    limit = QUANTISED_ERROR_LIMIT if quantised else ERROR_LIMIT
     misses, sizes = (out.float() - expected).norm(dim=1), expected.norm(dim=1)
     if not misses.isfinite().all():
         raise WrongResult("the output holds NaN or infinity")
-    # Under expert parallelism a row may rightly be all zeros.
-    tiny = torch.finfo(torch.float32).tiny
-    error = (misses.norm() / sizes.norm().clamp(min=tiny)).item()
-    if error > limit:
-        raise WrongResult(f"the relative error is {error:.1%}, above {limit:.0%}")
-    worst, token = (misses / sizes.clamp(min=tiny)).max(dim=0)
-    if worst > ROW_LIMIT_FACTOR * limit:
-        raise WrongResult(f"token {token.item()} is off by {worst.item():.1%}")
+    limit = ERROR_LIMIT if unrounded is None else QUANTISED_ERROR_LIMIT
+    error = _share(misses.norm(), sizes.norm()).item()
+    worst, token = _share(misses, sizes).max(dim=0)
+    if error > limit + sum_error:
+        fault = f"the relative error is {error:.1%}, above {limit + sum_error:.1%}"
+    elif worst > ROW_LIMIT_FACTOR * limit + sum_error:
+        fault = f"token {token.item()} is off by {worst.item():.1%}"
+    else:
+        return error
+    if unrounded is None or not _is_quantisation_noise(out, expected, unrounded()):
+        raise WrongResult(fault)
     return error
+
+
+def truncation_error(dtype: torch.dtype, sums: int) -> float:
+    """The relative error of a value that passes through `sums` truncated sums in `dtype`."""
+    # Truncation always errs towards zero, by about a third of a step, so its errors add up.
+    return sums * torch.finfo(dtype).eps / 3
+
+
+def _is_quantisation_noise(out: Tensor, expected: Tensor, unrounded: Tensor) -> bool:
+    sizes = unrounded.norm(dim=1)
+    misses, noise = ((values.float() - unrounded).norm(dim=1) for values in (out, expected))
+    factor = NOISE_FACTOR + NOISE_SPREAD / len(out) ** 0.5
+    # A row that happened to round well is allowed the noise of an average one.
+    row_noise = noise.maximum(sizes * _share(noise.norm(), sizes.norm()))
+    rows_pass = (misses <= ROW_NOISE_FACTOR * row_noise).all()
+    return bool(rows_pass and misses.norm() <= factor * noise.norm())
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    # Under expert parallelism a row may rightly be all zeros.
+    return part / whole.clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def check_routes(

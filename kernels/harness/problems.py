@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import Enum
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -119,15 +120,24 @@ class MoeProblem(Problem):
     def judge(
         self, weights: MoeWeights, inputs: MoeInputs, numerics: Numerics
     ) -> Callable[[Tensor], float]:
-        expected = moe_reference(
+        reference = partial(
+            moe_reference,
             weights,
-            inputs,
             activation=self.shape.activation,
             doweight_stage1=bool(self.shape.doweight_stage1),
-            numerics=numerics,
             block=self.shape.quant_block,
         )
-        return lambda out: check_output(out, expected, quantised=numerics.quantise is not None)
+        expected, quantise = reference(inputs, numerics=numerics), numerics.quantise
+        check = partial(check_output, expected=expected, sum_error=numerics.sum_error)
+        if quantise is None:
+            return check
+
+        @cache  # Most outputs pass without it.
+        def unrounded() -> Tensor:
+            x = inputs.x if numerics.own_input_rounding else quantise(inputs.x)
+            return reference(inputs._replace(x=x), numerics=Numerics(activate=numerics.activate))
+
+        return partial(check, unrounded=unrounded)
 
     def weight_bytes(self) -> int:
         shape = self.shape
