@@ -1,12 +1,15 @@
 """The key that AITER looks up for a call, and the variables that it depends on."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from moetune.kernels import buckets
+from moetune.kernels.backends.aiter.locate import require_aiter
+from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.shapes import (
     FP4,
     FP8,
@@ -33,6 +36,19 @@ _MXFP4_PADDING = 256
 def arch_of(cu_num: int) -> str | None:
     """The architecture that AITER assumes for a row with no `gfx`, where it assumes one."""
     return _ARCH_OF_CU_NUM.get(cu_num)
+
+
+def drops_ep_slot() -> bool | None:
+    """Whether the installed AITER looks up one less than an expert-parallel call's top-k.
+
+    None where AITER is not installed. This reads its source, for processes that cannot import
+    it. A worker asks the dispatcher itself, and warns if the two disagree.
+    """
+    try:
+        source = (require_aiter() / "fused_moe.py").read_text(encoding="utf-8")
+    except BackendUnavailable:
+        return None
+    return re.search(r"^\s*topk -= .*is_ep", source, re.MULTILINE) is not None
 
 
 def looked_up(shape: MoeShape, arch: str | None) -> MoeShape:
