@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from moetune.kernels import backends
+from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
@@ -12,7 +13,6 @@ from moetune.tuner import sweep
 from moetune.tuner.pools import Pool
 from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import Notice
-from moetune.tuner.sources.tables import Table
 
 # Given the backend, since a model's token counts default to that backend's own.
 ShapesFor = Callable[[Dialect | None], Sequence[Shape]]
@@ -28,7 +28,9 @@ def parse_budget(budget: int | str) -> int | None:
     return int(text)
 
 
-def rows_to_try(tables: Iterable[Table], notice: Notice) -> tuple[tuple[Shape, Candidate], ...]:
+def rows_to_try(
+    tables: Iterable[TunedTable], notice: Notice
+) -> tuple[tuple[Shape, Candidate], ...]:
     """The candidates that tables' rows ask for. A damaged row is passed over, with a warning."""
     tries: list[tuple[Shape, Candidate]] = []
     for table in tables:

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from moetune.db import Database
+
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = find_spec("triton") is not None
 
@@ -27,6 +29,12 @@ elif not HAS_GPU:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def database(tmp_path):
+    with Database(tmp_path / "moetune.db") as database:
+        yield database
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from enum import Enum
 
 from moetune.db import Database, Selection
 from moetune.kernels.backends import dialect_of
+from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
@@ -18,7 +19,6 @@ from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.survey import Finding, describe, first_idle, on_device, survey
 from moetune.tuner.search.protocol import Proposal
-from moetune.tuner.sources.tables import Table
 
 ROUNDS = 9
 HEATS = 3  # a row is slower only if it loses every one
@@ -69,7 +69,7 @@ class _Claim:
 
 
 def verify(
-    table: Table,
+    table: TunedTable,
     pool: Pool,
     notice: Callable[[str], None],
     *,

@@ -15,7 +15,7 @@ from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from moetune.db import Database, Winner
-    from moetune.tuner.formats.protocol import Export
+    from moetune.kernels.backends.formats import Export
     from moetune.tuner.sweep import Plan
 
 ROUTER_TABLE = "tuned_router.csv"
@@ -23,7 +23,7 @@ ROUTER_TABLE = "tuned_router.csv"
 
 def destination(output: str | None, db: Path) -> Path | None:
     """The place that `-o` names, if it can be written. A final slash asks for a folder."""
-    from moetune.tuner.formats.files import check_destination
+    from moetune.tuner.results.files import check_destination
 
     if output is None:
         return None
@@ -42,9 +42,9 @@ def destination(output: str | None, db: Path) -> Path | None:
 
 
 def check_for_plan(output: Path, plan: Plan) -> None:
-    from moetune.tuner.formats.files import check_destination
+    from moetune.tuner.results.files import check_destination
 
-    check_destination(output, folder=_needs_folder(plan.backend))
+    check_destination(output, folder=dialect(plan.backend).writes_folder)
     if output.name == ROUTER_TABLE and any(shape.kind == "moe" for shape in plan.targets):
         raise InputError(f"{ROUTER_TABLE} is for the routers; name the MoE table", "-o")
 
@@ -54,7 +54,7 @@ def write_sweep(
 ) -> None:
     """A sweep's MoE winners in their backend's own format, and its routers beside them."""
     from moetune.db import Selection
-    from moetune.tuner.formats.export import export
+    from moetune.tuner.results.export import export
 
     this_sweep = Selection(sweep_id=sweep_id)
     moe = [winner for winner in winners if winner.shape.kind == "moe"]
@@ -71,11 +71,11 @@ def write_sweep(
 
 
 def _router_places(output: Path, moe_backend: str | None) -> list[Path]:
-    from moetune.tuner.formats.files import is_stream
+    from moetune.tuner.results.files import is_stream
 
     if is_stream(output):
         return [] if moe_backend else [output]
-    if output.is_dir() and not (moe_backend and _needs_folder(moe_backend)):
+    if output.is_dir() and not (moe_backend and dialect(moe_backend).writes_folder):
         return [output / ROUTER_TABLE]
     beside = output.parent / ROUTER_TABLE
     # With no MoE rows the name is free for the routers too, unless it is an MoE table's name.
@@ -83,13 +83,9 @@ def _router_places(output: Path, moe_backend: str | None) -> list[Path]:
     return [beside, output] if is_free else [beside]
 
 
-def _needs_folder(backend: str) -> bool:
-    return dialect(backend).export_format == "vllm"
-
-
 def deliver(written: Export, output: Path | None) -> None:
     """Save an export, or print it, and say who reads it and how to install it."""
-    from moetune.tuner.formats import files
+    from moetune.tuner.results import files
 
     for warning in written.warnings:
         notice(f"warning: {warning}")

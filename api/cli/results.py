@@ -9,14 +9,15 @@ from moetune.api.cli import options, outputs
 from moetune.api.cli.tables import named_content
 from moetune.api.cli.terminal import notice, print_json, print_winners
 from moetune.kernels.errors import InputError
-from moetune.tuner.formats import FORMATS
+from moetune.tuner.results.catalog import file_names
 
 if TYPE_CHECKING:
     from moetune.db import Database
 
+FORMAT_HELP = f"One of {', '.join(file_names(plugins=False))}. [default: the backend's own]"
 Column = Annotated[str | None, Option(metavar="VALUE", help="Only shapes with this column.")]
 Patched = Annotated[
-    bool, Option("--patched", help="The best for an AITER with moetune's patches, not for stock.")
+    bool, Option("--patched", help="The best for an engine with moetune's patches, not for stock.")
 ]
 
 
@@ -56,7 +57,7 @@ def print_best(
     from moetune.api import views
     from moetune.db import Selection
     from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
-    from moetune.tuner.best import find_best
+    from moetune.tuner.results.best import find_best
 
     for name in ("inter_dim", "topk"):
         if given[name] is None and not router:
@@ -77,7 +78,7 @@ def print_best(
 def export_results(
     format_name: Annotated[
         str | None,
-        Option("--format", metavar="|".join(FORMATS), help="[default: the backend's own]"),
+        Option("--format", metavar="F", help=FORMAT_HELP),
     ] = None,
     backend: options.BackendFilter = None,
     device: options.Device = None,
@@ -91,19 +92,22 @@ def export_results(
     ] = None,
     patched: Patched = False,
     no_shipped: Annotated[
-        bool, Option("--no-shipped", help="Leave out the rows that came with AITER.")
+        bool, Option("--no-shipped", help="Leave out the rows that came with the engine.")
     ] = False,
     output: Annotated[
         str | None,
         Option(
-            "-o", "--output", metavar="PATH", help="A file; for vllm, a folder. [default: stdout]"
+            "-o",
+            "--output",
+            metavar="PATH",
+            help="A file, a folder or NAME.zip. [default: stdout]",
         ),
     ] = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Write winners as an engine reads them, or trials for study."""
     from moetune.db import Selection
-    from moetune.tuner.formats.export import export
+    from moetune.tuner.results.export import export
 
     place = outputs.destination(None if output == "-" else output, db)
     tables = [named_content(name) for name in merge or ()]

@@ -13,13 +13,13 @@ from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.tuner.sources.tables import Table
+    from moetune.kernels.backends.formats import TunedTable
 
 
 def import_tables(tables: options.Tables, db: options.Db = options.DEFAULT_DB) -> None:
-    """Store AITER tables for `best` and `export`."""
+    """Store engines' tuned tables for `best` and `export`."""
     from moetune.db import Database
-    from moetune.tuner.formats.aiter_import import import_table
+    from moetune.tuner.results.imports import import_table
 
     def store(name: str, content: bytes) -> None:
         imported = import_table(database, name, content)
@@ -38,7 +38,7 @@ def check_tables(
     tables: options.Tables, json: options.Json = False, db: options.Db = options.DEFAULT_DB
 ) -> None:
     """Audit tuned tables for dead, damaged or overridden rows. Needs no GPU."""
-    from moetune.tuner.formats.audit import Finding, audit
+    from moetune.tuner.results.audit import Finding, audit
 
     findings: list[Finding] = []
     refused = _count_refused(tables, lambda name, content: findings.extend(audit(name, content)))
@@ -48,7 +48,7 @@ def check_tables(
         print_json([asdict(found) for found in findings])
     else:
         for found in findings:
-            print(plain(f"{found.file}:{found.line}: {found.level}: {found.message}"))
+            print(plain(found))
     levels = Counter(found.level for found in findings)
     notice(f"errors: {levels['error']}, warnings: {levels['warning']}")
     if refused or levels["error"]:
@@ -59,7 +59,7 @@ def verify_table(
     table: Annotated[str, Argument(metavar="TABLE", help="A tuned table (- for stdin).")],
     device: options.Device = None,
     patched: Annotated[
-        bool, Option("--patched", help="Run the rows on an AITER with moetune's patches.")
+        bool, Option("--patched", help="Run the rows on an engine with moetune's patches.")
     ] = False,
     json: options.Json = False,
     db: options.Db = options.DEFAULT_DB,
@@ -104,16 +104,15 @@ def _count_refused(names: Sequence[str], use: Callable[[str, bytes], None]) -> i
 
 def named_content(name: str) -> tuple[str, bytes]:
     """A table's name and bytes, from a file or, for `-`, from stdin."""
-    from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
-    from moetune.tuner.sources.text import read_document
+    from moetune.kernels.text import MAX_DOCUMENT_BYTES, read_document
 
     if name == "-":
         return "stdin", sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1)
     return name, read_document(name)
 
 
-def named_table(name: str) -> "Table":
-    from moetune.tuner.sources.tables import read_table
+def named_table(name: str) -> "TunedTable":
+    from moetune.kernels.backends import read_tuned
 
     source, content = named_content(name)
-    return read_table(content, source)
+    return read_tuned(content, source)

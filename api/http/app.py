@@ -37,7 +37,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     handle_errors(app)
     app.include_router(sweeps.router)
     app.include_router(results.router)
-    app.include_router(exports.router)
+    app.include_router(exports.export_routes())
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.head("/healthz", include_in_schema=False)

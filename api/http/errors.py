@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from moetune.db import StorageError, SweepBusy, UnknownSweep
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.tuner.best import NothingFound, SeveralMatches
+from moetune.kernels.matches import NothingFound, SeveralMatches
 
 # The first class that fits gives the status. What is left is the machine's fault for now.
 _STATUSES = (

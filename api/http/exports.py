@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import PurePath
 from tempfile import SpooledTemporaryFile
 from typing import IO, Annotated, Any
 from urllib.parse import quote, urlencode
@@ -17,24 +18,25 @@ from moetune.api.http.requests import (
     TableQuery,
 )
 from moetune.api.http.service import ServiceOf
+from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import MoetuneError
-from moetune.tuner.best import named_filters
-from moetune.tuner.formats import files
-from moetune.tuner.formats.export import export, offered
-from moetune.tuner.formats.protocol import Export
+from moetune.tuner.results import files
+from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names
+from moetune.tuner.results.export import export, offered
+from moetune.tuner.results.serving import named_filters
 
-FILE_NAMES = {
-    "tuned_fmoe": "tuned_fmoe.csv",
-    "router": "tuned_router.csv",
-    "vllm": "vllm.zip",
-    "trials": "trials.csv",
-}
 PIECE_BYTES = 2**20
 IN_MEMORY_BYTES = 16 * 2**20
 # Proxies commonly refuse more than 4 kB of headers.
 MAX_WARNINGS_CHARS = 2000
 
-router = APIRouter(prefix="/v1/export", tags=["exports"], responses=documented(401, 403, 404, 422))
+PREFIX = "/v1/export"
+_MEDIA_TYPES = {".csv": "text/csv", ".json": "application/json", ".zip": "application/zip"}
+_HEADERS = {
+    "ETag": "The SHA-256 of the content.",
+    "Moetune-Install": "Who reads the file and how to install it, percent-encoded.",
+    "Moetune-Warnings": "Warnings, one a line, percent-encoded.",
+}
 
 
 class FileView(BaseModel):
@@ -46,19 +48,35 @@ class FileView(BaseModel):
     warnings: list[str] = Field(description="What to know of it, or why it would be refused.")
 
 
-@router.get("")
+def export_routes() -> APIRouter:
+    """The list of files, and a route for each format that the installed backends have."""
+    router = APIRouter(prefix=PREFIX, tags=["exports"], responses=documented(401, 403, 404, 422))
+    router.get("")(list_exports)
+    for format_name, name in file_names().items():
+        route = _download_route(format_name, name)
+        router.head(f"/{name}", include_in_schema=False)(route)
+        router.get(
+            f"/{name}",
+            name=f"export_{format_name}",
+            description=f"What `moetune export --format {format_name}` writes.",
+            response_class=Response,
+            responses=_answers(name),
+        )(route)
+    return router
+
+
 def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list[FileView]:
     """The files that can be downloaded under these filters, and how to install each."""
-    listed = []
+    listed, names = [], file_names()
     for format_name, backend, patched in offered(service.database, query.selection()):
-        name, filters = FILE_NAMES[format_name], replace(query.selection(), backend=backend)
+        name, filters = names[format_name], replace(query.selection(), backend=backend)
         try:
             written = export(service.database, format_name, filters, patched=patched)
             install, warnings = _install_line(written, name), list(written.warnings)
         except MoetuneError as refusal:
             install, warnings = "", [str(refusal)]
         asked = named_filters(filters) | ({"patched": "true"} if patched else {})
-        url = f"{router.prefix}/{name}?{urlencode(asked)}"
+        url = f"{PREFIX}/{name}?{urlencode(asked)}"
         listed.append(
             FileView(
                 name=name,
@@ -72,81 +90,40 @@ def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list
     return listed
 
 
-_Route = Callable[..., Response]
-
-
-def _export_route(name: str) -> Callable[[_Route], _Route]:
+def _answers(name: str) -> dict[int | str, Any]:
     headers = {
-        "ETag": "The SHA-256 of the content.",
-        "Moetune-Install": "Who reads the file and how to install it, percent-encoded.",
-        "Moetune-Warnings": "Warnings, one a line, percent-encoded.",
+        header: {"description": text, "schema": {"type": "string"}}
+        for header, text in _HEADERS.items()
     }
-    answer = {
-        "description": f"What `moetune export` writes, as {name}.",
-        "content": {_media_type(name): {}},
-        "headers": {
-            header: {"description": text, "schema": {"type": "string"}}
-            for header, text in headers.items()
-        },
-    }
-    responses: dict[int | str, Any] = {200: answer, 304: {"description": "The ETag still holds."}}
-
-    def register(route: _Route) -> _Route:
-        router.head(f"/{name}", include_in_schema=False)(route)
-        return router.get(f"/{name}", response_class=Response, responses=responses)(route)
-
-    return register
+    answer = {"description": name, "content": {_media_type(name): {}}, "headers": headers}
+    return {200: answer, 304: {"description": "The ETag still holds."}}
 
 
 def _media_type(name: str) -> str:
-    return "application/zip" if name.endswith(".zip") else "text/csv"
+    return _MEDIA_TYPES.get(PurePath(name).suffix, "application/octet-stream")
 
 
-@_export_route("tuned_fmoe.csv")
-def export_moe_table(
-    query: Annotated[TableQuery, Query()], service: ServiceOf, request: Request
-) -> Response:
-    """The table for AITER or for `runtime.fused_moe`, whichever backend's winners it holds."""
-    written = export(
-        service.database,
-        "tuned_fmoe",
-        query.selection(),
-        patched=query.patched,
-        shipped=not query.no_shipped,
-    )
-    return _download(request, written)
+def _download_route(format_name: str, name: str) -> Callable[..., Response]:
+    def table(
+        query: Annotated[TableQuery, Query()], service: ServiceOf, request: Request
+    ) -> Response:
+        options = {"patched": query.patched, "shipped": not query.no_shipped}
+        written = export(service.database, format_name, query.selection(), merge=(), **options)
+        return _download(request, name, written)
+
+    def records(
+        query: Annotated[Filters, Query()], service: ServiceOf, request: Request
+    ) -> Response:
+        return _download(request, name, export(service.database, format_name, query.selection()))
+
+    return records if format_name in DATABASE_FORMATS else table
 
 
-@_export_route("tuned_router.csv")
-def export_router_table(
-    query: Annotated[Filters, Query()], service: ServiceOf, request: Request
-) -> Response:
-    """The table for `runtime.grounded_top2` and `runtime.route`."""
-    return _download(request, export(service.database, "router", query.selection()))
-
-
-@_export_route("trials.csv")
-def export_trials(
-    query: Annotated[Filters, Query()], service: ServiceOf, request: Request
-) -> Response:
-    """One row per trial."""
-    return _download(request, export(service.database, "trials", query.selection()))
-
-
-@_export_route("vllm.zip")
-def export_vllm_files(
-    query: Annotated[Filters, Query()], service: ServiceOf, request: Request
-) -> Response:
-    """vLLM's JSON files, under the names that its loader asks for."""
-    return _download(request, export(service.database, "vllm", query.selection()))
-
-
-def _download(request: Request, written: Export) -> Response:
+def _download(request: Request, name: str, written: Export) -> Response:
     """The ETag goes ahead of the content, so a large export waits on disk and not in memory."""
-    name = request.url.path.rpartition("/")[2]
     spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the response closes it)
     digest = hashlib.sha256()
-    for piece in files.pieces(files.zipped(written) if written.folder else written.files[name]):
+    for piece in files.pieces(files.as_one_file(written)):
         digest.update(piece)
         spool.write(piece)
     etag = f'"{digest.hexdigest()}"'

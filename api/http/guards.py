@@ -10,7 +10,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moetune.api.http.errors import problem
-from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
+from moetune.kernels.text import MAX_DOCUMENT_BYTES
 
 MAX_BODY_BYTES = MAX_DOCUMENT_BYTES
 

@@ -10,9 +10,9 @@ from moetune.db import Selection
 from moetune.kernels.backends import AUTO_ORDER
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, QUANTS
+from moetune.kernels.text import parse_json
 from moetune.tuner.search.protocol import DEFAULT_BUDGET
 from moetune.tuner.sources import PRESETS
-from moetune.tuner.sources.text import parse_json
 
 MAX_PAGE = 10_000
 SOURCES = ("shapes", "routers", "model", "preset", "text")

@@ -16,8 +16,8 @@ from moetune.api.http.requests import (
 )
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.views import WinnerView
-from moetune.tuner.best import find_best
-from moetune.tuner.formats.aiter_import import import_table
+from moetune.tuner.results.best import find_best
+from moetune.tuner.results.imports import import_table
 
 router = APIRouter(prefix="/v1", tags=["results"], responses=documented(401, 403, 404, 422))
 
@@ -50,10 +50,10 @@ class ImportView(BaseModel):
     response_model_exclude_unset=True,
     openapi_extra=request_body("text/csv", {"type": "string"}, {"table": TABLE_EXAMPLE}),
 )
-def import_aiter_table(
+def import_tuned_table(
     query: Annotated[ImportQuery, Query()], content: RawBody, service: ServiceOf
 ) -> ImportView:
-    """Store the AITER table that is the body. A damaged row is skipped, and the rest load."""
+    """Store the tuned table that is the body. A damaged row is skipped, and the rest load."""
     imported = import_table(service.database, query.name, content)
     return ImportView(
         rows=imported.rows,

@@ -7,7 +7,6 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 import uvicorn
@@ -48,7 +47,7 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
             ws="none",
             timeout_graceful_shutdown=GRACE_S,
         )
-        _warm_up()
+        gc.freeze()  # Spares every large answer a walk through all the modules.
         listener.listen()
         name = f"[{host}]" if ":" in host else host
         notice(f"Serving {database.path} at http://{name}:{listener.getsockname()[1]}")
@@ -57,12 +56,6 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
             uvicorn.Server(config).run([listener])
         finally:
             queue.stop()
-
-
-def _warm_up() -> None:
-    """Spares the first export an import, and every large answer a walk through all modules."""
-    import_module("pandas")
-    gc.freeze()
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -15,11 +15,11 @@ from moetune.api.notices import once_each
 from moetune.api.views import PlanView, SweepView, TrialView
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
+from moetune.kernels.table import read_table
 from moetune.tuner import sweep
 from moetune.tuner.pools import Pool
 from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import Notice, ShapeOptions, parse_tokens, read_content
-from moetune.tuner.sources.tables import read_table
 
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"], responses=documented(401, 403, 422))
 

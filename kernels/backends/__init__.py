@@ -1,13 +1,21 @@
 """The backends, by name. Each package's `DIALECT` leads to its runner."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from typing import TYPE_CHECKING
 
+from moetune.kernels.backends.formats import Format, TableFile, TunedTable
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import RouterShape
-from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
+from moetune.kernels.errors import BackendUnavailable, InputError
+from moetune.kernels.table import TableRow
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+# Files and rows are offered to these from last to first, after the plug-ins.
 BACKENDS = {
     "aiter": "moetune.kernels.backends.aiter",
     "vllm": "moetune.kernels.backends.vllm",
@@ -19,26 +27,67 @@ AUTO_ORDER = ("aiter", "vllm", "triton", "cpu")
 
 
 def dialect(name: str) -> Dialect:
+    """Raises InputError for an unknown name, and BackendUnavailable for a broken plug-in."""
     if name in BACKENDS:
         return import_module(BACKENDS[name]).DIALECT
-    return _plugin(name)
+    plugins = _plugins(tuple(sys.path))
+    if name not in plugins:
+        raise InputError(f"{name!r} is not one of {', '.join([*BACKENDS, *plugins])}", "backend")
+    try:
+        return plugins[name].load()
+    except Exception as error:
+        reason = f"the plug-in {name} cannot be loaded: {type(error).__name__}: {error}"
+        raise BackendUnavailable(reason) from error
+
+
+def plugin_names() -> list[str]:
+    """The backends that other packages add, under the entry-point group `moetune.backends`."""
+    return list(_plugins(tuple(sys.path)))
+
+
+def dialects() -> tuple[Dialect, ...]:
+    """Every backend, the plug-ins last. One that cannot be loaded is left out."""
+    return _dialects(tuple(sys.path))
 
 
 def dialect_of(row: TableRow) -> Dialect:
-    """The backend whose kernels a tuned table's row names."""
-    if row.gfx == "cpu":
-        return dialect("cpu")
-    own = row.shape.kind == RouterShape.kind or row.gfx.startswith("sm_")
-    own |= row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX)
-    return dialect("triton" if own else "aiter")
+    """The backend whose kernels a tuned table's row names.
+
+    A row that none owns is taken for the first plug-in's, or with no plug-in for AITER's.
+    """
+    if row.backend:
+        return dialect(row.backend)
+    known = dialects()
+    owner = next((each for each in reversed(known) if each.owns(row)), None)
+    return owner or (known[len(BACKENDS) :] or known)[0]
+
+
+def formats_of(file: TableFile) -> Iterator[tuple[Dialect, Format]]:
+    """The formats that recognise a file, the best fit first. There is always one."""
+    for each in reversed(dialects()):
+        yield from ((each, found) for found in each.formats() if found.recognises(file))
+
+
+def read_tuned(content: bytes | str, name: str) -> TunedTable:
+    """A tuned table in any backend's format. Raises InputError if it is none."""
+    file = TableFile(name, content)
+    _, table_format = next(formats_of(file))
+    return table_format.read(file)
+
+
+# Both are cached by the search path, since that decides which packages are seen.
+@cache
+def _plugins(search_path: tuple[str, ...]) -> dict[str, "EntryPoint"]:
+    from importlib.metadata import entry_points
+
+    found = entry_points(group="moetune.backends")
+    return {entry.name: entry for entry in found if entry.name not in BACKENDS}
 
 
 @cache
-def _plugin(name: str) -> Dialect:
-    """Another package's dialect, from the entry-point group `moetune.backends`."""
-    from importlib.metadata import entry_points
-
-    plugins = {entry.name: entry for entry in entry_points(group="moetune.backends")}
-    if name not in plugins:
-        raise InputError(f"{name!r} is not one of {', '.join([*BACKENDS, *plugins])}", "backend")
-    return plugins[name].load()
+def _dialects(search_path: tuple[str, ...]) -> tuple[Dialect, ...]:
+    loaded = [dialect(name) for name in BACKENDS]
+    for name in _plugins(search_path):
+        with suppress(BackendUnavailable):
+            loaded.append(dialect(name))
+    return tuple(loaded)

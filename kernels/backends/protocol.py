@@ -1,15 +1,19 @@
 """The two halves of a backend: a dialect for any process, and a runner for workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from moetune.kernels import buckets
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import QUANTS, MoeShape, Shape
 from moetune.kernels.table import TableRow
+
+if TYPE_CHECKING:
+    from moetune.kernels.backends.formats import Format
+    from moetune.kernels.backends.logs import LogLines
 
 # What a sweep tells its runners, as JSON values: a landscape's path, `patched`, `engine` (the
 # server that will call the kernels), or `deterministic` (offer only sums in a fixed order).
@@ -78,7 +82,7 @@ class Runner(ABC):
 
 
 class Dialect:
-    """What a backend's keys and buckets look like. Imports no torch."""
+    """A backend's keys, buckets, files and log lines. Imports no torch."""
 
     name: ClassVar[str]
     runner_path: ClassVar[str]  # "module:Class"
@@ -89,7 +93,12 @@ class Dialect:
     sparse_columns: ClassVar[tuple[str, ...]] = ()
     activations: ClassVar[tuple[str, ...]] = ("silu", "gelu", "swiglu")
     kinds: ClassVar[tuple[str, ...]] = ("moe",)
+    # The name of its MoE format. With `trials`, it writes no table of its own.
     export_format: ClassVar[str] = "tuned_fmoe"
+    # Whether it also sweeps candidates that only a patched engine can run, when asked to.
+    has_patched_tier: ClassVar[bool] = False
+    # How the names start of the environment variables that change what its engine launches.
+    environment: ClassVar[tuple[str, ...]] = ()
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
     compiles: ClassVar[bool] = True
@@ -104,6 +113,25 @@ class Dialect:
     def runner(self, settings: Settings) -> Runner:
         module, name = self.runner_path.split(":")
         return getattr(import_module(module), name)(settings)
+
+    def formats(self) -> Sequence["Format"]:
+        """The kinds of file that it writes. The first for a kind of shape is the default."""
+        from moetune.kernels.backends.plain_table import default_formats
+
+        return default_formats(self)
+
+    @property
+    def writes_folder(self) -> bool:
+        """Whether its MoE winners go in a folder, whose files the engine finds by name."""
+        return next((f.writes_folder for f in self.formats() if f.kind == MoeShape.kind), False)
+
+    def log_lines(self) -> "LogLines | None":
+        """The lines in which its engine logs a lookup that found no tuned config."""
+        return None
+
+    def owns(self, row: TableRow) -> bool:
+        """Whether a row of a tuned CSV names this backend's kernels."""
+        return False
 
     def bucket(self, token: int) -> int:
         """The token count to tune so that a call with `token` tokens finds its row."""

@@ -1,13 +1,6 @@
 import pytest
 
-from moetune.db import Database
 from moetune.tuner.pools import open_pool
-
-
-@pytest.fixture
-def database(tmp_path):
-    with Database(tmp_path / "moetune.db") as database:
-        yield database
 
 
 @pytest.fixture(scope="package")

@@ -4,7 +4,7 @@ import pytest
 
 from moetune.kernels.backends import dialect, dialect_of
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
-from moetune.tuner.sources.tables import read_table
+from moetune.kernels.table import read_table
 from moetune.tuner.verify import verify
 from tests.tuner.simulated.rig import layer
 

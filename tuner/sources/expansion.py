@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from moetune.kernels.backends.logs import Log, MissingFile
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
-from moetune.tuner.sources.logs import Log, MissingFile
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.matching import mismatch, options_for
 from moetune.tuner.sources.models.ranks import Model
@@ -46,7 +46,7 @@ class _Expansion:
                 yield from self._logged(part, models)
             elif not isinstance(part, Model):
                 yield from self._listed(part, widen=self.options.tokens == "all")
-            # Beside a vLLM log, a model only fills in what the log's lines lack.
+            # Beside a log of missing files, a model only fills in what their names lack.
             elif not any(log.missing_files for log in logs):
                 for experts in part.experts:
                     yield from self._modelled(part, experts, self.options)
@@ -143,7 +143,8 @@ class _Expansion:
         reason = mismatch(unmatched[0], models, self.options)
         if len(unmatched) == len(log.missing_files) and not log.misses:
             raise InputError(reason, source=log.source)
-        self.notice(f"{log.source}: left out {len(unmatched)} of vLLM's lines: {reason}")
+        lines = f"{len(unmatched)} of {unmatched[0].engine}'s lines"
+        self.notice(f"{log.source}: left out {lines}: {reason}")
 
     def _fits(
         self, file: MissingFile, models: Sequence[Model]

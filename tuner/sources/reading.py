@@ -12,11 +12,13 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
+from moetune.kernels import text
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.tuner.sources import layout, logs, tables, text
+from moetune.kernels.table import layout, read_table
+from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.tuner.sources import logs
 from moetune.tuner.sources.expansion import Part, Sources
-from moetune.tuner.sources.limits import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources.models import files
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice
@@ -113,7 +115,7 @@ def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
                     return object_shapes(document, None, source)
                 return Model.read(document, source, notice)
             if suffix in (".csv", ".tsv") or layout.has_header(sample):
-                return table_shapes(tables.read_table(head, source), notice)
+                return table_shapes(read_table(head, source), notice)
         chunks = (
             head[start : start + _CHUNK_BYTES] for start in range(0, len(head), _CHUNK_BYTES)
         )

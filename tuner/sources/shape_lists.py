@@ -16,11 +16,17 @@ from moetune.kernels.shapes import (
     Shape,
     quant_columns,
 )
-from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, Cells, parse_shape
-from moetune.tuner.sources import spelling
+from moetune.kernels.table import (
+    MOE_COLUMNS,
+    ROUTER_COLUMNS,
+    Cells,
+    Record,
+    Table,
+    parse_shape,
+    spelling,
+)
 from moetune.tuner.sources.limits import MAX_SHAPES
 from moetune.tuner.sources.options import Notice
-from moetune.tuner.sources.tables import Record, Table
 
 _MOE_COLUMNS = (*MOE_COLUMNS, *MoeShape.SPARSE_COLUMNS, "quant")
 _SHAPE_COLUMNS = tuple(dict.fromkeys((*_MOE_COLUMNS, *ROUTER_COLUMNS)))

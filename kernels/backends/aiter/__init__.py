@@ -2,6 +2,8 @@
 
 from moetune.kernels.backends.aiter import keys, rows
 from moetune.kernels.backends.aiter.locate import require_aiter
+from moetune.kernels.backends.formats import Format
+from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import QUANTS, MoeShape, Shape
@@ -13,6 +15,8 @@ class AiterDialect(Dialect):
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
     quants = tuple(q for q in QUANTS if q not in ("mxfp8", "nvfp4_w", "int4_w", "int8_w"))
     activations = ("silu", "gelu", "swiglu", "situv2")
+    has_patched_tier = True
+    environment = ("AITER_", keys.FP4_BOUND)
     compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
     compile_timeout_s = 3600.0
@@ -21,6 +25,19 @@ class AiterDialect(Dialect):
         # `auto` asks on every machine, so the usual answer must not wait for torch.
         require_aiter()
         return super().runner(settings)
+
+    def formats(self) -> list[Format]:
+        from moetune.kernels.backends.aiter.files import AiterFormat
+
+        return [AiterFormat()]
+
+    def log_lines(self) -> LogLines:
+        from moetune.kernels.backends.aiter.logs import AiterLines
+
+        return AiterLines()
+
+    def owns(self, row: TableRow) -> bool:
+        return row.gfx in ("", "0") or row.gfx.startswith("gfx")
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         if isinstance(shape, MoeShape):

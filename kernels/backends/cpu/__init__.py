@@ -1,6 +1,8 @@
 """A blocked MoE and router in plain torch: the backend for a machine with no GPU."""
 
+from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.table import TableRow
 
 
 class CpuDialect(Dialect):
@@ -11,6 +13,14 @@ class CpuDialect(Dialect):
     kinds = ("moe", "router")
     needs_gpu = False
     compiles = False
+
+    def formats(self) -> list[Format]:
+        from moetune.kernels.backends.triton.tables import RuntimeTable
+
+        return [RuntimeTable(self, kind) for kind in self.kinds]
+
+    def owns(self, row: TableRow) -> bool:
+        return row.gfx == "cpu"
 
 
 DIALECT = CpuDialect()

@@ -1,7 +1,9 @@
 """moetune's own Triton kernels, for NVIDIA and AMD GPUs."""
 
+from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
 
 class TritonDialect(Dialect):
@@ -11,6 +13,16 @@ class TritonDialect(Dialect):
     activations = ("silu", "gelu", "swiglu", "relu2")
     quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
     compiles_stages = True
+    environment = ("MOETUNE_CONFIG_",)
+
+    def formats(self) -> list[Format]:
+        from moetune.kernels.backends.triton.tables import RuntimeTable
+
+        return [RuntimeTable(self, kind) for kind in self.kinds]
+
+    def owns(self, row: TableRow) -> bool:
+        is_named = row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX)
+        return is_named or row.gfx.startswith("sm_") or not isinstance(row.shape, MoeShape)
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         if isinstance(shape, MoeShape) and arch is not None:

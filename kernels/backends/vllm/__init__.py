@@ -5,6 +5,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from moetune.kernels import buckets
+from moetune.kernels.backends.formats import Format
+from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
@@ -20,6 +22,7 @@ class VllmDialect(Dialect):
     quants = ("bf16", "fp16", "fp8_block", "fp8_token")
     activations = (*Dialect.activations, "relu2")
     export_format = "vllm"
+    environment = ("VLLM_TUNED_",)
     default_tokens = TOKENS
 
     def runner(self, settings: Settings) -> Runner:
@@ -27,6 +30,16 @@ class VllmDialect(Dialect):
         if found is None or found.origin is None:  # a bare folder of that name is no package
             raise BackendUnavailable("vllm is not installed")
         return super().runner(settings)
+
+    def formats(self) -> list[Format]:
+        from moetune.kernels.backends.vllm.export import VllmFormat
+
+        return [VllmFormat()]
+
+    def log_lines(self) -> LogLines:
+        from moetune.kernels.backends.vllm.logs import VllmLines
+
+        return VllmLines()
 
     def bucket(self, token: int) -> int:
         return token

@@ -4,7 +4,7 @@ import zipfile
 from urllib.parse import unquote
 
 from moetune.db import Selection
-from moetune.tuner.formats.export import export
+from moetune.tuner.results.export import export
 from tests.tuner import stock
 from tests.tuner.stock import AITER_TABLE, CALL, MI355, ROUTER, SHAPE, store_sweep
 

@@ -7,18 +7,16 @@ from dataclasses import replace
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from moetune.db import Selection, Target, Winner
 from moetune.kernels import shapes
+from moetune.kernels.backends import dialect
+from moetune.kernels.backends.formats import ExportRequest, Measured
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.kernels.table import read_rows
-from moetune.tuner.formats.protocol import ExportRequest
-from moetune.tuner.formats.tuned_csv import write_fmoe, write_router
+from moetune.kernels.table import read_rows, read_table
 from moetune.tuner.sources import shapes_csv
 from moetune.tuner.sources.models import families
-from moetune.tuner.sources.tables import read_table
 from tests.tuner.sources.samples import DEEPSEEK, FP8_BLOCKS, aiter_hit, aiter_miss, read
 from tests.tuner.sources.test_tables import CLEAN
 
@@ -78,12 +76,12 @@ times = st.integers(1, 10**10).map(lambda steps: steps / 10**4)
 
 @seeded
 @given(moe_shapes() | router_shapes, candidates, times)
-def test_a_tuned_row_reads_back_unchanged_through_both_readers(tmp_path, shape, candidate, us):
-    write = write_fmoe
+def test_a_tuned_row_reads_back_unchanged_leniently_and_literally(tmp_path, shape, candidate, us):
     if shape.kind == "router":
-        write, candidate = write_router, replace(candidate, kernel_name2="")
-    winner = Winner(1, Target("triton", Device("sm_90", 132, "H100", "")), shape, candidate, us)
-    (content,) = write(ExportRequest(None, "triton", Selection(), (winner,))).files.values()
+        candidate = replace(candidate, kernel_name2="")
+    (table,) = (each for each in dialect("triton").formats() if each.kind == shape.kind)
+    winner = Measured(shape, candidate, Device("sm_90", 132, "H100", ""), us)
+    (content,) = table.write(ExportRequest((winner,))).files.values()
     (path := tmp_path / "tuned.csv").write_bytes(content)
     (row,) = read_rows(path)
     assert (row.shape.key(), row.candidate) == (shape.key(), candidate)

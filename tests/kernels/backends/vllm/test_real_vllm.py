@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from moetune.kernels.backends.vllm import DIALECT, configs
+from moetune.kernels.backends.vllm.export import entries
 from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
-from moetune.tuner.formats.vllm import entries
 from tests.kernels.backends.contract import BackendContract
 from tests.kernels.backends.vllm.rig import CpuVllmRunner, pretend_gpu
 

@@ -1,0 +1,113 @@
+"""Audits AITER's table: whether a lookup reaches each row, and it launches what it names."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from moetune.kernels import buckets
+from moetune.kernels.backends.aiter import keys, names
+from moetune.kernels.backends.aiter.rows import ONE_STAGE_COLUMNS, is_fallback
+from moetune.kernels.backends.formats import TableFile
+from moetune.kernels.shapes import MoeShape
+from moetune.kernels.table import TableRow
+from moetune.kernels.table.faults import Fault, error, quoted, warning
+from moetune.kernels.table.form_audit import form_faults
+from moetune.kernels.table.row_audit import (
+    BLANK_EFFECTS,
+    cell_faults,
+    could_name_a_kernel,
+    duplicate_keys,
+    is_blank,
+    is_own,
+    kernel_names,
+    runs_in_one_stage,
+    unreached_tokens,
+)
+
+MIXED = "moetune's kernel names are mixed with AITER's, and neither engine can launch the other's"
+EFFECTS = {**BLANK_EFFECTS, "run_1stage": "AITER takes that for true"}
+
+
+def faults(file: TableFile) -> Iterator[Fault]:
+    """The table is read leniently, so that one fault hides no other."""
+    rows, _ = file.csv.tuned_rows()
+    yield from form_faults(file.csv, file.content)
+    yield from duplicate_keys(rows, _key)
+    yield from unreached_tokens(rows, buckets.round_up)
+    live = []
+    for row in rows:
+        one_kernel = runs_in_one_stage(row) or not isinstance(row.shape, MoeShape)
+        yield from cell_faults(
+            row, one_kernel=one_kernel, flags=ONE_STAGE_COLUMNS, effects=EFFECTS
+        )
+        if any(map(is_own, named := kernel_names(row))):
+            yield error(row.line, MIXED)
+        elif named and isinstance(row.shape, MoeShape):
+            yield from _name_faults(row)
+            # A newer AITER drops a fallback row, as it should.
+            if not is_fallback(row):
+                yield from _dispatch_faults(row, row.shape)
+                live.append(row)
+    yield from _hidden_activations(live)
+    yield from _needed_variables(live)
+
+
+def _key(row: TableRow) -> Hashable:
+    """Fallback rows form a table of their own, which repeats the main one's keys."""
+    return _arch(row), is_fallback(row), *row.lookup_key()[1:]
+
+
+def _hidden_activations(rows: Sequence[TableRow]) -> Iterator[Fault]:
+    first_of_any_activation: dict[Hashable, TableRow] = {}
+    seen = set()
+    for row in rows:
+        rest = (_arch(row), row.cu_num, *{**row.shape.key(), "act_type": None}.values())
+        first = first_of_any_activation.setdefault(rest, row)
+        if first is not row and _key(row) not in seen:
+            reason = f"differs from line {first.line} only in activation"
+            yield warning(row.line, f"{reason}, so a newer AITER runs that row for both")
+        seen.add(_key(row))
+
+
+def _name_faults(row: TableRow) -> Iterator[Fault]:
+    candidate, one_stage = row.candidate, runs_in_one_stage(row)
+    for name in (candidate.kernel_name1, candidate.kernel_name2)[: 2 - one_stage]:
+        if not is_blank(name) and could_name_a_kernel(name) and names.parse(name) is None:
+            yield warning(row.line, f"{quoted(name)} is of no kernel family that moetune knows")
+    first = names.parse(candidate.kernel_name1)
+    second = None if one_stage else names.parse(candidate.kernel_name2)
+    if (first and first.stage == 2) or (second and second.stage == 1):
+        yield error(row.line, "a kernel is named in the other stage's column")
+    elif first and first.block_m not in (None, candidate.block_m):
+        reason = (
+            f"block_m {candidate.block_m} contradicts the stage-1 tile of {first.block_m} rows"
+        )
+        yield error(row.line, reason)
+    elif second and second.block_m not in (None, candidate.block_m):
+        reason = f"stage 2 expects blocks of {second.block_m} rows"
+        yield warning(row.line, f"{reason}, and block_m is {candidate.block_m}")
+    says = row.cells.get("run_1stage")
+    if first and says in ("0", "1") and one_stage != (first.family is names.Family.ASM_ONE_STAGE):
+        kind = "two-stage" if one_stage else "one-stage"
+        yield error(row.line, f"run_1stage is {says}, but kernelName1 is a {kind} kernel")
+
+
+def _dispatch_faults(row: TableRow, shape: MoeShape) -> Iterator[Fault]:
+    if (spelling := keys.looked_up(shape, _arch(row)).q_dtype_w) != shape.q_dtype_w:
+        yield warning(row.line, f"on {_arch(row)}, fp8 weights are looked up as {spelling}")
+    if instead := names.overridden(shape, row.candidate, run_1stage=runs_in_one_stage(row)):
+        yield warning(row.line, f"a newer dispatcher overrides this row: {instead}")
+
+
+def _needed_variables(rows: Sequence[TableRow]) -> Iterator[Fault]:
+    """One warning for each setting, on the first row that needs it."""
+    lines: dict[str, list[int]] = {}
+    for row in rows:
+        if isinstance(row.shape, MoeShape):
+            for name, value in keys.missing_variables(row.shape).items():
+                lines.setdefault(f"{name}={value}", []).append(row.line)
+    for setting, (first, *others) in lines.items():
+        which = f"this row and {len(others)} more" if others else "this row"
+        yield warning(first, f"a newer AITER looks up {which} only with {setting}")
+
+
+def _arch(row: TableRow) -> str | None:
+    return keys.arch_of(row.cu_num) if row.gfx == "0" or is_blank(row.gfx) else row.gfx

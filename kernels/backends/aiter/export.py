@@ -1,0 +1,186 @@
+"""One self-contained `tuned_fmoe.csv` for AITER, and what it takes for its rows to run."""
+
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
+
+from moetune.kernels.backends.aiter import keys, merge, names, rows, software
+from moetune.kernels.backends.aiter.table import read_aiter_table
+from moetune.kernels.backends.formats import Export, ExportRequest, Measured, TableFile
+from moetune.kernels.backends.plain_table import fmoe_cells, layer_order
+from moetune.kernels.matches import NothingFound, SeveralMatches
+from moetune.kernels.shapes import MoeShape
+from moetune.kernels.table import FMOE_HEADER, TableRow
+from moetune.kernels.table.writing import csv_bytes
+
+FILE_NAME = "tuned_fmoe.csv"
+SHOWN_CAPTURES = 5
+_EP_WARNING = (
+    "under expert parallelism the top-k that AITER looks up can be one off, by whether the engine "
+    "adds a dummy slot. If the server still logs 'default for' these shapes, sweep that log"
+)
+
+
+def write(request: ExportRequest) -> Export:
+    """Rows in order of precedence: measured, imported (newest table first), merged, shipped."""
+    winners = request.winners
+    _require_one_aiter(winners)
+    warnings: list[str] = []
+    decided = sorted(map(_row, winners), key=lambda row: layer_order(row.lookup_key()))
+    rowless = [row for row in decided if rows.is_heuristic(row.candidate)]
+    measured = [row for row in decided if not rows.is_heuristic(row.candidate)]
+    given = [*request.imports, *_merge_tables(request, warnings)]
+    if not request.patched:
+        given = _for_stock_aiter(given, warnings)
+    shipped = _shipped_rows(request, warnings)
+
+    written = merge.merged([measured, *given, shipped], rowless)
+    if not written:
+        reason = "AITER's heuristic won everywhere" if rowless else "no row runs on stock AITER"
+        raise NothingFound(f"there are no rows to write: {reason}")
+    shipped_ids, given_ids = set(map(id, shipped)), set(map(id, chain(*given)))
+    ours = [row for row in written if id(row) not in shipped_ids and not rows.is_fallback(row)]
+    unmeasured = [row for row in ours if id(row) in given_ids]
+
+    # Where the heuristic won, it should be reached too, but not at a row's expense.
+    variables, conflicts = keys.needed_variables(map(_shape, (*ours, *rowless)))
+    if conflicts:
+        variables, conflicts = keys.needed_variables(map(_shape, ours))
+    warnings += [*conflicts, *_capture_warnings(written, rowless, shipped_ids)]
+    warnings += _version_warnings(written, unmeasured, winners)
+    if any(_shape(row).ep > 1 for row in measured):
+        warnings.append(_EP_WARNING)
+    if winners:
+        variables |= software.variables(winners[0].device.software)
+
+    header = [*FMOE_HEADER, *rows.PATCH_COLUMNS * request.patched]
+    header += [rows.TAG] * any(row.cells.get(rows.TAG) for row in written)
+    content = csv_bytes((row.cells for row in written), header)
+    install = _install(variables, measured, has_shipped=bool(shipped), patched=request.patched)
+    return Export({FILE_NAME: content}, install, tuple(dict.fromkeys(warnings)))
+
+
+def _require_one_aiter(winners: Sequence[Measured]) -> None:
+    stacks = dict.fromkeys(winner.device.software for winner in winners)
+    if len(set(map(software.engine, stacks))) > 1:
+        reason = (
+            "the winners were measured on different versions of AITER, or under different "
+            "variables, and one's rows do not hold for another"
+        )
+        raise SeveralMatches(reason, [{"software": stack} for stack in stacks])
+
+
+def _row(winner: Measured) -> TableRow:
+    shape, device = winner.shape, winner.device
+    assert isinstance(shape, MoeShape)
+    cells = {name: str(cell) for name, cell in fmoe_cells(winner).items()}
+    cells |= rows.dispatch_cells(shape, winner.candidate, device.arch, device.cu_num)
+    return TableRow(shape, winner.candidate, device.arch, device.cu_num, winner.us, 0, cells)
+
+
+def _merge_tables(request: ExportRequest, warnings: list[str]) -> Iterator[Sequence[TableRow]]:
+    for file in request.merge:
+        table = read_aiter_table(file)
+        warnings += [f"{fault}; the row is left out" for fault in table.skipped]
+        yield table.rows
+
+
+def _for_stock_aiter(
+    tables: Sequence[Sequence[TableRow]], warnings: list[str]
+) -> list[Sequence[TableRow]]:
+    if count := sum(rows.needs_patch(row.candidate) for row in chain(*tables)):
+        warnings.append(
+            f"{_counted(count)} from a patched table: without --patched their extra columns "
+            "are dropped, and those with an unregistered tile are left out"
+        )
+    return [[row for row in table if row.cells[rows.EXTRA_TILE] == "0"] for table in tables]
+
+
+def _shipped_rows(request: ExportRequest, warnings: list[str]) -> list[TableRow]:
+    """Those of the newest sweep's AITER, for the devices that the filters leave."""
+    if request.shipped_table is None:
+        return []
+    table = read_aiter_table(TableFile("AITER's shipped tables", request.shipped_table))
+    warnings += [f"{fault}; the row is left out" for fault in table.skipped]
+    return [
+        row
+        for row in table.rows
+        if request.cu_num in (None, row.cu_num)
+        and (request.architectures is None or row.gfx in {"", *request.architectures})
+    ]
+
+
+def _capture_warnings(
+    written: Sequence[TableRow], rowless: Sequence[TableRow], shipped_ids: Collection[int]
+) -> list[str]:
+    warnings = []
+    for row, captor in merge.captured_lookups(written, rowless):
+        if id(row) in shipped_ids and id(captor) in shipped_ids:
+            continue  # as it is without this table
+        shape, theirs = _shape(row), _shape(captor)
+        if theirs.token == shape.token:
+            found = f"ignores the activation, so the {theirs.activation} row"
+        else:
+            found = f"falls back to a smaller bucket, so the row for {theirs.token} tokens"
+        lost = (
+            "where the heuristic won" if rows.is_heuristic(row.candidate) else "from its own row"
+        )
+        warnings.append(
+            f"AITER since August 2026 {found} captures the {shape.activation} lookup "
+            f"of {shape} on {row.cu_num} CUs, {lost}"
+        )
+    if (more := len(warnings) - SHOWN_CAPTURES) > 0:
+        warnings[SHOWN_CAPTURES:] = [f"{more} more are captured likewise; see `moetune check`"]
+    return warnings
+
+
+def _version_warnings(
+    written: Sequence[TableRow], unmeasured: Sequence[TableRow], winners: Sequence[Measured]
+) -> Iterator[str]:
+    if winners and unmeasured:
+        yield (
+            f"{_counted(len(unmeasured))} imported or merged, and may name another AITER "
+            "version's kernels; `moetune verify` tries them on this one"
+        )
+    overrides = Counter(
+        names.overridden(_shape(row), row.candidate, run_1stage=row.cells["run_1stage"] == "1")
+        for row in unmeasured
+    )
+    for instead, count in overrides.items():
+        if instead:
+            yield f"{_counted(count)} overridden since August 2026: {instead}"
+    if clashing := merge.clashing_architectures(written):
+        yield (
+            f"an AITER that ignores the gfx column cannot load the same key for "
+            f"{' and '.join(sorted(clashing))}; for one of those, export a single device"
+        )
+
+
+def _install(
+    variables: Mapping[str, str], measured: Sequence[TableRow], *, has_shipped: bool, patched: bool
+) -> str:
+    holds = (
+        "which it includes" if has_shipped else "which it lacks unless you import or merge them"
+    )
+    settings = "".join(
+        f" {name}={shlex.quote(value)}" for name, value in sorted(variables.items())
+    )
+    sentences = [f"AITER reads this table in place of its shipped ones, {holds}."]
+    if any(_shape(row).gate_mode == "interleave" for row in measured):
+        sentences.append("Its a8w4 and a16w4 rows were measured with gate_mode='interleave'.")
+    if patched:
+        sentences.append(
+            "It needs the patch: before the first MoE call, have each server process run "
+            "moetune.kernels.aiter_patch.apply(os.environ['AITER_CONFIG_FMOE'])."
+        )
+    return " ".join([*sentences, f"Install it with: export AITER_CONFIG_FMOE={{path}}{settings}"])
+
+
+def _shape(row: TableRow) -> MoeShape:
+    assert isinstance(row.shape, MoeShape)
+    return row.shape
+
+
+def _counted(count: int) -> str:
+    return "1 row is" if count == 1 else f"{count} rows are"

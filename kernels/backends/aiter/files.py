@@ -1,0 +1,31 @@
+"""AITER's `tuned_fmoe.csv` as a format: exported, imported and audited."""
+
+from collections.abc import Iterable
+
+from moetune.kernels.backends.aiter import audit, export, table
+from moetune.kernels.backends.formats import Export, ExportRequest, Format, Importable, TableFile
+from moetune.kernels.table.faults import Fault
+
+
+class AiterFormat(Format):
+    name = "tuned_fmoe"
+    file_name = export.FILE_NAME
+    install = (
+        "AITER reads this table in place of its shipped ones. "
+        "Install it with: export AITER_CONFIG_FMOE={path}"
+    )
+    takes_merge = True
+    imports = True
+
+    def write(self, request: ExportRequest) -> Export:
+        return export.write(request)
+
+    def recognises(self, file: TableFile) -> bool:
+        """It is asked last, and takes whatever is left: reading it then says what is wrong."""
+        return True
+
+    def importable(self, file: TableFile) -> Importable:
+        return table.importable(file)
+
+    def audit(self, file: TableFile) -> Iterable[Fault]:
+        return audit.faults(file)

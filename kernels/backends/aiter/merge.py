@@ -1,0 +1,55 @@
+"""Several tables as one, and the lookups in it that a row for something else captures."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moetune.kernels.backends.aiter.rows import TAG, is_fallback
+from moetune.kernels.buckets import LARGE_BUCKET, LARGEST_BUCKET
+from moetune.kernels.table import TableRow
+
+
+def merged(tables: Iterable[Sequence[TableRow]], rowless: Sequence[TableRow]) -> list[TableRow]:
+    """The first table to serve a key supplies all its rows. The keys of `rowless` get none.
+
+    Rows keep their order, which decides between activations. Rows that differ in their tag
+    all stay, since versions of AITER disagree on which of them is live.
+    """
+    taken = {key for row in rowless for key in _keys_met(row)}
+    kept: dict[tuple[Any, ...], TableRow] = {}
+    for table in tables:
+        for row in table:
+            if row.lookup_key() not in taken:
+                kept.setdefault((row.lookup_key(), row.cells.get(TAG, "")), row)
+        taken.update(key for row in table if not is_fallback(row) for key in _keys_met(row))
+    return list(kept.values())
+
+
+def captured_lookups(
+    written: Sequence[TableRow], rowless: Sequence[TableRow]
+) -> Iterator[tuple[TableRow, TableRow]]:
+    """Each key for which AITER since August 2026 finds another key's row, with that row."""
+    live = [row for row in written if not is_fallback(row)]
+    first = {_blind_key(row): row for row in reversed(live)}
+    for row in (*rowless, *live):
+        found = first.get(_blind_key(row))
+        if found is None and row.shape.token == LARGEST_BUCKET:
+            found = first.get(_blind_key(replace(row, shape=row.shape.with_token(LARGE_BUCKET))))
+        if found is not None and found.lookup_key() != row.lookup_key():
+            yield row, found
+
+
+def clashing_architectures(written: Sequence[TableRow]) -> set[str]:
+    """Those whose rows are duplicates to an AITER that ignores `gfx`."""
+    first = {row.lookup_key()[1:]: row.gfx for row in reversed(written)}
+    pairs = ({row.gfx, first[row.lookup_key()[1:]]} for row in written)
+    return {gfx or "0" for pair in pairs if len(pair) > 1 for gfx in pair}
+
+
+def _keys_met(row: TableRow) -> tuple[tuple[Any, ...], ...]:
+    """A row with no `gfx` holds for whichever GPU has its CU count, so it meets this one."""
+    return row.lookup_key(), ("", *row.lookup_key()[1:])
+
+
+def _blind_key(row: TableRow) -> tuple[Any, ...]:
+    return row.gfx, row.cu_num, *{**row.shape.key(), "act_type": None}.values()

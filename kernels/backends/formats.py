@@ -1,0 +1,144 @@
+"""A backend's files: how its winners are written for its engine, and how they are read back.
+
+Everything here is a plain value. A format never sees the database, and imports no torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InputError
+from moetune.kernels.results import Device
+from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.table import Table, TableRow, read_table
+from moetune.kernels.table.faults import Fault
+
+# A file that can outgrow memory comes in pieces, which can be read once.
+Content = bytes | Iterable[bytes]
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A file that a user gave as a tuned table, in whichever format."""
+
+    name: str
+    content: bytes | str
+
+    @cached_property
+    def csv(self) -> Table:
+        """The file as a CSV, parsed once. Raises InputError if it is none."""
+        return read_table(self.content, self.name)
+
+
+class TunedTable(Protocol):
+    """A tuned table that has been read."""
+
+    @property
+    def source(self) -> str | None: ...
+
+    def tuned_rows(self) -> tuple[list[TableRow], list[InputError]]:
+        """The sound rows in file order, and an error for each damaged one."""
+
+
+@dataclass(frozen=True)
+class Importable:
+    """What `import` stores of a file.
+
+    Of the `rows`, those whose places are in `idle` never serve a call, as a duplicate does not;
+    they are kept for export alone. `skipped` has an error for each damaged row.
+    """
+
+    rows: Sequence[TableRow]
+    idle: frozenset[int] = frozenset()
+    skipped: Sequence[InputError] = ()
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A measured winner, as an export needs it.
+
+    `error` is its relative L2 error. `layer_notes` is what `Runner.layer_notes` said.
+    """
+
+    shape: Shape
+    candidate: Candidate
+    device: Device
+    us: float
+    stage_us: tuple[float, ...] = ()
+    error: float | None = None
+    is_default: bool = False
+    layer_notes: str | None = None
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """All that goes into one export, in order of precedence.
+
+    `winners` come newest first, with one for each key. `imports` are the stored tables, newest
+    first. `shipped_table` is what `Runner.shipped_table` gave. Of its rows, only those for
+    `cu_num` and for one of the `architectures` are wanted, where None admits all.
+    """
+
+    winners: Sequence[Measured]
+    imports: Sequence[Sequence[TableRow]] = ()
+    merge: Sequence[TableFile] = ()
+    shipped_table: str | None = None
+    patched: bool = False
+    cu_num: int | None = None
+    architectures: frozenset[str] | None = None
+
+
+@dataclass(frozen=True)
+class Export:
+    """Files by name. `install` says who reads them and how, with `{path}` for where they lie.
+
+    An engine that finds the files by their names is given a `folder`.
+    """
+
+    files: Mapping[str, Content]
+    install: str
+    warnings: tuple[str, ...] = ()
+    folder: bool = False
+
+    def install_line(self, path: str) -> str:
+        return self.install.replace("{path}", path)
+
+
+class Format(ABC):
+    """One kind of file that a backend writes. Only `write` has to be implemented."""
+
+    name: str  # what `export --format` takes
+    file_name: str  # what a download is called; NAME.zip for a folder
+    install: str  # who reads such a file and how to install it, with `{path}`
+    kind: str = MoeShape.kind
+    writes_folder: bool = False
+    # Whether its files tell apart two cards of one architecture and CU count.
+    names_cards: bool = False
+    takes_merge: bool = False
+    imports: bool = False
+
+    @abstractmethod
+    def write(self, request: ExportRequest) -> Export:
+        """The files. The same request must always give the same bytes."""
+
+    def recognises(self, file: TableFile) -> bool:
+        """Whether a file is in this format, however damaged. It must not raise."""
+        return False
+
+    def read(self, file: TableFile) -> TunedTable:
+        """A recognised file's rows, for `--try`, `--baseline`, `verify` and `diff`."""
+        return file.csv
+
+    def importable(self, file: TableFile) -> Importable:
+        """What to store of a recognised file, if the format `imports`."""
+        rows, skipped = self.read(file).tuned_rows()
+        return Importable(rows, skipped=skipped)
+
+    def audit(self, file: TableFile) -> Iterable[Fault]:
+        """What `check` finds in a recognised file. By default, the rows that cannot be read."""
+        _, damaged = self.read(file).tuned_rows()
+        return (Fault(fault.line or 1, "error", fault.reason) for fault in damaged)

@@ -1,0 +1,57 @@
+"""What a backend finds in its engine's server log: the MoE lookups that missed."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import MoeShape
+
+# The words with which a logged key names its device, if it does.
+LoggedDevice = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class MissingFile:
+    """A config file that an engine did not find. A model must supply what its name leaves out.
+
+    `quants` are the quantisations that the name may stand for, the likeliest first, and
+    `quant_words` is how the name spells them.
+    """
+
+    engine: str
+    expert: int
+    inter_dim: int
+    quants: tuple[str, ...]
+    quant_words: str
+
+    def __str__(self) -> str:
+        return f"E={self.expert},N={self.inter_dim}"
+
+
+@dataclass
+class Log:
+    """What has been found in one log. `misses` are whole keys, and `missing_files` parts of some.
+
+    `damaged` counts the lines that could not be read.
+    """
+
+    source: str
+    misses: dict[tuple[LoggedDevice, MoeShape], None] = field(default_factory=dict)
+    missing_files: dict[MissingFile, None] = field(default_factory=dict)
+    has_hits: bool = False
+    damaged: int = 0
+    first_damage: InputError | None = None
+
+
+class LogLines(ABC):
+    """One engine's lines. The text is ASCII, with its colour codes removed."""
+
+    example: str  # for the message that a log has no such line
+
+    @abstractmethod
+    def occur_in(self, text: bytes) -> bool:
+        """Whether any of them does, a hit or a miss."""
+
+    @abstractmethod
+    def read(self, log: Log, text: bytes, end: int, lines_before: int) -> None:
+        """Add one window of the text to `log`. The next window repeats this one from `end` on."""

@@ -1,0 +1,27 @@
+"""The errors for filters that match nothing, or too much."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moetune.kernels.errors import InputError, MoetuneError
+
+
+class NothingFound(MoetuneError):
+    """No winner matches. `nearby` says what is tuned instead, nearest first."""
+
+    def __init__(self, reason: str, nearby: Sequence[str] = ()) -> None:
+        super().__init__("\n  ".join([reason + ". Tuned nearby:" * bool(nearby), *nearby]))
+        self.nearby = tuple(nearby)
+
+
+class SeveralMatches(InputError):
+    """The filters leave more than one choice. Each of `choices` holds the filters for one."""
+
+    def __init__(self, reason: str, choices: Sequence[Mapping[str, Any]]) -> None:
+        lines = [f"{reason}; add the filters of one:", *map(spelled, choices)]
+        super().__init__("\n  ".join(lines))
+        self.choices = tuple(choices)
+
+
+def spelled(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())

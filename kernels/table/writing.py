@@ -1,0 +1,30 @@
+"""Writes tables as CSV, in which a spreadsheet finds no formula."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+Row = Mapping[str, Any]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def csv_bytes(rows: Iterable[Row], header: Sequence[str]) -> bytes:
+    """The header and the rows. A missing cell is blank."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(inert, header))
+    writer.writerows([inert(row.get(name)) for name in header] for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def inert(cell: object) -> object:
+    """The cell, after an apostrophe if a spreadsheet would take it for a formula."""
+    if not isinstance(cell, str) or not cell.lstrip(" ").startswith(_FORMULA_STARTS):
+        return cell
+    try:
+        float(cell.removesuffix("%"))
+    except ValueError:
+        return f"'{cell}"
+    return cell

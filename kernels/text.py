@@ -1,0 +1,122 @@
+"""Bytes to text, whichever program saved them."""
+
+import codecs
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from moetune.kernels.errors import InputError
+
+MAX_DOCUMENT_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 64
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_TOO_DEEP = f"is JSON nested more than {MAX_JSON_DEPTH} deep, which is the limit"
+_GZIP = b"\x1f\x8b"
+_PACKED = "is compressed with {}; unpack it with {}"
+_NOT_TEXT = {
+    b"PK\x03\x04": "is a workbook or a zip archive; save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook; save the sheet as CSV",
+    b"\xfd7zXZ": _PACKED.format("xz", "xzcat"),
+    b"\x28\xb5\x2f\xfd": _PACKED.format("zstd", "zstdcat"),
+    b"BZh9": _PACKED.format("bzip2", "bzcat"),
+    _GZIP: _PACKED.format("gzip", "zcat"),
+    b"PAR1": "is a Parquet file; save the table as CSV",
+    b"SQLite format 3": "is a database, not a table; `moetune export` writes its tables",
+}
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file's bytes, unpacked if it is gzipped. Whatever goes wrong names the file."""
+    source = os.fspath(path)
+    try:
+        with Path(path).open("rb") as file:
+            packed = file.peek(2).startswith(_GZIP)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+    except InputError as error:
+        raise error.at(source=source) from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot be read: {reason}", source=source) from None
+
+
+def read_document(path: str | os.PathLike[str]) -> bytes:
+    """A table's or a config's bytes. No more is read than shows that it is too large."""
+    with opened(path) as file:
+        return file.read(MAX_DOCUMENT_BYTES + 1)
+
+
+def decode(content: bytes | str) -> str:
+    """A whole table or config as text, with no byte order marks."""
+    require_small(len(content))
+    text = content if isinstance(content, str) else _decoded(content)
+    # Files joined end to end have marks in the middle too.
+    return text.replace("\ufeff", "").rstrip("\x00\x1a")
+
+
+def parse_json(content: bytes | str) -> object:
+    """A JSON document within the limits of size and nesting."""
+    text = decode(content)
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"is not valid JSON: {error.msg}", line=error.lineno) from None
+    except ValueError:
+        raise InputError("is not valid JSON: a number is too long") from None
+    require_shallow(document)
+    return document
+
+
+def require_small(size: int) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        limit = MAX_DOCUMENT_BYTES // 2**20
+        raise InputError(f"is larger than {limit} MB, the limit for a table or a config")
+
+
+def require_shallow(document: object) -> None:
+    level = [document]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
+    raise InputError(_TOO_DEEP)
+
+
+def _decoded(content: bytes) -> str:
+    for magic, reason in _NOT_TEXT.items():
+        if content.startswith(magic):
+            raise InputError(reason)
+    encoding = _encoding(content)
+    if encoding != "utf-8":
+        return content.decode(encoding, "replace")
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.replace(codecs.BOM_UTF8, b"").decode("cp1252", "replace")
+
+
+def _encoding(content: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if content.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows as a zero in every other byte.
+    even, odd = content[0:256:2], content[1:256:2]
+    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if high.count(0) > 0.6 * len(high) and low.count(0) < 0.1 * len(low):
+            return encoding
+    return "utf-8"

@@ -1,0 +1,1 @@
+"""What has been tuned: the winner of a call, exports, imports and audits."""

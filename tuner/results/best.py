@@ -1,0 +1,138 @@
+"""Which stored decision serves a call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from heapq import nsmallest
+from math import log2
+from typing import Any
+
+from moetune.db import Database, Selection, Winner
+from moetune.kernels.backends import dialect
+from moetune.kernels.errors import InputError
+from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
+from moetune.kernels.shapes import (
+    LARGEST_SIZE,
+    QUANTS,
+    MoeShape,
+    RouterShape,
+    Shape,
+    quant_columns,
+)
+from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
+from moetune.kernels.table.spelling import respell
+from moetune.tuner.results.serving import check_filters, named_filters, serving
+
+NEARBY_LAYERS = 5
+_QUANT_COLUMNS = tuple(quant_columns("bf16"))
+
+
+def find_best(
+    database: Database, filters: Selection, call: Mapping[str, Any], *, patched: bool = False
+) -> Winner:
+    """The winner of a call's bucket, for shapes of `filters.kind`.
+
+    `call` holds the sizes, and any other columns or `quant`, in any spelling; None means any.
+    Raises NothingFound or SeveralMatches.
+    """
+    kind = RouterShape if filters.kind == RouterShape.kind else MoeShape
+    # Under expert parallelism topk may pass one rank's experts, so only a miss is held to that.
+    columns, quant = _wanted(kind, call, ep=LARGEST_SIZE)
+    token = columns.pop("token")
+    check_filters(filters)
+    found = database.winners.find(
+        replace(filters, kind=kind.kind, columns=columns), patched=patched
+    )
+    if quant:
+        found = [w for w in found if isinstance(w.shape, MoeShape) and w.shape.quant == quant]
+
+    matches = serving(_in_bucket(found, token))
+    if len(matches) > 1:
+        raise SeveralMatches(f"{len(matches)} winners match", _telling_apart(matches))
+    if not matches:
+        if not found:
+            _wanted(kind, call, ep=1)
+        asked = {"token": token, **columns, **({"quant": quant} if quant else {})}
+        reason = f"nothing is tuned for {spelled({**asked, **named_filters(filters)})}"
+        raise NothingFound(reason, _nearby(database, kind, columns))
+    return matches[0]
+
+
+def _wanted(
+    kind: type[Shape], call: Mapping[str, Any], ep: int
+) -> tuple[dict[str, Any], str | None]:
+    """The call's columns, each checked and spelled as it is stored, and its quantisation."""
+    cells = respell({name: str(value) for name, value in call.items() if value is not None})
+    for name, cell in cells.items():
+        if name not in (ROUTER_COLUMNS if kind is RouterShape else (*MOE_COLUMNS, "quant")):
+            raise InputError(f"is not a column of a {kind.kind} shape", name)
+        if not cell:
+            raise InputError("is blank", name)
+    quant = cells.pop("quant", None)
+    if quant is not None and quant not in QUANTS:
+        raise InputError(f"{quant!r} is not one of {', '.join(QUANTS)}", "quant")
+    # What the call leaves open is filled in so that only what it gives can be at fault.
+    unsaid = {**quant_columns("bf16"), "ep": str(ep)} if kind is MoeShape else {}
+    shape = parse_shape({**unsaid, **cells}, kind)
+    return {name: getattr(shape, name) for name in cells}, quant
+
+
+def _in_bucket(winners: Sequence[Winner], token: int) -> list[Winner]:
+    """The winners whose token count serves `token`, among those tuned for their layer."""
+    tuned: dict[tuple[Any, ...], set[int]] = {}
+    for winner in winners:
+        tuned.setdefault(_layer_key(winner), set()).add(winner.shape.token)
+    buckets = {key: dialect(key[0]).serving_bucket(token, tuned[key]) for key in tuned}
+    return [winner for winner in winners if winner.shape.token == buckets[_layer_key(winner)]]
+
+
+def _layer_key(winner: Winner) -> tuple[Any, ...]:
+    device = winner.target.device
+    key = {**winner.shape.key(), "token": None}
+    return (winner.target.backend, device.arch, device.cu_num, device.name, *key.values())
+
+
+def _telling_apart(matches: Sequence[Winner]) -> list[dict[str, Any]]:
+    """For each match, the filters in which it differs from the others."""
+    named = len({w.target.device.name for w in matches if w.target.device.name}) > 1
+    by_quant = all(getattr(winner.shape, "quant", None) for winner in matches)
+    choices = []
+    for winner in matches:
+        device, key = winner.target.device, winner.shape.key()
+        del key["token"]
+        if by_quant and isinstance(winner.shape, MoeShape):
+            key = {name: key[name] for name in key if name not in _QUANT_COLUMNS[1:]}
+            key["quant"] = winner.shape.quant
+        where = {"device": (named and device.name) or device.arch, "cu_num": device.cu_num}
+        choices.append({"backend": winner.target.backend, **where, **key})
+    differing = [name for name in choices[0] if len({choice[name] for choice in choices}) > 1]
+    if not differing:  # One quantisation in both fp8 flavours.
+        return [{name: getattr(w.shape, name) for name in _QUANT_COLUMNS} for w in matches]
+    return [{name: choice[name] for name in differing} for choice in choices]
+
+
+def _nearby(database: Database, kind: type[Shape], columns: Mapping[str, Any]) -> list[str]:
+    """The tuned layers that are most like `columns`, whatever the filters were."""
+
+    def distance(sizes: Mapping[str, int]) -> float:
+        return sum(abs(log2(sizes[name] / columns[name])) for name in sizes if name in columns)
+
+    layers: dict[tuple[Any, ...], list[Winner]] = {}
+    for sizes in nsmallest(NEARBY_LAYERS, database.winners.layer_sizes(kind.kind), distance):
+        for winner in database.winners.find(Selection(kind=kind.kind, columns=sizes)):
+            layers.setdefault(_layer_key(winner), []).append(winner)
+    return [_describe(layer) for layer in list(layers.values())[:NEARBY_LAYERS]]
+
+
+def _describe(layer: Sequence[Winner]) -> str:
+    shape, target = layer[0].shape, layer[0].target
+    columns: dict[str, Any] = shape.sizes()
+    columns["token"] = ",".join(map(str, sorted({winner.shape.token for winner in layer})))
+    if isinstance(shape, MoeShape):
+        columns |= {"quant": shape.quant or shape.q_dtype_w, "act_type": shape.activation}
+        for name in ("dtype", "use_g1u1", "doweight_stage1"):
+            if getattr(shape, name) != getattr(MoeShape, name):  # The class holds the default.
+                columns[name] = getattr(shape, name)
+    else:
+        columns |= {"dtype": shape.dtype, "grounded": shape.grounded}
+    where = {"device": target.device.arch, "cu_num": target.device.cu_num}
+    return spelled({**columns, "backend": target.backend, **where})

@@ -1,0 +1,31 @@
+"""Every export format by name: the backends' own, and those that span the database."""
+
+from dataclasses import dataclass
+
+from moetune.kernels import backends
+
+
+@dataclass(frozen=True)
+class DatabaseFormat:
+    """A format that is no engine's table, and reads the database itself.
+
+    `writer` is a "module:function" that takes the database and the filters, and returns an Export.
+    """
+
+    name: str
+    file_name: str
+    writer: str
+
+
+TRIALS = DatabaseFormat("trials", "trials.csv", "moetune.tuner.results.trials_csv:write_trials")
+DATABASE_FORMATS = {each.name: each for each in (TRIALS,)}
+
+
+def file_names(*, plugins: bool = True) -> dict[str, str]:
+    """Each format's name, with what its download is called. Engines' tables come first."""
+    dialects = backends.dialects() if plugins else map(backends.dialect, backends.BACKENDS)
+    tables = [each for dialect in dialects for each in dialect.formats()]
+    tables.sort(key=lambda each: each.writes_folder)
+    return {each.name: each.file_name for each in tables} | {
+        each.name: each.file_name for each in DATABASE_FORMATS.values()
+    }

@@ -1,0 +1,94 @@
+"""Puts an export on disk, whole or not at all, or packs it into one archive."""
+
+import io
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from moetune.kernels.backends.formats import Content, Export
+from moetune.kernels.errors import InputError, MoetuneError
+
+
+def pieces(content: Content) -> Iterable[bytes]:
+    return [content] if isinstance(content, bytes) else content
+
+
+def zipped(export: Export) -> bytes:
+    """The files in an archive that holds no date, so that equal files give equal bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in sorted(export.files):
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, b"".join(pieces(export.files[name])))
+    return buffer.getvalue()
+
+
+def as_one_file(export: Export) -> Content:
+    return zipped(export) if export.folder else next(iter(export.files.values()))
+
+
+def save(export: Export, path: Path) -> Path:
+    """Write to a file, a folder or a `.zip`. Returns where the engine must be pointed."""
+    if path.suffix == ".zip":
+        _replace(path, zipped(export))
+        return path.with_suffix("")
+    if not export.folder:
+        ((name, content),) = export.files.items()
+        path = path / name if path.is_dir() else path
+        _replace(path, content)
+        return path
+    check_destination(path, folder=True)
+    for name, content in export.files.items():
+        _replace(path / name, content)
+    return path
+
+
+def check_destination(path: Path, *, folder: bool = False) -> None:
+    """Refuse a place that cannot be written, before any work is spent on what goes there."""
+    try:
+        names_a_file = not path.is_dir() and (path.exists() or path.suffix in (".csv", ".json"))
+        if folder and names_a_file and path.suffix != ".zip":
+            reason = "the engine finds these files by their names, so give a folder or NAME.zip"
+            raise InputError(reason, source=str(path))
+        if is_stream(path) or (path.is_dir() and os.access(path, os.W_OK)):
+            return
+        nearest = next(parent for parent in path.absolute().parents if parent.exists())
+        if not nearest.is_dir():
+            raise InputError(f"cannot be written: {nearest} is not a folder", source=str(path))
+        if path.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError("cannot be written: permission denied", source=str(path))
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}", source=str(path)) from None
+
+
+def is_stream(path: Path) -> bool:
+    """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def _replace(path: Path, content: Content) -> None:
+    """A reader sees the old file or the new one, and a failure leaves the old one."""
+    try:
+        if is_stream(path):
+            with path.open("wb") as stream:
+                stream.writelines(pieces(content))
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".moetune-{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("xb") as file:
+                file.writelines(pieces(content))
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise MoetuneError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,52 @@
+"""Stores a tuned table, so that `best` answers from it and `export` writes it again."""
+
+from dataclasses import dataclass
+
+from moetune.db import Database, ImportedRow
+from moetune.kernels import backends
+from moetune.kernels.backends.formats import TableFile
+from moetune.kernels.errors import InputError
+from moetune.kernels.table import TableRow
+
+NO_ROWS = "has a header, but no rows"
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What became of one table: `rows` were stored, and each of `skipped` says why one was not.
+
+    `devices` read like `gfx950/256`. A table that is not new was stored before.
+    """
+
+    name: str
+    rows: int
+    devices: tuple[str, ...]
+    skipped: tuple[InputError, ...]
+    warnings: tuple[str, ...]
+    is_new: bool
+
+    def __str__(self) -> str:
+        rows = f"{self.rows} row{'s' * (self.rows != 1)} for {', '.join(self.devices)}"
+        stored = f"imported {rows}" if self.is_new else f"its {rows} had been imported before"
+        skipped = f"; skipped {len(self.skipped)} damaged" if self.skipped else ""
+        return f"{self.name}: {stored}{skipped}"
+
+
+def import_table(database: Database, name: str, content: bytes | str) -> Imported:
+    """Stores every sound row, ahead of all earlier imports. Raises InputError if there is none."""
+    file = TableFile(name, content)
+    dialect, reader = next(pair for pair in backends.formats_of(file) if pair[1].imports)
+    table = reader.importable(file)
+    if not table.rows:
+        raise table.skipped[0] if table.skipped else InputError(NO_ROWS, source=name)
+    stored = [_stored(row, serves=at not in table.idle) for at, row in enumerate(table.rows)]
+    is_new = database.winners.add_import(dialect.name, name, stored)
+    devices = sorted({row.device_name or f"{row.gfx or 'any'}/{row.cu_num}" for row in table.rows})
+    skipped, warnings = tuple(table.skipped), tuple(table.warnings)
+    return Imported(name, len(stored), tuple(devices), skipped, warnings, is_new)
+
+
+def _stored(row: TableRow, *, serves: bool) -> ImportedRow:
+    return ImportedRow(
+        row.shape, row.candidate, row.gfx, row.cu_num, row.us, row.line, row.cells, serves
+    )

@@ -1,0 +1,50 @@
+"""Which stored decision serves a key. Every answer and every export asks here."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from moetune.db import Origin, Selection, Winner
+from moetune.kernels.backends import dialect
+
+
+def serving(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
+    """The first winner of each backend, device and key, from winners in order of precedence.
+
+    That order, measured before imported and then newest first, is the one that `Winners.find`
+    gives. Two cards of one architecture and CU count are one device unless `by_card`. An import
+    that names no card gives way to a measurement on any card of its kind.
+    """
+    chosen: dict[tuple[Any, ...], Winner] = {}
+    measured = set()
+    for winner in winners:
+        key, card = row_key(winner), winner.target.device.name
+        if winner.origin is Origin.MEASURED:
+            measured.add(key)
+        elif not card and key in measured:
+            continue
+        chosen.setdefault((key, by_card and card), winner)
+    return list(chosen.values())
+
+
+def row_key(winner: Winner) -> tuple[Any, ...]:
+    """What a table tells rows apart by: neither the workload nor the card's name."""
+    device = winner.target.device
+    return (winner.target.backend, device.arch, device.cu_num, *winner.shape.key().values())
+
+
+def check_filters(filters: Selection) -> None:
+    if filters.backend is not None:
+        dialect(filters.backend)
+
+
+def named_filters(filters: Selection) -> dict[str, Any]:
+    """The filters that are set, under the names that users know."""
+    named = {
+        "backend": filters.backend,
+        "device": filters.device,
+        "cu_num": filters.cu_num,
+        "sweep": filters.sweep_id,
+        "label": filters.label,
+        "software": filters.software,
+    }
+    return {name: value for name, value in named.items() if value is not None}
