@@ -1,8 +1,9 @@
 """How our kernels are launched, and how they load what is read only once.
 
-On Hopper a kernel is launched while the one before it still runs. Every program therefore
-calls `await_previous_kernel` before it writes anything, and before it reads anything that
-kernel wrote. What earlier kernels wrote may be read sooner, through `load_early`.
+On Hopper they use programmatic dependent launch (PDL): a kernel starts while the one before it
+still runs. Every program therefore calls `await_previous_kernel` before it writes anything, and
+before it reads anything that kernel wrote. What earlier kernels wrote may be read sooner,
+through `load_early`.
 
 Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key depends on which
 kernel a process ran first, and a worker would miss what the compiling processes have built.
@@ -56,7 +57,7 @@ def load_early(pointers: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
 def load_streamed(
     pointers: tl.tensor, mask: tl.tensor, NON_TEMPORAL: tl.constexpr, CHIP: tl.constexpr
 ) -> tl.tensor:
-    """Zeros where masked. Each vendor heeds only its own spelling of non-temporal."""
+    """A load that may be non-temporal, in each vendor's spelling. It gives zeros where masked."""
     MODIFIER: tl.constexpr = ".cg" if NON_TEMPORAL and CHIP.amd else ""
     POLICY: tl.constexpr = "evict_first" if NON_TEMPORAL and not CHIP.amd else ""
     return tl.load(pointers, mask, 0.0, cache_modifier=MODIFIER, eviction_policy=POLICY)

@@ -32,7 +32,7 @@ def down_kernel(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """OUT has a row for each token if the sum is atomic, and else one for each slot."""
+    """The grouped down GEMM. OUT has a row a token if the sum is atomic, else a row a slot."""
     if TILE.repeat == 1:
         repeat = 1
     columns = tl.cdiv(tl.cdiv(GEMM.n, TILE.block_n), repeat)
@@ -66,13 +66,13 @@ def _down_block(
         x = load_inputs(HIDDEN, bands, 0, GEMM, TILE)
     remaining = tl.cdiv(GEMM.n, TILE.block_n) - first_tile
     count = 1 if TILE.repeat == 1 else tl.minimum(repeat, remaining)
-    for tile in tl.range(count, num_stages=TILE.stages):
+    for tile in tl.range(count, num_stages=TILE.num_stages):
         n = (first_tile + tile) * TILE.block_n
         tiles = empty_tiles(bands, GEMM, TILE)
         if RESIDENT:
             tiles = accumulate(tiles, x, W, W_TMA, expert, n, 0, GEMM, TILE, CHIP)
         else:
-            for k in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.stages):
+            for k in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.num_stages):
                 inputs = load_inputs(HIDDEN, bands, k, GEMM, TILE)
                 tiles = accumulate(tiles, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
         for nth in tl.static_range(len(bands)):

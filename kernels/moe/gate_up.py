@@ -35,9 +35,10 @@ def gate_up_kernel(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """With PARTIALS, the grid's second axis splits K, and `merge_kernel` finishes.
+    """The grouped gate and up GEMM, with the activation as its epilogue.
 
-    The first `cleared` rows of OUT are zeroed for an atomic sum, behind the GEMM's work.
+    With PARTIALS it is a split-K GEMM along the grid's second axis, and `merge_kernel` finishes.
+    It also zeroes the first `cleared` rows of OUT, for a stage 2 that sums atomically.
     """
     await_previous_kernel(CHIP)
     columns = tl.cdiv(GEMM.n, TILE.block_n)
@@ -79,7 +80,7 @@ def _gate_up_block(
         first_step = STEPS * tl.program_id(1) // tl.num_programs(1)
         last_step = STEPS * (tl.program_id(1) + 1) // tl.num_programs(1)
     tiles = empty_tiles(bands, GEMM, TILE)
-    for step in tl.range(first_step, last_step, num_stages=TILE.stages):
+    for step in tl.range(first_step, last_step, num_stages=TILE.num_stages):
         k = step * TILE.block_k
         x = load_inputs(X, gathered, k, GEMM, TILE)
         tiles = accumulate(tiles, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
@@ -165,7 +166,7 @@ def _store_hidden(
     n: tl.tensor,
     LAYER: tl.constexpr,
 ) -> None:
-    """Quantises too, where the tile spans whole quantisation blocks."""
+    """Stores the activation's output, quantised if the tile spans whole quantisation blocks."""
     WIDTH: tl.constexpr = hidden.shape[1]
     STORED: tl.constexpr = HIDDEN.data.dtype.element_ty
     hidden = hidden.to(tl.float16 if LAYER.fp16 else tl.bfloat16)

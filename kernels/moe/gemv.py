@@ -68,7 +68,7 @@ def gemv_down_kernel(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """Takes CHOICES experts at a time. Weights start loading while stage 1 runs."""
+    """The down product and the sum, CHOICES experts at a time. Weights load during stage 1."""
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(GEMM.n, TILE.block_n)
     n = tl.program_id(0) % tl.cdiv(GEMM.n, TILE.block_n) * TILE.block_n
     columns = n + tl.arange(0, TILE.block_n)
@@ -119,7 +119,7 @@ def _row_dots(
         row_scale = fp8_scale(row_amax(starts, live, GEMM.k, DEPTH), FP8)
 
     acc = tl.zeros((S, N, DEPTH // RUN), tl.float32)
-    for k in tl.range(0, GEMM.k, DEPTH, loop_unroll_factor=TILE.stages):
+    for k in tl.range(0, GEMM.k, DEPTH, loop_unroll_factor=TILE.num_stages):
         w = load_weights(W, flat_experts, rows.reshape(S * N), k, DEPTH, tl.float32, GEMM, CHIP)
         if TILE.stage == 2:
             if k == 0:

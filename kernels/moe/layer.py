@@ -1,4 +1,4 @@
-"""Host code: allocates one call's buffers and launches a plan's kernels. Never synchronises."""
+"""Host code: allocates one call's buffers and launches its kernels, with no host sync."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
 from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
-from moetune.kernels.moe.specs import FP8, GemmSpec, LayerSpec
-from moetune.kernels.moe.variants import GEMV, Plan, Variant
+from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
+from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
 from moetune.kernels.quant import FP8_BLOCK
 from moetune.kernels.reference import MoeInputs
 
@@ -26,11 +26,17 @@ QUICK_HISTOGRAM = 2**17
 MERGE_ROWS = 8
 
 
-class LayerCall:
-    """One call of a layer. Its arguments are valid and contiguous."""
+class MoeLaunch:
+    """The launches of one call of a layer. Its arguments must be valid and contiguous."""
 
     def __init__(
-        self, layer: LayerSpec, plan: Plan, chip: Chip, w1: Operand, w2: Operand, inputs: MoeInputs
+        self,
+        layer: LayerSpec,
+        plan: MoePlan,
+        chip: Chip,
+        w1: Operand,
+        w2: Operand,
+        inputs: MoeInputs,
     ) -> None:
         x, routes = inputs.x, Routes(*inputs[1:])
         self.layer, self.plan, self.chip = layer, plan, chip
@@ -104,7 +110,7 @@ class LayerCall:
                 *(self.slots, self.block_count, splits, MERGE_ROWS, FP8_BLOCK),
                 **launch_options(self.chip, warps=4, LAYER=layer, GEMM=gemm),
             )
-        if fused or layer.quant not in FP8:
+        if fused or layer.quant not in FP8_QUANTS:
             return hidden
         quantised, step = self._rows(self.slots, width), min(next_power_of_2(width), 2048)
         quantise_kernel[(self.slots,)](
@@ -149,16 +155,21 @@ class LayerCall:
         arranged = (self.w1 if stage == 1 else self.w2).data.dtype == torch.int32
         return self.layer.gemm(stage, arranged, self.plan.non_temporal)
 
-    def _group(self, tile: Variant) -> int:
+    def _group(self, tile: GemmVariant) -> int:
         return min(tile.group, self.block_count)
 
-    def _compiled_for(self, gemm: GemmSpec, tile: Variant) -> dict[str, Any]:
+    def _compiled_for(self, gemm: GemmSpec, tile: GemmVariant) -> dict[str, Any]:
         return launch_options(
-            self.chip, tile.warps, tile.stages, LAYER=self.layer, GEMM=gemm, TILE=tile.compiled()
+            self.chip,
+            tile.warps,
+            tile.num_stages,
+            LAYER=self.layer,
+            GEMM=gemm,
+            TILE=tile.compiled(),
         )
 
     def _rows(self, count: int, width: int, *, quantised: bool = True) -> Rows:
-        if not quantised or self.layer.quant not in FP8:
+        if not quantised or self.layer.quant not in FP8_QUANTS:
             return Rows(self.x.new_empty((count, width)))
         blocks = width // FP8_BLOCK if self.layer.quant == "fp8_block" else 1
         return Rows(
@@ -167,7 +178,7 @@ class LayerCall:
         )
 
 
-def _descriptor(weight: Operand, gemm: GemmSpec, tile: Variant) -> TensorDescriptor | None:
+def _descriptor(weight: Operand, gemm: GemmSpec, tile: GemmVariant) -> TensorDescriptor | None:
     if not tile.tma:
         return None
     depth = FP8_BLOCK if gemm.chunked else tile.block_k

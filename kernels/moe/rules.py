@@ -1,15 +1,15 @@
-"""Which variants a layer and a chip can run."""
+"""The rules for which variants a layer and a chip can run."""
 
 from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
-from moetune.kernels.moe.variants import GEMV, Plan, Variant
+from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
 
 MAX_KSPLIT = 64
 TMA_BOX = 256
 
 
-def require_runnable(plan: Plan, layer: LayerSpec, chip: Chip) -> None:
+def require_runnable(plan: MoePlan, layer: LayerSpec, chip: Chip) -> None:
     """Raises InvalidCandidate for a plan that would be wrong, or read out of bounds."""
     if plan.ksplit > MAX_KSPLIT:
         raise InvalidCandidate(f"ksplit {plan.ksplit} is above {MAX_KSPLIT}")
@@ -18,7 +18,7 @@ def require_runnable(plan: Plan, layer: LayerSpec, chip: Chip) -> None:
             raise InvalidCandidate(f"{tile.name}: {reason}")
 
 
-def refusal(tile: Variant, gemm: GemmSpec, chip: Chip) -> str | None:
+def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if tile.block_k < (CHUNK if gemm.chunked or tile.family == GEMV else 32):
         return "its depth is below the quantisation's block"
     if gemm.quant == "fp8_block" and tile.block_n > CHUNK:
@@ -38,7 +38,7 @@ def refusal(tile: Variant, gemm: GemmSpec, chip: Chip) -> str | None:
     return None
 
 
-def _has_descriptor(tile: Variant, gemm: GemmSpec) -> bool:
+def _has_descriptor(tile: GemmVariant, gemm: GemmSpec) -> bool:
     is_aligned = gemm.k * gemm.weight_bytes % 16 == 0
     is_small = max(tile.block_n, tile.block_k) <= TMA_BOX or gemm.chunked
     return tile.family != GEMV and not gemm.mxfp4 and is_aligned and is_small

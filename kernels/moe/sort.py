@@ -79,7 +79,7 @@ def sort_kernel(
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """With COUNTS, it leaves each expert's number of slots there for `cut_kernel`."""
+    """Fills SORTED. With COUNTS, it leaves the experts' counts there, and `cut_kernel` cuts."""
     await_previous_kernel(CHIP)
     program = tl.program_id(0)
     if program == 0:
@@ -139,7 +139,10 @@ def _gather_slots(
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
 ) -> tl.tensor:
-    """Each lane of the scan gets its own stretch of `order`, so the loops need no barrier."""
+    """Writes one expert's slots to `order`, and returns their number.
+
+    Each lane of the scan gets its own stretch of `order`, so the loops need no barrier.
+    """
     earlier, found = tl.zeros((SCAN,), tl.int32), tl.zeros((SCAN,), tl.int32)
     for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
         experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN)

@@ -1,14 +1,14 @@
-"""What a sweep may try on one MoE shape."""
+"""The search space of one MoE shape: every candidate that a sweep may try."""
 
 from functools import lru_cache
 from itertools import product
 
 from moetune.kernels.candidates import Group, Option, Space
 from moetune.kernels.chips import Chip
-from moetune.kernels.moe.guesses import Load, default_block_m, default_plan, guesses
-from moetune.kernels.moe.menu import accumulators, shared_bytes
+from moetune.kernels.moe.enumeration import accumulators, shared_bytes
+from moetune.kernels.moe.heuristics import Workload, default_block_m, default_plan, starting_plans
 from moetune.kernels.moe.specs import GemmSpec, LayerSpec
-from moetune.kernels.moe.variants import GEMV, SWAP, Variant
+from moetune.kernels.moe.variants import GEMV, SWAP, GemmVariant
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
@@ -20,33 +20,37 @@ FULL_CHIP = 8
 
 def moe_space(shape: MoeShape, chip: Chip) -> Space:
     layer = LayerSpec.of(shape)
-    load = Load(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
-    blocks_m = _blocks_m(load)
-    groups = [group for block_m in blocks_m for group in _groups(load, block_m)]
-    usual = default_block_m(load)
+    workload = Workload(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
+    blocks_m = _blocks_m(workload)
+    groups = [group for block_m in blocks_m for group in _groups(workload, block_m)]
+    usual = default_block_m(workload)
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
-    starts = [plan for block_m in nearby[:3] for plan in guesses(load, block_m, atomic=True)]
+    starts = [
+        plan for block_m in nearby[:3] for plan in starting_plans(workload, block_m, atomic=True)
+    ]
     return Space(
         tuple(groups),
-        default_plan(load).candidate(),
+        default_plan(workload).candidate(),
         starts=tuple(dict.fromkeys(plan.candidate() for plan in starts)),
     )
 
 
-def _blocks_m(load: Load) -> list[int]:
-    """From an eighth of what an expert gets, up to the first block that holds every token."""
-    covering = next((block_m for block_m in BLOCKS_M if block_m >= load.tokens), BLOCKS_M[-1])
-    least = min(load.tokens_per_expert / 8, 64)
+def _blocks_m(workload: Workload) -> list[int]:
+    """The block_m values to try: from an eighth of an expert's tokens up to all the tokens."""
+    covering = next((block_m for block_m in BLOCKS_M if block_m >= workload.tokens), BLOCKS_M[-1])
+    least = min(workload.tokens_per_expert / 8, 64)
     blocks_m = [block_m for block_m in BLOCKS_M if least <= block_m <= covering]
-    return [1] * (load.tokens <= MOST_GEMV_TOKENS) + blocks_m
+    return [1] * (workload.tokens <= MOST_GEMV_TOKENS) + blocks_m
 
 
-def _groups(load: Load, block_m: int) -> list[Group]:
-    is_gemv, layer = block_m == 1, load.layer
+def _groups(workload: Workload, block_m: int) -> list[Group]:
+    is_gemv, layer = block_m == 1, workload.layer
     # NVIDIA's pipelined copies take no eviction policy, and only gemv loads without them.
-    non_temporals = (False, True) if is_gemv or load.chip.amd else (False,)
-    blocks = min(load.tokens * layer.topk, layer.experts * -(-load.tokens_per_expert // block_m))
-    has_idle_units = blocks * -(-layer.inter_dim // 64) < FULL_CHIP * load.chip.cu_num
+    non_temporals = (False, True) if is_gemv or workload.chip.amd else (False,)
+    blocks = min(
+        workload.tokens * layer.topk, layer.experts * -(-workload.tokens_per_expert // block_m)
+    )
+    has_idle_units = blocks * -(-layer.inter_dim // 64) < FULL_CHIP * workload.chip.cu_num
     ksplits = [0]
     if has_idle_units and not is_gemv:
         ksplits += [ksplit for ksplit in KSPLITS if ksplit * 256 <= layer.model_dim]
@@ -54,9 +58,9 @@ def _groups(load: Load, block_m: int) -> list[Group]:
     for ksplit, non_temporal in product(ksplits, non_temporals):
         stages = tuple(
             _options(
-                load.variants(stage, block_m),
-                layer.gemm(stage, load.arranged, non_temporal),
-                load.chip,
+                workload.variants(stage, block_m),
+                layer.gemm(stage, workload.arranged, non_temporal),
+                workload.chip,
                 splits=stage == 1 and ksplit > 0,
             )
             for stage in (1, 2)
@@ -67,7 +71,7 @@ def _groups(load: Load, block_m: int) -> list[Group]:
 
 @lru_cache(256)
 def _options(
-    variants: tuple[Variant, ...], gemm: GemmSpec, chip: Chip, *, splits: bool
+    variants: tuple[GemmVariant, ...], gemm: GemmSpec, chip: Chip, *, splits: bool
 ) -> tuple[Option, ...]:
     suffix = "_split" * splits + "_nt" * gemm.non_temporal
     return tuple(
@@ -76,12 +80,12 @@ def _options(
     )
 
 
-def _compile_name(tile: Variant) -> str:
+def _compile_name(tile: GemmVariant) -> str:
     return tile.name if tile.family == GEMV else tile.compiled().name
 
 
-def _features(tile: Variant, gemm: GemmSpec, chip: Chip) -> dict[str, float]:
-    knobs = ("block_n", "block_k", "warps", "stages", "repeat")
+def _features(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> dict[str, float]:
+    knobs = ("block_n", "block_k", "warps", "num_stages", "repeat")
     if tile.family == GEMV:
         return {f"gemv.{knob}": getattr(tile, knob) for knob in knobs}
     return {

@@ -1,4 +1,4 @@
-"""The facts that kernels are compiled for. Token counts are not among them."""
+"""The compile-time constants of a layer and of its GEMMs. Token counts are not among them."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,19 @@ from moetune.kernels.shapes import FP16, MoeShape
 
 # The columns that share a block-FP8 scale, or a word of arranged MXFP4 scales.
 CHUNK = 128
-MXFP4 = ("mxfp4", "mxfp4_w")
-FP8 = ("fp8_block", "fp8_token")
+MXFP4_QUANTS = ("mxfp4", "mxfp4_w")
+FP8_QUANTS = ("fp8_block", "fp8_token")
 
 
 def arranges(quant: str, chip: Chip) -> bool:
     """Whether prepared weights take the arranged layout."""
-    return quant in MXFP4 and chip.hopper
+    return quant in MXFP4_QUANTS and chip.hopper
 
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """What a layer's kernels are compiled for. With a token bucket, it is a table's key."""
+
     model_dim: int
     inter_dim: int
     experts: int
@@ -36,7 +38,7 @@ class LayerSpec:
 
     @property
     def quantises_activations(self) -> bool:
-        return self.quant in ("mxfp4", *FP8)
+        return self.quant in ("mxfp4", *FP8_QUANTS)
 
     def arranges(self, chip: Chip) -> bool:
         return arranges(self.quant, chip)
@@ -51,7 +53,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class GemmSpec:
-    """`[tokens, k]` times an expert's `[rows, k]`, transposed, giving `n` columns."""
+    """One GEMM: `[tokens, k]` times an expert's `[rows, k]`, transposed, giving `n` columns."""
 
     n: int
     k: int
@@ -70,7 +72,7 @@ class GemmSpec:
 
     @property
     def mxfp4(self) -> bool:
-        return self.quant in MXFP4
+        return self.quant in MXFP4_QUANTS
 
     @property
     def weight_bytes(self) -> float:
@@ -82,7 +84,7 @@ class GemmSpec:
 
     @property
     def activation_bytes(self) -> int:
-        return 1 if self.quant in FP8 else 2
+        return 1 if self.quant in FP8_QUANTS else 2
 
     @property
     def chunked(self) -> bool:

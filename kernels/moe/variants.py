@@ -1,4 +1,4 @@
-"""The variants of the two GEMMs, and the kernel names that spell them."""
+"""The variants of the two GEMMs, and the grammar of their kernel names."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 
-TILE = "tile"  # tokens on the matrix unit's wide axis
-SWAP = "swap"  # weights on the wide axis, which suits few tokens and decoded weights
-GEMV = "gemv"  # no sort and no matrix unit: a program serves one token
+TILE = "tile"  # a grouped GEMM with tokens on the MMA's M axis
+SWAP = "swap"  # weights on the M axis, which suits few tokens and dequantised weights
+GEMV = "gemv"  # no sort and no MMA: a program serves one token
 
 _NAME = re.compile(
     r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|gemv)"
@@ -19,12 +19,14 @@ _NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Variant:
-    """One GEMM kernel. `block_n` counts output columns: a gated tile reads twice the rows.
+class GemmVariant:
+    """One GEMM kernel: gate and up (`stage` 1), or down (`stage` 2).
 
-    `block_m` may be the sum of two powers of two: 160 keeps an expert with a little over 128
-    tokens in one block. With `tail`, a nearly empty block takes a quarter-size tile. `group`
-    blocks run side by side on the same columns. A stage-2 program does `repeat` tiles.
+    `block_n` counts output columns, so a gated tile reads twice as many weight rows. `block_m`
+    may be the sum of two powers of two, each called a band: 160 keeps an expert with a little
+    over 128 tokens in one block. With `tail`, a nearly empty block takes a quarter-size tile.
+    `group` is the L2 swizzle: how many blocks run side by side on the same columns. A stage-2
+    program computes `repeat` tiles. `num_stages` is the depth of the software pipeline.
     """
 
     stage: int
@@ -33,7 +35,7 @@ class Variant:
     block_n: int
     block_k: int
     warps: int = 4
-    stages: int = 3
+    num_stages: int = 3
     group: int = 1
     repeat: int = 1
     tma: bool = False
@@ -44,7 +46,7 @@ class Variant:
     def name(self) -> str:
         parts = [
             f"moetune_moe{self.stage}_{self.family}",
-            f"t{self.block_m}x{self.block_n}x{self.block_k}_w{self.warps}_s{self.stages}",
+            f"t{self.block_m}x{self.block_n}x{self.block_k}_w{self.warps}_s{self.num_stages}",
             self.group > 1 and f"g{self.group}",
             self.repeat > 1 and f"r{self.repeat}",
             self.tma and "tma",
@@ -59,15 +61,15 @@ class Variant:
 
     @property
     def swapped_below(self) -> int:
-        """Lower bands than this put the weights on the matrix unit's wide axis."""
+        """The band height below which the operands are swapped, so that weights are MMA's M."""
         return self.main_band + (self.family == SWAP)
 
-    def compiled(self) -> "Variant":
-        """What is left once the run-time arguments are taken out."""
+    def compiled(self) -> "GemmVariant":
+        """The variant without its run-time arguments. Equal ones share machine code."""
         return replace(self, group=1, repeat=min(self.repeat, 2))
 
     @classmethod
-    def parse(cls, name: str) -> "Variant":
+    def parse(cls, name: str) -> "GemmVariant":
         match = _NAME.fullmatch(name)
         if match is None:
             raise InvalidCandidate(f"{name!r} is not one of moetune's MoE kernels")
@@ -78,7 +80,7 @@ class Variant:
             block_n=int(match["block_n"]),
             block_k=int(match["block_k"]),
             warps=int(match["warps"]),
-            stages=int(match["stages"]),
+            num_stages=int(match["stages"]),
             group=int(match["group"] or 1),
             repeat=int(match["repeat"] or 1),
             tma=bool(match["tma"]),
@@ -93,17 +95,17 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A candidate, read."""
+class MoePlan:
+    """A MoE candidate in parsed form: a kernel for each stage, and their launch settings."""
 
-    gate_up: Variant
-    down: Variant
+    gate_up: GemmVariant
+    down: GemmVariant
     ksplit: int = 0
     non_temporal: bool = False
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "Plan":
-        gate_up, down = map(Variant.parse, (candidate.kernel_name1, candidate.kernel_name2))
+    def of(cls, candidate: Candidate) -> "MoePlan":
+        gate_up, down = map(GemmVariant.parse, (candidate.kernel_name1, candidate.kernel_name2))
         if (gate_up.stage, down.stage) != (1, 2):
             raise InvalidCandidate("kernelName1 must name a stage 1, and kernelName2 a stage 2")
         if not gate_up.block_m == down.block_m == candidate.block_m:

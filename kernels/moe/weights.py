@@ -72,7 +72,7 @@ def _load_arranged(
     GEMM: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> tl.tensor:
-    """`layouts` draws the bits, and names the axes."""
+    """Loads and dequantises arranged MXFP4. `layouts` draws its bits and names its axes."""
     HEIGHT: tl.constexpr = rows.shape[0]
     SPAN: tl.constexpr = DEPTH // 128
     CHUNKS: tl.constexpr = (GEMM.k + 127) // 128

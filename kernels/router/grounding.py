@@ -1,4 +1,4 @@
-"""Device code: `hidden @ expert_ground.T` at fp32 accuracy, and what follows from it."""
+"""Device code: `hidden @ expert_ground.T` at fp32 accuracy, with top-k as its epilogue."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,10 @@ def grounding_kernel(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """With PARTIALS, the grid's second axis splits K, and `select_kernel` finishes."""
+    """The grounding GEMM and the top-k of the scores.
+
+    With PARTIALS it is a split-K GEMM along the grid's second axis, and `select_kernel` finishes.
+    """
     await_previous_kernel(CHIP)
     EXPERT_TILES: tl.constexpr = (EXPERTS + TILE.block_e - 1) // TILE.block_e
     first_token = (tl.program_id(0) // EXPERT_TILES).to(tl.int64) * TILE.block_m
@@ -54,7 +57,7 @@ def grounding_kernel(
 
 @triton.jit
 def _exact_dot(x: tl.tensor, ground: tl.tensor, acc: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
-    """NVIDIA's tensor cores lack fp32, but three TF32 products are as accurate.
+    """A dot at fp32 accuracy: on NVIDIA, whose tensor cores lack fp32, three TF32 products.
 
     Triton's own `tf32x3` takes over twice the instructions to split the values.
     """

@@ -1,4 +1,4 @@
-"""Host code: launches a plan's kernels. Never synchronises."""
+"""Host code: launches a router plan's kernels, with no host synchronisation."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,14 @@ from moetune.kernels.chips import Chip
 from moetune.kernels.launching import launch_options
 from moetune.kernels.router.grounding import grounding_kernel
 from moetune.kernels.router.selection import Choices, select_kernel
-from moetune.kernels.router.variants import FUSED, LIBRARY, SELECT, SPLIT, Plan, Variant
+from moetune.kernels.router.variants import (
+    FUSED,
+    LIBRARY,
+    SELECT,
+    SPLIT,
+    RouterPlan,
+    RouterVariant,
+)
 
 # The partial scores that a selecting program loads at once.
 SELECT_VALUES = 4096
@@ -21,7 +28,7 @@ def new_choices(logits: Tensor, topk: int) -> Choices:
 
 
 def run_router(
-    plan: Plan,
+    plan: RouterPlan,
     chip: Chip,
     logits: Tensor,
     hidden: Tensor | None,
@@ -41,7 +48,7 @@ def run_router(
     grounding_kernel[(cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e), splits)](
         *(hidden, ground, logits, partials, out, alpha, tokens),
         *(hidden.size(1), experts, out.ids.size(1), plan.non_temporal),
-        **launch_options(chip, tile.warps, tile.stages, TILE=tile),
+        **launch_options(chip, tile.warps, tile.num_stages, TILE=tile),
     )
     if tile.family != FUSED:
         _select(selection_for(tokens, experts, splits), chip, logits, partials, alpha, out)
@@ -57,15 +64,20 @@ def library_gemm_is_exact() -> bool:
     return not matmul.allow_tf32
 
 
-def selection_for(tokens: int, experts: int, splits: int) -> Variant:
+def selection_for(tokens: int, experts: int, splits: int) -> RouterVariant:
     """The selecting kernel that follows a split GEMM: as few rows as fill its threads."""
     width = next_power_of_2(experts) * next_power_of_2(splits)
     values = SELECT_VALUES if tokens * width > 256 * SELECT_VALUES else SELECT_VALUES // 8
-    return Variant(SELECT, max(values // width, 1))
+    return RouterVariant(SELECT, max(values // width, 1))
 
 
 def _select(
-    tile: Variant, chip: Chip, logits: Tensor, partials: Tensor | None, alpha: float, out: Choices
+    tile: RouterVariant,
+    chip: Chip,
+    logits: Tensor,
+    partials: Tensor | None,
+    alpha: float,
+    out: Choices,
 ) -> None:
     (tokens, experts), splits = logits.shape, 0 if partials is None else len(partials)
     affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))

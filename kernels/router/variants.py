@@ -1,4 +1,4 @@
-"""The router's variants, and the kernel names that spell them."""
+"""The router's variants, and the grammar of their kernel names."""
 
 import re
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ _NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Variant:
-    """A program takes `block_m` tokens and `block_e` experts, `block_k` columns at a time."""
+class RouterVariant:
+    """One router kernel. A program takes `block_m` tokens and `block_e` experts."""
 
     family: str
     block_m: int
     block_e: int = 1
     block_k: int = 1
     warps: int = 4
-    stages: int = 1
+    num_stages: int = 1
 
     @property
     def multiplies(self) -> bool:
@@ -37,10 +37,10 @@ class Variant:
         if not self.multiplies:
             return f"moetune_router_{self.family}_t{self.block_m}_w{self.warps}"
         tile = f"t{self.block_m}x{self.block_e}x{self.block_k}"
-        return f"moetune_router_{self.family}_{tile}_w{self.warps}_s{self.stages}"
+        return f"moetune_router_{self.family}_{tile}_w{self.warps}_s{self.num_stages}"
 
     @classmethod
-    def parse(cls, name: str) -> "Variant":
+    def parse(cls, name: str) -> "RouterVariant":
         match = _NAME.fullmatch(name)
         if match is None:
             raise InvalidCandidate(f"{name!r} is not one of moetune's router kernels")
@@ -54,16 +54,16 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A candidate, read."""
+class RouterPlan:
+    """A router candidate in parsed form: its kernel and its launch settings."""
 
-    variant: Variant
+    variant: RouterVariant
     ksplit: int = 0
     non_temporal: bool = False
 
     @classmethod
-    def of(cls, candidate: Candidate, shape: RouterShape) -> "Plan":
-        variant = Variant.parse(candidate.kernel_name1)
+    def of(cls, candidate: Candidate, shape: RouterShape) -> "RouterPlan":
+        variant = RouterVariant.parse(candidate.kernel_name1)
         if variant.block_m != candidate.block_m:
             raise InvalidCandidate(f"block_m {candidate.block_m} contradicts the kernel's tile")
         if candidate.ksplit > 1 and variant.family != SPLIT:

@@ -16,7 +16,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import Plan
+from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.tables import TablePath, blaming, find_row, log, table_path
@@ -30,7 +30,7 @@ MOST_SLOTS = 2**31 - 2**16
 Kernels = Callable[[Operand, Operand, MoeInputs], Tensor]
 
 
-class Lookup(NamedTuple):
+class MoeKey(NamedTuple):
     """All that decides which kernels serve a call."""
 
     table: str
@@ -123,14 +123,14 @@ def _run(
     (tokens, model_dim), experts = x.shape, w1.shape[0]
     if topk_ids.numel() > MOST_SLOTS:
         raise InputError(f"has more than {MOST_SLOTS} elements", "topk_ids")
-    lookup = Lookup(
+    key = MoeKey(
         *(table_path("moe", table), x.device, tensors.runs_triton(x), round_up(tokens)),
         *(model_dim, inter_dim, experts, experts if expert_map is None else expert_map.shape[0]),
         *(topk_ids.shape[1], quant, x.dtype, w1.dtype == torch.int32),
         *(activation, w1_rows != inter_dim, doweight_stage1),
     )
     with tensors.on_device_of(x):
-        return kernels_for(lookup)(
+        return kernels_for(key)(
             Operand(w1, w1_block_scales, w1_row_scales, w1_bias),
             Operand(w2, w2_block_scales, w2_row_scales, w2_bias),
             MoeInputs(x, topk_weights, topk_ids, expert_map),
@@ -142,44 +142,44 @@ _operator.register_fake(lambda x, *_: torch.empty_like(x))
 
 
 @lru_cache(4096)
-def kernels_for(lookup: Lookup) -> Kernels:
-    chip, shape = tensors.chip_of(lookup.device), _shape(lookup)
-    layer, row = LayerSpec.of(shape), find_row(lookup.table, chip, shape)
-    if layer.arranges(chip) and not lookup.arranged:
+def kernels_for(key: MoeKey) -> Kernels:
+    chip, shape = tensors.chip_of(key.device), _shape(key)
+    layer, row = LayerSpec.of(shape), find_row(key.table, chip, shape)
+    if layer.arranges(chip) and not key.arranged:
         log.warning("%s: pass the weights through prepare() to reach the tuned kernels", shape)
         row = None
     if row is None:
-        if not lookup.triton:
+        if not key.triton:
             return partial(_on_cpu, layer, cpu_variants.default_moe(shape))
-        from moetune.kernels.moe.guesses import Load, default_plan
+        from moetune.kernels.moe.heuristics import Workload, default_plan
 
-        load = Load(layer, chip, lookup.arranged, lookup.bucket, lookup.global_experts)
-        return _on_triton(layer, default_plan(load), chip)
-    with blaming(lookup.table, row):
+        workload = Workload(layer, chip, key.arranged, key.bucket, key.global_experts)
+        return _on_triton(layer, default_plan(workload), chip)
+    with blaming(key.table, row):
         is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
-        if chip.arch == "cpu" and (is_cpu_kernel or not lookup.triton):
+        if chip.arch == "cpu" and (is_cpu_kernel or not key.triton):
             cpu_variants.parse_moe(row.candidate)
             return partial(_on_cpu, layer, row.candidate)
-        plan = Plan.of(row.candidate)
+        plan = MoePlan.of(row.candidate)
         require_runnable(plan, layer, chip)
     return _on_triton(layer, plan, chip)
 
 
-def _shape(lookup: Lookup) -> MoeShape:
+def _shape(key: MoeKey) -> MoeShape:
     return MoeShape(
-        *(lookup.bucket, lookup.model_dim, lookup.inter_dim, lookup.experts, lookup.topk),
-        act_type=ACT_TYPES[lookup.activation],
-        use_g1u1=int(lookup.gated),
-        doweight_stage1=int(lookup.doweight_stage1),
-        ep=max(-(-lookup.global_experts // lookup.experts), 1),
-        **quant_columns(lookup.quant, str(lookup.dtype)),  # type: ignore[arg-type]
+        *(key.bucket, key.model_dim, key.inter_dim, key.experts, key.topk),
+        act_type=ACT_TYPES[key.activation],
+        use_g1u1=int(key.gated),
+        doweight_stage1=int(key.doweight_stage1),
+        ep=max(-(-key.global_experts // key.experts), 1),
+        **quant_columns(key.quant, str(key.dtype)),  # type: ignore[arg-type]
     )
 
 
-def _on_triton(layer: LayerSpec, plan: Plan, chip: Chip) -> Kernels:
-    from moetune.kernels.moe.layer import LayerCall
+def _on_triton(layer: LayerSpec, plan: MoePlan, chip: Chip) -> Kernels:
+    from moetune.kernels.moe.layer import MoeLaunch
 
-    return lambda w1, w2, inputs: LayerCall(layer, plan, chip, w1, w2, inputs).run()
+    return lambda w1, w2, inputs: MoeLaunch(layer, plan, chip, w1, w2, inputs).run()
 
 
 def _on_cpu(

@@ -13,7 +13,7 @@ from moetune.kernels.buckets import round_up
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InputError
-from moetune.kernels.router.variants import LIBRARY, Plan
+from moetune.kernels.router.variants import LIBRARY, RouterPlan
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.tables import TablePath, blaming, find_row, table_path
 from moetune.kernels.runtime.tensors import FLOATS, require
@@ -23,7 +23,7 @@ from moetune.kernels.shapes import RouterShape
 Kernels = Callable[[Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor], None]
 
 
-class Lookup(NamedTuple):
+class RouterKey(NamedTuple):
     """All that decides which kernels serve a call. With no grounding, `model_dim` is 0."""
 
     table: str
@@ -103,7 +103,9 @@ def _route(
         model_dim, dtype = hidden.size(1), hidden.dtype
     tokens, experts = logits.shape
     where = table_path("router", table), logits.device, tensors.runs_triton(logits)
-    kernels = kernels_for(Lookup(*where, round_up(tokens), model_dim, experts, ids.size(1), dtype))
+    kernels = kernels_for(
+        RouterKey(*where, round_up(tokens), model_dim, experts, ids.size(1), dtype)
+    )
     if tokens:
         with tensors.on_device_of(logits):
             kernels(logits.contiguous(), hidden, ground, alpha, weights, ids)
@@ -122,24 +124,24 @@ _top2_operator = torch.library.custom_op("moetune::grounded_top2", _top2, mutate
 
 
 @lru_cache(4096)
-def kernels_for(lookup: Lookup) -> Kernels:
-    sizes = lookup.bucket, max(lookup.model_dim, 1), lookup.experts, lookup.topk
-    shape = RouterShape(*sizes, str(lookup.dtype), int(lookup.model_dim > 0))
-    chip = tensors.chip_of(lookup.device)
-    row = find_row(lookup.table, chip, shape)
+def kernels_for(key: RouterKey) -> Kernels:
+    sizes = key.bucket, max(key.model_dim, 1), key.experts, key.topk
+    shape = RouterShape(*sizes, str(key.dtype), int(key.model_dim > 0))
+    chip = tensors.chip_of(key.device)
+    row = find_row(key.table, chip, shape)
     if row is None:
-        if lookup.triton:
+        if key.triton:
             return _on_triton(None, shape, chip)
         return partial(_on_cpu, cpu_variants.default_router(shape))
-    with blaming(lookup.table, row):
+    with blaming(key.table, row):
         is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
-        if chip.arch == "cpu" and (is_cpu_kernel or not lookup.triton):
+        if chip.arch == "cpu" and (is_cpu_kernel or not key.triton):
             cpu_variants.parse_router(row.candidate)
             return partial(_on_cpu, row.candidate)
-        return _on_triton(Plan.of(row.candidate, shape), shape, chip)
+        return _on_triton(RouterPlan.of(row.candidate, shape), shape, chip)
 
 
-def _on_triton(tuned: Plan | None, shape: RouterShape, chip: Chip) -> Kernels:
+def _on_triton(tuned: RouterPlan | None, shape: RouterShape, chip: Chip) -> Kernels:
     from moetune.kernels.router.launch import Choices, library_gemm_is_exact, run_router
     from moetune.kernels.router.space import default_plan
 

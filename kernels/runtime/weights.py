@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.moe.layouts import Operand, arrange_mxfp4, plain_operand
-from moetune.kernels.moe.specs import FP8, MXFP4, arranges
+from moetune.kernels.moe.specs import FP8_QUANTS, MXFP4_QUANTS, arranges
 from moetune.kernels.quant import FP8_BLOCK, MX_BLOCK, scale_size
 from moetune.kernels.runtime.tensors import HALVES, chip_of, require, require_contiguous
 
@@ -22,8 +22,8 @@ _FP8_DTYPES = _known("float8_e4m3fn", "float8_e4m3fnuz"), (torch.float32,)
 DTYPES = {
     "bf16": ((torch.bfloat16,), ()),
     "fp16": ((torch.float16,), ()),
-    **dict.fromkeys(FP8, _FP8_DTYPES),
-    **dict.fromkeys(MXFP4, _MXFP4_DTYPES),
+    **dict.fromkeys(FP8_QUANTS, _FP8_DTYPES),
+    **dict.fromkeys(MXFP4_QUANTS, _MXFP4_DTYPES),
 }
 
 
@@ -87,7 +87,8 @@ def _checked(
     if isinstance(weight, PreparedWeight):
         if quant is None or quant == weight.quant:
             return weight
-        if quant in MXFP4 and weight.quant in MXFP4:  # they differ only in the activations
+        # The two kinds of MXFP4 differ only in their activations.
+        if quant in MXFP4_QUANTS and weight.quant in MXFP4_QUANTS:
             return weight._replace(quant=quant)
         raise InputError(f"was prepared as {weight.quant}, not as {quant}", name)
     quant = quant or _unquantised(name, weight)
@@ -95,8 +96,11 @@ def _checked(
         raise InputError(f"{quant!r} is not one of {', '.join(DTYPES)}", "quant")
     dtypes, scale_dtypes = DTYPES[quant]
     require_contiguous(name, require(name, weight, dtypes, ("experts", "rows", "columns")))
-    experts, rows, columns = *weight.shape[:2], weight.size(2) * (2 if quant in MXFP4 else 1)
-    block = MX_BLOCK if quant in MXFP4 else FP8_BLOCK if quant == "fp8_block" else 1
+    experts, rows, columns = (
+        *weight.shape[:2],
+        weight.size(2) * (2 if quant in MXFP4_QUANTS else 1),
+    )
+    block = MX_BLOCK if quant in MXFP4_QUANTS else FP8_BLOCK if quant == "fp8_block" else 1
     if columns % block or not weight.numel():
         raise InputError(f"its {columns} columns must be a positive multiple of {block}", name)
     if size := scale_size(quant, rows, columns):

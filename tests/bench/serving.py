@@ -13,7 +13,7 @@ from itertools import groupby
 from unittest.mock import patch
 
 from moetune.kernels.harness.problems import Routing
-from moetune.kernels.moe.layer import LayerCall
+from moetune.kernels.moe.layer import MoeLaunch
 from moetune.kernels.runtime import moe
 from moetune.kernels.table import read_rows
 from tests.bench import graphs
@@ -29,8 +29,8 @@ def host_times(call):
     with patch.object(moe, "_run") as checked:
         call()
     with (
-        patch.object(LayerCall, "__init__", lambda *_: None),
-        patch.object(LayerCall, "run", lambda _: None),
+        patch.object(MoeLaunch, "__init__", lambda *_: None),
+        patch.object(MoeLaunch, "run", lambda _: None),
     ):
         lookup_us = host_us(partial(moe._run, *checked.call_args.args))
         return f"host: lookup {lookup_us:.1f} us, with the argument checks {host_us(call):.1f} us"

@@ -3,7 +3,7 @@
 import torch
 
 from moetune.kernels.harness.problems import MoeProblem, Routing, torch_dtype
-from moetune.kernels.moe.variants import Plan, Variant
+from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
 
@@ -11,8 +11,8 @@ QUANTS = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
 
 
 def plan(first, second, ksplit=0, non_temporal=False):
-    tiles = Variant.parse(f"moetune_moe1_{first}"), Variant.parse(f"moetune_moe2_{second}")
-    return Plan(*tiles, ksplit, non_temporal)
+    tiles = GemmVariant.parse(f"moetune_moe1_{first}"), GemmVariant.parse(f"moetune_moe2_{second}")
+    return MoePlan(*tiles, ksplit, non_temporal)
 
 
 class Layer:

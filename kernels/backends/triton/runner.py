@@ -17,7 +17,7 @@ from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import RouterInputs, RouterWeights, problem_for
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.moe import rules, variants
-from moetune.kernels.moe.layer import LayerCall
+from moetune.kernels.moe.layer import MoeLaunch
 from moetune.kernels.moe.layouts import Operand, prepared_operand
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
@@ -25,7 +25,7 @@ from moetune.kernels.reference import MoeInputs
 from moetune.kernels.results import Device
 from moetune.kernels.router.launch import new_choices, run_router
 from moetune.kernels.router.space import router_space
-from moetune.kernels.router.variants import Plan as RouterPlan
+from moetune.kernels.router.variants import RouterPlan
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 
@@ -93,15 +93,15 @@ def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
 
 def _launcher(shape: Shape, candidate: Candidate, chip: Chip) -> Launcher:
     if isinstance(shape, MoeShape):
-        return _moe_launcher(LayerSpec.of(shape), variants.Plan.of(candidate), chip)
+        return _moe_launcher(LayerSpec.of(shape), variants.MoePlan.of(candidate), chip)
     return _router_launcher(shape, RouterPlan.of(candidate, shape), chip)
 
 
-def _moe_launcher(layer: LayerSpec, plan: variants.Plan, chip: Chip) -> Launcher:
+def _moe_launcher(layer: LayerSpec, plan: variants.MoePlan, chip: Chip) -> Launcher:
     rules.require_runnable(plan, layer, chip)
 
-    def call(weights: tuple[Operand, Operand], inputs: MoeInputs) -> LayerCall:
-        return LayerCall(layer, plan, chip, *weights, inputs)
+    def call(weights: tuple[Operand, Operand], inputs: MoeInputs) -> MoeLaunch:
+        return MoeLaunch(layer, plan, chip, *weights, inputs)
 
     return Launcher(lambda *data: call(*data).run(), lambda *data: call(*data).first_stage())
 

@@ -7,8 +7,8 @@ from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.backends.plain_table import PlainTable
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.moe.variants import Plan as MoePlan
-from moetune.kernels.router.variants import Plan as RouterPlan
+from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.router.variants import RouterPlan
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.faults import Fault, error

@@ -13,7 +13,7 @@ from moetune.kernels.moe.layouts import arrange_mxfp4, plain_operand, prepared_o
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import Plan
+from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import FP16, GELU, RELU2, SWIGLU, MoeShape
 from tests.kernels.layers import QUANTS, Layer, plan
@@ -38,7 +38,7 @@ def run(layer, chosen, arranged=False):
     w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
     require_runnable(chosen, LayerSpec.of(layer.shape), chip)
     with poisoned_allocations():
-        return host.LayerCall(LayerSpec.of(layer.shape), chosen, chip, w1, w2, layer.inputs).run()
+        return host.MoeLaunch(LayerSpec.of(layer.shape), chosen, chip, w1, w2, layer.inputs).run()
 
 
 def ragged(quant, token=3, **changes):
@@ -109,7 +109,7 @@ def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_
     ids = layer.inputs.topk_ids
     ids[ids == 5], ids[ids == 6] = -1, 33
     w1, w2 = (plain_operand(w, None, "bf16") for w in layer.weights[1:3])
-    call = host.LayerCall(
+    call = host.MoeLaunch(
         LayerSpec.of(layer.shape), SORTED, chip_of(ids.device), w1, w2, layer.inputs
     )
     with poisoned_allocations():
@@ -143,8 +143,8 @@ def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, so
         "drawn": [group.candidate(*map(chance.choice, group.stages)) for group in groups],
     }
     for candidate in candidates[source]:
-        with suppress(OutOfResources):  # the menu's sizes are only nearly the compiler's
-            assert layer.error(run(layer, Plan.of(candidate))) < 0.03
+        with suppress(OutOfResources):  # our estimate of shared memory may be a little low
+            assert layer.error(run(layer, MoePlan.of(candidate))) < 0.03
             return
     pytest.fail("no candidate fits the chip")
 

@@ -8,7 +8,7 @@ from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import Plan, Variant
+from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.layers import QUANTS, plan
 
@@ -27,9 +27,9 @@ def test_any_shape_has_a_runnable_default_and_starts(seed):
     space = moe_space(shape.with_quant(quant), chip)
     drawn = [group.candidate(*map(chance.choice, group.stages)) for group in space.groups]
     for candidate in [space.default, *space.starts, *drawn]:
-        assert Plan.of(candidate).candidate() == candidate
-        require_runnable(Plan.of(candidate), LayerSpec.of(shape.with_quant(quant)), chip)
-    assert not Plan.of(space.default).down.atomic
+        assert MoePlan.of(candidate).candidate() == candidate
+        require_runnable(MoePlan.of(candidate), LayerSpec.of(shape.with_quant(quant)), chip)
+    assert not MoePlan.of(space.default).down.atomic
 
 
 def test_all_four_knobs_are_swept():
@@ -37,7 +37,10 @@ def test_all_four_knobs_are_swept():
     assert {group.block_m for group in groups} == {16, 32}
     assert {group.ksplit for group in groups} == {0, 2, 4, 8}
     assert {group.use_non_temporal_load for group in groups} == {False, True}
-    assert {Variant.parse(option.name).atomic for option in groups[0].stages[1]} == {False, True}
+    assert {GemmVariant.parse(option.name).atomic for option in groups[0].stages[1]} == {
+        False,
+        True,
+    }
 
 
 def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline():
@@ -58,7 +61,7 @@ def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline():
 )
 def test_names_that_spell_no_plan_are_refused(first, second, block_m, message):
     with pytest.raises(InvalidCandidate, match=message):
-        Plan.of(Candidate(f"moetune_{first}", f"moetune_{second}", block_m))
+        MoePlan.of(Candidate(f"moetune_{first}", f"moetune_{second}", block_m))
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.problems import RouterProblem, Routing
 from moetune.kernels.router.launch import new_choices, run_router
 from moetune.kernels.router.space import router_space
-from moetune.kernels.router.variants import Plan, Variant
+from moetune.kernels.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import BF16, FP16, FP32, RouterShape
 
 PLANS = {
-    "fused": Plan(Variant("fused", 16, 64, 32)),
-    "split": Plan(Variant("split", 16, 16, 32), ksplit=3),
-    "library": Plan(Variant("library", 4)),
+    "fused": RouterPlan(RouterVariant("fused", 16, 64, 32)),
+    "split": RouterPlan(RouterVariant("split", 16, 16, 32), ksplit=3),
+    "library": RouterPlan(RouterVariant("library", 4)),
 }
 
 
@@ -76,7 +76,7 @@ def test_ties_infinities_and_nan(device, family):
 def test_every_candidate_of_a_space_reads_back(shape, chip):
     space = router_space(shape, chip)
     for candidate in [space.default, *space.starts, *space]:
-        assert Plan.of(candidate, shape).candidate() == candidate
+        assert RouterPlan.of(candidate, shape).candidate() == candidate
     assert "library" not in space.default.kernel_name1
 
 
@@ -85,13 +85,17 @@ def test_every_candidate_of_a_space_reads_back(shape, chip):
     [
         (PLANS["fused"], RouterShape(8, 64, 65), "span all 65"),
         (PLANS["library"], RouterShape(8, 64, 8, dtype=BF16), "16 bits"),
-        (Plan(Variant("select", 4)), RouterShape(8, 64, 8), "ungrounded"),
-        (Plan(Variant("fused", 16, 64, 32), ksplit=2), RouterShape(8, 64, 8), "split K"),
+        (RouterPlan(RouterVariant("select", 4)), RouterShape(8, 64, 8), "ungrounded"),
+        (
+            RouterPlan(RouterVariant("fused", 16, 64, 32), ksplit=2),
+            RouterShape(8, 64, 8),
+            "split K",
+        ),
     ],
 )
 def test_plans_that_would_be_wrong_are_refused(plan, shape, message):
     with pytest.raises(InvalidCandidate, match=message):
-        Plan.of(plan.candidate(), shape)
+        RouterPlan.of(plan.candidate(), shape)
 
 
 @pytest.mark.gpu
@@ -112,7 +116,7 @@ def test_seeded_candidates_keep_fp32_accuracy(shape):
     for candidate in [space.default, *random.Random(0).sample(list(space), 4)]:
         try:
             with invalid_if_triton_refuses():
-                chosen = route(Plan.of(candidate, shape), shape.topk, *inputs)
+                chosen = route(RouterPlan.of(candidate, shape), shape.topk, *inputs)
             errors.append(check_routes(*chosen, *inputs))
         except InvalidCandidate:
             assert candidate != space.default

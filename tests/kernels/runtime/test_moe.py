@@ -8,10 +8,10 @@ from moetune.kernels.backends.cpu import moe as cpu_moe
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InputError
-from moetune.kernels.moe.layer import LayerCall
+from moetune.kernels.moe.layer import MoeLaunch
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import Plan
+from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.runtime import fused_moe
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape
@@ -30,8 +30,8 @@ def layer(device):
 
 @pytest.fixture
 def launched(monkeypatch):
-    plans, run = [], LayerCall.run
-    monkeypatch.setattr(LayerCall, "run", lambda call: plans.append(call.plan) or run(call))
+    plans, run = [], MoeLaunch.run
+    monkeypatch.setattr(MoeLaunch, "run", lambda call: plans.append(call.plan) or run(call))
     return plans
 
 
@@ -107,7 +107,7 @@ def test_the_shipped_rows_can_run():
     assert len(rows) >= 22
     for row in rows:
         require_runnable(
-            Plan.of(row.candidate), LayerSpec.of(row.shape), Chip(row.gfx, row.cu_num)
+            MoePlan.of(row.candidate), LayerSpec.of(row.shape), Chip(row.gfx, row.cu_num)
         )
 
 

@@ -6,7 +6,7 @@ from moetune.kernels.harness.accuracy import check_routes
 from moetune.kernels.harness.problems import RouterProblem, Routing
 from moetune.kernels.reference import route_reference, router_scores
 from moetune.kernels.router import launch
-from moetune.kernels.router.variants import Plan, Variant
+from moetune.kernels.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.runtime import grounded_top2, route
 from moetune.kernels.runtime import router as runtime_router
 from moetune.kernels.runtime.tables import SHIPPED
@@ -58,7 +58,10 @@ def test_no_tokens_and_no_width(inputs):
 
 def test_the_row_of_the_calls_bucket_runs(device, tmp_path, launched, monkeypatch):
     logits, hidden, ground, alpha = data(device)
-    split, select = Plan(Variant("split", 16, 16, 32), 2), Plan(Variant("select", 2))
+    split, select = (
+        RouterPlan(RouterVariant("split", 16, 16, 32), 2),
+        RouterPlan(RouterVariant("select", 2)),
+    )
     ungrounded = RouterShape(8, 4096, 12, grounded=0)
     rows = (SHAPE.with_token(8), split.candidate()), (ungrounded, select.candidate())
     path = write_table(tmp_path / "router.csv", logits.device, *rows)
@@ -70,7 +73,7 @@ def test_the_row_of_the_calls_bucket_runs(device, tmp_path, launched, monkeypatc
 
 def test_the_library_is_passed_over_while_it_would_use_tf32(device, tmp_path, launched, request):
     logits, hidden, ground, alpha = data(device)
-    row = SHAPE.with_token(8), Plan(Variant("library", 4)).candidate()
+    row = SHAPE.with_token(8), RouterPlan(RouterVariant("library", 4)).candidate()
     path = write_table(tmp_path / "router.csv", logits.device, row)
     grounded_top2(hidden, logits, ground, alpha, table=path)
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
@@ -82,7 +85,9 @@ def test_the_library_is_passed_over_while_it_would_use_tf32(device, tmp_path, la
 def test_the_shipped_rows_can_run():
     rows = read_rows(SHIPPED["router"])
     assert len(rows) >= 6
-    assert all(Plan.of(row.candidate, row.shape).candidate() == row.candidate for row in rows)
+    assert all(
+        RouterPlan.of(row.candidate, row.shape).candidate() == row.candidate for row in rows
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The variants on offer for one GEMM and block_m: all that the chip has room for."""
+"""Enumerates the variants of one GEMM that fit a chip's registers and shared memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,25 +10,27 @@ from triton import next_power_of_2
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.rules import refusal
 from moetune.kernels.moe.specs import GemmSpec
-from moetune.kernels.moe.variants import GEMV, SWAP, TILE, Variant
+from moetune.kernels.moe.variants import GEMV, SWAP, TILE, GemmVariant
 
 # A group this large is the whole column, so the sums that it adds to stay in L2.
 WHOLE_COLUMN = 1024
 # Of 255 registers. Block FP8 needs its accumulators twice.
 MOST_ACCUMULATORS = 160
-# The rows of Hopper's matrix instruction.
+# The rows of Hopper's wgmma instruction.
 WARPGROUP_ROWS = 64
 
 
 @lru_cache(256)
-def sorted_variants(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> tuple[Variant, ...]:
-    tiles = (tile for tile in _tiles(stage, block_m, gemm, chip) if _has_room(tile, gemm, chip))
+def sorted_variants(
+    stage: int, block_m: int, gemm: GemmSpec, chip: Chip
+) -> tuple[GemmVariant, ...]:
+    tiles = (tile for tile in _tiles(stage, block_m, gemm, chip) if _fits(tile, gemm, chip))
     variants = (variant for tile in tiles for variant in _schedules(tile, gemm, chip))
     return tuple(variant for variant in variants if refusal(variant, gemm, chip) is None)
 
 
-def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[Variant, ...]:
-    """`stages` is how many steps are unrolled, and `repeat` how many experts a step takes."""
+def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[GemmVariant, ...]:
+    """The gemv variants. `num_stages` steps are unrolled, and a step takes `repeat` experts."""
     choices = [1] if stage == 1 else _up_to((1, 2, 4, 8), topk)
     variants = []
     for block_n, block_k, warps, repeat in product(
@@ -38,31 +40,31 @@ def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[Va
         steps = -(-gemm.k // block_k)
         if 8 <= values <= 256 and (steps <= 32 or block_k >= 2048):
             for unroll in sorted({1, steps if steps <= 8 else 4}):
-                tile = Variant(stage, GEMV, 1, block_n, block_k, warps, unroll, repeat=repeat)
+                tile = GemmVariant(stage, GEMV, 1, block_n, block_k, warps, unroll, repeat=repeat)
                 variants.append(tile)
     return tuple(variants)
 
 
-def accumulators(tile: Variant, gemm: GemmSpec, chip: Chip) -> float:
+def accumulators(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
     """The registers that each thread's sums take."""
     copies = 2 if gemm.quant == "fp8_block" else 1
     return copies * tile.block_m * gemm.halves * tile.block_n / (tile.warps * chip.warp_size)
 
 
-def shared_bytes(tile: Variant, gemm: GemmSpec, chip: Chip) -> float:
-    """What the pipeline's buffers take. The compiler may want a little more."""
+def shared_bytes(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
+    """The shared memory of the pipeline's buffers. The compiler may want a little more."""
     rows = tile.block_m * tile.block_k * gemm.activation_bytes
     weights = gemm.halves * tile.block_n * tile.block_k
     # Hopper's tensor cores still read one buffer while the next fills.
-    buffers = tile.stages if chip.hopper else max(tile.stages - 1, 1)
+    buffers = tile.num_stages if chip.hopper else max(tile.num_stages - 1, 1)
     if gemm.mxfp4 and not gemm.arranged:
-        weights_total = weights * (2 + tile.stages * gemm.weight_bytes)
+        weights_total = weights * (2 + tile.num_stages * gemm.weight_bytes)
     else:
         weights_total = weights * gemm.weight_bytes * (buffers - gemm.arranged)
     return weights_total + rows * (1 if gemm.k <= tile.block_k else buffers)
 
 
-def _tiles(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> Iterator[Variant]:
+def _tiles(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
     widths = _up_to((32, 64, 128) if gemm.gated else (64, 128, 256), gemm.n)
     depths = (64, 128, 256) if gemm.weight_bytes == 2 else (128, 256, 512)
     for family, block_n, block_k, warps, stages in product(
@@ -72,10 +74,10 @@ def _tiles(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> Iterator[Var
         (4, 8),
         (2, 3, 4, 5) if chip.hopper else (2, 3),
     ):
-        yield Variant(stage, family, block_m, block_n, block_k, warps, stages)
+        yield GemmVariant(stage, family, block_m, block_n, block_k, warps, stages)
 
 
-def _has_room(tile: Variant, gemm: GemmSpec, chip: Chip) -> bool:
+def _fits(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> bool:
     width = gemm.halves * tile.block_n
     if chip.hopper and gemm.arranged:  # only the swapped operand can come from registers
         fills_warps = tile.family == SWAP and width >= 16 * tile.warps
@@ -91,7 +93,7 @@ def _has_room(tile: Variant, gemm: GemmSpec, chip: Chip) -> bool:
     )
 
 
-def _schedules(tile: Variant, gemm: GemmSpec, chip: Chip) -> Iterator[Variant]:
+def _schedules(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
     """One tile's ways to load, to order its programs and to sum."""
     is_tall = tile.block_m >= 64  # only then do several blocks often share weights
     if tile.stage == 1:
@@ -101,10 +103,10 @@ def _schedules(tile: Variant, gemm: GemmSpec, chip: Chip) -> Iterator[Variant]:
     tails = [False]
     if is_tall and tile.block_m == tile.main_band:
         tails = [False, True] if tile.stage == 1 else [True]
-    repeats = [1] if tile.stages > 2 or not chip.hopper else []
+    repeats = [1] if tile.num_stages > 2 or not chip.hopper else []
     if tile.stage == 2 and gemm.k <= tile.block_k:
         repeats = _up_to((1, 4, 8, 16), -(-gemm.n // tile.block_n))
-        repeats = repeats[tile.stages > 2 :]  # one step alone has no pipeline to deepen
+        repeats = repeats[tile.num_stages > 2 :]  # one step alone has no pipeline to deepen
     for (atomic, group), repeat, tma, tail in product(orders, repeats, (False, True), tails):
         yield replace(tile, atomic=atomic, group=group, repeat=repeat, tma=tma, tail=tail)
 
