@@ -276,9 +276,10 @@ def seconds_to_try(engine, shape, config):
     """
     import torch
 
+    from moetune.kernels.backends.vllm.weights import ServedWeights
     from moetune.kernels.errors import InvalidCandidate
     from moetune.kernels.harness.compiling import invalid_if_triton_refuses
-    from moetune.kernels.reference import MoeInputs, MoeWeights
+    from moetune.kernels.reference import MoeInputs
 
     start = time.perf_counter()
     draw = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
@@ -286,7 +287,7 @@ def seconds_to_try(engine, shape, config):
     w2 = draw(shape.expert, shape.model_dim, shape.inter_dim)
     scores, ids = draw(PEER_REPLAYS, shape.token, shape.expert).float().topk(shape.topk)
     inputs = MoeInputs(draw(shape.token, shape.model_dim), scores[0].softmax(-1), ids[0].int())
-    call = partial(engine.fused_experts, shape, MoeWeights("bf16", w1, w2), inputs)
+    call = partial(engine.fused_experts, shape, ServedWeights(w1, w2), inputs)
     try:
         with engine.forcing(config), invalid_if_triton_refuses():
             call()

@@ -1,15 +1,15 @@
 """The installed vLLM's Triton MoE, measured through its `fused_experts`."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from importlib.util import find_spec
 
 from moetune.kernels import buckets
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
+from moetune.kernels.backends.vllm.configs import is_grouped
 from moetune.kernels.errors import BackendUnavailable
-from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
+from moetune.kernels.shapes import MoeShape, Shape
 
 # The token counts of vLLM's own tuner, and so of most files that it ships.
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
@@ -19,7 +19,12 @@ MOST_EXPERTS = 992
 class VllmDialect(Dialect):
     name = "vllm"
     runner_path = "moetune.kernels.backends.vllm.runner:VllmRunner"
-    quants = ("bf16", "fp16", "fp8_block", "fp8_token")
+    quants = (
+        *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),
+        *("int8_token", "int4_w", "int8_w"),
+    )
+    other_blocks = True
+    sparse_columns = ("zero_points",)
     activations = (*Dialect.activations, "relu2")
     export_format = "vllm"
     environment = ("VLLM_TUNED_",)
@@ -49,15 +54,7 @@ class VllmDialect(Dialect):
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         """The Triton backend pads no width; only the FP8 flavour follows the device."""
-        if not isinstance(shape, MoeShape) or arch is None:
-            return shape
-        fp8 = FP8_FNUZ if arch.startswith("gfx94") else FP8
-        flavour = {FP8: fp8, FP8_FNUZ: fp8}
-        return replace(
-            shape,
-            q_dtype_a=flavour.get(shape.q_dtype_a, shape.q_dtype_a),
-            q_dtype_w=flavour.get(shape.q_dtype_w, shape.q_dtype_w),
-        )
+        return shape.with_fp8_of(arch) if isinstance(shape, MoeShape) and arch else shape
 
     def refusal(self, shape: Shape) -> str | None:
         if isinstance(shape, MoeShape):
@@ -65,6 +62,10 @@ class VllmDialect(Dialect):
                 return "the vllm backend lacks an ungated swiglu"
             if shape.activation == "relu2" and shape.use_g1u1:
                 return "the vllm backend lacks a gated relu2"
+            if not shape.quant_block and (shape.quant == "int4_w" or shape.zero_points):
+                return f"the vllm backend has {shape.quant} only in groups, not per channel"
+            if is_grouped(shape) and shape.doweight_stage1 and shape.topk > 1:
+                return "vLLM weights a layer's input by the router only at top-k 1"
             if shape.global_experts > MOST_EXPERTS:
                 return f"vLLM sorts at most {MOST_EXPERTS} experts, not {shape.global_experts}"
         return super().refusal(shape)

@@ -1,22 +1,37 @@
-"""vLLM's kernel configs: as candidates, and as a grid to search. Imports no torch."""
+"""vLLM's kernel configs: as candidates, and as a grid to search. Imports no torch.
+
+vLLM has two Triton kernels. Integer weights with a scale for each group of columns run the
+grouped kernel, and everything else runs the main one.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import product
+from typing import Any
 
 from moetune.kernels.candidates import Candidate, ParamValue, frozen_params
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape
+from moetune.kernels.shapes import INT4, MoeShape
 
 Config = dict[str, int]
 
 KERNEL = "fused_moe_kernel"
+GROUPED_KERNEL = "fused_moe_kernel_gptq_awq"
 TILE_KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 REQUIRED_KEYS = (*TILE_KEYS, "GROUP_SIZE_M")
+# vLLM picks the grouped kernel's other two tiles itself, unless an entry gives both.
+GROUPED_REQUIRED_KEYS = ("BLOCK_SIZE_M", "GROUP_SIZE_M", "SPLIT_K")
+LAUNCH_OPTIONS = (
+    *("num_warps", "num_stages", "num_ctas"),
+    *("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
+)
 BLOCKS_M = (16, 32, 64, 128, 256)
 # Triton pipelines a load only where its stride is a multiple of this.
 ALIGNMENT = 16
 # vLLM skips the sort where a call can reach at most one expert in this many.
 UNSORTED_SPARSITY = 4
+WARP_GROUP_ROWS = 64  # on Hopper, a shorter tile runs on the older matrix instruction
+# The grouped kernel holds a weight and its scale in registers, and spills above this many a warp.
+MOST_WEIGHTS_PER_WARP = 64 * 32
 
 _CUDA_AXES = {
     "BLOCK_SIZE_N": (32, 64, 128, 256),
@@ -35,22 +50,55 @@ _ROCM_AXES = {
 }
 
 
+def is_fp8(shape: MoeShape) -> bool:
+    return shape.quant in ("fp8_block", "fp8_token", "fp8_tensor")
+
+
+def is_grouped(shape: MoeShape) -> bool:
+    return shape.quant in ("int4_w", "int8_w") and shape.quant_block > 0
+
+
+def block_shape(shape: MoeShape) -> list[int] | None:
+    """The rows and columns that share a scale, as vLLM spells them."""
+    block = shape.quant_block
+    return [0 if is_grouped(shape) else block, block] if block else None
+
+
+def activation_bytes(shape: MoeShape) -> int:
+    return 2 if shape.q_dtype_a == shape.dtype else 1
+
+
+def weight_bytes(shape: MoeShape) -> float:
+    return 2 if shape.q_dtype_w == shape.dtype else 0.5 if shape.q_dtype_w == INT4 else 1
+
+
 def as_launched(entry: Mapping[str, int], shape: MoeShape) -> Config:
     """An entry without what vLLM's launch overrules, so that equal kernels compare equal."""
     config = {key: value for key, value in entry.items() if key != "SPLIT_K"}
-    if shape.q_type in QUANT_BLOCKS:
-        config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], QUANT_BLOCKS[shape.q_type])
+    if is_grouped(shape):
+        if not config.keys() >= set(TILE_KEYS):
+            config = {key: config[key] for key in config if key not in TILE_KEYS[1:]}
+        config["SPLIT_K"] = 1  # It does nothing, but the launch fails without it.
+    elif shape.quant_block:
+        config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], shape.quant_block)
     return config
 
 
+def kernel_of(config: Mapping[str, ParamValue]) -> str:
+    """The kernel that a config is for, once `as_launched` has been applied."""
+    return GROUPED_KERNEL if "SPLIT_K" in config else KERNEL
+
+
 def candidate_of(config: Mapping[str, ParamValue]) -> Candidate:
-    return Candidate(KERNEL, block_m=int(config["BLOCK_SIZE_M"]), params=frozen_params(config))
+    block_m = int(config["BLOCK_SIZE_M"])
+    return Candidate(kernel_of(config), block_m=block_m, params=frozen_params(config))
 
 
 def config_of(candidate: Candidate) -> Config:
     """A candidate as vLLM's files spell it. Raises InvalidCandidate for another backend's."""
     config = {key: value for key, value in candidate.params if isinstance(value, int)}
-    if missing := [key for key in REQUIRED_KEYS if config.get(key, 0) < 1]:
+    required = GROUPED_REQUIRED_KEYS if candidate.kernel_name1 == GROUPED_KERNEL else REQUIRED_KEYS
+    if missing := [key for key in required if config.get(key, 0) < 1]:
         raise InvalidCandidate(f"a vLLM config needs {', '.join(missing)}")
     leading = {key: config[key] for key in (*REQUIRED_KEYS, "num_warps") if key in config}
     return leading | config
@@ -60,36 +108,45 @@ def grid(shape: MoeShape, arch: str, block_m: int, shared_memory: int) -> Iterat
     """The configs of one BLOCK_SIZE_M, less those that repeat another or cannot fit."""
     axes = {"BLOCK_SIZE_M": (block_m,), **_axes(shape, arch)}
     for values in product(*axes.values()):
-        config = dict(zip(axes, values, strict=True))
-        fits = least_shared_memory(config, shape, arch) <= shared_memory
-        if fits and as_launched(config, shape) == config:
+        config = as_launched(dict(zip(axes, values, strict=True)), shape)
+        per_warp = config["BLOCK_SIZE_N"] * config["BLOCK_SIZE_K"] // config["num_warps"]
+        spills = is_grouped(shape) and per_warp > MOST_WEIGHTS_PER_WARP
+        if not spills and least_shared_memory(config, shape, arch) <= shared_memory:
             yield config
 
 
-def least_shared_memory(config: Config, shape: MoeShape, arch: str) -> int:
-    """The bytes that the pipeline's operand tiles take: a kernel needs at least these."""
+def least_shared_memory(config: Mapping[str, Any], shape: MoeShape, arch: str) -> Any:
+    """The bytes that the pipeline's operand tiles take: a kernel needs at least these.
+
+    The config's values may be NumPy arrays, which gives an array.
+    """
     m, n, k = (config[key] for key in TILE_KEYS)
     # Hopper's warp-group instruction reads a tile in place; the older one frees its buffer.
-    in_place = arch == "sm_90" and m >= 64
+    in_place = (m >= WARP_GROUP_ROWS) * (arch == "sm_90")
     pipelined = shape.model_dim % ALIGNMENT == 0 or shape.inter_dim % ALIGNMENT == 0
-    buffers = config["num_stages"] - (not in_place) if pipelined else 1
-    return buffers * (m + n) * k * (1 if is_fp8(shape) else 2)
+    buffers = config["num_stages"] - 1 + in_place if pipelined else 1
+    # Weights that are widened to 16 bits may pass through registers alone.
+    is_widened = shape.q_dtype_w != shape.q_dtype_a
+    return buffers * (m + n * (not is_widened)) * k * activation_bytes(shape)
 
 
 def first_sorted_token(layer: MoeShape) -> int:
     """The smallest call for which vLLM sorts the tokens by expert."""
-    return 1 + (layer.ep == 1) * layer.global_experts // (UNSORTED_SPARSITY * layer.topk)
-
-
-def is_fp8(shape: MoeShape) -> bool:
-    return shape.quant in ("fp8_block", "fp8_token")
+    may_skip = layer.ep == 1 and not is_grouped(layer)
+    return 1 + may_skip * layer.global_experts // (UNSORTED_SPARSITY * layer.topk)
 
 
 def _axes(shape: MoeShape, arch: str) -> dict[str, tuple[int, ...]]:
-    if arch.startswith("sm_"):
-        return dict(_CUDA_AXES)
-    axes = dict(_ROCM_AXES)
-    if arch.startswith("gfx9") and not is_fp8(shape):
+    axes = dict(_CUDA_AXES if arch.startswith("sm_") else _ROCM_AXES)
+    if arch.startswith("gfx9") and activation_bytes(shape) == 2:
         # Triton resets kpack to 1 on gfx950.
         axes.update(matrix_instr_nonkdim=(16,), kpack=(1,) if arch == "gfx950" else (1, 2))
+    if is_grouped(shape):
+        # This kernel reads past the end of the weights where its tile does not divide K.
+        widths = (shape.model_dim, shape.inter_dim)
+        depths = (32, 64, 128, 256)
+        axes["BLOCK_SIZE_K"] = tuple(k for k in depths if not any(w % k for w in widths))
+    elif block := shape.quant_block:
+        # vLLM lowers a deeper tile to the block.
+        axes["BLOCK_SIZE_K"] = tuple(sorted({min(k, block) for k in axes["BLOCK_SIZE_K"]}))
     return axes

@@ -9,23 +9,30 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moetune.kernels.backends.vllm.configs import Config, as_launched, first_sorted_token, is_fp8
+from moetune.kernels.backends.vllm.configs import (
+    Config,
+    as_launched,
+    block_shape,
+    first_sorted_token,
+    is_grouped,
+)
+from moetune.kernels.backends.vllm.file_names import dtype_name
 from moetune.kernels.backends.vllm.untuned import Untuned
+from moetune.kernels.backends.vllm.weights import ServedWeights, activation_scale, served
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import FP8_BLOCK, dequantize_blocks
+from moetune.kernels.quant import dequantize_blocks
 from moetune.kernels.reference import MoeInputs, MoeWeights
-from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape
+from moetune.kernels.shapes import INT4, PER_TOKEN, MoeShape
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
 # The functions that are called, by module, and the parameters that they are given by name.
@@ -41,9 +48,6 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
         "try_get_optimal_moe_config": ("block_shape",),
     },
 }
-# On ROCm, vLLM pads 16-bit weight rows whose length would crowd one memory channel.
-CROWDED_STRIDE_BYTES = 512
-ROW_PADDING_BYTES = 256
 BORROWED_FILES = 2
 
 
@@ -65,11 +69,12 @@ class Engine:
             raise BackendUnavailable(f"vllm cannot be imported: {error}") from error
         if missing := list(_missing_features()):
             raise BackendUnavailable(f"this vllm lacks {', '.join(missing)}")
+        self._layer_config = cache(self._make_layer_config)
 
     def default(self, shape: MoeShape) -> Config:
         sizes = (shape.token, shape.expert, shape.inter_dim, shape.model_dim, shape.topk)
-        dtype, block_shape = _dtype_name(shape), _block_shape(shape)
-        entry = self._moe.get_default_config(*sizes, dtype, block_shape=block_shape)
+        dtype, block = dtype_name(shape), block_shape(shape)
+        entry = self._moe.get_default_config(*sizes, dtype, block_shape=block)
         return as_launched(entry, shape)
 
     def shipped(self, shape: MoeShape) -> Config | None:
@@ -78,10 +83,11 @@ class Engine:
 
     def chosen(self, shape: MoeShape) -> Config:
         """What vLLM runs when it is left alone."""
-        w1 = (shape.expert, shape.inter_dim * (1 + shape.use_g1u1), shape.model_dim)
-        w2 = (shape.expert, shape.model_dim, shape.inter_dim)
+        packing = 2 if shape.q_dtype_w == INT4 else 1
+        w1 = (shape.expert, shape.inter_dim * (1 + shape.use_g1u1), shape.model_dim // packing)
+        w2 = (shape.expert, shape.model_dim, shape.inter_dim // packing)
         entry = self._moe.try_get_optimal_moe_config(
-            w1, w2, shape.topk, _dtype_name(shape), shape.token, block_shape=_block_shape(shape)
+            w1, w2, shape.topk, dtype_name(shape), shape.token, block_shape=block_shape(shape)
         )
         return as_launched(entry, shape)
 
@@ -121,8 +127,12 @@ class Engine:
         finally:
             override.__exit__(None, None, None)  # told of an exception, it would not restore
 
-    def fused_experts(self, shape: MoeShape, weights: MoeWeights, inputs: MoeInputs) -> Tensor:
-        return self._moe.fused_experts(
+    def fused_experts(self, shape: MoeShape, weights: ServedWeights, inputs: MoeInputs) -> Tensor:
+        """The layer, through the kernel that a server runs for it."""
+        run = (
+            partial(self._grouped_experts, shape) if is_grouped(shape) else self._moe.fused_experts
+        )
+        return run(
             inputs.x,
             weights.w1,
             weights.w2,
@@ -135,53 +145,100 @@ class Engine:
             quant_config=self._quant_config(shape, weights),
         )
 
-    def as_served(self, weight: Tensor) -> Tensor:
-        """A copy of a weight, with the strides that vLLM's loader gives it."""
-        size = weight.element_size()
-        pads = torch.version.hip and size == 2 and self._envs.VLLM_ROCM_MOE_PADDING
-        if not pads or weight.size(-1) * size % CROWDED_STRIDE_BYTES:
-            return weight.clone()
-        return F.pad(weight, (0, ROW_PADDING_BYTES // size))[..., : weight.size(-1)]
+    def as_served(self, shape: MoeShape, plain: MoeWeights) -> ServedWeights:
+        pads_rows = bool(torch.version.hip and self._envs.VLLM_ROCM_MOE_PADDING)
+        return served(shape, plain, pads_rows=pads_rows)
 
     def round_activations(self, layer: MoeShape, rows: Tensor) -> Tensor:
-        """Rows as an FP8 GEMM sees them. vLLM's scales depend on the card and on DeepGEMM."""
-        block_shape = _block_shape(layer)
+        """Rows as an 8-bit GEMM sees them. vLLM's scales depend on the card and on DeepGEMM."""
         values, scales = self._moe.moe_kernel_quantize_input(
             A=rows,
-            A_scale=None,
+            A_scale=activation_scale(layer, rows.device),
             quant_dtype=torch_dtype(layer.q_dtype_a),
-            per_act_token_quant=block_shape is None,
-            block_shape=block_shape,
+            per_act_token_quant=layer.q_type == PER_TOKEN,
+            block_shape=block_shape(layer),
         )
-        return dequantize_blocks(values, scales, (1, FP8_BLOCK if block_shape else rows.size(1)))
+        if layer.quant_block:
+            return dequantize_blocks(values, scales, (1, layer.quant_block))
+        return values.float() * scales
+
+    def _grouped_experts(
+        self, shape: MoeShape, x: Tensor, *operands: Tensor, quant_config: Any, **options: Any
+    ) -> Tensor:
+        """`fused_experts` would run a CUDA kernel on small batches, which a server never does."""
+        experts = self._grouped_class(self._layer_config(shape.layer()), quant_config)
+        *_, topk_weights, topk_ids = operands
+        if options["apply_router_weight_on_input"]:  # A server does this before the class runs.
+            x = x * topk_weights.to(x.dtype)
+        _, rows, width, depth, topk = experts.moe_problem_size(x, *operands[:2], topk_ids)
+        sizes = experts.workspace_shapes(
+            rows,
+            width,
+            depth,
+            topk,
+            shape.global_experts,
+            shape.expert,
+            None,
+            options["activation"],
+        )
+        workspace13, workspace2, out = map(x.new_empty, sizes)
+        scratch = {"workspace13": workspace13, "workspace2": workspace2}
+        unused = dict.fromkeys(("a1q_scale", "a2_scale", "expert_tokens_meta"))
+        experts.apply(out, x, *operands, **options, **scratch, **unused)
+        return out
+
+    @cached_property
+    def _grouped_class(self) -> Any:
+        try:
+            return import_module(f"{PACKAGE}.experts.triton_moe").TritonWNA16Experts
+        except (ImportError, AttributeError):
+            raise BackendUnavailable("this vllm lacks TritonWNA16Experts") from None
+
+    def _make_layer_config(self, layer: MoeShape) -> Any:
+        return self._config.FusedMoEConfig(
+            num_experts=layer.global_experts,
+            experts_per_token=layer.topk,
+            hidden_dim=layer.model_dim,
+            intermediate_size=layer.inter_dim,
+            num_local_experts=layer.expert,
+            num_logical_experts=layer.global_experts,
+            activation=self._activation(layer),
+            device="cuda",
+            routing_method=self._config.RoutingMethodType.Renormalize,
+            moe_parallel_config=self._config.FusedMoEParallelConfig.make_no_parallel(),
+            in_dtype=torch_dtype(layer.dtype),
+        )
 
     def _file_name(self, shape: MoeShape) -> str:
         sizes = (shape.expert, shape.inter_dim)
-        return self._moe.get_config_file_name(*sizes, _dtype_name(shape), _block_shape(shape))
+        return self._moe.get_config_file_name(*sizes, dtype_name(shape), block_shape(shape))
 
     def _file(
         self, shape: MoeShape, sizes: tuple[int, int] | None = None, **which: bool
     ) -> dict[int, Config]:
-        block = QUANT_BLOCKS.get(shape.q_type, 0)
+        block = block_shape(shape) or (0, 0)
         sizes = sizes or (shape.expert, shape.inter_dim)
-        return self._moe.get_moe_configs(*sizes, _dtype_name(shape), block, block, **which) or {}
+        return self._moe.get_moe_configs(*sizes, dtype_name(shape), *block, **which) or {}
 
     def _activation(self, shape: MoeShape) -> Any:
         name = {"swiglu": "swigluoai"}.get(shape.activation, shape.activation)
         kind = getattr(self._package, "MoEActivation", str)  # older releases take the name
         return kind(name if shape.use_g1u1 else f"{name}_no_mul")
 
-    def _quant_config(self, shape: MoeShape, weights: MoeWeights) -> Any:
-        if not is_fp8(shape):
+    def _quant_config(self, shape: MoeShape, weights: ServedWeights) -> Any:
+        if weights.w1_scale is None:
             return None
-        per_token = shape.quant == "fp8_token"
-        return self._config.fp8_w8a8_moe_quant_config(
-            weights.w1_scale,
-            weights.w2_scale,
-            per_act_token_quant=per_token,
-            per_out_ch_quant=per_token,
-            block_shape=_block_shape(shape),
-        )
+        name = f"{dtype_name(shape) or 'int8_w8a8'}_moe_quant_config"
+        if not hasattr(self._config, name):
+            raise BackendUnavailable(f"this vllm lacks {name}")
+        options: dict[str, Any] = {"block_shape": block_shape(shape)} if shape.quant_block else {}
+        if shape.q_dtype_a == shape.dtype:
+            options.update(w1_zp=weights.w1_zero, w2_zp=weights.w2_zero)
+        else:
+            per_token = shape.q_type == PER_TOKEN
+            options.update(per_act_token_quant=per_token, per_out_ch_quant=per_token)
+            options.update(a1_scale=weights.activation_scale, a2_scale=weights.activation_scale)
+        return getattr(self._config, name)(weights.w1_scale, weights.w2_scale, **options)
 
 
 def _missing_features() -> Iterator[str]:
@@ -203,14 +260,6 @@ def _shipped_sizes(folder: Path, card_and_dtype: str) -> frozenset[tuple[int, in
 
 def _log_distance(one: tuple[int, int], other: tuple[int, int]) -> float:
     return sum(abs(math.log(a / b)) for a, b in zip(one, other, strict=True))
-
-
-def _dtype_name(shape: MoeShape) -> str | None:
-    return "fp8_w8a8" if is_fp8(shape) else None
-
-
-def _block_shape(shape: MoeShape) -> list[int] | None:
-    return [FP8_BLOCK, FP8_BLOCK] if shape.quant == "fp8_block" else None
 
 
 @contextmanager

@@ -11,8 +11,15 @@ from math import ceil, floor, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
+from moetune.kernels.backends.vllm.configs import (
+    WARP_GROUP_ROWS,
+    activation_bytes,
+    is_grouped,
+    least_shared_memory,
+    weight_bytes,
+)
 from moetune.kernels.candidates import Group, Option
-from moetune.kernels.shapes import UNQUANTISED, MoeShape
+from moetune.kernels.shapes import MoeShape
 
 Floats = NDArray[np.floating]
 
@@ -27,8 +34,10 @@ SM_REGISTERS = 65536
 SM_WARPS = 64
 THREAD_REGISTERS = 255
 OTHER_REGISTERS = 64  # a thread's pointers and operands, beside its accumulators
-WARP_GROUP_ROWS = 64  # a shorter tile runs on the older matrix instruction
 OLDER_MMA_RATE = 0.6
+# The grouped kernel loads a scale for each weight, and widens the weight in about 16 instructions.
+REGISTERS_PER_WEIGHT = 2
+SM_DEQUANTISED_PER_US = 128 * 1750 / 16
 
 _AXES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages")
 
@@ -48,14 +57,15 @@ def _estimated(shape: MoeShape, options: tuple[Option, ...]) -> tuple[Option, ..
 
 def _layer_us(shape: MoeShape, axes: Floats) -> Floats:
     m, n, k, warps, stages = axes.T
-    quantised = shape.q_type != UNQUANTISED
-    width = 1 if quantised else 2
+    width, weight_width = activation_bytes(shape), weight_bytes(shape)
     rows, chance = _rows_per_expert(shape)
     busy_experts = shape.expert * chance[rows > 0].sum()
     row_blocks = shape.expert * np.ceil(rows / m[:, None]) @ chance
     # Scaled products are summed apart before they join the accumulator.
-    registers = m * n / (32 * warps) * (1 + quantised) + OTHER_REGISTERS
-    shared = (m + n) * k * width * (stages - (m < WARP_GROUP_ROWS)) + RESERVED_SHARED_BYTES
+    held = m * n * (1 + (width == 1)) + n * k * REGISTERS_PER_WEIGHT * is_grouped(shape)
+    registers = held / (32 * warps) + OTHER_REGISTERS
+    config = dict(zip(_AXES, axes.T, strict=True))
+    shared = least_shared_memory(config, shape, "sm_90") + RESERVED_SHARED_BYTES
     by_registers = SM_REGISTERS // (32 * warps * np.minimum(registers, THREAD_REGISTERS))
     resident = np.minimum.reduce([SM_SHARED_BYTES // shared, by_registers, SM_WARPS // warps])
     flops_per_us = SM_FLOPS_PER_US * 2 / width * np.where(m < WARP_GROUP_ROWS, OLDER_MMA_RATE, 1)
@@ -64,9 +74,10 @@ def _layer_us(shape: MoeShape, axes: Floats) -> Floats:
         per_sm = row_blocks * np.ceil(columns / n) / SMS
         round_trips = depth / k / np.maximum(stages - 1, 1) + 2
         bounds = (
-            busy_experts * depth * columns * width / HBM_BYTES_PER_US,
+            busy_experts * depth * columns * weight_width / HBM_BYTES_PER_US,
             _waves(per_sm) * 2 * m * n * depth / flops_per_us,
-            _waves(per_sm) * (m + n) * depth * width / SM_LOAD_BYTES_PER_US,
+            _waves(per_sm) * (m * width + n * weight_width) * depth / SM_LOAD_BYTES_PER_US,
+            _waves(per_sm) * n * depth * is_grouped(shape) / SM_DEQUANTISED_PER_US,
             _waves(per_sm / np.maximum(resident, 1)) * round_trips * LOAD_LATENCY_US,
         )
         # A soft maximum, since no two limits overlap perfectly.

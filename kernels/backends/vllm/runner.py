@@ -15,6 +15,7 @@ from moetune.kernels.backends.vllm import TOKENS, configs
 from moetune.kernels.backends.vllm.engine import Engine
 from moetune.kernels.backends.vllm.precompile import precompile, specialisation
 from moetune.kernels.backends.vllm.roofline import with_estimates
+from moetune.kernels.backends.vllm.weights import ServedWeights
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
@@ -69,9 +70,8 @@ class VllmRunner(TorchRunner):
         with self.engine.forcing(configs.config_of(candidate)), invalid_if_triton_refuses():
             yield Launcher(partial(self.engine.fused_experts, _moe(shape)))
 
-    def arrange(self, shape: Shape, weights: MoeWeights) -> MoeWeights:
-        serve = self.engine.as_served
-        return weights._replace(w1=serve(weights.w1), w2=serve(weights.w2))
+    def arrange(self, shape: Shape, weights: MoeWeights) -> ServedWeights:
+        return self.engine.as_served(_moe(shape), weights)
 
     def numerics(self, shape: Shape, candidate: Candidate) -> Numerics:
         return self._numerics(_moe(shape).layer())
@@ -108,7 +108,7 @@ class VllmRunner(TorchRunner):
     def _make_group(self, layer: MoeShape, block_m: int, code_name: str) -> Group:
         options = tuple(
             Option(
-                configs.KERNEL,
+                configs.kernel_of(config),
                 features=config,
                 compile_key="-".join([code_name, *map(str, config.values())]),
                 params=frozen_params(config),
@@ -118,8 +118,9 @@ class VllmRunner(TorchRunner):
         return Group("vllm", block_m, (options,))
 
     def _make_numerics(self, layer: MoeShape) -> Numerics:
+        is_quantised = layer.q_dtype_a != layer.dtype
         return Numerics(
-            partial(self.engine.round_activations, layer) if configs.is_fp8(layer) else None,
+            partial(self.engine.round_activations, layer) if is_quantised else None,
             torch_dtype(layer.dtype),
             _interleaved_swiglu if layer.activation == "swiglu" else None,
         )

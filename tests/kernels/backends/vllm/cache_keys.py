@@ -6,6 +6,7 @@ disagreement. Nothing is compiled: both sides stop at the key.
 
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -17,7 +18,7 @@ from moetune.kernels.backends.vllm import DIALECT, configs
 from moetune.kernels.backends.vllm.precompile import precompile
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import Routing, problem_for
-from moetune.kernels.shapes import GELU, MoeShape
+from moetune.kernels.shapes import GELU, PER_1X64, PER_64X64, MoeShape
 from tests.kernels.backends.vllm.rig import CARDS, CpuVllmRunner, OnGpu, pretend_gpu
 
 TOKENS = (1, 2, 3, 4, 5, 8, 15, 16, 17, 24, 64, 129)
@@ -30,6 +31,13 @@ LAYERS = (
     MoeShape(1, 128, 2048, 8, 2).with_quant("fp8_block"),
     MoeShape(1, 128, 128, 8, 1, use_g1u1=0).with_quant("fp8_block"),
     MoeShape(1, 64, 40, 60, 4).with_quant("fp8_token"),
+    MoeShape(1, 64, 40, 60, 4).with_quant("fp8_tensor"),
+    MoeShape(1, 64, 48, 16, 2).with_quant("int8_token"),
+    MoeShape(1, 64, 48, 16, 2).with_quant("int8_w"),
+    replace(MoeShape(1, 128, 192, 16, 2).with_quant("fp8_block"), q_type=PER_64X64),
+    MoeShape(1, 64, 96, 16, 4, ep=2).with_quant("int4_w"),
+    replace(MoeShape(1, 512, 64, 8, 2).with_quant("int4_w"), zero_points=1),
+    replace(MoeShape(1, 128, 64, 8, 1, doweight_stage1=1).with_quant("int8_w"), q_type=PER_1X64),
 )
 
 
@@ -45,18 +53,17 @@ def disagreements(arch, layer):
     binaries, names = defaultdict(set), defaultdict(set)
     for shape in map(layer.with_token, TOKENS):
         inputs = problem.inputs(shape.token, Routing.EQUAL)
-        for group in runner.space(shape).groups:
-            for option in (group.stages[0][0], group.stages[0][-1]):
-                candidate = group.candidate(option)
-                with runner.launcher(shape, candidate) as launcher, compile_only(arch) as asked:
-                    launcher.run(weights, inputs)
-                if (
-                    len(asked) != 2
-                    or precompile(shape, configs.config_of(candidate), arch) != asked
-                ):
-                    yield f"{arch}, {shape}: {candidate} is compiled under another key"
-                binaries[option.compile_key].add(tuple(asked))
-                names[tuple(asked)].add(option.compile_key)
+        space = runner.space(shape)
+        ends = [(group, group.stages[0][end]) for group in space.groups for end in (0, -1)]
+        keys = {group.candidate(option): option.compile_key for group, option in ends}
+        for candidate in (*keys, space.default):
+            with runner.launcher(shape, candidate) as launcher, compile_only(arch) as asked:
+                launcher.run(weights, inputs)
+            if len(asked) != 2 or precompile(shape, configs.config_of(candidate), arch) != asked:
+                yield f"{arch}, {shape}: {candidate} is compiled under another key"
+            if candidate in keys:
+                binaries[keys[candidate]].add(tuple(asked))
+                names[tuple(asked)].add(keys[candidate])
     if any(len(found) > 1 for found in binaries.values()):
         yield f"{arch}, {layer}: one compile key stands for several binaries"
     if any(len(found) > 1 for found in names.values()):

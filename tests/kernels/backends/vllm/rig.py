@@ -61,6 +61,7 @@ def pretend_gpu(arch="sm_90"):
         "gelu_and_mul": lambda out, x: out.copy_(activate(x.float(), "gelu", True)),
         "swigluoai_and_mul": _swigluoai,
         "per_token_group_fp8_quant": _quantise_groups,
+        "static_scaled_fp8_quant": lambda values, x, scale, _: values.copy_(x.float() / scale),
         "dynamic_per_token_scaled_fp8_quant": _quantise_rows,
     }
     moe_operators = {"moe_align_block_size": _align, "moe_sum": _sum}
@@ -68,6 +69,8 @@ def pretend_gpu(arch="sm_90"):
         stack.enter_context(patch.multiple(type(moe.current_platform), **card))
         stack.enter_context(patch.multiple(torch.ops._C, create=True, **operators))
         stack.enter_context(patch.multiple(torch.ops._moe_C, create=True, **moe_operators))
+        stack.enter_context(patch(f"{PACKAGE}.utils.per_token_quant_int8", _quantise_int8))
+        import_module("vllm.utils.platform_utils").get_device_name_as_file_name.cache_clear()
         moe.get_moe_configs.cache_clear()
         moe.enable_swap_ab.cache_clear()
         yield moe
@@ -88,6 +91,11 @@ def _quantise_rows(values, x, scales, _):
     _quantise_groups(x, values, scales, x.size(1))
 
 
+def _quantise_int8(x):
+    """vLLM's is a Triton kernel that calls libdevice, which the interpreter lacks."""
+    return quantize_blocks(x, (1, x.size(1)), torch.int8)
+
+
 def _sum(by_slot, out, *_):
     out.copy_(by_slot.float().sum(1))
 
@@ -95,6 +103,7 @@ def _sum(by_slot, out, *_):
 def _align(topk_ids, _, block_m, sorted_ids, block_experts, padded_total, expert_map, *__):
     ids = topk_ids.flatten() if expert_map is None else expert_map[topk_ids.flatten()]
     sorted_ids.fill_(len(ids))
+    block_experts.fill_(-1)
     row = 0
     for expert in ids[ids >= 0].unique():
         slots = (ids == expert).nonzero().flatten()

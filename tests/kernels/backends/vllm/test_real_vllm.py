@@ -13,7 +13,7 @@ import torch
 
 from moetune.kernels.backends.vllm import DIALECT, configs
 from moetune.kernels.backends.vllm.export import entries
-from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
+from moetune.kernels.shapes import GELU, PER_1X128, PER_32X32, PER_64X64, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import BackendContract
 from tests.kernels.backends.vllm.rig import CpuVllmRunner, pretend_gpu
 
@@ -57,6 +57,12 @@ class TestContract(BackendContract):
         replace(SMALL, act_type=RELU2, use_g1u1=0),
         replace(SMALL, doweight_stage1=1),
         replace(SMALL, ep=2, shared_experts=1),
+        replace(SMALL, ep=2).with_quant("fp8_tensor"),
+        replace(SMALL.with_quant("fp8_block"), inter_dim=192, q_type=PER_64X64),
+        replace(SMALL.with_quant("fp8_block"), inter_dim=96, q_type=PER_32X32),
+        replace(SMALL.with_quant("int4_w"), q_type=PER_1X128, zero_points=1, ep=2),
+        replace(SMALL.with_quant("int4_w"), token=1, topk=1, doweight_stage1=1),
+        replace(SMALL.with_quant("int8_w"), q_type=PER_1X128),
     ],
     ids=str,
 )
@@ -88,7 +94,9 @@ def test_the_baselines_and_first_guesses_come_from_vllms_files(runner, pretended
 
 
 @without_a_gpu
-@pytest.mark.parametrize("layer", [QWEN, MIXTRAL, QWEN.with_quant("fp8_block")], ids=str)
+@pytest.mark.parametrize(
+    "layer", [QWEN, MIXTRAL, *map(QWEN.with_quant, ("fp8_block", "int4_w"))], ids=str
+)
 def test_vllms_loader_runs_the_winner_near_its_count_and_the_old_choice_elsewhere(
     runner, pretended, layer, tmp_path, monkeypatch
 ):

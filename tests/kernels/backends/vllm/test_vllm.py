@@ -118,7 +118,7 @@ def test_probing_finds_each_step_of_the_old_choice():
 def test_a_kernel_with_new_parameters_is_left_to_the_worker(monkeypatch):
     parameters = [SimpleNamespace(name=name, has_default=False) for name in ("N", "novelty")]
     kernel = SimpleNamespace(params=parameters, arg_names=["N", "novelty"])
-    monkeypatch.setattr(precompile, "installed_kernel", lambda: kernel)
+    monkeypatch.setattr(precompile, "installed_kernel", lambda name: kernel)
     with pytest.raises(MoetuneError, match="also takes novelty") as raised:
         precompile.precompile(QWEN, CONFIG, "sm_90")
     assert not isinstance(raised.value, InvalidCandidate)
