@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from moetune import db
 from moetune.kernels.candidates import ParamValue
-from moetune.kernels.results import TrialStatus
+from moetune.kernels.results import BaselineKind, TrialStatus
 from moetune.kernels.shapes import Shape
 
 if TYPE_CHECKING:
@@ -46,6 +46,13 @@ class WinnerView(CandidateView):
     is_default: bool
     us: float | None = Field(description="Null for an imported row that gave no time.")
     default_us: float | None = Field(description="From the same re-timing. Null for an import.")
+    baseline: BaselineKind | None = Field(description="What ran before. Null if none was timed.")
+    baseline_us: float | None = Field(description="From the same re-timing.")
+    is_baseline: bool = Field(description="Nothing beat the baseline, so it stayed.")
+    noise: float | None = Field(description="The relative gap that chance could open.")
+    peer: str | None = Field(description="The serving engine's own kernels, if they were timed.")
+    peer_us: float | None = Field(description="From the same re-timing.")
+    failure: str | None = Field(description="Why it no longer serves, if a later check failed.")
     patched: bool = Field(description="The best for an AITER with moetune's patches.")
     sweep: int | None
     label: str | None
@@ -57,6 +64,7 @@ class TrialView(CandidateView):
     us: float | None
     error: float | None = Field(description="Relative L2 error against the reference.")
     reason: str
+    reused: bool = Field(description="A re-timing of an earlier sweep's trial.")
 
 
 class ProgressView(ShapeView):
@@ -81,6 +89,8 @@ class SweepView(BaseModel):
     shapes: int
     done_shapes: int
     seconds: dict[str, float] = Field(description="Time by activity, summed over workers.")
+    reused_trials: int = Field(description="Earlier sweeps' trials that this one re-timed.")
+    warnings: list[str] = Field(description="What limits the results, such as the time limit.")
     share_done: float = Field(0.0, description="An estimate from 0 to 1. Comes with `progress`.")
     progress: list[ProgressView] = []
     winners: list[WinnerView] = []
@@ -119,6 +129,13 @@ def winner_view(winner: db.Winner) -> WinnerView:
         is_default=winner.is_default,
         us=winner.us,
         default_us=winner.default_us,
+        baseline=winner.baseline.kind if winner.baseline else None,
+        baseline_us=winner.baseline.us if winner.baseline else None,
+        is_baseline=winner.is_baseline,
+        noise=winner.noise,
+        peer=winner.peer,
+        peer_us=winner.peer_us,
+        failure=winner.failure,
         patched=winner.patched,
         sweep=winner.sweep_id,
         label=winner.label,
@@ -134,6 +151,7 @@ def trial_view(trial: db.Trial) -> TrialView:
         us=trial.outcome.us,
         error=trial.outcome.error,
         reason=trial.outcome.reason,
+        reused=trial.reused,
     )
 
 

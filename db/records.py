@@ -8,7 +8,7 @@ from typing import Any
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.results import Device, Outcome, Timing
+from moetune.kernels.results import Baseline, Device, Outcome, Timing
 from moetune.kernels.shapes import Shape
 
 
@@ -60,6 +60,8 @@ class Sweep:
     """`message` says why the sweep failed, or what it is waiting for.
 
     `seconds` is the time by activity, summed over workers, beside the `wall` time.
+    `reused_trials` are earlier sweeps' trials that this one re-timed; they are not in `trials`.
+    `warnings` say what limits the results, such as a search that the time limit cut short.
     """
 
     id: int
@@ -74,6 +76,8 @@ class Sweep:
     done_shapes: int
     failed_shapes: int
     seconds: Mapping[str, float] = field(hash=False)
+    reused_trials: int = 0
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,10 +90,13 @@ class ShapeProgress:
     trials: int
     failed_trials: int
     reason: str
+    reused_trials: int = 0
 
 
 @dataclass(frozen=True)
 class Trial:
+    """What one sweep last found of a candidate. A `reused` one re-times an earlier trial."""
+
     id: int
     sweep_id: int
     target: Target
@@ -97,6 +104,7 @@ class Trial:
     candidate: Candidate
     outcome: Outcome
     retimings: tuple[Timing, ...] = ()
+    reused: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,7 +112,8 @@ class Winner:
     """A stored decision. A measured one has a `sweep_id`.
 
     An imported one has an `import_id`, its `line` and its `cells`, and its device has no
-    name and no software.
+    name and no software. With a `failure`, the candidate's latest check has failed: such a
+    winner does not serve, and only a selection of its own sweep finds it.
     """
 
     id: int
@@ -122,6 +131,20 @@ class Winner:
     import_id: int | None = None
     line: int | None = None
     cells: Mapping[str, str] = field(default_factory=dict, hash=False)
+    baseline: Baseline | None = None
+    noise: float | None = None
+    peer: str | None = None
+    peer_us: float | None = None
+    failure: str | None = None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.baseline is not None and self.baseline.candidate == self.candidate
+
+    @property
+    def gain(self) -> float | None:
+        """The baseline's time over the winner's."""
+        return self.baseline.us / self.us if self.baseline and self.us else None
 
     @property
     def origin(self) -> Origin:

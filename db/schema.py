@@ -16,7 +16,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 APPLICATION_ID = 0x4D6F4554  # "MoET", in the file's header
 
 metadata = MetaData()
@@ -28,6 +28,10 @@ def _id() -> Column[int]:
 
 def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
+
+
+def _defaulted(name: str, kind: Any, default: str) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default=default)
 
 
 def _reference(name: str, *, nullable: bool = False) -> Column[int]:
@@ -98,6 +102,7 @@ sweeps = Table(
     _required("seconds", JSON),
     _reference("shipped_table", nullable=True),
     _required("options", JSON),
+    _defaulted("warnings", JSON, "[]"),
     Index("sweeps_by_status", "status"),
 )
 
@@ -113,10 +118,12 @@ sweep_shapes = Table(
     _required("reason", Text),
     _required("trials", Integer),
     _required("failed_trials", Integer),
+    _defaulted("reused_trials", Integer, "0"),
     UniqueConstraint("sweep_id", "shape_id"),
 )
 
-# A timing is a list: the whole layer's microseconds, then each stage's.
+# A row belongs to one sweep, and only ever gains `retimings`. A timing is a list: the whole
+# layer's microseconds, then each stage's. A `reused` row re-times an earlier sweep's trial.
 trials = Table(
     "trials",
     metadata,
@@ -130,8 +137,38 @@ trials = Table(
     _required("reason", Text),
     _required("timings", JSON),
     _required("retimings", JSON),
+    _defaulted("transient", Boolean, "0"),
+    _defaulted("reused", Boolean, "0"),
     UniqueConstraint("shape_id", "candidate_id", "sweep_id"),
     Index("trials_by_sweep", "sweep_id"),
+)
+
+# What a trial's own sweep later found instead. The newest row is the trial's outcome.
+rechecks = Table(
+    "rechecks",
+    metadata,
+    _id(),
+    _reference("trial"),
+    _required("status", Text),
+    Column("error", Float),
+    _required("reason", Text),
+    _required("timings", JSON),
+    _required("transient", Boolean),
+    Index("rechecks_by_trial", "trial_id"),
+)
+
+# Whether a candidate may serve a table key: the newest row says. `failure` is null where the
+# candidate passed the checks of a winner.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    _id(),
+    _reference("sweep"),
+    _reference("target"),
+    _reference("candidate"),
+    _required("key", Text),
+    Column("failure", Text),
+    Index("verdicts_by_candidate", "candidate_id", "key"),
 )
 
 # Ids order imports and decisions by age, so AUTOINCREMENT keeps them from being reused.
@@ -147,6 +184,7 @@ imports = Table(
 )
 
 # `cells` is a list of name and value pairs, in the order of the table's header.
+# `baseline` is an object with `kind`, `candidate` and `us`.
 decisions = Table(
     "decisions",
     metadata,
@@ -165,6 +203,10 @@ decisions = Table(
     _required("serves", Boolean),
     Column("line", Integer),
     _required("cells", JSON),
+    Column("baseline", JSON(none_as_null=True)),
+    Column("noise", Float),
+    Column("peer", Text),
+    Column("peer_us", Float),
     Index("decisions_by_shape", "shape_id"),
     UniqueConstraint("sweep_id", "shape_id", "patched"),
     Index("decisions_by_import", "import_id"),

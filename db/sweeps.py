@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -32,6 +32,7 @@ class Sweeps:
         options: Mapping[str, Any],
         label: str | None = None,
         seconds: Mapping[str, float] | None = None,
+        warnings: Sequence[str] = (),
     ) -> Claim:
         """Queue a sweep. It is claimed before any other process can see it."""
         with ExitStack() as on_error:
@@ -44,6 +45,7 @@ class Sweeps:
                     "created_at": time.time(),
                     "seconds": dict(seconds or {}),
                     "options": dict(options),
+                    "warnings": list(warnings),
                 }
                 sweep_id = connection.execute(sweeps.insert(), row).lastrowid
                 _add_shapes(connection, sweep_id, planned)
@@ -90,12 +92,30 @@ class Sweeps:
             return [values.read_target(row) for row in connection.execute(query)]
 
     def requeue(self, sweep_id: int) -> bool:
-        """For the holder of the claim. False if the sweep is done, and so stays as it is."""
-        if self._column(sweep_id, sweeps.c.status) == SweepStatus.DONE.value:
-            return False
-        queued = SweepStatus.QUEUED.value
-        self._update(sweep_id, status=queued, message="", ended_at=None, cancel_requested=False)
+        """Queue a claimed sweep again, failed shapes included. False if nothing is left to do."""
+        failed = sweep_shapes.update().filter_by(sweep_id=sweep_id, state=ShapeState.FAILED.value)
+        done = self._column(sweep_id, sweeps.c.status) == SweepStatus.DONE.value
+        with self._storage.writing() as connection:
+            retried = connection.execute(failed.values(state=ShapeState.PENDING.value, reason=""))
+            if done and not retried.rowcount:
+                return False
+            queued = sweeps.update().filter_by(id=sweep_id).values(status=SweepStatus.QUEUED.value)
+            connection.execute(queued.values(message="", ended_at=None, cancel_requested=False))
         return True
+
+    def retarget(self, sweep_id: int, planned: Target, actual: Target) -> None:
+        """Move a claimed sweep's shapes to the target that it really runs on."""
+        with self._storage.writing() as connection:
+            planned_id, actual_id = (values.target_id(connection, t) for t in (planned, actual))
+            own = sweep_shapes.update().filter_by(sweep_id=sweep_id, target_id=planned_id)
+            connection.execute(own.values(target_id=actual_id))
+
+    def warn(self, sweep_id: int, warning: str) -> None:
+        """Add a warning to a claimed sweep, unless it has it already."""
+        with self._storage.writing() as connection:
+            known = connection.scalar(select(sweeps.c.warnings).filter_by(id=sweep_id))
+            warnings = list(dict.fromkeys([*known, values.storable(warning)]))
+            connection.execute(sweeps.update().filter_by(id=sweep_id).values(warnings=warnings))
 
     def set_status(self, sweep_id: int, status: SweepStatus, message: str = "") -> None:
         """For the holder of the claim. An ended sweep has no cancellation pending."""
@@ -181,6 +201,7 @@ class Sweeps:
                 *(column for column in sweeps.c if column is not sweeps.c.options),
                 func.sum(part.trials).label("trials"),
                 func.sum(part.failed_trials).label("failed_trials"),
+                func.sum(part.reused_trials).label("reused_trials"),
                 func.count().label("shapes"),
                 func.count().filter(part.state == ShapeState.DONE.value).label("done_shapes"),
                 func.count().filter(part.state == ShapeState.FAILED.value).label("failed_shapes"),
@@ -231,10 +252,14 @@ def _read_sweep(row: Any) -> Sweep:
         done_shapes=row.done_shapes,
         failed_shapes=row.failed_shapes,
         seconds=row.seconds,
+        reused_trials=row.reused_trials,
+        warnings=tuple(row.warnings),
     )
 
 
 def _read_progress(row: Row[Any]) -> ShapeProgress:
     shape, target = values.read_shape(row), values.read_target(row)
-    state = ShapeState(row.state)
-    return ShapeProgress(shape, target, state, row.trials, row.failed_trials, row.reason)
+    counts = row.trials, row.failed_trials
+    return ShapeProgress(
+        shape, target, ShapeState(row.state), *counts, row.reason, row.reused_trials
+    )

@@ -1,4 +1,4 @@
-"""Trials, each committed as it ends."""
+"""Trials, each committed as it ends. No sweep ever changes another's."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,11 +6,11 @@ from functools import lru_cache
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Row, Text, bindparam, select, type_coerce
+from sqlalchemy import ColumnElement, Row, Text, bindparam, case, func, select, type_coerce
 
-from moetune.db import values
+from moetune.db import values, verdicts
 from moetune.db.records import Selection, Target, Trial
-from moetune.db.schema import candidates, shapes, sweep_shapes, targets, trials
+from moetune.db.schema import candidates, rechecks, shapes, sweep_shapes, targets, trials
 from moetune.db.storage import Storage
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Outcome, Timing, TrialStatus
@@ -20,21 +20,35 @@ BATCH = 2000
 KEPT_IDS = 4096
 
 _T = TypeVar("_T")
+_OUTCOME_NAMES = ("status", "error", "reason", "timings", "transient")
+_later = rechecks.alias()
+_LATEST_RECHECK = select(func.max(_later.c.id)).filter_by(trial_id=trials.c.id).correlate(trials)
+_RECHECKED = trials.outerjoin(rechecks, rechecks.c.id == _LATEST_RECHECK.scalar_subquery())
+_STATUS, _ERROR, _REASON, _TIMINGS, _TRANSIENT = (
+    case((rechecks.c.id.is_(None), trials.c[name]), else_=rechecks.c[name]).label(name)
+    for name in _OUTCOME_NAMES
+)
+_REUSED = (trials.c.reused & rechecks.c.id.is_(None)).label("reused")
+_VALUE_COLUMNS = (*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
 _TRIALS = (
-    select(trials, *values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
-    .select_from(trials.join(shapes).join(targets).join(candidates))
+    select(
+        *(trials.c.id, trials.c.sweep_id, trials.c.retimings, _REUSED),
+        *(_STATUS, _ERROR, _REASON, _TIMINGS, _TRANSIENT, *_VALUE_COLUMNS),
+    )
+    .select_from(_RECHECKED.join(shapes).join(targets).join(candidates))
     .order_by(trials.c.id)
 )
 _SUMMARY_COLUMNS = (
     *(trials.c.shape_id, trials.c.target_id, trials.c.candidate_id, trials.c.sweep_id),
-    *(trials.c.status, trials.c.error, trials.c.reason),
+    *(_STATUS, _ERROR, _REASON),
     # Decoded a batch at a time, so many small lists would keep the garbage collector busy.
-    type_coerce(trials.c.timings, Text),
+    type_coerce(_TIMINGS, Text),
 )
-_SUMMARIES = _TRIALS.with_only_columns(
-    *_SUMMARY_COLUMNS,
-    trials.c.id,
-    *(*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN),
+_SUMMARIES = _TRIALS.with_only_columns(*_SUMMARY_COLUMNS, trials.c.id, *_VALUE_COLUMNS)
+_STANDING = (
+    select(trials.c.id, _STATUS, _REUSED)
+    .select_from(_RECHECKED)
+    .where(*(trials.c[n] == bindparam(n) for n in ("shape_id", "candidate_id", "sweep_id")))
 )
 _INSERT = trials.insert()
 _RETIMINGS = select(trials.c.retimings).where(trials.c.id == bindparam("trial"))
@@ -46,6 +60,7 @@ _COUNT = (
     .values(
         trials=sweep_shapes.c.trials + bindparam("more"),
         failed_trials=sweep_shapes.c.failed_trials + bindparam("more_failed"),
+        reused_trials=sweep_shapes.c.reused_trials + bindparam("more_reused"),
     )
 )
 
@@ -67,25 +82,48 @@ class Trials:
         self._ids = lru_cache(KEPT_IDS)(self._find_ids)
 
     def add(
-        self, sweep_id: int, target: Target, shape: Shape, candidate: Candidate, outcome: Outcome
+        self,
+        sweep_id: int,
+        target: Target,
+        shape: Shape,
+        candidate: Candidate,
+        outcome: Outcome,
+        *,
+        reused: bool = False,
     ) -> int:
-        """Store a trial, and return its id. A sweep tries a candidate on a shape only once."""
+        """Store what a sweep found of a candidate, and return the id of its trial.
+
+        A sweep has one trial for a candidate on a shape: a second outcome is added to it as a
+        re-check. An unsafe outcome also stops the candidate from serving the shape's key.
+        """
         shape_id, target_id = self._ids(shape, target)
+        result = {
+            "status": outcome.status.value,
+            "error": outcome.error,
+            "reason": values.storable(outcome.reason),
+            "timings": values.timing_lists(outcome.timings),
+            "transient": outcome.transient,
+        }
         with self._storage.writing() as connection:
-            row = {
+            ids = {
                 "sweep_id": sweep_id,
                 "shape_id": shape_id,
                 "target_id": target_id,
                 "candidate_id": values.candidate_id(connection, candidate),
-                "status": outcome.status.value,
-                "error": outcome.error,
-                "reason": values.storable(outcome.reason),
-                "timings": values.timing_lists(outcome.timings),
-                "retimings": [],
             }
-            trial_id = connection.execute(_INSERT, row).lastrowid
-            counts = {"more": 1, "more_failed": int(not outcome.ok)}
+            if earlier := connection.execute(_STANDING, ids).first():
+                trial_id, had_failed = earlier.id, earlier.status != TrialStatus.OK.value
+                connection.execute(rechecks.insert(), {"trial_id": trial_id, **result})
+                more, more_reused = int(earlier.reused), -int(earlier.reused)
+            else:
+                row = {**ids, **result, "retimings": [], "reused": reused}
+                trial_id, had_failed = connection.execute(_INSERT, row).lastrowid, False
+                more, more_reused = int(not reused), int(reused)
+            more_failed = (not outcome.ok) - had_failed
+            counts = {"more": more, "more_failed": more_failed, "more_reused": more_reused}
             connection.execute(_COUNT, {"sweep": sweep_id, "shape": shape_id, **counts})
+            if outcome.unsafe:
+                verdicts.add(connection, ids, f"{result['status']}: {result['reason']}")
         return trial_id
 
     def add_retimings(self, timings_by_trial: Mapping[int, Sequence[Timing]]) -> None:
@@ -94,19 +132,6 @@ class Trials:
                 earlier = connection.execute(_RETIMINGS, {"trial": trial_id}).scalar_one()
                 retimings = earlier + values.timing_lists(timings)
                 connection.execute(_UPDATE, {"trial": trial_id, "retimings": retimings})
-
-    def overturn(self, trial_id: int, failure: Outcome) -> None:
-        """Record that a candidate which had passed has since failed."""
-        with self._storage.writing() as connection:
-            was = connection.execute(select(trials).where(trials.c.id == trial_id)).one()
-            connection.execute(
-                trials.update()
-                .where(trials.c.id == trial_id)
-                .values(status=failure.status.value, reason=values.storable(failure.reason))
-                .values(timings=[])
-            )
-            counts = {"more": 0, "more_failed": int(was.status == TrialStatus.OK.value)}
-            connection.execute(_COUNT, {"sweep": was.sweep_id, "shape": was.shape_id, **counts})
 
     def of_shape(self, target: Target, shape: Shape) -> list[Trial]:
         """Every sweep's trials of one shape, oldest first."""
@@ -137,7 +162,8 @@ class Trials:
         query = (
             select(*values.TARGET_COLUMNS)
             .select_from(sweep_shapes.join(shapes).join(targets))
-            .where(sweep_shapes.c.trials > 0, *values.selected(selection, sweep_shapes))
+            .where(sweep_shapes.c.trials + sweep_shapes.c.reused_trials > 0)
+            .where(*values.selected(selection, sweep_shapes))
             .distinct()
             .order_by(*values.TARGET_COLUMNS)
         )
@@ -158,14 +184,16 @@ class Trials:
 
 
 def _read_trial(row: Row[Any]) -> Trial:
+    timings = values.read_timings(row.timings)
     return Trial(
         row.id,
         row.sweep_id,
         values.read_target(row),
         values.read_shape(row),
         values.read_candidate(row),
-        Outcome(TrialStatus(row.status), values.read_timings(row.timings), row.error, row.reason),
+        Outcome(TrialStatus(row.status), timings, row.error, row.reason, row.transient),
         values.read_timings(row.retimings),
+        row.reused,
     )
 
 

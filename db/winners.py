@@ -8,17 +8,19 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, exists, func, select
 
-from moetune.db import values
+from moetune.db import values, verdicts
 from moetune.db.records import ImportedRow, Selection, ShapeState, Target, Winner
 from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
 from moetune.db.storage import Storage
-from moetune.kernels.results import Decision, Device
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.results import Baseline, BaselineKind, Decision, Device
 from moetune.kernels.shapes import SHAPE_KINDS
 
 _MEASURED = decisions.c.import_id.is_(None)
 _DECISIONS = select(
     decisions,
     sweeps.c.label,
+    verdicts.FAILURE.label("failure"),
     *values.SHAPE_COLUMNS,
     *values.TARGET_COLUMNS,
     values.CANDIDATE_COLUMN,
@@ -79,11 +81,14 @@ class Winners:
 
         They come in order of precedence: measured before imported, newest first, and a
         table's rows as written. So the first one for a key is the one that serves. With
-        `patched`, a sweep's patched decision takes the place of its stock one.
+        `patched`, a sweep's patched decision takes the place of its stock one. A candidate whose
+        latest check failed is passed over, unless the selection names its sweep.
         """
         newest = (_NEWEST if patched else _NEWEST_STOCK).where(
             *values.selected(selection, decisions)
         )
+        if selection.sweep_id is None:
+            newest = newest.where(verdicts.FAILURE.is_(None))
         query = _DECISIONS.where(decisions.c.id.in_(newest)).order_by(*_PRECEDENCE)
         chosen: dict[tuple[int, int, bool], Winner] = {}
         with self._storage.reading() as connection:
@@ -126,8 +131,13 @@ def _add_measured(
         "patched": decision.patched,
         "serves": True,
         "cells": [],
+        "baseline": decision.baseline and _baseline_json(decision.baseline),
+        "noise": decision.noise,
+        "peer": decision.peer,
+        "peer_us": decision.peer_us,
     }
     connection.execute(decisions.insert(), row)
+    verdicts.add(connection, row, failure=None)
     done = sweep_shapes.update().values(state=ShapeState.DONE.value, reason="")
     connection.execute(done.filter_by(**place))
 
@@ -168,4 +178,19 @@ def _read_winner(row: Row[Any]) -> Winner:
         import_id=row.import_id,
         line=row.line,
         cells=dict(row.cells),
+        baseline=row.baseline and _read_baseline(row.baseline),
+        noise=row.noise,
+        peer=row.peer,
+        peer_us=row.peer_us,
+        failure=row.failure,
     )
+
+
+def _baseline_json(baseline: Baseline) -> dict[str, Any]:
+    candidate = baseline.candidate.columns()
+    return {"kind": baseline.kind.value, "candidate": candidate, "us": baseline.us}
+
+
+def _read_baseline(stored: Mapping[str, Any]) -> Baseline:
+    candidate = Candidate.from_columns(stored["candidate"])
+    return Baseline(BaselineKind(stored["kind"]), candidate, stored["us"])

@@ -42,16 +42,25 @@ class TrialStatus(str, Enum):
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one candidate did on one shape. `error` is its relative L2 error."""
+    """How one candidate did on one shape. `error` is its relative L2 error.
+
+    A `transient` failure may be the machine's, such as a killed compiler or a failed build.
+    """
 
     status: TrialStatus
     timings: tuple[Timing, ...] = ()
     error: float | None = None
     reason: str = ""
+    transient: bool = False
 
     @property
     def ok(self) -> bool:
         return self.status is TrialStatus.OK
+
+    @property
+    def unsafe(self) -> bool:
+        """Whether the candidate ran, and was wrong, crashed or hung. It must then not serve."""
+        return not (self.ok or self.transient or self.status is TrialStatus.INVALID)
 
     @property
     def us(self) -> float | None:
@@ -63,12 +72,31 @@ class Outcome:
         return tuple(median(stage) for stage in zip(*staged, strict=True))
 
 
+class BaselineKind(str, Enum):
+    """Where what runs today comes from, in order of precedence."""
+
+    TABLE = "table"
+    SHIPPED = "shipped"
+    DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What ran for a shape before a sweep, and its time beside that sweep's winner."""
+
+    kind: BaselineKind
+    candidate: Candidate
+    us: float
+
+
 @dataclass(frozen=True)
 class Decision:
-    """A shape's winner. `us` and `default_us` come from one interleaved re-timing.
+    """A shape's winner. All its times come from one interleaved re-timing.
 
-    `default_us` is None if the default failed. A `patched` decision is the best of all
-    groups, and stands beside the best that the stock engine can run.
+    A time is None where that candidate failed. `noise` is the relative gap that chance could
+    open between two of the times. `peer` names the serving engine's own kernels, where the
+    backend times them. A `patched` decision is the best of every tier, and stands beside the
+    best that the stock engine can run.
     """
 
     shape: Shape
@@ -78,3 +106,7 @@ class Decision:
     is_default: bool
     stage_us: tuple[float, ...] = ()
     patched: bool = False
+    baseline: Baseline | None = None
+    noise: float | None = None
+    peer: str | None = None
+    peer_us: float | None = None

@@ -13,7 +13,7 @@ from moetune.api.http.requests import SWEEP_EXAMPLES, SweepBody, TrialsQuery, re
 from moetune.api.http.service import RawBody, Service, ServiceOf
 from moetune.api.notices import once_each
 from moetune.api.views import PlanView, SweepView, TrialView
-from moetune.db import Selection
+from moetune.db import Selection, ShapeProgress, Sweep
 from moetune.kernels.errors import InputError
 from moetune.kernels.table import read_table
 from moetune.tuner import sweep
@@ -95,18 +95,20 @@ def list_trials(
     sweep_id: SweepId, query: Annotated[TrialsQuery, Query()], service: ServiceOf
 ) -> TrialPage:
     """A page of a sweep's trials, oldest first."""
-    total = service.database.sweeps.get(sweep_id).trials
+    counted: Sweep | ShapeProgress = service.database.sweeps.get(sweep_id)
     selection = Selection(sweep_id=sweep_id)
     if query.shape is not None:
         progress = service.database.sweeps.progress(sweep_id)
         if query.shape >= len(progress):
             raise InputError(f"must be below the sweep's {len(progress)} shapes", "shape")
-        shape, total = progress[query.shape].shape, progress[query.shape].trials
+        counted = progress[query.shape]
+        shape = counted.shape
         selection = replace(selection, kind=shape.kind, columns=shape.columns())
     found = service.database.trials.page(
         selection, limit=query.limit + 1, after=query.after, offset=query.offset
     )
     page = [views.trial_view(trial) for trial in found[: query.limit]]
+    total = counted.trials + counted.reused_trials
     return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
 
 

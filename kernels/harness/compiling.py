@@ -40,7 +40,8 @@ def compile_only(arch: str, *, skip: float = 0) -> Iterator[list[Any]]:
     then holds exactly what the real call will ask for. The first `skip` launches are not
     compiled, and add None.
     """
-    compiled, run = [], JITFunction.run
+    compiled: list[Any] = []
+    run = JITFunction.run
 
     def compile_instead(kernel: JITFunction, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         with invalid_if_triton_refuses():

@@ -6,7 +6,6 @@ from moetune.db import (
     Database,
     ImportedRow,
     Selection,
-    StorageError,
     SweepBusy,
     SweepStatus,
     Target,
@@ -56,8 +55,7 @@ def test_a_trial_comes_back_as_it_went_in_and_only_once(database):
     trial_id = database.trials.add(sweep_id, TARGET, MOE, A, PASSED)
     for us in (4.0, 5.0):
         database.trials.add_retimings({trial_id: [Timing(us)]})
-    with pytest.raises(StorageError):
-        database.trials.add(sweep_id, TARGET, MOE, A, PASSED)
+    assert database.trials.add(sweep_id, TARGET, MOE, A, PASSED) == trial_id
 
     (trial,) = database.trials.of_shape(TARGET, MOE)
     assert (trial.target, trial.shape, trial.candidate, trial.outcome) == (TARGET, MOE, A, PASSED)
@@ -143,3 +141,55 @@ def test_only_layers_with_a_winner_have_their_sizes_listed(database):
     sizes = {"model_dim": 64, "inter_dim": 32, "expert": 8, "topk": 2}
     assert database.winners.layer_sizes("moe") == [sizes]
     assert database.winners.layer_sizes("router") == []
+
+
+WRONG = Outcome(TrialStatus.WRONG, reason="off by 30%")
+
+
+def test_a_recheck_becomes_the_outcome_of_its_own_sweeps_trial_alone(database):
+    first, second = new_sweep(database), new_sweep(database)
+    database.trials.add(first, TARGET, MOE, A, PASSED)
+    database.trials.add(second, TARGET, MOE, A, PASSED, reused=True)
+
+    def counts(sweep_id):
+        sweep = database.sweeps.get(sweep_id)
+        return sweep.trials, sweep.failed_trials, sweep.reused_trials
+
+    assert counts(second) == (0, 0, 1)
+    database.trials.add(second, TARGET, MOE, A, WRONG)
+    assert [trial.outcome for trial in database.trials.of_shape(TARGET, MOE)] == [PASSED, WRONG]
+    assert [each.status for each in database.trials.summaries(Selection())] == ["ok", "wrong"]
+    assert (counts(first), counts(second)) == ((1, 0, 0), (1, 1, 0))
+    database.trials.add(second, TARGET, MOE, A, PASSED)
+    assert counts(second) == (1, 0, 0)
+
+
+def test_a_candidate_serves_no_workload_of_a_key_while_its_latest_check_there_failed(database):
+    first, second, third, fourth = (new_sweep(database) for _ in range(4))
+    decide(database, first, B, 2.0)
+    decide(database, second, A, 1.0)
+    database.trials.add(third, TARGET, replace(MOE, shared_experts=1), A, WRONG)
+    database.winners.add_import("aiter", "table.csv", imported(A))
+
+    assert candidates(database) == [B]
+    (kept,) = database.winners.find(Selection(sweep_id=second))
+    assert (kept.candidate, kept.failure) == (A, "wrong: off by 30%")
+    decide(database, fourth, A, 1.0)
+    assert candidates(database) == [A, A]
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "outcome"),
+    [
+        (replace(TARGET, device=replace(TARGET.device, software="aiter=2")), MOE, WRONG),
+        (TARGET, MOE.with_token(32), WRONG),
+        (TARGET, MOE, Outcome(TrialStatus.CRASHED, transient=True)),
+    ],
+    ids=["other software", "another key", "the machine's fault"],
+)
+def test_a_failure_that_says_nothing_of_a_winner_leaves_it_serving(
+    database, target, shape, outcome
+):
+    decide(database, new_sweep(database), A, 1.0)
+    database.trials.add(new_sweep(database), target, shape, A, outcome)
+    assert candidates(database) == [A]

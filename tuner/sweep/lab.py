@@ -126,7 +126,8 @@ class StationLab:
         timings = {}
         for candidate, outcome in zip(candidates, outcomes, strict=True):
             if outcome.ok:
-                timings[self._records[shape].trial_ids[candidate]] = outcome.timings
+                if trial_id := self._records[shape].trial_ids[candidate]:
+                    timings[trial_id] = outcome.timings
             else:
                 self._overturn(shape, candidate, outcome)
         with self._storing():
@@ -172,7 +173,7 @@ class StationLab:
         own = [trial for trial in stored if trial.sweep_id == work.sweep_id]
         earlier = [trial for trial in stored if trial.sweep_id != work.sweep_id]
         for trial in own if work.options.fresh else [*_reusable(earlier, record.incumbents), *own]:
-            record.note(trial.candidate, trial.id, trial.outcome)
+            record.note(trial.candidate, trial.id * (trial in own), trial.outcome)
         spent = {trial.candidate: trial.outcome for trial in own}
         reused = {key: outcome for key, outcome in record.outcomes.items() if key not in spent}
         return ShapeTask(shape, space, spent, reused, requested, hints)
@@ -215,7 +216,8 @@ class StationLab:
     def _overturn(self, shape: Shape, candidate: Candidate, failure: Outcome) -> None:
         record = self._records[shape]
         with self._storing():
-            self._work.database.trials.overturn(record.trial_ids[candidate], failure)
+            work = self._work
+            work.database.trials.add(work.sweep_id, work.target, shape, candidate, failure)
         record.outcomes[candidate] = failure
 
     def _fail(self, shape: Shape, reason: str) -> None:

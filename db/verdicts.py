@@ -1,0 +1,45 @@
+"""Whether a candidate may serve a table key, by its latest check there.
+
+A failure on one target stops the candidate from serving on that target, and in any import for
+the same backend and kind of device. It serves again once a sweep has made it a winner again.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Connection, and_, func, or_, select
+
+from moetune.db.schema import decisions, shapes, targets, verdicts
+
+# Stored keys are spelt from these names, so a change here needs a migration.
+_KEY_COLUMNS = (
+    *("token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"),
+    *("q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1", "grounded"),
+)
+_KEY = func.json_extract(shapes.c.fields, *(f"$.{name}" for name in _KEY_COLUMNS))
+
+_checked_on = targets.alias("checked_on")
+_IMPORTED_FOR_IT = and_(
+    decisions.c.import_id.is_not(None),
+    targets.c.arch.in_([_checked_on.c.arch, ""]),
+    *(_checked_on.c[name] == targets.c[name] for name in ("backend", "cu_num")),
+)
+
+# A column for any query of decisions with their shapes and targets: why one does not serve.
+FAILURE = (
+    select(verdicts.c.failure)
+    .select_from(verdicts.join(_checked_on))
+    .where(verdicts.c.candidate_id == decisions.c.candidate_id, verdicts.c.key == _KEY)
+    .where(or_(verdicts.c.target_id == decisions.c.target_id, _IMPORTED_FOR_IT))
+    .order_by(verdicts.c.id.desc())
+    .limit(1)
+    .correlate(decisions, shapes, targets)
+    .scalar_subquery()
+)
+
+
+def add(connection: Connection, ids: Mapping[str, Any], failure: str | None) -> None:
+    """Record a check. `ids` has `sweep_id`, `target_id`, `shape_id` and `candidate_id`."""
+    key = select(_KEY).where(shapes.c.id == ids["shape_id"]).scalar_subquery()
+    row = {name: ids[name] for name in ("sweep_id", "target_id", "candidate_id")}
+    connection.execute(verdicts.insert().values(key=key, failure=failure, **row))

@@ -1,0 +1,11 @@
+"""Databases that releases have written, with what those releases printed of them."""
+
+import gzip
+from pathlib import Path
+
+FIRST_RELEASE = Path(__file__).parents[1] / "data/releases/3b2f505"
+
+
+def unpack(path, release=FIRST_RELEASE):
+    path.write_bytes(gzip.decompress((release / "moetune.db.gz").read_bytes()))
+    return path
