@@ -127,7 +127,7 @@ def sum_kernel(
     total = tl.zeros((STEP,), tl.float32)
     for choice in tl.static_range(LAYER.topk):
         slot = token * LAYER.topk + choice
-        written = local_experts(ROUTES, slot, True, GLOBAL) >= 0
+        written = local_experts(ROUTES, slot, True, GLOBAL, LAYER) >= 0
         total += tl.where(
             written, tl.load(PARTS + slot * LAYER.model_dim + columns, in_range), 0.0
         )

@@ -36,7 +36,7 @@ def gemv_gate_up_kernel(
     await_previous_kernel(CHIP)
     slot = tl.program_id(0).to(tl.int64) // tl.cdiv(GEMM.n, TILE.block_n)
     n = tl.program_id(0) % tl.cdiv(GEMM.n, TILE.block_n) * TILE.block_n
-    expert = local_experts(ROUTES, slot, True, GLOBAL).to(tl.int64)
+    expert = local_experts(ROUTES, slot, True, GLOBAL, LAYER).to(tl.int64)
     if expert >= 0:
         halves = tl.arange(0, GEMM.halves)[:, None]
         same = tl.zeros_like(halves)
@@ -77,7 +77,7 @@ def gemv_down_kernel(
     for first in range(0, LAYER.topk, CHOICES):
         choices = first + tl.arange(0, CHOICES)[:, None]
         slots = token * LAYER.topk + choices
-        experts = local_experts(ROUTES, slots, choices < LAYER.topk, GLOBAL, CHIP.hopper)
+        experts = local_experts(ROUTES, slots, choices < LAYER.topk, GLOBAL, LAYER, CHIP.hopper)
         live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
         first_rows = n + tl.zeros_like(choices)
         dots = _row_dots(HIDDEN + slots * GEMM.k, live, W, experts, first_rows, GEMM, TILE, CHIP)

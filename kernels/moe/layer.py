@@ -14,20 +14,28 @@ from moetune.kernels.moe.down import down_kernel, sum_kernel
 from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
 from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
 from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.routed_sort import routed_sort_kernel
 from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
 from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
 from moetune.kernels.quant import FP8_BLOCK
 from moetune.kernels.reference import MoeInputs
+from moetune.kernels.router.launch import select
+from moetune.kernels.router.selection import Choices, Scores
 
 SHORT_SCAN, LONG_SCAN = 512, 2048
 # Slots times experts. Above it, one program's histogram takes longer than another launch.
 QUICK_HISTOGRAM = 2**17
 MERGE_ROWS = 8
+# The sort routes up to so many tokens, and scores. Beyond, a launch of its own is faster.
+ROUTED_TILES, MOST_ROUTED_SCORES = (8, 32), 4096
 
 
 class MoeLaunch:
-    """The launches of one call of a layer. Its arguments must be valid and contiguous."""
+    """The launches of one call of a layer. Its arguments must be valid and contiguous.
+
+    With `scores` it routes the tokens too, and fills the weights and ids of `inputs`.
+    """
 
     def __init__(
         self,
@@ -37,6 +45,8 @@ class MoeLaunch:
         w1: Operand,
         w2: Operand,
         inputs: MoeInputs,
+        out: Tensor | None = None,
+        scores: Scores | None = None,
     ) -> None:
         x, routes = inputs.x, Routes(*inputs[1:])
         self.layer, self.plan, self.chip = layer, plan, chip
@@ -46,7 +56,7 @@ class MoeLaunch:
         self.global_experts = layer.experts if expert_map is None else expert_map.size(0)
         block_m = plan.gate_up.block_m
         self.block_count = min(self.slots, (self.slots + layer.experts * (block_m - 1)) // block_m)
-        self.out = torch.empty_like(x)
+        self.out, self.scores = torch.empty_like(x) if out is None else out, scores
 
     def run(self) -> Tensor:
         if self.tokens:
@@ -59,12 +69,17 @@ class MoeLaunch:
 
     def first_stage(self) -> tuple[Rows, Sorted | None]:
         if self.plan.gate_up.family == GEMV:
+            self._select()
             return self._gemv_gate_up(), None
         x, by_expert = self._sort()
         return self._gate_up(x, by_expert), by_expert
 
+    def _select(self) -> None:
+        if self.scores is not None:
+            select(self.chip, self.scores, Choices(*self.routes[:2], self.layer.topk))
+
     def _sort(self) -> tuple[Rows, Sorted]:
-        layer = self.layer
+        layer, scores = self.layer, self.scores
         by_expert = Sorted(
             self.x.new_empty(self.slots, dtype=torch.int32),
             self.x.new_empty((self.block_count, 3), dtype=torch.int32),
@@ -72,22 +87,42 @@ class MoeLaunch:
         x, token_programs = Rows(self.x), 0
         if layer.quantises_activations:
             x, token_programs = self._rows(self.tokens, layer.model_dim), self.tokens
+        grid = (1 + layer.experts + token_programs,)
         bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
+        cuts = self.plan.gate_up.block_m, self.block_count
+        constants = {
+            "GLOBAL": self.global_experts,
+            "BINS": bins,
+            "STEP": min(next_power_of_2(layer.model_dim), 8192),
+            **launch_options(self.chip, warps=8, LAYER=layer),
+        }
+        if scores is not None and (height := self._routed_tile()):
+            routed_sort_kernel[grid](
+                *(scores.logits, scores.padding, self.routes, by_expert, self.x, x),
+                *(self.tokens, *cuts),
+                TOKENS=height,
+                RENORMALISE=scores.renormalise,
+                **constants,
+            )
+            return x, by_expert
+
+        self._select()
         is_long = self.slots * max(bins, 128) > QUICK_HISTOGRAM
         counts = self.x.new_empty(layer.experts, dtype=torch.int32) if is_long else None
-        cuts = self.plan.gate_up.block_m, self.block_count
-        sort_kernel[(1 + layer.experts + token_programs,)](
+        sort_kernel[grid](
             *(self.routes, by_expert, counts, self.x, x, self.slots, *cuts),
-            GLOBAL=self.global_experts,
             SCAN=LONG_SCAN if is_long else SHORT_SCAN,
-            BINS=bins,
-            STEP=min(next_power_of_2(layer.model_dim), 8192),
-            **launch_options(self.chip, warps=8, LAYER=layer),
+            **constants,
         )
         if is_long:
             options = launch_options(self.chip, warps=min(bins // self.chip.warp_size, 16))
             cut_kernel[(1,)](counts, by_expert, *cuts, layer.experts, bins, **options)
         return x, by_expert
+
+    def _routed_tile(self) -> int | None:
+        """The tile of tokens with which the sort should route them itself, if it should."""
+        most = MOST_ROUTED_SCORES // next_power_of_2(self.global_experts)
+        return next((height for height in ROUTED_TILES if self.tokens <= height <= most), None)
 
     def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:
         layer, tile, splits = self.layer, self.plan.gate_up, max(self.plan.ksplit, 1)

@@ -34,15 +34,22 @@ def local_experts(
     slots: tl.tensor,
     live: tl.tensor,
     GLOBAL: tl.constexpr,
+    LAYER: tl.constexpr,
     EARLY: tl.constexpr = False,
 ) -> tl.tensor:
-    """Each slot's expert on this rank, or -1. An id out of range belongs to no rank."""
+    """Each slot's expert on this rank, or -1."""
     ids = tl.load(ROUTES.ids + slots, live, -1, cache_modifier=".cg" if EARLY else "")
-    known = (ids >= 0) & (ids < GLOBAL)
+    return to_local(ROUTES, ids, GLOBAL, LAYER)
+
+
+@triton.jit
+def to_local(
+    ROUTES: Routes, ids: tl.tensor, GLOBAL: tl.constexpr, LAYER: tl.constexpr
+) -> tl.tensor:
+    """Global ids as this rank's, or -1. An id or a map's entry out of range is on no rank."""
     if ROUTES.expert_map is not None:
-        return tl.load(ROUTES.expert_map + ids, known, -1).to(tl.int32)
-    else:
-        return tl.where(known, ids, -1).to(tl.int32)
+        ids = tl.load(ROUTES.expert_map + ids, (ids >= 0) & (ids < GLOBAL), -1)
+    return tl.where((ids >= 0) & (ids < LAYER.experts), ids, -1).to(tl.int32)
 
 
 @triton.jit
@@ -86,11 +93,11 @@ def sort_kernel(
         if COUNTS is None:
             counts = tl.zeros((BINS,), tl.int32)
             for first in range(0, slot_count, SCAN):
-                experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN)
+                experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER)
                 counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
-            _cut_blocks(counts, SORTED, block_m, block_count)
+            cut_blocks(counts, SORTED, block_m, block_count)
     elif program <= LAYER.experts:
-        count = _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN)
+        count = _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN, LAYER)
         if COUNTS is not None:
             tl.store(COUNTS + program - 1, count)
     elif LAYER.quantises_activations:
@@ -110,11 +117,11 @@ def cut_kernel(
 ) -> None:
     await_previous_kernel(CHIP)
     experts = tl.arange(0, BINS)
-    _cut_blocks(tl.load(COUNTS + experts, experts < EXPERTS, 0), SORTED, block_m, block_count)
+    cut_blocks(tl.load(COUNTS + experts, experts < EXPERTS, 0), SORTED, block_m, block_count)
 
 
 @triton.jit
-def _cut_blocks(
+def cut_blocks(
     counts: tl.tensor, SORTED: Sorted, block_m: tl.tensor, block_count: tl.tensor
 ) -> None:
     BINS: tl.constexpr = counts.shape[0]
@@ -138,6 +145,7 @@ def _gather_slots(
     slot_count: tl.tensor,
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
+    LAYER: tl.constexpr,
 ) -> tl.tensor:
     """Writes one expert's slots to `order`, and returns their number.
 
@@ -145,12 +153,12 @@ def _gather_slots(
     """
     earlier, found = tl.zeros((SCAN,), tl.int32), tl.zeros((SCAN,), tl.int32)
     for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
-        experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN)
+        experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER)
         earlier += ((experts >= 0) & (experts < expert)).to(tl.int32)
         found += (experts == expert).to(tl.int32)
     positions = tl.sum(earlier) + tl.cumsum(found) - found
     for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
-        mine = _scan(ROUTES, first, slot_count, GLOBAL, SCAN) == expert
+        mine = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER) == expert
         tl.store(SORTED.order + positions, first + tl.arange(0, SCAN), mine)
         positions += mine.to(tl.int32)
     return tl.sum(found)
@@ -163,6 +171,7 @@ def _scan(
     slot_count: tl.tensor,
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
+    LAYER: tl.constexpr,
 ) -> tl.tensor:
     slots = first + tl.arange(0, SCAN)
-    return local_experts(ROUTES, slots, slots < slot_count, GLOBAL)
+    return local_experts(ROUTES, slots, slots < slot_count, GLOBAL, LAYER)

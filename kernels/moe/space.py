@@ -12,21 +12,26 @@ from moetune.kernels.moe.variants import GEMV, SWAP, GemmVariant
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
+# Arranged weights are dequantised once a block, so a long prefill gains from taller ones.
+TALL_BLOCKS_M = (192, 256)
 KSPLITS = (2, 4, 8)
 MOST_GEMV_TOKENS = 8
 # Programs for each compute unit. With more, the chip is full without a split of K.
 FULL_CHIP = 8
 
 
-def moe_space(shape: MoeShape, chip: Chip) -> Space:
+def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Space:
+    """The space of a shape. A `deterministic` one holds no atomic sum."""
     layer = LayerSpec.of(shape)
     workload = Workload(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
     blocks_m = _blocks_m(workload)
-    groups = [group for block_m in blocks_m for group in _groups(workload, block_m)]
+    groups = [group for block_m in blocks_m for group in _groups(workload, block_m, deterministic)]
     usual = default_block_m(workload)
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
     starts = [
-        plan for block_m in nearby[:3] for plan in starting_plans(workload, block_m, atomic=True)
+        plan
+        for block_m in nearby[:3]
+        for plan in starting_plans(workload, block_m, atomic=not deterministic)
     ]
     return Space(
         tuple(groups),
@@ -40,10 +45,12 @@ def _blocks_m(workload: Workload) -> list[int]:
     covering = next((block_m for block_m in BLOCKS_M if block_m >= workload.tokens), BLOCKS_M[-1])
     least = min(workload.tokens_per_expert / 8, 64)
     blocks_m = [block_m for block_m in BLOCKS_M if least <= block_m <= covering]
+    if workload.arranged:
+        blocks_m += [tall for tall in TALL_BLOCKS_M if tall <= workload.tokens_per_expert]
     return [1] * (workload.tokens <= MOST_GEMV_TOKENS) + blocks_m
 
 
-def _groups(workload: Workload, block_m: int) -> list[Group]:
+def _groups(workload: Workload, block_m: int, deterministic: bool) -> list[Group]:
     is_gemv, layer = block_m == 1, workload.layer
     # NVIDIA's pipelined copies take no eviction policy, and only gemv loads without them.
     non_temporals = (False, True) if is_gemv or workload.chip.amd else (False,)
@@ -62,6 +69,7 @@ def _groups(workload: Workload, block_m: int) -> list[Group]:
                 layer.gemm(stage, workload.arranged, non_temporal),
                 workload.chip,
                 splits=stage == 1 and ksplit > 0,
+                deterministic=deterministic,
             )
             for stage in (1, 2)
         )
@@ -71,12 +79,18 @@ def _groups(workload: Workload, block_m: int) -> list[Group]:
 
 @lru_cache(256)
 def _options(
-    variants: tuple[GemmVariant, ...], gemm: GemmSpec, chip: Chip, *, splits: bool
+    variants: tuple[GemmVariant, ...],
+    gemm: GemmSpec,
+    chip: Chip,
+    *,
+    splits: bool,
+    deterministic: bool,
 ) -> tuple[Option, ...]:
     suffix = "_split" * splits + "_nt" * gemm.non_temporal
     return tuple(
         Option(tile.name, _features(tile, gemm, chip), _compile_name(tile) + suffix)
         for tile in variants
+        if not (deterministic and tile.atomic)
     )
 
 

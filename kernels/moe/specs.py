@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from moetune.kernels.chips import Chip
-from moetune.kernels.shapes import FP16, MoeShape
+from moetune.kernels.shapes import ACTIVATIONS, BF16, FP16, MoeShape, quant_columns
 
 # The columns that share a block-FP8 scale, or a word of arranged MXFP4 scales.
 CHUNK = 128
 MXFP4_QUANTS = ("mxfp4", "mxfp4_w")
 FP8_QUANTS = ("fp8_block", "fp8_token")
+ACT_TYPES = {name: act_type for act_type, name in ACTIVATIONS.items() if name != "situv2"}
 
 
 def arranges(quant: str, chip: Chip) -> bool:
@@ -35,6 +36,17 @@ class LayerSpec:
         sizes = shape.model_dim, shape.inter_dim, shape.expert, shape.topk
         flags = bool(shape.use_g1u1), bool(shape.doweight_stage1), shape.dtype == FP16
         return cls(*sizes, str(shape.quant), shape.activation, *flags)
+
+    def shape(self, token: int, global_experts: int) -> MoeShape:
+        """The shape of a call with so many tokens, which choose among so many experts."""
+        return MoeShape(
+            *(token, self.model_dim, self.inter_dim, self.experts, self.topk),
+            act_type=ACT_TYPES[self.activation],
+            use_g1u1=int(self.gated),
+            doweight_stage1=int(self.doweight_stage1),
+            ep=max(-(-global_experts // self.experts), 1),
+            **quant_columns(self.quant, FP16 if self.fp16 else BF16),  # type: ignore[arg-type]
+        )
 
     @property
     def quantises_activations(self) -> bool:

@@ -116,6 +116,10 @@ class MoePlan:
             raise InvalidCandidate("gemv kernels do not split K")
         return cls(gate_up, down, candidate.ksplit, candidate.use_non_temporal_load)
 
+    def in_fixed_order(self) -> "MoePlan":
+        """The same tiles with no atomic sum, which is all that can vary between runs."""
+        return replace(self, down=replace(self.down, atomic=False))
+
     def candidate(self) -> Candidate:
         names = self.gate_up.name, self.down.name
         return Candidate(*names, self.gate_up.block_m, self.ksplit, self.non_temporal)

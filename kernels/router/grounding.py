@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.launching import await_previous_kernel, below, load_streamed
-from moetune.kernels.router.selection import Choices, choose
+from moetune.kernels.router.selection import Choices, store_choices, top_k
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -52,7 +52,8 @@ def grounding_kernel(
         tl.store(PARTIALS + part + offsets, acc, mask)
     else:
         scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
-        choose(scores, OUT, tokens, live, EXPERTS, TOPK)
+        weights, ids = top_k(scores, EXPERTS, TOPK)
+        store_choices(OUT, weights, ids, tokens, live, TOPK)
 
 
 @triton.jit

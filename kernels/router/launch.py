@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 from moetune.kernels.chips import Chip
 from moetune.kernels.launching import launch_options
 from moetune.kernels.router.grounding import grounding_kernel
-from moetune.kernels.router.selection import Choices, select_kernel
+from moetune.kernels.router.selection import Choices, Scores, select_kernel
 from moetune.kernels.router.variants import (
     FUSED,
     LIBRARY,
@@ -39,9 +39,11 @@ def run_router(
     """Fills `out`. The arguments are valid and contiguous, and hold at least one token."""
     tile, (tokens, experts), splits = plan.variant, logits.shape, max(plan.ksplit, 1)
     if hidden is None or ground is None:
-        return _select(tile, chip, logits, None, alpha, out)
+        return _select(tile, chip, Scores(logits), None, alpha, out)
     if tile.family == LIBRARY:
-        return _select(tile, chip, logits, (hidden @ ground.T)[None], alpha, out)
+        return _select(
+            tile, chip, Scores(logits), (hidden.detach() @ ground.detach().T)[None], alpha, out
+        )
     partials = None
     if tile.family == SPLIT:
         partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
@@ -51,7 +53,12 @@ def run_router(
         **launch_options(chip, tile.warps, tile.num_stages, TILE=tile),
     )
     if tile.family != FUSED:
-        _select(selection_for(tokens, experts, splits), chip, logits, partials, alpha, out)
+        _select(selection_for(tokens, experts, splits), chip, Scores(logits), partials, alpha, out)
+
+
+def select(chip: Chip, scores: Scores, out: Choices) -> None:
+    """Fills `out` from an engine's logits. A warp takes a token, so it needs no barrier."""
+    _select(RouterVariant(SELECT, 1, warps=1), chip, scores, None, 1.0, out)
 
 
 def library_gemm_is_exact() -> bool:
@@ -74,15 +81,16 @@ def selection_for(tokens: int, experts: int, splits: int) -> RouterVariant:
 def _select(
     tile: RouterVariant,
     chip: Chip,
-    logits: Tensor,
+    scores: Scores,
     partials: Tensor | None,
     alpha: float,
     out: Choices,
 ) -> None:
-    (tokens, experts), splits = logits.shape, 0 if partials is None else len(partials)
+    (tokens, experts), splits = scores.logits.shape, 0 if partials is None else len(partials)
     affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
     select_kernel[(cdiv(tokens, tile.block_m),)](
-        *(logits, partials, out, alpha, tokens, splits, experts, out.ids.size(1), tile.block_m),
+        *(scores.logits, scores.padding, partials, out, alpha, tokens, splits),
+        *(experts, out.ids.size(1), scores.renormalise, tile.block_m),
         PARTS=max(min(affordable, next_power_of_2(splits)), 1),
         **launch_options(chip, tile.warps),
     )

@@ -17,7 +17,7 @@ from moetune.kernels.router.variants import LIBRARY, RouterPlan
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.tables import TablePath, blaming, find_row, table_path
 from moetune.kernels.runtime.tensors import FLOATS, require
-from moetune.kernels.shapes import RouterShape
+from moetune.kernels.shapes import MAX_ROUTER_EXPERTS, MAX_ROUTER_TOPK, RouterShape
 
 # Takes the logits, hidden, the ground and alpha; fills the weights and the ids.
 Kernels = Callable[[Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor], None]
@@ -57,7 +57,7 @@ def route(
     ids = router_logits.new_empty(size, dtype=torch.int32)
     run = _route_operator if torch.compiler.is_compiling() else _route
     path = None if table is None else str(table)
-    run(router_logits, hidden, expert_ground, float(alpha), path, weights, ids)
+    run(router_logits, hidden, expert_ground, _number(alpha), path, weights, ids)
     return weights, ids
 
 
@@ -74,17 +74,28 @@ def grounded_top2(
     out = router_logits.new_empty((router_logits.size(0), 2, 2), dtype=torch.float32)
     run = _top2_operator if torch.compiler.is_compiling() else _top2
     path = None if table is None else str(table)
-    run(router_logits, hidden, expert_ground, float(alpha), path, out)
+    run(router_logits, hidden, expert_ground, _number(alpha), path, out)
     return out
 
 
 def _check(logits: Tensor, topk: int, hidden: Tensor | None, ground: Tensor | None) -> None:
     tokens, experts = require("router_logits", logits, FLOATS, ("tokens", "experts")).shape
-    if not isinstance(topk, int) or topk < 1:
-        raise InputError(f"must be a whole number above 0, not {topk!r}", "topk")
+    if not 2 <= experts <= MAX_ROUTER_EXPERTS:
+        reason = f"must score 2 to {MAX_ROUTER_EXPERTS} experts, not {experts}"
+        raise InputError(reason, "router_logits")
+    most = min(experts, MAX_ROUTER_TOPK)
+    if isinstance(topk, bool) or not isinstance(topk, int) or not 1 <= topk <= most:
+        raise InputError(f"must be a whole number from 1 to {most}, not {topk!r:.40}", "topk")
     if hidden is not None or ground is not None:
         hidden = require("hidden", hidden, FLOATS, (tokens, "model_dim"), logits)
         require("expert_ground", ground, (hidden.dtype,), (experts, hidden.size(1)), logits)
+
+
+def _number(alpha: float) -> float:
+    try:
+        return float(alpha)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"must be a number, not {alpha!r:.40}", "alpha") from None
 
 
 def _route(
@@ -128,12 +139,12 @@ def kernels_for(key: RouterKey) -> Kernels:
     sizes = key.bucket, max(key.model_dim, 1), key.experts, key.topk
     shape = RouterShape(*sizes, str(key.dtype), int(key.model_dim > 0))
     chip = tensors.chip_of(key.device)
-    row = find_row(key.table, chip, shape)
+    row, path = find_row(key.table, chip, shape)
     if row is None:
         if key.triton:
             return _on_triton(None, shape, chip)
         return partial(_on_cpu, cpu_variants.default_router(shape))
-    with blaming(key.table, row):
+    with blaming(path, row):
         is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
         if chip.arch == "cpu" and (is_cpu_kernel or not key.triton):
             cpu_variants.parse_router(row.candidate)
@@ -170,6 +181,7 @@ def _on_cpu(
     weights: Tensor,
     ids: Tensor,
 ) -> None:
-    weights[:], ids[:] = cpu_router.route(
-        logits, ids.size(1), candidate, hidden=hidden, expert_ground=ground, alpha=alpha
-    )
+    with tensors.like_a_kernel():
+        weights[:], ids[:] = cpu_router.route(
+            logits, ids.size(1), candidate, hidden=hidden, expert_ground=ground, alpha=alpha
+        )

@@ -31,10 +31,20 @@ def table_path(kind: str, table: TablePath) -> str:
     return os.fspath(table or os.environ.get(VARIABLES[kind]) or SHIPPED[kind])
 
 
-def find_row(path: str, chip: Chip, shape: Shape) -> TableRow | None:
-    rows = _index(path, shape.kind, chip).get(_layer_key(shape), {})
+def find_row(path: str, chip: Chip, shape: Shape) -> tuple[TableRow | None, str]:
+    """The row that serves a shape, if any does, and the table that holds it.
+
+    A key that the table at `path` lacks takes the shipped row. A table with no rows at all
+    turns the shipped ones off.
+    """
+    layers = _index(path, shape.kind, chip)
+    if layers is None:
+        return None, path
+    rows, shipped = layers.get(_layer_key(shape), {}), os.fspath(SHIPPED[shape.kind])
     bucket = rounded_bucket(shape.token, rows)
-    return None if bucket is None else rows[bucket]
+    if bucket is not None:
+        return rows[bucket], path
+    return (None, path) if path == shipped else find_row(shipped, chip, shape)
 
 
 @contextmanager
@@ -46,9 +56,13 @@ def blaming(path: str, row: TableRow) -> Iterator[None]:
 
 
 @cache
-def _index(path: str, kind: str, chip: Chip) -> dict[Hashable, dict[int, TableRow]]:
+def _index(path: str, kind: str, chip: Chip) -> dict[Hashable, dict[int, TableRow]] | None:
+    """A table's rows for a chip, by layer and token count. None if it has only a header."""
+    rows = read_rows(path)
+    if not rows:
+        return None
     layers: dict[Hashable, dict[int, TableRow]] = {}
-    for row in read_rows(path):
+    for row in rows:
         if not row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX):
             reason = "is not one of moetune's kernels; is this a table for AITER?"
             raise InputError(reason, "kernelName1", row.line, path)

@@ -1,7 +1,7 @@
 """Checks of tensor arguments, and the chip that a tensor lies on."""
 
-from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from os import environ
 
@@ -65,6 +65,19 @@ def chip_of(device: torch.device) -> Chip:
 def runs_triton(tensor: Tensor) -> bool:
     """A GPU does, and so does a CPU under Triton's interpreter."""
     return tensor.is_cuda or environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
+
+
+@contextmanager
+def like_a_kernel() -> Iterator[None]:
+    """Makes torch code on a CPU ignore autograd and autocast, as the GPU's kernels do."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two contiguous tensors share memory."""
+    start, other = first.data_ptr(), second.data_ptr()
+    return start < other + second.nbytes and other < start + first.nbytes
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:

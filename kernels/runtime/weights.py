@@ -92,7 +92,7 @@ def _checked(
             return weight._replace(quant=quant)
         raise InputError(f"was prepared as {weight.quant}, not as {quant}", name)
     quant = quant or _unquantised(name, weight)
-    if quant not in DTYPES:
+    if not isinstance(quant, str) or quant not in DTYPES:
         raise InputError(f"{quant!r} is not one of {', '.join(DTYPES)}", "quant")
     dtypes, scale_dtypes = DTYPES[quant]
     require_contiguous(name, require(name, weight, dtypes, ("experts", "rows", "columns")))
@@ -101,8 +101,10 @@ def _checked(
         weight.size(2) * (2 if quant in MXFP4_QUANTS else 1),
     )
     block = MX_BLOCK if quant in MXFP4_QUANTS else FP8_BLOCK if quant == "fp8_block" else 1
-    if columns % block or not weight.numel():
-        raise InputError(f"its {columns} columns must be a positive multiple of {block}", name)
+    if not weight.numel():
+        raise InputError(f"is empty: it has shape {list(weight.shape)}", name)
+    if columns % block:
+        raise InputError(f"its {columns} columns must be a multiple of {block}", name)
     if size := scale_size(quant, rows, columns):
         if quant == "fp8_token" and isinstance(scale, Tensor) and scale.dim() == 2:
             scale = scale[..., None]

@@ -17,6 +17,7 @@ from moetune.kernels.backends.cpu.router import route
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.digest import source_version
+from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.problems import RouterInputs, RouterWeights
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeWeights
@@ -33,6 +34,7 @@ class CpuRunner(TorchRunner):
         super().__init__(settings)
         # Threads that wait for a busy core would swamp the differences between candidates.
         torch.set_num_threads(1)
+        self._deterministic = bool(settings.get("deterministic"))
 
     def device(self) -> Device:
         software = f"torch={torch.__version__} {source_version('backends/cpu/*.py')}"
@@ -40,7 +42,7 @@ class CpuRunner(TorchRunner):
 
     def space(self, shape: Shape) -> Space:
         if isinstance(shape, MoeShape):
-            return variants.moe_space(shape)
+            return variants.moe_space(shape, deterministic=self._deterministic)
         return variants.router_space(shape)
 
     def arrange(self, shape: Shape, weights: MoeWeights | RouterWeights) -> tuple:
@@ -55,6 +57,8 @@ class CpuRunner(TorchRunner):
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
         if isinstance(shape, MoeShape):
+            if self._deterministic and variants.in_fixed_order(candidate) != candidate:
+                raise InvalidCandidate("it sums atomically, and the sweep is deterministic")
             run = partial(
                 fused_moe,
                 candidate=candidate,

@@ -1,7 +1,7 @@
 """The CPU kernels' names, and the spaces that they form. Imports no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from moetune.kernels.candidates import Candidate, Group, Option, Space
@@ -71,9 +71,15 @@ def parse_router(candidate: Candidate) -> str:
     return _ROUTERS[candidate.kernel_name1]
 
 
-def default_moe(shape: MoeShape) -> Candidate:
+def in_fixed_order(candidate: Candidate) -> Candidate:
+    """The same tiles with no atomic sum. Raises InvalidCandidate as `parse_moe` does."""
+    return replace(candidate, kernel_name2=replace(parse_moe(candidate)[1], summing="reduce").name)
+
+
+def default_moe(shape: MoeShape, *, deterministic: bool = False) -> Candidate:
     block_m = _covering(MOE_BLOCKS_M, shape.token * shape.topk // shape.global_experts)[-1]
-    first, second = Gemm(1, "loop", TILES_N[0]), Gemm(2, "loop", TILES_N[0], "atomic")
+    summing = "reduce" if deterministic else "atomic"
+    first, second = Gemm(1, "loop", TILES_N[0]), Gemm(2, "loop", TILES_N[0], summing)
     return Candidate(first.name, second.name, block_m)
 
 
@@ -81,17 +87,21 @@ def default_router(shape: RouterShape) -> Candidate:
     return Candidate(f"{PREFIX}router_sort", block_m=_covering(ROUTER_BLOCKS_M, shape.token)[-1])
 
 
-def moe_space(shape: MoeShape) -> Space:
+def moe_space(shape: MoeShape, *, deterministic: bool = False) -> Space:
     widths = {1: shape.inter_dim * (1 + shape.use_g1u1), 2: shape.model_dim}
     stages = tuple(
-        tuple(gemm.option() for gemm in _gemms(stage, _covering(TILES_N, width)))
+        tuple(
+            gemm.option()
+            for gemm in _gemms(stage, _covering(TILES_N, width))
+            if not (deterministic and gemm.summing == "atomic")
+        )
         for stage, width in widths.items()
     )
     groups = [
         Group("cpu", block_m, stages, ksplit)
         for block_m, ksplit in product(MOE_BLOCKS_M, _ksplits(shape.model_dim))
     ]
-    return Space(tuple(groups), default_moe(shape))
+    return Space(tuple(groups), default_moe(shape, deterministic=deterministic))
 
 
 def router_space(shape: RouterShape) -> Space:

@@ -12,6 +12,7 @@ from torch import Tensor
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.digest import source_version
+from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import RouterInputs, RouterWeights, problem_for
@@ -39,17 +40,22 @@ class TritonRunner(TorchRunner):
 
     def space(self, shape: Shape) -> Space:
         chip = self._chip
-        space = (
-            moe_space(shape, chip) if isinstance(shape, MoeShape) else router_space(shape, chip)
-        )
-        row = find_row(str(SHIPPED[shape.kind]), chip, shape)
-        return replace(space, shipped=row.candidate if row else None)
+        row, _ = find_row(str(SHIPPED[shape.kind]), chip, shape)
+        shipped = row.candidate if row else None
+        if not isinstance(shape, MoeShape):
+            return replace(router_space(shape, chip), shipped=shipped)
+        if shipped and self._deterministic:
+            shipped = variants.MoePlan.of(shipped).in_fixed_order().candidate()
+        return replace(moe_space(shape, chip, deterministic=self._deterministic), shipped=shipped)
 
     def arrange(self, shape: Shape, weights: Any) -> Any:
         return _arranged(shape, super().arrange(shape, weights), self._chip)
 
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
+        is_moe = isinstance(shape, MoeShape)
+        if self._deterministic and is_moe and variants.MoePlan.of(candidate).down.atomic:
+            raise InvalidCandidate("it sums atomically, and the sweep is deterministic")
         with invalid_if_triton_refuses():
             yield _launcher(shape, candidate, self._chip)
 
@@ -60,6 +66,10 @@ class TritonRunner(TorchRunner):
         self, device: Device, shape: Shape, candidate: Candidate, stage: int
     ) -> None:
         compiled_kernels(Chip(device.arch, device.cu_num), shape, candidate, stage)
+
+    @property
+    def _deterministic(self) -> bool:
+        return bool(self.settings.get("deterministic"))
 
     @cached_property
     def _chip(self) -> Chip:

@@ -11,9 +11,11 @@ from moetune.kernels.harness.problems import Routing
 from moetune.kernels.moe import layer as host
 from moetune.kernels.moe.layouts import arrange_mxfp4, plain_operand, prepared_operand
 from moetune.kernels.moe.rules import require_runnable
-from moetune.kernels.moe.space import moe_space
+from moetune.kernels.moe.space import TALL_BLOCKS_M, moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.reference import route_reference
+from moetune.kernels.router.selection import Scores
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import FP16, GELU, RELU2, SWIGLU, MoeShape
 from tests.kernels.layers import QUANTS, Layer, plan
@@ -28,7 +30,7 @@ FAMILIES = {
 }
 
 
-def run(layer, chosen, arranged=False):
+def run(layer, chosen, arranged=False, scores=None):
     weights, chip = layer.weights, chip_of(layer.inputs.x.device)
     pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
     w1, w2 = (
@@ -38,7 +40,9 @@ def run(layer, chosen, arranged=False):
     w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
     require_runnable(chosen, LayerSpec.of(layer.shape), chip)
     with poisoned_allocations():
-        return host.MoeLaunch(LayerSpec.of(layer.shape), chosen, chip, w1, w2, layer.inputs).run()
+        return host.MoeLaunch(
+            LayerSpec.of(layer.shape), chosen, chip, w1, w2, layer.inputs, scores=scores
+        ).run()
 
 
 def ragged(quant, token=3, **changes):
@@ -99,6 +103,54 @@ def test_every_band_of_a_block_is_computed(device, bands, token):
 def test_what_real_models_need(device, changes, chosen):
     layer = Layer(MoeShape(2, 96, 48, 3, 2, **changes), device, Routing.EQUAL, biased=True)
     layer.inputs.x.mul_(4)  # reaches SwiGLU's clamp
+    assert layer.error(run(layer, chosen)) < 0.006
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("family", "quant", "token", "ep", "dtype"),
+    [
+        ("gemv", "bf16", 2, 1, torch.bfloat16),
+        ("split", "fp8_block", 5, 1, torch.bfloat16),
+        ("tile", "bf16", 19, 2, torch.float32),
+        ("tile", "bf16", 40, 2, torch.float16),
+    ],
+    ids=["before gemv", "in the sort", "in the sort, on one rank", "before the sort"],
+)
+def test_a_call_routes_its_tokens_and_skips_the_padding(device, family, quant, token, ep, dtype):
+    layer = Layer(MoeShape(token, 128, 128, 5, 3, ep=ep).with_quant(quant), device)
+    chance = torch.Generator().manual_seed(token)
+    logits = torch.randn(token, 5 * ep, generator=chance).to(device, dtype)
+    weights, ids = route_reference(logits.double(), 3)
+    padding = torch.arange(token, device=device) % 4 == 1
+    x, routed_weights, routed_ids, _ = layer.inputs
+    x[padding], logits[padding] = torch.nan, torch.nan
+
+    out = run(layer, FAMILIES[family], scores=Scores(logits, padding))
+    assert routed_ids.equal(ids.masked_fill(padding[:, None], -1))
+    torch.testing.assert_close(routed_weights[~padding], weights[~padding].float())
+    assert not out[padding].any()
+    layer.inputs = layer.inputs._replace(
+        x=x[~padding], topk_weights=weights[~padding], topk_ids=ids[~padding]
+    )
+    assert layer.error(out[~padding]) < 0.02
+
+
+@pytest.mark.parametrize("family", ["tile", "gemv"])
+def test_an_expert_map_that_points_past_the_weights_adds_nothing(device, family):
+    layer = Layer(MoeShape(1, 128, 128, 2, 4, ep=2), device)
+    layer.inputs.expert_map[-1] = 2
+    out = run(layer, FAMILIES[family])
+    layer.inputs.expert_map[-1] = -1
+    assert layer.error(out) < 0.006
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_m", TALL_BLOCKS_M)
+def test_tall_blocks_of_arranged_mxfp4(block_m):
+    layer = Layer(MoeShape(700, 320, 320, 4, 2, SWIGLU).with_quant("mxfp4_w"), "cuda", biased=True)
+    tile = f"swap_t{block_m}x{{}}x128_w8_s3"
+    chosen = plan(tile.format(64), tile.format(128) + "_tail" * (block_m == 256) + "_reduce")
     assert layer.error(run(layer, chosen)) < 0.006
 
 

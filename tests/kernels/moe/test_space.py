@@ -32,6 +32,15 @@ def test_any_shape_has_a_runnable_default_and_starts(seed):
     assert not MoePlan.of(space.default).down.atomic
 
 
+@pytest.mark.parametrize("token", [4, 4096])
+def test_a_deterministic_space_holds_no_atomic_sum(token):
+    space = moe_space(R1.with_token(token), H100, deterministic=True)
+    names = [option.name for group in space.groups for option in group.stages[1]]
+    names += [candidate.kernel_name2 for candidate in (space.default, *space.starts)]
+    assert all(map(len, space.groups))
+    assert {name.rpartition("_")[2] for name in names} == {"reduce"}
+
+
 def test_all_four_knobs_are_swept():
     groups = moe_space(R1.with_token(32), MI355X).groups
     assert {group.block_m for group in groups} == {16, 32}

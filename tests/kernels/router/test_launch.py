@@ -8,7 +8,8 @@ from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import check_routes, poisoned_allocations
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.problems import RouterProblem, Routing
-from moetune.kernels.router.launch import new_choices, run_router
+from moetune.kernels.router.launch import new_choices, run_router, select
+from moetune.kernels.router.selection import Scores
 from moetune.kernels.router.space import router_space
 from moetune.kernels.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.runtime.tensors import chip_of
@@ -41,6 +42,20 @@ def data(shape, device):
 def test_each_family_matches_the_reference(device, family, dtype, topk):
     inputs = data(RouterShape(21, 100, 37, topk, dtype), device)
     assert check_routes(*route(PLANS[family], topk, *inputs), *inputs) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("renormalise", [True, False])
+def test_an_engines_logits_keep_their_order_and_their_ties(device, dtype, renormalise):
+    logits = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    logits[1], logits[2, 2:], logits[3] = -logits[1].abs(), -torch.inf, logits[3].round()
+    choices = new_choices(logits, 6)
+    select(chip_of(logits.device), Scores(logits, renormalise=renormalise), choices)
+    ids = logits.double().argsort(dim=1, descending=True, stable=True)[:, :6]
+    weights = logits.float().softmax(1).gather(1, ids)
+    assert choices.ids.equal(ids.int())
+    expected = weights / weights.sum(1, keepdim=True) if renormalise else weights
+    torch.testing.assert_close(choices.weights, expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -75,6 +75,46 @@ def test_a_row_for_another_call_is_left_alone(layer, table, launched, other):
     assert launched != [TUNED]
 
 
+@pytest.mark.parametrize(("rows", "is_shipped"), [(2, True), (1, False)], ids=["rows", "header"])
+def test_a_key_that_the_table_lacks_takes_the_shipped_row(
+    layer, table, launched, tmp_path, monkeypatch, rows, is_shipped
+):
+    monkeypatch.setitem(SHIPPED, "moe", table().rename(tmp_path / "shipped.csv"))
+    own = table(token=64)
+    own.write_text("".join(own.read_text().splitlines(keepends=True)[:rows]))
+    layer.run(table=own)
+    assert (launched == [TUNED]) == is_shipped
+
+
+def test_deterministic_keeps_the_rows_tiles_and_drops_its_atomic_sum(
+    layer, table, launched, monkeypatch
+):
+    first = layer.run(table=table(), deterministic=True)
+    monkeypatch.setenv("MOETUNE_DETERMINISTIC", "1")
+    assert layer.run(table=table()).equal(first)
+    fixed = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_reduce", ksplit=2)
+    assert launched == [fixed, fixed]
+    monkeypatch.setenv("MOETUNE_DETERMINISTIC", "ture")
+    with pytest.raises(InputError, match="MOETUNE_DETERMINISTIC: must be 0 or 1, not 'ture'"):
+        layer.run()
+
+
+def test_the_result_is_written_to_out(layer, table):
+    x = layer.inputs.x
+    out = torch.full_like(x, torch.nan)
+    assert layer.run(table=table(), out=out) is out
+    assert layer.error(out) < 0.006
+    with pytest.raises(InputError, match="out: must not share memory with x"):
+        layer.run(out=x.view(x.shape))
+
+
+def test_parameters_and_autocast_change_nothing_on_a_cpu():
+    layer = Layer(SHAPE.with_quant("fp16"), "cpu")
+    expected = layer.run()
+    with torch.autocast("cpu"):
+        assert layer.run(w1=torch.nn.Parameter(layer.weights.w1)).equal(expected)
+
+
 def test_a_cpu_row_runs_the_cpu_kernels(tmp_path, monkeypatch):
     layer, seen, run = Layer(SHAPE, "cpu"), [], cpu_moe.fused_moe
     row = Candidate("moetune_cpu_moe1_batch_n128", "moetune_cpu_moe2_loop_n128_reduce", 16, 2)
@@ -131,6 +171,9 @@ def test_routing_may_come_as_torch_topk_gives_it(layer):
         ("bf16", "w1", lambda w: w.mT, "w1: must be contiguous"),
         ("bf16", "w1", lambda w: w[:, :100].clone(), r"\[E, 2N, K\]"),
         ("bf16", "w2", lambda w: w[:3], r"w2: must have shape \[4,"),
+        ("bf16", "w1", lambda w: w[:0], r"w1: is empty: it has shape \[0, 256, 128\]"),
+        ("bf16", "expert_map", lambda _: torch.zeros(0).int(), "expert_map: is empty"),
+        ("bf16", "quant", lambda _: ["bf16"], "quant: .* is not one of"),
         ("bf16", "topk_ids", lambda ids: ids.float(), "topk_ids: must have dtype"),
         ("bf16", "topk_weights", lambda w: w[:, :1], "topk_weights: must have shape"),
         ("bf16", "activation", lambda _: "tanh", "activation: 'tanh' is not one of"),

@@ -94,6 +94,10 @@ def test_the_shipped_rows_can_run():
     ("changes", "message"),
     [
         ({"topk": 13}, "topk: must be a whole number from 1 to 12"),
+        ({"topk": 10**12}, "topk: must be a whole number from 1 to 12"),
+        ({"topk": True}, "topk: must be a whole number"),
+        ({"alpha": None}, "alpha: must be a number"),
+        ({"router_logits": torch.zeros(7, 0)}, "router_logits: must score 2 to 1024 experts"),
         ({"topk": 2.0}, "topk: must be a whole number"),
         ({"hidden": None}, "hidden: must be a tensor"),
         ({"hidden": torch.zeros(6, 72)}, r"hidden: must have shape \[7, model_dim\]"),
@@ -106,6 +110,13 @@ def test_bad_arguments_are_named(changes, message):
     arguments = {"router_logits": logits, "topk": 2, "hidden": hidden, "expert_ground": ground}
     with pytest.raises(InputError, match=message):
         route(**{**arguments, **changes})
+
+
+def test_parameters_and_autocast_change_nothing_on_a_cpu():
+    logits, hidden, ground, alpha = data("cpu")
+    expected = grounded_top2(hidden, logits, ground, alpha)
+    with torch.autocast("cpu"):
+        assert grounded_top2(hidden, logits, torch.nn.Parameter(ground), alpha).equal(expected)
 
 
 def test_both_trace_into_one_graph(device):

@@ -149,3 +149,11 @@ def test_ties_infinities_and_nan_rows(candidate):
 def test_no_tokens_give_no_routes(candidate):
     weights, ids = route(torch.zeros(0, 4), 2, candidate)
     assert weights.shape == ids.shape == (0, 2)
+
+
+def test_a_deterministic_runner_offers_and_runs_no_atomic_sum():
+    shape, runner = MoeShape(4, 64, 64, 4, 2), DIALECT.runner({"deterministic": True})
+    space = runner.space(shape)
+    assert all(candidate.kernel_name2.endswith("reduce") for candidate in [*space, space.default])
+    with pytest.raises(InvalidCandidate, match="sums atomically"):
+        runner.check(shape, DIALECT.runner({}).space(shape).default)

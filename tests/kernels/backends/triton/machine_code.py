@@ -1,8 +1,27 @@
 """Runs in a child process, where Triton compiles and does not interpret."""
 
+import torch
+
 from moetune.kernels.backends.triton.runner import compiled_kernels
+from moetune.kernels.harness.compiling import compile_only
+from moetune.kernels.harness.problems import MoeProblem
 from moetune.kernels.moe import layer
+from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.router import launch
+from moetune.kernels.router.selection import Scores
+
+
+def routing(chip, shape, candidate):
+    """The names of the kernels of a call that routes its own tokens."""
+    weights, inputs = MoeProblem(shape, "meta").outline(shape.token)
+    logits = inputs.x.new_empty((shape.token, shape.expert))
+    scores = Scores(logits, logits.new_empty(shape.token, dtype=torch.bool))
+    arguments = LayerSpec.of(shape), MoePlan.of(candidate), chip, *map(Operand, weights[1:3])
+    with compile_only(chip.arch) as kernels:
+        layer.MoeLaunch(*arguments, inputs, scores=scores).first_stage()
+    return [kernel.name for kernel in kernels]
 
 
 def compiled(chip, shape, candidate):

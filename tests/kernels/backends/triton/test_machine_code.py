@@ -9,7 +9,7 @@ from moetune.kernels.chips import Chip
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.router.space import router_space
 from moetune.kernels.shapes import MoeShape, RouterShape
-from tests.kernels.backends.triton.machine_code import compiled, source_keys
+from tests.kernels.backends.triton.machine_code import compiled, routing, source_keys
 from tests.kernels.layers import QUANTS, plan
 
 H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
@@ -23,9 +23,14 @@ def child():
 
 
 @pytest.fixture(scope="module")
-def build():
+def compiler():
     with child() as pool:
-        yield lambda *arguments: pool.submit(compiled, *arguments).result()
+        yield pool
+
+
+@pytest.fixture
+def build(compiler):
+    return lambda *arguments: compiler.submit(compiled, *arguments).result()
 
 
 def fits(kernels, chip):
@@ -44,6 +49,14 @@ def test_every_quantisation_compiles(build, quant, chip):
 @pytest.mark.parametrize("chip", [H100, MI300X, MI355X], ids=lambda chip: chip.arch)
 def test_the_router_compiles(build, chip):
     assert fits(build(chip, ROUTER, router_space(ROUTER, chip).default), chip)
+
+
+@pytest.mark.parametrize(
+    ("token", "kernels"), [(16, ["routed_sort_kernel"]), (64, ["select_kernel", "sort_kernel"])]
+)
+def test_routing_compiles_into_the_sort_of_few_tokens(compiler, token, kernels):
+    call = H100, SHAPE.with_token(token), moe_space(SHAPE, H100).default
+    assert compiler.submit(routing, *call).result() == [*kernels, "gate_up_kernel"]
 
 
 def test_processes_share_the_cache_whichever_kernel_they_run_first():

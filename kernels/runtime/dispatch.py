@@ -1,0 +1,59 @@
+"""Decides which kernels serve a MoE call: a table's row, or else the default."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from moetune.kernels.backends.cpu import variants as cpu_variants
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.moe.rules import require_runnable
+from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.runtime.tables import blaming, find_row, log
+from moetune.kernels.runtime.tensors import chip_of
+from moetune.kernels.switches import is_on
+
+
+class MoeKey(NamedTuple):
+    """All that decides which kernels serve a call."""
+
+    table: str
+    device: torch.device
+    triton: bool
+    deterministic: bool
+    bucket: int
+    layer: LayerSpec
+    global_experts: int
+    arranged: bool
+
+
+def wants_fixed_order() -> bool:
+    """Whether this process asks for the same bits from every run."""
+    return is_on("MOETUNE_DETERMINISTIC") or torch.are_deterministic_algorithms_enabled()
+
+
+@lru_cache(4096)
+def plan_for(key: MoeKey) -> MoePlan | Candidate:
+    """A plan of Triton kernels, or else a candidate of the `cpu` backend."""
+    chip, shape = chip_of(key.device), key.layer.shape(key.bucket, key.global_experts)
+    row, path = find_row(key.table, chip, shape)
+    if key.layer.arranges(chip) and not key.arranged:
+        log.warning("%s: pass the weights through prepare() to reach the tuned kernels", shape)
+        row = None
+    if row is None:
+        if not key.triton:
+            return cpu_variants.default_moe(shape, deterministic=key.deterministic)
+        from moetune.kernels.moe.heuristics import Workload, default_plan
+
+        return default_plan(
+            Workload(key.layer, chip, key.arranged, key.bucket, key.global_experts)
+        )
+    with blaming(path, row):
+        is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
+        if chip.arch == "cpu" and (is_cpu_kernel or not key.triton):
+            fixed = cpu_variants.in_fixed_order(row.candidate)
+            return fixed if key.deterministic else row.candidate
+        plan = MoePlan.of(row.candidate)
+        require_runnable(plan, key.layer, chip)
+    return plan.in_fixed_order() if key.deterministic else plan
