@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moetune.kernels.shapes import QUANT_BLOCKS, QUANTS
+from moetune.kernels.shapes import MXFP4_QUANTS, QUANT_BLOCKS, QUANTS
 
 MX_BLOCK = 32
 FP8_BLOCK = 128
@@ -19,7 +19,6 @@ E8M0_BIAS = 127
 INT4_ZERO = 8
 # Keeps the scale of an all-zero block finite.
 SMALLEST_AMAX = 1e-10
-MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
 
 
 def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:

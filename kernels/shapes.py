@@ -76,6 +76,7 @@ QUANTS = {
     "int4_w": Quant(None, INT4, PER_1X32),
     "int8_w": Quant(None, INT8, PER_TOKEN),
 }
+MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
 # The quantisations that also come in other blocks, and the `q_type` of each of those.
 OTHER_Q_TYPES = {
     "fp8_block": (PER_64X64, PER_32X32),

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moetune.kernels.backends import BACKENDS
+from moetune.kernels.engine_rules import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import QUANTS
 
@@ -50,6 +51,16 @@ Tokens = Annotated[
 Quant = Annotated[str | None, Option(metavar="Q", help=f"One of {', '.join(QUANTS)}.")]
 FuseShared = Annotated[
     bool, Option("--fuse-shared", help="Count shared experts among the routed ones.")
+]
+Engine = Annotated[
+    str | None,
+    Option(
+        metavar="|".join(ENGINE_NAMES),
+        help="The server that will call the kernels. It pads widths and picks activation types.",
+    ),
+]
+RedundantExperts = Annotated[
+    int | None, Option(metavar="N", help="Copies of experts that the server adds, as for EPLB.")
 ]
 WithRouter = Annotated[bool, Option("--with-router", help="Add each MoE shape's router.")]
 

@@ -15,7 +15,8 @@ class MissingFile:
     """A config file that an engine did not find. A model must supply what its name leaves out.
 
     `quants` are the quantisations that the name may stand for, the likeliest first, and
-    `quant_words` is how the name spells them.
+    `quant_words` is how the name spells them. `block` is the name's quant block, if it has one,
+    and `backend` is the one whose files are of this kind.
     """
 
     engine: str
@@ -23,6 +24,8 @@ class MissingFile:
     inter_dim: int
     quants: tuple[str, ...]
     quant_words: str
+    block: int = 0
+    backend: str = ""
 
     def __str__(self) -> str:
         return f"E={self.expert},N={self.inter_dim}"
@@ -32,15 +35,17 @@ class MissingFile:
 class Log:
     """What has been found in one log. `misses` are whole keys, and `missing_files` parts of some.
 
-    `damaged` counts the lines that could not be read.
+    Each maps to its line, where that is known. `damaged` counts the lines that could not be read.
+    `engine` names the server that wrote the log, if it shows that.
     """
 
     source: str
-    misses: dict[tuple[LoggedDevice, MoeShape], None] = field(default_factory=dict)
-    missing_files: dict[MissingFile, None] = field(default_factory=dict)
+    misses: dict[tuple[LoggedDevice, MoeShape], int | None] = field(default_factory=dict)
+    missing_files: dict[MissingFile, int | None] = field(default_factory=dict)
     has_hits: bool = False
     damaged: int = 0
     first_damage: InputError | None = None
+    engine: str | None = None
 
 
 class LogLines(ABC):

@@ -99,6 +99,10 @@ class Dialect:
     has_patched_tier: ClassVar[bool] = False
     # How the names start of the environment variables that change what its engine launches.
     environment: ClassVar[tuple[str, ...]] = ()
+    # The serving engines that call its kernels unasked. Where there is one, it is implied.
+    engines: ClassVar[tuple[str, ...]] = ()
+    # Whether its sources are files of its own, which `read_inputs` reads.
+    has_own_inputs: ClassVar[bool] = False
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
     compiles: ClassVar[bool] = True
@@ -128,6 +132,10 @@ class Dialect:
     def log_lines(self) -> "LogLines | None":
         """The lines in which its engine logs a lookup that found no tuned config."""
         return None
+
+    def read_inputs(self, paths: Sequence[str]) -> tuple[Sequence[Shape], Settings]:
+        """With `has_own_inputs`, the shapes in those files, and the settings for its runner."""
+        raise NotImplementedError
 
     def owns(self, row: TableRow) -> bool:
         """Whether a row of a tuned CSV names this backend's kernels."""

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.shapes import Shape
-from moetune.tuner.sources.engine import engine_shapes
-from moetune.tuner.sources.expansion import Sources
+from moetune.tuner.sources.keys import Keys, Sources, engine_shapes
 from moetune.tuner.sources.options import Notice, ShapeOptions, parse_tokens
 from moetune.tuner.sources.presets import PRESETS
 from moetune.tuner.sources.reading import read_content, read_sources
@@ -14,6 +13,7 @@ from moetune.tuner.sources.shape_lists import shapes_csv
 
 __all__ = [
     "PRESETS",
+    "Keys",
     "Notice",
     "ShapeOptions",
     "Sources",
@@ -33,4 +33,4 @@ def load_shapes(
     notice: Notice,
 ) -> list[Shape]:
     """The shapes of paths, presets, model ids and `-`, each once, as the sources give them."""
-    return read_sources(sources, notice).shapes(options, dialect, notice)
+    return read_sources(sources, notice, dialect).shapes(options, dialect, notice)

@@ -1,55 +1,46 @@
-"""Sources that have been read, and the shapes that they stand for under some options."""
+"""From parsed sources to rows: models are split over ranks, and token counts are added."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from moetune.kernels.backends.logs import Log, MissingFile
-from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.backends.logs import Log
+from moetune.kernels.engine_rules import Checkpoint
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.tuner.sources.logged import LogReading
+from moetune.tuner.sources.models import matching
 from moetune.tuner.sources.models.experts import Experts
-from moetune.tuner.sources.models.matching import mismatch, options_for
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions
-from moetune.tuner.sources.shape_lists import distinct, require_whole_blocks
+from moetune.tuner.sources.rows import Row, Server
 
-Part = list[Shape] | Model | Log
-
-
-@dataclass(frozen=True)
-class Sources:
-    parts: tuple[Part, ...]
-
-    def shapes(
-        self, options: ShapeOptions, dialect: Dialect | None, notice: Notice
-    ) -> list[Shape]:
-        """Each shape once, not yet an engine's key. `dialect` gives the usual token counts."""
-        usual = (dialect or Dialect).default_tokens
-        tokens = options.tokens if isinstance(options.tokens, tuple) else usual
-        return distinct(_Expansion(self.parts, options, tokens, notice).shapes())
+Part = list[Row] | Model | Log
 
 
 @dataclass(frozen=True)
-class _Expansion:
+class Expansion:
     parts: tuple[Part, ...]
     options: ShapeOptions
-    tokens: tuple[int, ...]
+    server: Server
     notice: Notice
 
-    def shapes(self) -> Iterator[Shape]:
-        models = [part for part in self.parts if isinstance(part, Model)]
+    def rows(self) -> Iterator[Row | InputError]:
+        """An error stands for a sound line of a log that names no shape of ours."""
         logs = [part for part in self.parts if isinstance(part, Log)]
-        if not models:
+        if not self._models:
             self._refuse_model_options(logs)
         for part in self.parts:
             if isinstance(part, Log):
-                yield from self._logged(part, models)
+                yield from self._logged(part)
             elif not isinstance(part, Model):
-                yield from self._listed(part, widen=self.options.tokens == "all")
-            # Beside a log of missing files, a model only fills in what their names lack.
-            elif not any(log.missing_files for log in logs):
+                yield from self._listed(part)
+            elif not self._completes_a_log(part, logs):
                 for experts in part.experts:
-                    yield from self._modelled(part, experts, self.options)
+                    yield from self._modelled(part, experts)
+
+    @property
+    def _models(self) -> list[Model]:
+        return [part for part in self.parts if isinstance(part, Model)]
 
     def _refuse_model_options(self, logs: Sequence[Log]) -> None:
         """Listed sizes are one rank's already; ignoring these options would tune the wrong key."""
@@ -59,97 +50,99 @@ class _Expansion:
             if given["tp"] and any(log.misses for log in logs):
                 self.notice("logged sizes are one rank's already, so --tp changes nothing")
             return
-        for name, is_given in {**given, "fuse_shared": options.fuse_shared}.items():
+        given.update(
+            fuse_shared=options.fuse_shared, redundant_experts=bool(options.redundant_experts)
+        )
+        for name, is_given in given.items():
             if is_given:
                 raise InputError("applies to models; listed shapes are one rank's already", name)
 
-    def _listed(self, shapes: Sequence[Shape], *, widen: bool) -> Iterator[Shape]:
-        """`--tokens` replaces each layer's token counts, or widens them."""
-        if quant := self.options.quant:
-            shapes = [s.with_quant(quant) if isinstance(s, MoeShape) else s for s in shapes]
-            for shape in shapes:
-                require_whole_blocks(shape, "; use another --quant")
-        if self.options.tokens is None:
-            yield from shapes
-            yield from self._routers(shapes)
-            return
-        layers: dict[Shape, set[int]] = {}
-        for shape in shapes:
-            layers.setdefault(shape.layer(), set()).update([shape.token] * widen)
-        for layer, own in layers.items():
-            spread = [layer.with_token(token) for token in sorted(own.union(self.tokens))]
-            yield from spread
-            yield from self._routers(spread)
+    def _completes_a_log(self, model: Model, logs: Sequence[Log]) -> bool:
+        """Beside a log of its own, a model only fills in what the log's lines lack."""
+        if any(log.missing_files for log in logs):
+            return True
+        logged = {(key.layer(), log.engine) for log in logs for _, key in log.misses}
+        if any(matching.for_key(key, [model], self.options, engine) for key, engine in logged):
+            return True
+        if logged:
+            self.notice(f"{model.source}: matches no logged key, so it is tuned beside them")
+        return False
 
-    def _modelled(self, model: Model, experts: Experts, options: ShapeOptions) -> Iterator[Shape]:
+    def _at_tokens(self, layer: Row, own: Iterable[int] = ()) -> Iterator[Row]:
+        """A layer at the token counts of `--tokens` or the usual ones, and at its `own`."""
+        given = self.options.tokens
+        tokens = given if isinstance(given, tuple) else self.server.usual_tokens
+        for token in sorted({*tokens, *own}) if own else tokens:
+            shape = layer.shape.with_token(token)
+            yield layer._replace(shape=shape, fills_bucket=not isinstance(given, tuple))
+
+    def _listed(self, rows: Sequence[Row]) -> Iterator[Row]:
+        """`--tokens` replaces each layer's token counts, and `all` widens them."""
+        rows = [self._requantised(row) for row in rows]
+        if self.options.tokens is None:
+            yield from self._with_routers(rows)
+            return
+        layers: dict[Shape, tuple[Row, set[int]]] = {}
+        for row in rows:
+            _, own = layers.setdefault(row.shape.layer(), (row, set()))
+            own.update([row.shape.token] * (self.options.tokens == "all"))
+        for first, own in layers.values():
+            spread = self._at_tokens(first, own)
+            yield from self._with_routers(sorted(spread, key=_token))
+
+    def _requantised(self, row: Row) -> Row:
+        quant, shape = self.options.quant, row.shape
+        if quant is None or not isinstance(shape, MoeShape) or quant == shape.quant:
+            return row
+        return row._replace(shape=shape.with_quant(quant), checkpoint=Checkpoint())
+
+    def _modelled(self, model: Model, experts: Experts) -> Iterator[Row]:
+        engine = self.server.engine
         try:
-            layer = model.layer(experts, options, self.notice)
-            shapes = [layer.with_token(token) for token in self.tokens]
-            yield from shapes
-            yield from self._routers(shapes, experts.hidden_size)
+            layers = model.layers(experts, self.options, self.notice, engine)
         except InputError as error:
             raise error.at(source=model.source) from None
+        for layer in layers:
+            row = Row(layer, model.source, checkpoint=model.checkpoint(self.options.quant))
+            yield from self._with_routers(list(self._at_tokens(row)), experts)
 
-    def _routers(self, shapes: Sequence[Shape], hidden_size: int | None = None) -> Iterator[Shape]:
+    def _with_routers(self, rows: Sequence[Row], experts: Experts | None = None) -> Iterator[Row]:
         """A router scores every rank's routed experts, and never picks a shared one."""
-        for shape in shapes if self.options.with_router else ():
-            if not isinstance(shape, MoeShape):
+        yield from rows
+        for row in rows if self.options.with_router else ():
+            if not isinstance(shape := row.shape, MoeShape):
                 continue
+            width = experts.hidden_size if experts else shape.model_dim - shape.hidden_pad
+            count = (
+                experts.routed.expert if experts else shape.global_experts - shape.shared_experts
+            )
             try:
-                yield RouterShape(
-                    shape.token,
-                    hidden_size or shape.model_dim - shape.hidden_pad,
-                    shape.global_experts - shape.shared_experts,
-                    shape.topk - shape.shared_experts,
+                router = RouterShape(
+                    shape.token, width, count, shape.routes - shape.shared_experts
                 )
             except InputError as error:
-                raise InputError(
-                    f"a router's {error.field} {error.reason}", "with_router"
-                ) from None
+                reason = f"a router's {error.field} {error.reason}"
+                raise InputError(reason, "with_router", source=row.source) from None
+            yield row._replace(shape=router)
 
-    def _logged(self, log: Log, models: Sequence[Model]) -> Iterator[Shape]:
-        if log.first_damage:
-            lines = f"{log.damaged} MoE line{'s' * (log.damaged > 1)}"
-            self.notice(f"{log.source}: skipped {lines}; the first is {log.first_damage}")
-        if log.misses:
-            if not self.options.ep and any(shape.ep > 1 for _, shape in log.misses):
-                self.notice(
-                    f"{log.source}: a key has fewer experts than its top-k, so the server splits "
-                    "them over ranks; give --ep, or the fewest ranks that fit are assumed"
-                )
-            if self.options.tokens is None:
+    def _logged(self, log: Log) -> Iterator[Row | InputError]:
+        """A model or `--tokens` widens a layer beyond the token counts that were logged."""
+        for layer in LogReading(
+            log, self._models, self.options, self.server, self.notice
+        ).layers():
+            if isinstance(layer, InputError):
+                yield layer
+                continue
+            rows = list(layer.keys)
+            if layer.experts or self.options.tokens is not None:
+                rows = sorted([*rows, *self._at_tokens(layer.origin)], key=_token)
+            else:
                 self.notice(
                     f"{log.source}: a log shows only the token buckets hit so far; "
                     "--tokens all, or a list, widens each layer"
                 )
-            yield from self._listed([self._in_use(shape) for _, shape in log.misses], widen=True)
-        if log.missing_files:
-            yield from self._missing_files(log, models)
+            yield from self._with_routers(list(map(self._requantised, rows)), layer.experts)
 
-    def _in_use(self, key: MoeShape) -> MoeShape:
-        """A logged key does not show that other ranks share its tokens, or a shared expert."""
-        shared = int(self.options.fuse_shared)
-        return replace(key, ep=self.options.ep or key.ep, shared_experts=shared)
 
-    def _missing_files(self, log: Log, models: Sequence[Model]) -> Iterator[Shape]:
-        unmatched = []
-        for file in log.missing_files:
-            fits = list(self._fits(file, models))
-            unmatched += [file] * (not fits)
-            for fit in fits:
-                yield from self._modelled(*fit)
-        if not unmatched:
-            return
-        reason = mismatch(unmatched[0], models, self.options)
-        if len(unmatched) == len(log.missing_files) and not log.misses:
-            raise InputError(reason, source=log.source)
-        lines = f"{len(unmatched)} of {unmatched[0].engine}'s lines"
-        self.notice(f"{log.source}: left out {lines}: {reason}")
-
-    def _fits(
-        self, file: MissingFile, models: Sequence[Model]
-    ) -> Iterator[tuple[Model, Experts, ShapeOptions]]:
-        for model in models:
-            for experts in model.experts:
-                if options := options_for(file, model, experts, self.options, self.notice):
-                    yield model, experts, options
+def _token(row: Row) -> int:
+    return row.shape.token

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from moetune.kernels import backends
 from moetune.kernels.backends.logs import Log, LogLines
+from moetune.kernels.engine_rules import ENGINES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
-from moetune.tuner.sources.limits import MAX_SHAPES
+from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 
 # Dropping these removes stray bytes, and turns UTF-16 into ASCII too.
 _NOT_ASCII = bytes(byte for byte in range(256) if not (32 <= byte < 127 or byte in b"\n\x1b"))
@@ -16,6 +17,8 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,40}[A-Za-z]")
 _ESCAPED_ESCAPE = re.compile(rb"\\\\{0,7}(?:u001[bB]|x1[bB]|033)")
 # Longer than any line that is looked for, so that one cut by a chunk's end is seen whole.
 _OVERLAP = 4096
+# A server gives itself away as it starts, so only this much is searched for its signs.
+_SIGNED_BYTES = 2**22
 
 
 def has_moe_line(content: bytes) -> bool:
@@ -26,13 +29,16 @@ def has_moe_line(content: bytes) -> bool:
 def read_log(chunks: Iterable[bytes], source: str) -> Log:
     """Raises InputError if the log leaves nothing to tune."""
     log, known = Log(source), _known_lines()
-    lines_before = 0
+    lines_before = read = 0
     for text, end in _windows(chunks):
         for lines in known:
             lines.read(log, text, end, lines_before)
+        if not log.engine and read < _SIGNED_BYTES:
+            log.engine = _engine_of(text)
+        read += end
         lines_before += text.count(b"\n", 0, end)
         if len(log.misses) + len(log.missing_files) > MAX_SHAPES:
-            raise InputError(f"more than {MAX_SHAPES:,} shapes, the limit for a sweep")
+            raise too_many_shapes()
     if log.misses or log.missing_files:
         return log
     if log.first_damage:
@@ -42,6 +48,12 @@ def read_log(chunks: Iterable[bytes], source: str) -> Log:
     examples = ", or ".join(lines.example for lines in known)
     header = ",".join(MoeShape.SIZE_COLUMNS)
     raise InputError(f"has no MoE line ({examples}), and no table header such as {header}")
+
+
+def _engine_of(text: bytes) -> str | None:
+    """One engine may import the other, so the one with the most signs is taken."""
+    signs = {name: len(engine.log_signs.findall(text)) for name, engine in ENGINES.items()}
+    return max(signs, key=signs.__getitem__) if any(signs.values()) else None
 
 
 def _known_lines() -> list[LogLines]:

@@ -1,10 +1,12 @@
-"""How to turn a source into shapes: parallelism, token counts and quantisation."""
+"""How to turn a source into shapes: parallelism, token counts, quantisation and engine."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
+from moetune.kernels.engine_rules import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, quant_columns
 from moetune.tuner.sources.limits import MAX_SHAPES
@@ -24,12 +26,17 @@ class ShapeOptions:
     quant: str | None = None
     fuse_shared: bool = False
     with_router: bool = False
+    engine: str | None = None
+    redundant_experts: int | None = None
 
     def __post_init__(self) -> None:
         counts = self.tokens if isinstance(self.tokens, tuple) else ()
-        for name, value in [("tp", self.tp), ("ep", self.ep), *(("tokens", n) for n in counts)]:
-            if value is not None and (type(value) is not int or not 1 <= value <= LARGEST_SIZE):
-                reason = f"must be a whole number from 1 to {LARGEST_SIZE}, not {value!r:.40}"
+        sizes = [("tp", self.tp, 1), ("ep", self.ep, 1), *(("tokens", n, 1) for n in counts)]
+        for name, value, least in [*sizes, ("redundant_experts", self.redundant_experts, 0)]:
+            if value is not None and not (type(value) is int and least <= value <= LARGEST_SIZE):
+                reason = (
+                    f"must be a whole number from {least} to {LARGEST_SIZE}, not {value!r:.40}"
+                )
                 raise InputError(reason, name)
         if self.tp and self.ep and self.tp % self.ep:
             raise InputError(
@@ -37,6 +44,14 @@ class ShapeOptions:
             )
         if self.quant is not None:
             quant_columns(self.quant)
+        if self.engine not in (None, *ENGINE_NAMES):
+            reason = f"{self.engine!r:.40} is not one of {', '.join(ENGINE_NAMES)}"
+            raise InputError(reason, "engine")
+
+
+def once_each(notice: Notice) -> Notice:
+    """`notice`, but silent on what it has said before."""
+    return cache(notice)
 
 
 def parse_tokens(given: object) -> Tokens:

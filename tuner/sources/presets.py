@@ -2,6 +2,7 @@
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.tuner.sources.rows import Row
 
 
 def _r1(token: int, inter_dim: int, expert: int) -> MoeShape:
@@ -24,7 +25,7 @@ PRESETS: dict[str, tuple[Shape, ...]] = {
 }
 
 
-def preset_shapes(name: object) -> list[Shape]:
+def preset_rows(name: object) -> list[Row]:
     if not isinstance(name, str) or name not in PRESETS:
         raise InputError(f"{name!r:.60} is not one of {', '.join(PRESETS)}", "preset")
-    return list(PRESETS[name])
+    return [Row(shape, name, checkpoint=None) for shape in PRESETS[name]]

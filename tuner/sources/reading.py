@@ -7,23 +7,25 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from moetune.kernels import text
+from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import layout, read_table
 from moetune.kernels.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
-from moetune.tuner.sources.expansion import Part, Sources
+from moetune.tuner.sources.expansion import Part
+from moetune.tuner.sources.keys import Sources
 from moetune.tuner.sources.models import files
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice
-from moetune.tuner.sources.presets import PRESETS, preset_shapes
-from moetune.tuner.sources.shape_lists import object_shapes, table_shapes
+from moetune.tuner.sources.presets import PRESETS, preset_rows
+from moetune.tuner.sources.shape_lists import object_rows, table_rows
 
 _CHUNK_BYTES = 2**20
 _SAMPLE_BYTES = 2**16
@@ -31,11 +33,18 @@ _JSON_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
 _JSON_LINES = re.compile(r"\s*\{[^\n]*\}\s*\n\s*\{")
 
 
-def read_sources(sources: Sequence[str | os.PathLike[str]], notice: Notice) -> Sources:
-    """Read paths, presets, Hugging Face model ids, and `-` for standard input."""
+def read_sources(
+    sources: Sequence[str | os.PathLike[str]], notice: Notice, dialect: Dialect | None = None
+) -> Sources:
+    """Read paths, presets, Hugging Face model ids, and `-` for standard input.
+
+    `dialect` is the backend that the user named, which may have inputs of its own.
+    """
     if not sources:
         raise InputError(f"name a table, a model, a log or a preset ({', '.join(PRESETS)})")
     names = dict.fromkeys(os.fspath(source) for source in sources)
+    if dialect and dialect.has_own_inputs:
+        return Sources((), cache(partial(dialect.read_inputs, list(names))))
     return Sources(tuple(_read(name, notice) for name in names))
 
 
@@ -51,11 +60,11 @@ def read_content(
     """Read sources that are given as values. Nothing in them is opened or fetched."""
     parts: list[Part] = []
     if shapes is not None:
-        parts.append(object_shapes(shapes, MoeShape, "shapes"))
+        parts.append(object_rows(shapes, MoeShape, "shapes"))
     if routers is not None:
-        parts.append(object_shapes(routers, RouterShape, "routers"))
+        parts.append(object_rows(routers, RouterShape, "routers"))
     if preset is not None:
-        parts.append(preset_shapes(preset))
+        parts.append(preset_rows(preset))
     if model is not None:
         with _blaming("model"):
             parts.append(Model.read(model, "model", notice))
@@ -77,7 +86,7 @@ def _blaming(source: str) -> Iterator[None]:
 
 def _read(source: str, notice: Notice) -> Part:
     if source in PRESETS:
-        return preset_shapes(source)
+        return preset_rows(source)
     if source == "-":
         return _read_stream(sys.stdin.buffer, "stdin", notice)
     # os.path answers False for a name that the system refuses, where pathlib raises.
@@ -112,10 +121,10 @@ def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
             if suffix == ".json" or _JSON_START.match(sample):
                 document = text.parse_json(head)
                 if isinstance(document, list):
-                    return object_shapes(document, None, source)
+                    return object_rows(document, None, source)
                 return Model.read(document, source, notice)
             if suffix in (".csv", ".tsv") or layout.has_header(sample):
-                return table_shapes(read_table(head, source), notice)
+                return table_rows(read_table(head, source), notice)
         chunks = (
             head[start : start + _CHUNK_BYTES] for start in range(0, len(head), _CHUNK_BYTES)
         )

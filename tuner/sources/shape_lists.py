@@ -9,8 +9,8 @@ from itertools import islice
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     BF16,
+    OTHER_Q_TYPES,
     PER_1X128,
-    QUANT_BLOCKS,
     MoeShape,
     RouterShape,
     Shape,
@@ -25,8 +25,9 @@ from moetune.kernels.table import (
     parse_shape,
     spelling,
 )
-from moetune.tuner.sources.limits import MAX_SHAPES
+from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 from moetune.tuner.sources.options import Notice
+from moetune.tuner.sources.rows import Row
 
 _MOE_COLUMNS = (*MOE_COLUMNS, *MoeShape.SPARSE_COLUMNS, "quant")
 _SHAPE_COLUMNS = tuple(dict.fromkeys((*_MOE_COLUMNS, *ROUTER_COLUMNS)))
@@ -39,26 +40,20 @@ def distinct(shapes: Iterable[Shape]) -> list[Shape]:
     for shape in shapes:
         seen[shape] = None
         if len(seen) > MAX_SHAPES:
-            raise InputError(f"more than {MAX_SHAPES:,} shapes, the limit for a sweep")
+            raise too_many_shapes()
     return list(seen)
 
 
-def require_whole_blocks(shape: Shape, advice: str = "") -> None:
-    """Engines refuse block-scaled fp8 weights that end in part of a block. MXFP4 they pad."""
-    if isinstance(shape, MoeShape) and shape.q_type == PER_1X128:
-        block = QUANT_BLOCKS[PER_1X128]
-        for name in ("model_dim", "inter_dim"):
-            if (width := getattr(shape, name)) % block:
-                reason = f"{width} is no multiple of the quant block, {block}{advice}"
-                raise InputError(reason, name)
-
-
-def table_shapes(table: Table, notice: Notice) -> list[Shape]:
-    """The shapes of a shape list or a tuned table. A damaged row refuses the whole list."""
+def table_rows(table: Table, notice: Notice) -> list[Row]:
+    """The rows of a shape list or a tuned table. A damaged row refuses the whole list."""
     remarks: dict[str, int] = {}
     try:
-        shapes = distinct(_record_shapes(table, remarks))
-        if not shapes:
+        rows: dict[Shape, Row] = {}
+        for row in _record_rows(table, remarks):
+            rows.setdefault(row.shape, row)
+            if len(rows) > MAX_SHAPES:
+                raise too_many_shapes()
+        if not rows:
             raise InputError("has a header but no rows")
     except InputError as error:
         raise error.at(source=table.source) from None
@@ -66,22 +61,24 @@ def table_shapes(table: Table, notice: Notice) -> list[Shape]:
         remarks[f"skipped text that is no row ({len(table.remarks)} in all)"] = table.remarks[0]
     for remark, line in islice(remarks.items(), _MAX_REMARKS):
         notice(f"{table.source}: line {line}: {remark}")
-    return shapes
+    return list(rows.values())
 
 
-def object_shapes(objects: object, kind: type[Shape] | None, source: str) -> list[Shape]:
+def object_rows(objects: object, kind: type[Shape] | None, source: str) -> list[Row]:
     """The shapes in a JSON list of objects, whose keys are column names."""
     if not isinstance(objects, list | tuple) or not objects:
         raise InputError("must be a list of one or more objects", source=source)
     if len(objects) > MAX_SHAPES:
-        raise InputError(f"more than {MAX_SHAPES:,} shapes, the limit for a sweep", source=source)
-    shapes = []
+        raise too_many_shapes().at(source=source)
+    rows = []
     for index, item in enumerate(objects):
+        place = f"{source}[{index}]"
         try:
-            shapes.append(_shape(spelling.respell(_object_cells(item, kind)), kind))
+            cells = spelling.respell(_object_cells(item, kind))
+            rows.append(Row(_shape(cells, kind), place, is_listed=True))
         except InputError as error:
-            raise error.at(source=f"{source}[{index}]") from None
-    return distinct(shapes)
+            raise error.at(source=place) from None
+    return rows
 
 
 def shapes_csv(shapes: Sequence[Shape]) -> str:
@@ -98,7 +95,7 @@ def shapes_csv(shapes: Sequence[Shape]) -> str:
     return text.getvalue()
 
 
-def _record_shapes(table: Table, remarks: dict[str, int]) -> Iterator[Shape]:
+def _record_rows(table: Table, remarks: dict[str, int]) -> Iterator[Row]:
     """Notes whatever is passed over, with its first line, since a slip there changes the shape."""
     header_line = None
     for record in table:
@@ -112,7 +109,9 @@ def _record_shapes(table: Table, remarks: dict[str, int]) -> Iterator[Shape]:
         for name in shape.columns():
             if record.cells.get(name) == "":
                 remarks.setdefault(f"{name} is blank, so it takes its default", record.line)
-        yield shape
+        row = Row(shape, table.source or "table", record.line, is_listed=True)
+        # A tuned table records keys that an engine has run.
+        yield row._replace(checkpoint=None) if "block_m" in record.cells else row
 
 
 def _record_shape(record: Record) -> Shape:
@@ -157,14 +156,11 @@ def _shape(cells: Cells, kind: type[Shape] | None) -> Shape:
         cells["q_type"] = PER_1X128
     if quant := cells.get("quant"):
         for name, value in quant_columns(quant, cells.get("dtype") or BF16).items():
-            if (cells.get(name) or value).removesuffix("uz") != value:
+            allowed = (value, *OTHER_Q_TYPES.get(quant, ()))
+            if (cells.get(name) or value).removesuffix("uz") not in allowed:
                 raise InputError(f"{cells[name]!r:.60} contradicts quant {quant}", name)
             cells[name] = cells.get(name) or value
-    shape = parse_shape(cells, kind or (MoeShape if quant else None))
-    # A tuned table records what an engine has run, whatever its widths.
-    if "block_m" not in cells:
-        require_whole_blocks(shape)
-    return shape
+    return parse_shape(cells, kind or (MoeShape if quant else None))
 
 
 def _object_cells(item: object, kind: type[Shape] | None) -> dict[str, str]:

@@ -17,6 +17,7 @@ class AiterDialect(Dialect):
     activations = ("silu", "gelu", "swiglu", "situv2")
     has_patched_tier = True
     environment = ("AITER_", keys.FP4_BOUND)
+    engines = ("vllm", "sglang")
     compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
     compile_timeout_s = 3600.0

@@ -1,9 +1,9 @@
 """Replays a recorded sweep of vLLM's Triton kernel, with no GPU and no torch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from moetune.kernels import buckets
-from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.shapes import QUANTS, Shape
 
 
@@ -13,8 +13,14 @@ class ReplayDialect(Dialect):
     quants = tuple(QUANTS)
     # No engine reads a replayed winner.
     export_format = "trials"
+    has_own_inputs = True
     needs_gpu = False
     compiles = False
+
+    def read_inputs(self, paths: Sequence[str]) -> tuple[Sequence[Shape], Settings]:
+        from moetune.kernels.backends.replay.landscape import replay_inputs
+
+        return replay_inputs(paths)
 
     def bucket(self, token: int) -> int:
         return token

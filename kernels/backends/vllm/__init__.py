@@ -28,6 +28,7 @@ class VllmDialect(Dialect):
     activations = (*Dialect.activations, "relu2")
     export_format = "vllm"
     environment = ("VLLM_TUNED_",)
+    engines = ("vllm",)
     default_tokens = TOKENS
 
     def runner(self, settings: Settings) -> Runner:

@@ -26,6 +26,8 @@ def quark(weight, inputs, **settings):
 CHANNELS = group(spec("float", 8, "channel"), spec("float", 8, "token"))
 BLOCKS = group(spec("float", 8, "block", block_structure=[128, 128]), spec("float", 8, "group"))
 MX = spec("float", 4, "group", group_size=32)
+NV = spec("float", 4, "tensor_group", group_size=16)
+MX8 = spec("float", 8, "group", group_size=32)
 QUARK_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32}
 QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_channel"}
 QUARK_FP8_LAYER = {"weight": QUARK_FP8, "input_tensors": QUARK_FP8}
@@ -68,10 +70,10 @@ def test_the_experts_quantisation_is_read(settings, quant):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "fp8 per 64x64"),
-        (compressed(group(spec("float", 4, "tensor_group", group_size=16))), "fp4 per 16"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 3}, "int3 per 128"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 128]}, "fp8 per 64x128"),
         (compressed(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
         (compressed(CHANNELS, BLOCKS), "several schemes"),
         ({"quant_method": "quark"}, "Quark"),
@@ -80,7 +82,55 @@ def test_the_experts_quantisation_is_read(settings, quant):
 def test_a_scheme_with_no_key_is_named_and_can_be_overridden(settings, named):
     model = {**DEEPSEEK, "quantization_config": settings}
     assert f"quantised with {named}" in refusal(model=model)
-    assert layer(model, quant="fp8_token").quant == "fp8_token"
+    assert "--quant" not in refusal(model=model)
+    notices = []
+    assert layer(model, quant="fp8_token", notices=notices).quant == "fp8_token"
+    assert any("reads no table for fp8_token" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(
+    ("settings", "quant", "block", "zero_points"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "int4_w", 128, 1),
+        (
+            {"quant_method": "awq", "w_bit": 4, "q_group_size": 64, "zero_point": False},
+            "int4_w",
+            64,
+            0,
+        ),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}, "int4_w", 32, 1),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, "int8_w", 0, 0),
+        (
+            {"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}, "-:.*shared_expert.*": {}}},
+            "int4_w",
+            128,
+            0,
+        ),
+        ({"quant_method": "gptq", "dynamic": {"+:.*experts.*": {"bits": 8}}}, "int8_w", 128, 0),
+        ({"quant_method": "gptq", "dynamic": {r"-:.*mlp\.experts.*": {}}}, "bf16", 0, 0),
+        ({"quant_method": "auto-round", "bits": 4, "group_size": 64}, "int4_w", 64, 0),
+        (
+            compressed(group(spec("int", 4, "group", group_size=128, symmetric=False))),
+            "int4_w",
+            128,
+            1,
+        ),
+        (compressed(group(spec("int", 8, "group", group_size=32))), "int8_w", 32, 0),
+        (compressed(group(NV, NV)), "nvfp4_w", 16, 0),
+        (compressed(group(NV)), "nvfp4_w", 16, 0),
+        (compressed(group(MX8, MX8)), "mxfp8", 32, 0),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4_w", 16, 0),
+        ({"quantization": {"quant_algo": "W4A16_AWQ", "has_zero_point": True}}, "int4_w", 128, 1),
+        ({"quantization": {"quant_algo": "MXFP8"}}, "mxfp8", 32, 0),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "mxfp8", 32, 0),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "fp8_block", 64, 0),
+        (quark({**QUARK_MX, "dtype": "uint4"}, None), "int4_w", 32, 1),
+    ],
+)
+def test_blocks_and_zero_points_are_read(settings, quant, block, zero_points):
+    model = {**DEEPSEEK, "quantization_config": settings}
+    for shape in (layer(model), layer(model, quant=quant)):
+        assert (shape.quant, shape.quant_block, shape.zero_points) == (quant, block, zero_points)
 
 
 def test_int4_is_listed_as_aiter_spells_it():

@@ -1,69 +1,233 @@
-"""Checks a config file that an engine did not find against a model, which knows the rest."""
+"""Works out from a logged key or file name how a server split a model over its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from moetune.kernels.backends.logs import MissingFile
+from moetune.kernels.engine_rules import ENGINES, ONLINE, Checkpoint
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import QUANTS
+from moetune.kernels.shapes import MXFP4_QUANTS, OTHER_Q_TYPES, QUANT_BLOCKS, MoeShape
 from moetune.tuner.sources.models.experts import Experts
-from moetune.tuner.sources.models.ranks import Model
+from moetune.tuner.sources.models.ranks import Model, described, share_of
 from moetune.tuner.sources.options import Notice, ShapeOptions
 
+# Engines pad a width to a multiple of one of these.
+ALIGNMENTS = (1, 32, 64, 128, 256)
+MOST_WIDTH_SHARDS = 128
+# Unless --ep is given, more redundant experts than this share are taken for another model's.
+MOST_REDUNDANT = 0.25
 
-def options_for(
-    file: MissingFile, model: Model, experts: Experts, given: ShapeOptions, notice: Notice
-) -> ShapeOptions | None:
-    """The options under which the engine looks for `file` to run `experts`, if there are any."""
-    whole = experts.routed
-    fusable = 0 if experts.unfusable else experts.shared
-    for shared in (fusable,) if given.fuse_shared else (0, fusable):
-        routed = file.expert - shared
-        if min(routed, file.inter_dim) < 1:
+
+class Split(NamedTuple):
+    """`routed` experts are on the logging rank. With a `surplus`, ranks hold copies of some."""
+
+    tp: int
+    ep: int
+    routed: int
+    shared: int
+    surplus: int
+
+
+class Fit(NamedTuple):
+    """A model's layer on the rank that wrote a line, before any padding."""
+
+    model: Model
+    experts: Experts
+    split: Split
+    layer: MoeShape
+    checkpoint: Checkpoint
+
+    def __str__(self) -> str:
+        tp, ep, _, _, surplus = self.split
+        redundant = f" with {surplus} redundant experts" * bool(surplus)
+        return (
+            f"is {self.model.source} at tp {tp} and ep {ep}{redundant}, "
+            f"where a rank has {described(self.layer)}"
+        )
+
+
+def for_key(
+    key: MoeShape, models: Sequence[Model], given: ShapeOptions, engine: str | None
+) -> Fit | None:
+    """The first layer of the models that can lead to a whole key."""
+    both_ways = engine is None or ENGINES[engine].splits_both_ways
+    for model, experts in _kinds_of_layer(models):
+        whole = experts.routed
+        if not _pads_to(whole.model_dim, key.model_dim, ALIGNMENTS):
             continue
-        if whole.expert % routed or whole.inter_dim % file.inter_dim:
-            continue
-        ep, split = whole.expert // routed, whole.inter_dim // file.inter_dim
-        if (given.ep or ep, given.tp or ep * split) != (ep, ep * split):
-            continue
-        # A server splits by experts or by width. Both at once is more likely another model.
-        if ep > 1 and split > 1 and not given.ep:
-            continue
-        quant = _quant_for(file, model, experts, given.quant, notice)
-        return replace(given, tp=ep * split, ep=ep, fuse_shared=bool(shared), quant=quant)
+        fits_width = _padding_to(key.inter_dim, ALIGNMENTS)
+        for split in _splits(experts, key.expert, fits_width, given, both_ways=both_ways):
+            # Under expert parallelism, a dummy slot may have been added or taken away.
+            if abs(whole.topk + split.shared - key.topk) <= (split.ep > 1):
+                quant = _quant_behind(key, model, experts)
+                return _fit(model, experts, split, model.quantised(whole, quant, _silent), quant)
     return None
 
 
+def as_called(key: MoeShape, fit: Fit) -> MoeShape:
+    """A logged key, with the workload that the model gives it."""
+    layer = fit.layer
+    extra_routes = layer.topk - key.topk
+    return replace(
+        key, ep=layer.ep, shared_experts=layer.shared_experts, extra_routes=extra_routes
+    )
+
+
+def for_file(
+    file: MissingFile, models: Sequence[Model], given: ShapeOptions, notice: Notice
+) -> list[Fit]:
+    """Each layer of the models for which the engine looks for `file`."""
+    engine = ENGINES.get(file.engine.lower())
+    both_ways = bool(given.ep) or engine is None or engine.splits_both_ways
+    fits = []
+    for model, experts in _kinds_of_layer(models):
+        quant = _quant_for(file, model, experts, given.quant)
+        is_online = model.checkpoint(quant).method == ONLINE
+
+        def fits_width(width: int, is_online: bool = is_online) -> bool:
+            # A shard that ends inside a block is padded, unless smaller blocks fit it.
+            is_padded = file.block and (is_online or width % 32)
+            return _pads_to(width, file.inter_dim, [file.block if is_padded else 1])
+
+        splits = _splits(experts, file.expert, fits_width, given, both_ways=both_ways)
+        if not splits:
+            continue
+        if given.quant and given.quant not in file.quants:
+            reason = f"{given.quant} contradicts the log, whose {file} has {file.quant_words}"
+            raise InputError(reason, "quant")
+        if quant != given.quant:
+            own = _own_quant(model, experts) or "another format"
+            notice(
+                f"{model.source}: is in {own}, but the log has {file.quant_words}; tuning {quant}"
+            )
+        whole = _in_blocks(model.quantised(experts.routed, quant, _silent), file.block)
+        fits.append(_fit(model, experts, splits[0], whole, quant))
+    return fits
+
+
 def mismatch(file: MissingFile, models: Sequence[Model], given: ShapeOptions) -> str:
-    """Why `options_for` found nothing."""
+    """Why `for_file` found nothing."""
     if not models:
         return (
             f"{file.engine}'s line gives {file} but not the hidden size or top-k; "
             "name the model beside the log"
         )
-    splits = [f"{name} {ranks}" for name, ranks in (("tp", given.tp), ("ep", given.ep)) if ranks]
-    where = " and ".join(splits) or "any tp or ep"
+    named = [f"{name} {ranks}" for name, ranks in (("tp", given.tp), ("ep", given.ep)) if ranks]
+    where = " and ".join(named) or f"any split that {file.engine} makes"
     fused = " with a fused shared expert" * given.fuse_shared
+    layers = list(_kinds_of_layer(models))[:4]
     sizes = "; ".join(
         f"{model.source} has {experts.routed.expert} experts of width {experts.routed.inter_dim}"
-        for model in models
-        for experts in model.experts[:4]
+        for model, experts in layers
     )
-    return f"{file.engine}'s {file} does not match the model at {where}{fused}: {sizes}"
+    exact, free = _padding_to(file.inter_dim, [1]), ShapeOptions()
+    others = [
+        s for _, each in layers for s in _splits(each, file.expert, exact, free, both_ways=True)
+    ]
+    hint = "".join(f". --tp {other.tp} --ep {other.ep} would match" for other in others[:1])
+    return f"{file.engine}'s {file} does not match the model at {where}{fused}: {sizes}{hint}"
 
 
-def _quant_for(
-    file: MissingFile, model: Model, experts: Experts, given: str | None, notice: Notice
-) -> str | None:
+def _splits(
+    experts: Experts,
+    held: int,
+    fits_width: Callable[[int], bool],
+    given: ShapeOptions,
+    *,
+    both_ways: bool,
+) -> list[Split]:
+    """The splits that leave a rank `held` experts of a fitting width, the likeliest first."""
+    whole = experts.routed
+    fusable = 0 if experts.unfusable else experts.shared
+    divisors = (n for n in range(1, MOST_WIDTH_SHARDS + 1) if whole.inter_dim % n == 0)
+    shardings = [shards for shards in divisors if fits_width(whole.inter_dim // shards)]
+    found = [
+        Split(ep * shards, ep, held - shared, shared, surplus)
+        for shared in ({fusable} if given.fuse_shared else {0, fusable})
+        for ep, surplus in _rank_counts(whole.expert, held - shared, given)
+        for shards in shardings
+        if given.tp in (None, ep * shards) and (both_ways or 1 in (ep, shards))
+        # Only an engine that splits both ways copies experts without splitting them.
+        if both_ways or ep > 1 or not surplus
+    ]
+
+    def strangeness(split: Split) -> tuple[int, ...]:
+        is_exact = split.routed * split.ep == whole.expert
+        # Servers run on a power of two of GPUs, or on whole nodes of eight.
+        is_usual = split.tp.bit_count() == 1 or split.tp % 8 == 0
+        padding = split.tp // split.ep
+        return (
+            not is_exact,
+            not is_usual,
+            padding,
+            split.tp.bit_count(),
+            -(split.surplus & -split.surplus),
+            split.shared,
+        )
+
+    return sorted(found, key=strangeness)
+
+
+def _rank_counts(experts: int, routed: int, given: ShapeOptions) -> Iterator[tuple[int, int]]:
+    """Each expert-parallel size at which a rank holds `routed`, with its redundant experts."""
+    if routed < 1:
+        return
+    allowance = experts if given.ep or given.tp else int(experts * MOST_REDUNDANT)
+    fewest, most = max(experts // (routed + 1), 1), min((experts + allowance) // routed + 1, 4096)
+    for ep in [given.ep] if given.ep else range(fewest, max(most, min(experts, 4096)) + 1):
+        surplus = routed * ep - experts
+        is_usual = bool(given.ep or given.tp) or ep.bit_count() == 1 or ep % 8 == 0
+        if given.redundant_experts is not None and surplus == given.redundant_experts:
+            yield ep, surplus
+        elif given.redundant_experts:
+            continue
+        elif abs(surplus) < ep and (not surplus or is_usual or ep < 8):
+            yield ep, 0  # Some ranks may hold one expert more than others.
+        elif 0 < surplus <= allowance and is_usual and given.redundant_experts is None:
+            yield ep, surplus
+
+
+def _fit(model: Model, experts: Experts, split: Split, whole: MoeShape, quant: str | None) -> Fit:
+    layer = share_of(whole, split.routed, split.tp, split.ep, split.shared)
+    return Fit(model, experts, split, layer, model.checkpoint(quant))
+
+
+def _kinds_of_layer(models: Sequence[Model]) -> Iterator[tuple[Model, Experts]]:
+    return ((model, experts) for model in models for experts in model.experts)
+
+
+def _padding_to(padded: int, alignments: Sequence[int]) -> Callable[[int], bool]:
+    return lambda width: _pads_to(width, padded, alignments)
+
+
+def _pads_to(width: int, padded: int, alignments: Sequence[int]) -> bool:
+    return any(width + -width % alignment == padded for alignment in alignments)
+
+
+def _own_quant(model: Model, experts: Experts) -> str | None:
+    try:
+        return model.quantised(experts.routed, None, _silent).quant
+    except InputError:
+        return None
+
+
+def _quant_for(file: MissingFile, model: Model, experts: Experts, given: str | None) -> str | None:
     """The server may quantise a 16-bit checkpoint as it loads, so the log has the last word."""
-    quants, logged = file.quants, file.quant_words
-    if not quants:
-        reason = f"the log's {file} has {logged}, which is none of {', '.join(QUANTS)}"
-        raise InputError(reason, "quant")
-    if given and given not in quants:
-        raise InputError(f"{given} contradicts the log, whose {file} has {logged}", "quant")
-    own = model.quantised(experts.routed, given, lambda _: None).quant
-    if own in quants:
-        return given
-    notice(f"{model.source}: is in {own}, but the log has {logged}; tuning {quants[0]}")
-    return quants[0]
+    return given or (None if _own_quant(model, experts) in file.quants else file.quants[0])
+
+
+def _quant_behind(key: MoeShape, model: Model, experts: Experts) -> str | None:
+    """None where the key has the checkpoint's own weights, whatever its activations are."""
+    own, logged = _own_quant(model, experts) or "", key.quant or "bf16"
+    return None if own == logged or {own, logged} <= {*MXFP4_QUANTS} else logged
+
+
+def _in_blocks(layer: MoeShape, block: int) -> MoeShape:
+    """`layer` in the block that a file's name gives, if that is another than its own."""
+    q_types = OTHER_Q_TYPES.get(layer.quant or "", ())
+    return next((replace(layer, q_type=q) for q in q_types if QUANT_BLOCKS.get(q) == block), layer)
+
+
+def _silent(_: str) -> None:
+    return None

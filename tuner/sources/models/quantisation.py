@@ -2,15 +2,54 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import FP8, INT4, PER_1X32, QUANTS, Quant
+from moetune.kernels.shapes import (
+    PER_1X32,
+    PER_1X64,
+    PER_1X128,
+    PER_32X32,
+    PER_64X64,
+    PER_TOKEN,
+    QUANTS,
+    MoeShape,
+)
 from moetune.tuner.sources.models.config import Config
 
 Settings = Mapping[str, Any]
 
-_UNQUANTISED = QUANTS["bf16"]
+
+class Scheme(NamedTuple):
+    """A quantisation's columns, and what else changes its kernels. None is the layer's dtype."""
+
+    q_dtype_a: str | None
+    q_dtype_w: str | None
+    q_type: str
+    zero_points: bool = False
+    reorders: bool = False  # GPTQ's activation ordering
+
+
+class Quantisation(NamedTuple):
+    """The routed experts' scheme, the toolkit that wrote it, and the key that states it."""
+
+    scheme: Scheme
+    method: str
+    origin: str
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.scheme != _UNQUANTISED
+
+    def applied_to(self, layer: MoeShape) -> MoeShape:
+        return replace(
+            layer,
+            q_dtype_a=self.scheme.q_dtype_a or layer.dtype,
+            q_dtype_w=self.scheme.q_dtype_w or layer.dtype,
+            q_type=self.scheme.q_type,
+            zero_points=int(self.scheme.zero_points),
+        )
 
 
 class _Tensor(NamedTuple):
@@ -23,26 +62,49 @@ class _Tensor(NamedTuple):
         return f"{self.format} per {self.scaling}"
 
 
-# By weights, then the activations' format. None is 16 bits. AITER has keys for the last two,
-# so they can be listed, though no backend tunes them.
-_SCHEMES: dict[tuple[_Tensor, str | None], Quant] = {
-    (_Tensor("fp8", "128x128"), "fp8"): QUANTS["fp8_block"],
-    (_Tensor("fp8", "channel"), "fp8"): QUANTS["fp8_token"],
-    (_Tensor("fp8", "tensor"), "fp8"): QUANTS["fp8_tensor"],
-    (_Tensor("int8", "channel"), "int8"): QUANTS["int8_token"],
-    (_Tensor("fp4", "32"), "fp4"): QUANTS["mxfp4"],
-    (_Tensor("fp4", "32"), "fp8"): QUANTS["mxfp4_a8"],
-    (_Tensor("fp4", "32"), None): QUANTS["mxfp4_w"],
-    (_Tensor("fp8", "32"), "fp8"): Quant(FP8, FP8, PER_1X32),
-    (_Tensor("int4", "32"), None): Quant(None, INT4, PER_1X32),
+_NAMED = {name: Scheme(*columns) for name, columns in QUANTS.items()}
+_UNQUANTISED = _NAMED["bf16"]
+_GROUPS = {"32": PER_1X32, "64": PER_1X64, "128": PER_1X128, "channel": PER_TOKEN}
+# By weights, then the activations' format. None is 16 bits.
+_SCHEMES: dict[tuple[_Tensor, str | None], Scheme] = {
+    (_Tensor("fp8", "128x128"), "fp8"): _NAMED["fp8_block"],
+    (_Tensor("fp8", "64x64"), "fp8"): _NAMED["fp8_block"]._replace(q_type=PER_64X64),
+    (_Tensor("fp8", "32x32"), "fp8"): _NAMED["fp8_block"]._replace(q_type=PER_32X32),
+    (_Tensor("fp8", "channel"), "fp8"): _NAMED["fp8_token"],
+    (_Tensor("fp8", "tensor"), "fp8"): _NAMED["fp8_tensor"],
+    (_Tensor("fp8", "32"), "fp8"): _NAMED["mxfp8"],
+    (_Tensor("fp8", "1x32"), "fp8"): _NAMED["mxfp8"],
+    (_Tensor("int8", "channel"), "int8"): _NAMED["int8_token"],
+    (_Tensor("int8", "tensor"), "int8"): _NAMED["int8_tensor"],
+    (_Tensor("fp4", "32"), "fp4"): _NAMED["mxfp4"],
+    (_Tensor("fp4", "32"), "fp8"): _NAMED["mxfp4_a8"],
+    (_Tensor("fp4", "32"), None): _NAMED["mxfp4_w"],
+    # Only Blackwell quantises NVFP4's activations; other cards serve the weights alone.
+    (_Tensor("fp4", "16"), "fp4"): _NAMED["nvfp4_w"],
+    (_Tensor("fp4", "16"), None): _NAMED["nvfp4_w"],
+    **{
+        (_Tensor(name, scaling), None): _NAMED[f"{name}_w"]._replace(q_type=q_type)
+        for name in ("int4", "int8")
+        for scaling, q_type in _GROUPS.items()
+    },
 }
 _MODELOPT_ALGORITHMS = {
-    "FP8": QUANTS["fp8_tensor"],
-    "FP8_PER_CHANNEL_PER_TOKEN": QUANTS["fp8_token"],
-    "FP8_PB_WO": QUANTS["fp8_block"],
-    "MXFP4": QUANTS["mxfp4"],
-    "W4A8_MXFP4_FP8": QUANTS["mxfp4_a8"],
-    "MXFP8": _SCHEMES[_Tensor("fp8", "32"), "fp8"],
+    "FP8": _NAMED["fp8_tensor"],
+    "FP8_PER_CHANNEL_PER_TOKEN": _NAMED["fp8_token"],
+    "FP8_PB_WO": _NAMED["fp8_block"],
+    "MXFP4": _NAMED["mxfp4"],
+    "W4A8_MXFP4_FP8": _NAMED["mxfp4_a8"],
+    "MXFP8": _NAMED["mxfp8"],
+    **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4"), _NAMED["nvfp4_w"]),
+}
+_MODELOPT_INTEGERS = {"INT4_AWQ": 4, "W4A16_AWQ": 4, "INT8_PB_WO": 8}
+_METHOD_ALIASES = {
+    **dict.fromkeys(("auto_awq", "awq_marlin"), "awq"),
+    **dict.fromkeys(("auto_gptq", "gptq_marlin"), "gptq"),
+    **dict.fromkeys(("auto_round", "inc"), "auto-round"),
+    "compressed_tensors": "compressed-tensors",
+    "deepseek_v4_fp8": "fp8",
+    "gpt_oss_mxfp4": "mxfp4",
 }
 _ROUTED_EXPERTS = re.compile(
     r"(?<![a-z_])experts|(?<![a-z_])moe[.\\]+(?:up|down|gate)_proj|(?<!Shared)Experts$|^FusedMoE$"
@@ -59,8 +121,8 @@ class _Unnamed(Exception):
     """A quantisation that AITER's columns cannot spell."""
 
 
-def read_quantisation(config: Config) -> tuple[Quant, str] | None:
-    """The experts' quantisation and the key that states it, or None if no key does."""
+def read_quantisation(config: Config) -> Quantisation | None:
+    """The routed experts' quantisation, or None if no key states one."""
     entry = config.inherited(["quantization_config", "compression_config", "quantization"])
     if not entry or not entry.value:
         return None
@@ -69,6 +131,7 @@ def read_quantisation(config: Config) -> tuple[Quant, str] | None:
     if expert_dtype := config.inherited(["expert_dtype"]):
         settings.setdefault("expert_dtype", expert_dtype.value)
     method = str(settings.get("quant_method", "")).lower()
+    method = _METHOD_ALIASES.get(method, method)
     if settings.get("quant_algo") or settings.get("moe_quant_algo"):
         method = "modelopt"
     elif settings.get("qformat_weight"):
@@ -76,24 +139,23 @@ def read_quantisation(config: Config) -> tuple[Quant, str] | None:
     try:
         if method not in _READERS:
             raise _Unnamed(method or "a method that it does not name")
-        quant = _UNQUANTISED if _skips_experts(settings) else _READERS[method](settings)
-    except _Unnamed as scheme:
-        raise InputError(
-            f"the experts are quantised with {scheme!s:.100}, which no backend tunes; "
-            f"--quant picks one of {', '.join(QUANTS)}",
-            entry.path,
-        ) from None
-    return quant, f"{entry.path}: {method}"
+        scheme = _UNQUANTISED if _skips_experts(settings) else _READERS[method](settings)
+    except _Unnamed as unnamed:
+        reason = f"the experts are quantised with {unnamed!s:.100}, which no backend tunes"
+        raise InputError(reason, entry.path) from None
+    return Quantisation(scheme, method, f"{entry.path}: {method}")
 
 
-def _fp8(settings: Settings) -> Quant:
+def _fp8(settings: Settings) -> Scheme:
     stored = settings.get("expert_dtype") or settings.get("store_dtype")
     if stored in ("fp4", "mxfp4"):
-        return QUANTS["mxfp4_a8"]
+        return _NAMED["mxfp4_a8"]
+    if stored == "nvfp4":
+        return _NAMED["nvfp4_w"]
     return _scheme(_Tensor("fp8", _block(settings.get("weight_block_size")) or "tensor"), "fp8")
 
 
-def _mistral(settings: Settings) -> Quant:
+def _mistral(settings: Settings) -> Scheme:
     if settings["qformat_weight"] != "fp8_e4m3":
         raise _Unnamed(settings["qformat_weight"])
     block = [settings.get("block_size_out"), settings.get("block_size_in")]
@@ -102,7 +164,7 @@ def _mistral(settings: Settings) -> Quant:
     )
 
 
-def _modelopt(settings: Settings) -> Quant:
+def _modelopt(settings: Settings) -> Scheme:
     algorithm = str(settings.get("moe_quant_algo") or settings.get("quant_algo")).upper()
     if algorithm == "MIXED_PRECISION":
         layers = _mapping(settings.get("quantized_layers"))
@@ -114,12 +176,17 @@ def _modelopt(settings: Settings) -> Quant:
         if layers and not used:
             return _UNQUANTISED
         algorithm = " and ".join(sorted(used)) or algorithm
+        if {_MODELOPT_ALGORITHMS.get(name) for name in used} == {_NAMED["nvfp4_w"]}:
+            algorithm = "NVFP4"
+    if algorithm in _MODELOPT_INTEGERS:
+        scheme = _integers(_MODELOPT_INTEGERS[algorithm], settings.get("group_size") or 128)
+        return scheme._replace(zero_points=bool(settings.get("has_zero_point")))
     if algorithm not in _MODELOPT_ALGORITHMS:
         raise _Unnamed(algorithm)
     return _MODELOPT_ALGORITHMS[algorithm]
 
 
-def _compressed_tensors(settings: Settings) -> Quant:
+def _compressed_tensors(settings: Settings) -> Scheme:
     groups = [_mapping(group) for group in _mapping(settings.get("config_groups")).values()]
     if not groups and "quantized" in str(settings.get("format")):
         raise _Unnamed(f"{settings['format']} and no config_groups")
@@ -130,7 +197,7 @@ def _compressed_tensors(settings: Settings) -> Quant:
     return _agreed(_compressed_group(group) for group in chosen)
 
 
-def _compressed_group(group: Settings) -> Quant:
+def _compressed_group(group: Settings) -> Scheme:
     def number_format(spec: Settings) -> str:
         return f"{'fp' if spec.get('type') == 'float' else 'int'}{spec.get('num_bits')}"
 
@@ -141,10 +208,14 @@ def _compressed_group(group: Settings) -> Quant:
     if "group" in str(weights.get("strategy") or "group"):
         scaling = scaling or _block(weights.get("group_size"))
     tensor = _Tensor(number_format(weights), scaling or str(weights.get("strategy") or "tensor"))
-    return _scheme(tensor, number_format(activations) if activations else None)
+    scheme = _scheme(tensor, number_format(activations) if activations else None)
+    if tensor.format.startswith("int") and not activations:
+        reorders = weights.get("actorder") in ("group", "dynamic", True)
+        return scheme._replace(zero_points=weights.get("symmetric") is False, reorders=reorders)
+    return scheme
 
 
-def _quark(settings: Settings) -> Quant:
+def _quark(settings: Settings) -> Scheme:
     layers = _mapping(settings.get("layer_quant_config"))
     chosen = [layers[pattern] for pattern in layers if _covers_experts(pattern)]
     chosen = chosen[:1] or [settings.get("global_quant_config")]
@@ -153,8 +224,11 @@ def _quark(settings: Settings) -> Quant:
     return _quark_layer(_mapping(chosen[0]))
 
 
-def _quark_layer(layer: Settings) -> Quant:
-    if isinstance(layer.get("weight"), list):
+def _quark_layer(layer: Settings) -> Scheme:
+    if isinstance(stages := layer.get("weight"), list):
+        first = _mapping(stages[0] if stages else None)
+        if (first.get("dtype"), first.get("group_size")) == ("fp4", 16):
+            return _NAMED["nvfp4_w"]  # The second stage quantises its scales.
         raise _Unnamed("Quark's two-stage weights")
     weights, activations = _mapping(layer.get("weight")), _mapping(layer.get("input_tensors"))
     if not weights:
@@ -162,35 +236,82 @@ def _quark_layer(layer: Settings) -> Quant:
     scaling = str(weights.get("qscheme") or "per_group").removeprefix("per_")
     size = _block(weights.get(f"{scaling}_size"))
     tensor = _Tensor(_quark_format(weights), size or scaling)
-    return _scheme(tensor, _quark_format(activations) if activations else None)
+    scheme = _scheme(tensor, _quark_format(activations) if activations else None)
+    is_asymmetric = str(weights.get("dtype")).startswith("u") or weights.get("symmetric") is False
+    return scheme._replace(
+        zero_points=is_asymmetric and "int" in tensor.format and not activations
+    )
 
 
 def _quark_format(spec: Settings) -> str:
-    return str(spec.get("dtype")).removesuffix("_e4m3")
+    return str(spec.get("dtype")).removesuffix("_e4m3").removeprefix("u")
 
 
-_READERS: dict[str, Callable[[Settings], Quant]] = {
+def _awq(settings: Settings) -> Scheme:
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    group = settings.get("group_size", settings.get("q_group_size", 128))
+    return _integers(bits, group)._replace(zero_points=bool(settings.get("zero_point", True)))
+
+
+def _gptq(settings: Settings) -> Scheme:
+    """`dynamic` maps patterns to overrides, and one that starts with `-:` excludes its modules."""
+    for pattern, override in _mapping(settings.get("dynamic")).items():
+        if _names_every_layer(f"re:{pattern.removeprefix('-:').removeprefix('+:')}"):
+            if pattern.startswith("-:"):
+                return _UNQUANTISED
+            settings = {**settings, **_mapping(override)}
+            break
+    scheme = _integers(settings.get("bits", 4), settings.get("group_size", 128))
+    reorders = bool(settings.get("desc_act")) and scheme.q_type != PER_TOKEN
+    return scheme._replace(zero_points=not settings.get("sym", True), reorders=reorders)
+
+
+def _auto_round(settings: Settings) -> Scheme:
+    kind, bits = str(settings.get("data_type", "int")), settings.get("bits")
+    if kind.startswith("int"):
+        return _gptq(settings)
+    quantises_activations = settings.get("act_bits") == bits
+    weights = _Tensor(f"fp{bits}", _block(settings.get("group_size")) or "tensor")
+    return _scheme(weights, f"fp{bits}" if quantises_activations else None)
+
+
+def _integers(bits: object, group: object) -> Scheme:
+    """Integer weights with 16-bit activations. A group of -1 is a whole row."""
+    scaling = "channel" if group == -1 else _block(group) or "channel"
+    return _scheme(_Tensor(f"int{bits}", scaling), None)
+
+
+def _always(quant: str) -> Callable[[Settings], Scheme]:
+    return lambda _: _NAMED[quant]
+
+
+_READERS: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": _fp8,
-    "fbgemm_fp8": lambda _: QUANTS["fp8_token"],
-    "w8a8_int8": lambda _: QUANTS["int8_token"],
-    "mxfp4": lambda _: QUANTS["mxfp4_w"],
-    "gpt_oss_mxfp4": lambda _: QUANTS["mxfp4_w"],
-    "mxfp8": lambda _: _MODELOPT_ALGORITHMS["MXFP8"],
+    "fbgemm_fp8": _always("fp8_token"),
+    "w8a8_fp8": _always("fp8_token"),
+    "w8a8_int8": _always("int8_token"),
+    "experts_int8": _always("int8_w"),
+    "mxfp4": _always("mxfp4_w"),
+    "mxfp8": _always("mxfp8"),
+    "modelopt_mxfp8": _always("mxfp8"),
+    "modelopt_fp4": _always("nvfp4_w"),
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
-    "compressed_tensors": _compressed_tensors,
     "quark": _quark,
     "modelopt": _modelopt,
     "mistral": _mistral,
 }
 
 
-def _scheme(weights: _Tensor, activations: str | None) -> Quant:
+def _scheme(weights: _Tensor, activations: str | None) -> Scheme:
     if (weights, activations) not in _SCHEMES:
         raise _Unnamed(f"{weights} weights and {activations or '16-bit'} activations")
     return _SCHEMES[weights, activations]
 
 
-def _agreed(quants: Iterable[Quant]) -> Quant:
+def _agreed(quants: Iterable[Scheme]) -> Scheme:
     found = set(quants)
     if len(found) > 1:
         raise _Unnamed("several schemes")
@@ -201,9 +322,11 @@ def _skips_experts(settings: Settings) -> bool:
     """Whether the routed experts of every layer are left out. One layer's often are."""
     lists = ("ignore", "exclude", "exclude_modules", "modules_to_not_convert", "ignored_layers")
     patterns = (pattern for name in lists for pattern in _texts(settings.get(name)))
-    return any(
-        not re.search(r"\d|mtp", pattern) and _covers_experts(pattern) for pattern in patterns
-    )
+    return any(map(_names_every_layer, patterns))
+
+
+def _names_every_layer(pattern: str) -> bool:
+    return not re.search(r"\d|mtp", pattern) and _covers_experts(pattern)
 
 
 def _covers_experts(pattern: str) -> bool:

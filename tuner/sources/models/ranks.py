@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from moetune.kernels.engine_rules import ENGINES, ONLINE, Checkpoint, EngineRules
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import QUANT_BLOCKS, MoeShape, Quant
+from moetune.kernels.shapes import MoeShape
 from moetune.tuner.sources.models.config import Config
 from moetune.tuner.sources.models.experts import Experts, read_experts
-from moetune.tuner.sources.models.quantisation import read_quantisation
+from moetune.tuner.sources.models.quantisation import Quantisation, read_quantisation
 from moetune.tuner.sources.options import Notice, ShapeOptions
-from moetune.tuner.sources.shape_lists import require_whole_blocks
 
 
 @dataclass(frozen=True)
@@ -26,51 +26,80 @@ class Model:
             notice(f"{source}: {experts.evidence}")
         return model
 
-    def layer(self, experts: Experts, options: ShapeOptions, notice: Notice) -> MoeShape:
-        """One rank's unpadded layer, at one token."""
+    def layers(
+        self, experts: Experts, options: ShapeOptions, notice: Notice, engine: EngineRules | None
+    ) -> list[MoeShape]:
+        """The ranks' unpadded layers, at one token: two where some ranks hold an expert more."""
         whole = self.quantised(experts.routed, options.quant, notice)
         ep = options.ep or 1
         tp = options.tp or ep
-        if whole.expert % ep:
-            raise InputError(f"{ep} does not divide the {whole.expert} experts", "ep")
+        counts = _expert_counts(whole.expert, options, engine)
         if whole.inter_dim % (tp // ep):
             ranks = f"tp {tp} / ep {ep} = {tp // ep}" if ep > 1 else tp
             raise InputError(
                 f"{ranks} does not divide the experts' width, {whole.inter_dim}", "tp"
             )
+        if engine and 1 < ep < tp and not engine.splits_both_ways:
+            notice(
+                f"warning: {engine.title} never asks for these keys: with expert parallelism "
+                f"it splits the experts over all ranks, which is --ep {tp}"
+            )
         shared = self._fused(experts, notice) if options.fuse_shared else 0
-        layer = replace(
-            whole,
-            inter_dim=whole.inter_dim // (tp // ep),
-            expert=whole.expert // ep + shared,
-            topk=whole.topk + shared,
-            shared_experts=shared,
-            ep=ep,
-        )
-        notice(f"{self.source}: at tp {tp} and ep {ep}, a rank has {_share(layer)}")
-        self._check_blocks(layer, whole, notice)
-        return layer
+        layers = [share_of(whole, count, tp, ep, shared) for count in counts]
+        for layer in layers:
+            notice(f"{self.source}: at tp {tp} and ep {ep}, a rank has {described(layer)}")
+        if engine is None and whole.quant != "fp8_block":
+            self._note_partial_blocks(layers[0], notice)
+        return layers
 
     def quantised(self, layer: MoeShape, override: str | None, notice: Notice) -> MoeShape:
-        """`layer` in the checkpoint's quantisation, which an override spares from being read."""
-        if override:
-            return layer.with_quant(override)
-        if self._quantisation is None:
-            return layer
-        (activations, weights, q_type), origin = self._quantisation
-        layer = replace(
-            layer,
-            q_dtype_a=activations or layer.dtype,
-            q_dtype_w=weights or layer.dtype,
-            q_type=q_type,
-        )
-        unnamed = f"{weights} weights, which no backend tunes without --quant"
-        notice(f"{self.source}: the experts are in {layer.quant or unnamed} ({origin})")
+        """`layer` in the checkpoint's quantisation, or in `override`, which spares reading it."""
+        stored = self._quantisation
+        if isinstance(stored, InputError) and not override:
+            raise stored
+        own = stored.applied_to(layer) if isinstance(stored, Quantisation) else layer
+        if not override:
+            if isinstance(stored, Quantisation):
+                notice(f"{self.source}: the experts are in {own.quant} ({stored.origin})")
+            return own
+        layer = own.with_quant(override)
+        if self._stores_other_weights(override):
+            held = own.quant if isinstance(stored, Quantisation) else "another format"
+            notice(
+                f"warning: {self.source}: its experts are in {held}, so a server that loads this "
+                f"checkpoint reads no table for {override}"
+            )
         return layer
 
+    def checkpoint(self, quant: str | None) -> Checkpoint:
+        """What an engine's rules must know, when the experts are served in `quant`."""
+        model_type = self.config.inherited(["model_type"])
+        facts = Checkpoint(
+            model_type=str(model_type.value) if model_type else "",
+            has_clamp=self.config.first(["swiglu_limit"]) is not None,
+        )
+        if self._stores_other_weights(quant):
+            return facts
+        if isinstance(stored := self._quantisation, Quantisation) and stored.is_quantised:
+            return replace(facts, method=stored.method, reorders=stored.scheme.reorders)
+        return replace(facts, method=ONLINE)
+
     @cached_property
-    def _quantisation(self) -> tuple[Quant, str] | None:
-        return read_quantisation(self.config)
+    def _quantisation(self) -> Quantisation | InputError | None:
+        try:
+            return read_quantisation(self.config)
+        except InputError as error:
+            return error
+
+    def _stores_other_weights(self, quant: str | None) -> bool:
+        """Whether the checkpoint is quantised, and not to the weights that `quant` has."""
+        stored = self._quantisation
+        if quant is None or stored is None or isinstance(stored, InputError):
+            return quant is not None and stored is not None
+        own = stored.applied_to(self.experts[0].routed)
+        wanted = own.with_quant(quant)
+        differs = (own.q_dtype_w, own.q_type) != (wanted.q_dtype_w, wanted.q_type)
+        return stored.is_quantised and differs
 
     def _fused(self, experts: Experts, notice: Notice) -> int:
         if not experts.shared:
@@ -80,16 +109,44 @@ class Model:
             raise InputError(reason, "fuse_shared")
         return experts.shared
 
-    def _check_blocks(self, layer: MoeShape, whole: MoeShape, notice: Notice) -> None:
-        require_whole_blocks(whole, "; use another --quant")
-        require_whole_blocks(layer, "; use a smaller --tp, or split by --ep")
-        block = QUANT_BLOCKS.get(layer.q_type, 1)
+    def _note_partial_blocks(self, layer: MoeShape, notice: Notice) -> None:
         for name in ("model_dim", "inter_dim"):
-            if (width := getattr(layer, name)) % block:
-                reason = f"{name} {width} is no multiple of the quant block, {block}"
-                notice(f"{self.source}: {reason}; only a backend that pads can tune it")
+            if (width := getattr(layer, name)) % (layer.quant_block or 1):
+                reason = f"{name} {width} is no multiple of the quant block, {layer.quant_block}"
+                notice(
+                    f"{self.source}: {reason}; only a backend or an engine that pads can tune it"
+                )
 
 
-def _share(layer: MoeShape) -> str:
+def share_of(whole: MoeShape, routed: int, tp: int, ep: int, shared: int) -> MoeShape:
+    """The layer on a rank that holds `routed` routed experts, and `shared` fused ones."""
+    return replace(
+        whole,
+        inter_dim=whole.inter_dim // (tp // ep),
+        expert=routed + shared,
+        topk=whole.topk + shared,
+        shared_experts=shared,
+        ep=ep,
+    )
+
+
+def described(layer: MoeShape) -> str:
     fused = f" ({layer.shared_experts} shared)" * bool(layer.shared_experts)
     return f"{layer.expert} experts{fused} of width {layer.inter_dim}, at top-k {layer.topk}"
+
+
+def _expert_counts(experts: int, options: ShapeOptions, engine: EngineRules | None) -> list[int]:
+    """How many routed experts a rank may hold."""
+    ep, redundant = options.ep or 1, options.redundant_experts or 0
+    count, remainder = divmod(experts + redundant, ep)
+    if not remainder:
+        return [count]
+    reason = f"{ep} does not divide the {experts + redundant} experts"
+    if redundant or not count:
+        raise InputError(reason + ", the redundant ones included" * bool(redundant), "ep")
+    if engine is None:
+        able = " or ".join(name for name, each in ENGINES.items() if each.spreads_remainder)
+        raise InputError(f"{reason}; give --redundant-experts, or --engine {able}", "ep")
+    if not engine.spreads_remainder:
+        raise InputError(f"{reason}, which {engine.title} needs; give --redundant-experts", "ep")
+    return [count + 1, count]

@@ -1,0 +1,253 @@
+"""From sources to the keys that one backend is asked for, and the rows that it lacks."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from moetune.kernels import backends
+from moetune.kernels.backends.logs import Log
+from moetune.kernels.backends.protocol import Dialect, Settings
+from moetune.kernels.engine_rules import ENGINES, NO_ENGINE
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.tuner.sources.expansion import Expansion, Part
+from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
+from moetune.tuner.sources.options import Notice, ShapeOptions, once_each
+from moetune.tuner.sources.rows import Row, Server
+from moetune.tuner.sources.shape_lists import distinct
+
+OwnInputs = Callable[[], tuple[Sequence[Shape], Settings]]
+
+_MAX_LISTED = 8
+_MAX_NAMED_ROWS = 20
+_ARCHITECTURE = re.compile(r"gfx\w+|sm_\w+|cpu")
+_FP8_FLAVOURS = "gfx942 (MI300) has fp8 keys of its own, unlike gfx950 (MI350) and sm_90"
+
+
+class Keys(NamedTuple):
+    """What one backend makes of some sources.
+
+    `routers` are those that it leaves to another backend. `left_out` has a sentence for each
+    valid row that it lacks. `settings` are for its runner.
+    """
+
+    shapes: list[Shape]
+    routers: list[Shape]
+    left_out: tuple[str, ...]
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Parsed sources. In their place, `own_inputs` reads those of a backend that has its own."""
+
+    parts: tuple[Part, ...]
+    own_inputs: OwnInputs | None = None
+
+    def shapes(
+        self,
+        options: ShapeOptions,
+        dialect: Dialect | None,
+        notice: Notice,
+        arch: str | None = None,
+    ) -> list[Shape]:
+        """Each shape once, as the engine calls it, but not yet a backend's key."""
+        notice = once_each(notice)
+        server, rows = self._rows(options, dialect, arch, notice)
+        served = [_raising(outcome) for outcome in _served(rows, server, notice)]
+        if dialect is None:
+            _report_untunable(served, notice)
+        return distinct(shape for _, shape in served)
+
+    def keys(
+        self, options: ShapeOptions, dialect: Dialect, arch: str | None, notice: Notice
+    ) -> Keys:
+        """Raises InputError for bad input, or if the backend can tune none of the rows."""
+        notice = once_each(notice)
+        server, rows = self._rows(options, dialect, arch, notice)
+        kept: list[tuple[Row, Shape]] = []
+        routers: list[Shape] = []
+        lacking: dict[tuple[object, ...], InputError] = {}
+        for outcome in _served(rows, server, notice):
+            if isinstance(outcome, InputError):
+                lacking.setdefault(outcome.args, outcome)
+                continue
+            row, shape = outcome
+            if isinstance(shape, RouterShape) and shape.kind not in dialect.kinds:
+                routers.append(shape)
+            elif not (reason := _refusal(shape, dialect, server.arch)):
+                kept.append(outcome)
+            elif (place := (row.source, row.line, shape.layer(), reason)) not in lacking:
+                reason = f"{shape}: {reason}. {_who_takes(row, server)}"
+                lacking[place] = InputError(reason, line=row.line, source=row.source)
+        if lacking and not kept:
+            raise next(iter(lacking.values()))
+        shapes = engine_shapes((shape for _, shape in kept), dialect, arch, notice)
+        if server.engine is None:
+            _report_other_engines([row for row, _ in kept], shapes, server, notice)
+        left_out = tuple(f"left out {error}" for error in lacking.values())
+        for sentence in left_out[:_MAX_NAMED_ROWS]:
+            notice(f"warning: {sentence}")
+        if len(left_out) > _MAX_NAMED_ROWS:
+            notice(f"warning: left out {len(left_out) - _MAX_NAMED_ROWS} more rows")
+        settings = dict(self.own_inputs()[1]) if self.own_inputs else {}
+        settings.update({"engine": server.engine.name} if server.engine else {})
+        return Keys(distinct(shapes), distinct(routers), left_out, settings)
+
+    def _rows(
+        self, options: ShapeOptions, dialect: Dialect | None, arch: str | None, notice: Notice
+    ) -> tuple[Server, Iterable[Row | InputError]]:
+        logs = [part for part in self.parts if isinstance(part, Log)]
+        # A list's rows are often keys already, so only a named engine changes them.
+        may_guess = not all(isinstance(part, list) for part in self.parts)
+        arch = arch and arch.lower()
+        server = Server.choose(options.engine, dialect, arch, logs, may_guess=may_guess)
+        if self.own_inputs:
+            return server, _recorded(self.own_inputs, options)
+        title = server.engine.title if server.engine else None
+        if server.guess:
+            notice(f"these are {title}'s keys, since {server.guess}; --engine picks another")
+        elif title and options.engine and dialect is None:
+            notice(f"these are the shapes that {title} gives the {server.backend} backend")
+        elif title and options.engine and server.rule is None:
+            notice(f"warning: nothing is known of how {title} calls the {server.backend} backend")
+        return server, Expansion(self.parts, options, server, notice).rows()
+
+
+def engine_shapes(
+    shapes: Iterable[Shape], dialect: Dialect, arch: str | None, notice: Notice
+) -> list[Shape]:
+    """Each of a backend's keys once. Says what it changes, and refuses what the backend lacks."""
+    arch = arch and arch.lower()
+    keys = {shape: dialect.engine_shape(shape, arch) for shape in shapes}
+    for shape, key in keys.items():
+        if reason := dialect.refusal(key):
+            raise InputError(f"{shape}: {reason}")
+    if not _ARCHITECTURE.fullmatch(arch or "") and any(_varies(k, dialect) for k in keys.values()):
+        if arch:
+            raise InputError(f"give an architecture, not {arch!r:.40}: {_FP8_FLAVOURS}", "device")
+        notice(f"{_FP8_FLAVOURS}; --device picks the architecture")
+    for name, listed in _changes(keys.items()).items():
+        if name == "token":
+            notice(f"moved token counts to the buckets that {dialect.name} looks up: {listed}")
+        else:
+            notice(f"changed {name} to what {dialect.name} looks up: {listed}")
+    return list(dict.fromkeys(keys.values()))
+
+
+def _served(
+    rows: Iterable[Row | InputError], server: Server, notice: Notice
+) -> Iterator[tuple[Row, Shape] | InputError]:
+    """Each row with each shape that the engine makes of it, or why it makes none."""
+    pairs: dict[tuple[Shape, Shape], None] = {}
+    for row in rows:
+        if isinstance(row, InputError):
+            yield row
+            continue
+        try:
+            shapes = server.shapes(row, notice)
+        except InputError as error:
+            yield error.at(source=row.source, line=row.line)
+            continue
+        for shape in shapes:
+            pairs[row.shape, shape] = None
+            yield row, shape
+        if len(pairs) > 2 * MAX_SHAPES:
+            raise too_many_shapes()
+    if server.engine:
+        for name, listed in _changes(pairs).items():
+            notice(f"changed {name} to what {server.engine.title} asks for: {listed}")
+
+
+def _raising(outcome: tuple[Row, Shape] | InputError) -> tuple[Row, Shape]:
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def _recorded(read: OwnInputs, options: ShapeOptions) -> list[Row]:
+    """`--tokens` chooses among a backend's own inputs, and nothing else may change them."""
+    for name, value in vars(options).items():
+        if value and name != "tokens" and (name, value) != ("engine", NO_ENGINE):
+            raise InputError("cannot change the shapes of a recorded landscape", name)
+    shapes, _ = read()
+    tokens = {shape.token for shape in shapes}
+    chosen = set(options.tokens) if isinstance(options.tokens, tuple) else tokens
+    if missing := sorted(chosen - tokens):
+        raise InputError(f"{missing} are not among the recorded {sorted(tokens)}", "tokens")
+    return [Row(shape, "", checkpoint=None) for shape in shapes if shape.token in chosen]
+
+
+def _refusal(shape: Shape, dialect: Dialect, arch: str | None) -> str | None:
+    key = dialect.engine_shape(shape, arch)
+    is_known = arch is not None and _ARCHITECTURE.fullmatch(arch)
+    return dialect.refusal(key) or (dialect.arch_refusal(key, str(arch)) if is_known else None)
+
+
+def _keys_under(row: Row, server: Server, dialect: Dialect) -> list[Shape]:
+    """A row's keys, or none if the engine or the backend refuses it."""
+    try:
+        shapes = server.shapes(row, lambda _: None)
+    except InputError:
+        return []
+    keys = [dialect.engine_shape(shape, server.arch) for shape in shapes]
+    return [] if any(map(dialect.refusal, keys)) else keys
+
+
+def _who_takes(row: Row, server: Server) -> str:
+    """Of the backends that the user's engine can call, those that can tune a row."""
+    takers = []
+    for other in backends.dialects():
+        theirs = Server.choose(None, other, None)
+        theirs = replace(theirs, engine=server.engine or theirs.engine)
+        is_called = server.engine is None or theirs.rule is not None
+        if other.needs_gpu and other.name != server.backend and is_called:
+            takers += [other.name] * bool(_keys_under(row, theirs, other))
+    return f"--backend {' or '.join(takers)} takes it" if takers else "No other backend takes it"
+
+
+def _report_untunable(served: Iterable[tuple[Row, Shape]], notice: Notice) -> None:
+    able = {quant for each in backends.dialects() if each.needs_gpu for quant in each.quants}
+    for row, shape in served:
+        is_modelled = row.checkpoint and row.checkpoint.method
+        if is_modelled and isinstance(shape, MoeShape) and shape.quant not in able:
+            notice(f"warning: {row.source}: no backend tunes {shape.quant}")
+
+
+def _report_other_engines(
+    rows: Sequence[Row], keys: Iterable[Shape], server: Server, notice: Notice
+) -> None:
+    """Where no engine is known, says which one would ask for keys that are not among `keys`."""
+    dialect = server.dialect
+    assert dialect is not None
+    tuned = {tuple(key.key().values()) for key in keys}
+    for engine in (each for each in ENGINES.values() if each.rule(dialect.name)):
+        others = (
+            (dialect.engine_shape(row.shape, server.arch), key)
+            for row in rows
+            for key in _keys_under(row, replace(server, engine=engine), dialect)
+            if tuple(key.key().values()) not in tuned
+        )
+        if changes := "; ".join(f"{name} {moves}" for name, moves in _changes(others).items()):
+            notice(
+                f"warning: {engine.title} would ask for other keys ({changes}); "
+                f"if it is your server, give --engine {engine.name}"
+            )
+
+
+def _changes(pairs: Iterable[tuple[Shape, Shape]]) -> dict[str, str]:
+    """For each key column that differs within some pairs, a short list of how."""
+    changes: dict[str, dict[str, None]] = {}
+    for shape, key in pairs:
+        for name, given in shape.key().items():
+            if given != getattr(key, name):
+                changes.setdefault(name, {})[f"{given} to {getattr(key, name)}"] = None
+    return {
+        name: ", ".join(list(moves)[:_MAX_LISTED]) + ", ..." * (len(moves) > _MAX_LISTED)
+        for name, moves in changes.items()
+    }
+
+
+def _varies(key: Shape, dialect: Dialect) -> bool:
+    return dialect.engine_shape(key, "gfx942") != dialect.engine_shape(key, "gfx950")

@@ -1,0 +1,105 @@
+"""From the lookups that missed in a log to layers. A model supplies what a line leaves out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from moetune.kernels.backends.logs import Log, MissingFile
+from moetune.kernels.engine_rules import ENGINES
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import FP8_FNUZ, MoeShape
+from moetune.tuner.sources.models import matching
+from moetune.tuner.sources.models.experts import Experts
+from moetune.tuner.sources.models.ranks import Model
+from moetune.tuner.sources.options import Notice, ShapeOptions
+from moetune.tuner.sources.rows import Row, Server, as_loaded
+
+
+class LoggedLayer(NamedTuple):
+    """A layer's logged `keys`, and the `origin` that gives its keys at other token counts."""
+
+    origin: Row
+    keys: Sequence[Row] = ()
+    experts: Experts | None = None  # where a model has it
+
+
+@dataclass(frozen=True)
+class LogReading:
+    log: Log
+    models: Sequence[Model]
+    options: ShapeOptions
+    server: Server
+    notice: Notice
+
+    def layers(self) -> Iterator[LoggedLayer | InputError]:
+        """An error stands for a sound line in a quantisation that no backend has."""
+        log = self.log
+        if log.first_damage:
+            count = f"{log.damaged} MoE line{'s' * (log.damaged > 1)}"
+            self._say(f"skipped {count}; the first is {log.first_damage}")
+        layers: dict[MoeShape, dict[MoeShape, int | None]] = {}
+        for (_, key), line in log.misses.items():
+            layers.setdefault(key.layer(), {}).setdefault(key, line)
+        yield from (self._keyed_layer(layer, lines) for layer, lines in layers.items())
+        yield from self._missing_files()
+
+    def _keyed_layer(self, layer: MoeShape, lines: Mapping[MoeShape, int | None]) -> LoggedLayer:
+        source, first_line = self.log.source, next(iter(lines.values()))
+        fit = matching.for_key(layer, self.models, self.options, self.log.engine)
+        calls = [matching.as_called(layer, fit)] if fit else self._possible_calls(layer)
+        origins = [Row(shape, source, first_line) for call in calls for shape in as_loaded(call)]
+        if fit:
+            self._say(str(fit))
+            modelled = fit.layer.with_fp8_of("gfx942" if layer.q_dtype_w == FP8_FNUZ else "")
+            origins.insert(0, Row(modelled, source, first_line, fit.checkpoint))
+        # Where the engine's rules explain none of these, the key stays as it is at every count.
+        origins.append(Row(calls[0], source, first_line, checkpoint=None))
+        for origin in origins:
+            found = {self.server.call_behind(key, origin): line for key, line in lines.items()}
+            keys = [Row(key, source, line, checkpoint=None) for key, line in found.items() if key]
+            if None not in found:
+                break
+        return LoggedLayer(origin, keys, fit.experts if fit else None)
+
+    def _possible_calls(self, key: MoeShape) -> list[MoeShape]:
+        """A key shows neither the ranks that share its tokens, a shared expert, nor its routes."""
+        if key.ep > 1 and not self.options.ep:
+            self._say(
+                "a key has fewer experts than its top-k, so the server splits them over ranks; "
+                "give --ep, or the fewest ranks that fit are assumed"
+            )
+        shared = int(self.options.fuse_shared)
+        call = replace(key, ep=self.options.ep or key.ep, shared_experts=shared)
+        possible = range(shared + 1, call.global_experts + 1)
+        extras = [extra for extra in (1, -1) if call.ep > 1 and call.topk + extra in possible]
+        return [call, *(replace(call, extra_routes=extra) for extra in extras)]
+
+    def _missing_files(self) -> Iterator[LoggedLayer | InputError]:
+        log, unmatched = self.log, []
+        for file, line in log.missing_files.items():
+            self._warn_if_unread(file)
+            if not file.quants:
+                reason = f"{file} is for {file.quant_words}, which no backend tunes"
+                yield InputError(reason, line=line, source=log.source)
+                continue
+            fits = matching.for_file(file, self.models, self.options, self.notice)
+            unmatched += [file] * (not fits)
+            for fit in fits:
+                self._say(str(fit))
+                yield LoggedLayer(
+                    Row(fit.layer, log.source, line, fit.checkpoint), (), fit.experts
+                )
+        if not unmatched:
+            return
+        reason = matching.mismatch(unmatched[0], self.models, self.options)
+        if len(unmatched) == len(log.missing_files) and not log.misses:
+            raise InputError(reason, source=log.source)
+        self._say(f"left out {len(unmatched)} of {unmatched[0].engine}'s lines: {reason}")
+
+    def _warn_if_unread(self, file: MissingFile) -> None:
+        engine = ENGINES.get(file.engine.lower())
+        if engine and (reason := engine.refusals.get(file.backend)):
+            self.notice(f"warning: {self.log.source} is {engine.title}'s, and {reason}")
+
+    def _say(self, text: str) -> None:
+        self.notice(f"{self.log.source}: {text}")
