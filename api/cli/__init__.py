@@ -1,13 +1,12 @@
 """The `moetune` command. Each command imports what it needs, so that `--help` is quick."""
 
-import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from moetune.api.cli import machine, results, shapes, sweeps, tables
+from moetune.api.cli import machine, results, shapes, streams, sweeps, tables
 from moetune.api.cli.terminal import notice
 from moetune.kernels.errors import InputError, MoetuneError
 
@@ -54,12 +53,13 @@ def _moetune(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 for a failure, a fault or nothing found, and 2 for bad input."""
-    # Python has no stdin if it was closed, and a terminal may lack a label's characters.
-    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(arguments, prog_name="moetune")
-    except (MoetuneError, OSError) as error:
-        notice(f"error: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    with streams.safe_streams():
+        try:
+            try:
+                app(arguments, prog_name="moetune")
+            except SystemExit:
+                streams.require_printed()
+                raise
+        except (MoetuneError, OSError) as error:
+            notice(f"error: {error}")
+            sys.exit(2 if isinstance(error, InputError) else 1)

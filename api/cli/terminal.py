@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
@@ -28,7 +27,10 @@ def plain(text: object) -> str:
 
 
 def notice(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    """A line on stderr. It never raises, since no message is worth a sweep."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{plain(text)}\n")
+        sys.stderr.flush()
 
 
 def print_json(value: Any) -> None:
@@ -64,12 +66,7 @@ def print_winners(winners: Iterable[Winner]) -> None:
 
 @contextmanager
 def unless_unread() -> Iterator[None]:
-    """Prints the block's output now, or drops it if stdout's reader has gone."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    yield
 
 
 @contextmanager
