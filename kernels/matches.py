@@ -1,5 +1,6 @@
 """The errors for filters that match nothing, or too much."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,4 +25,5 @@ class SeveralMatches(InputError):
 
 
 def spelled(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
+    """Filters as `name=value` words, each safe to paste into a shell."""
+    return " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())

@@ -14,6 +14,7 @@ from moetune.kernels.errors import InputError
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 400_000
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -69,6 +70,7 @@ def decode(content: bytes | str) -> str:
 def parse_json(content: bytes | str) -> object:
     """A JSON document within the limits of size and nesting."""
     text = decode(content)
+    _require_few_values(text)
     try:
         document = json.loads(text)
     except RecursionError:
@@ -95,6 +97,18 @@ def require_shallow(document: object) -> None:
             return
         level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
     raise InputError(_TOO_DEEP)
+
+
+def _require_few_values(text: str) -> None:
+    """Counted in the text, since a parsed value takes up to a hundred times its length."""
+    if sum(map(text.count, ",[{")) <= MAX_JSON_VALUES:
+        return
+    # With escapes gone, every other piece between quotes lies outside the strings.
+    most = 4 * MAX_JSON_VALUES
+    bare = text.replace("\\\\", "").replace('\\"', "")
+    outside = "," * most if bare.count('"') > most else "".join(bare.split('"')[::2])
+    if sum(map(outside.count, ",[{")) > MAX_JSON_VALUES:
+        raise InputError(f"is JSON with more than {MAX_JSON_VALUES:,} values, which is the limit")
 
 
 def _decoded(content: bytes) -> str:

@@ -31,6 +31,7 @@ _MEANINGS = {
     413: "The body is too large.",
     422: "The input cannot be used.",
     429: "The queue is full.",
+    503: "The server cannot work until it is restarted.",
 }
 
 

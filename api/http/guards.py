@@ -1,8 +1,10 @@
-"""Who may ask, and how much: the token, foreign pages and the size of a body."""
+"""Who may ask, and how much: the token, foreign pages, parameters and the size of a body."""
 
+import asyncio
 import hmac
 import ipaddress
 import os
+from collections import Counter
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request, Response
@@ -10,6 +12,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moetune.api.http.errors import problem
+from moetune.kernels.errors import InputError
 from moetune.kernels.text import MAX_DOCUMENT_BYTES
 
 MAX_BODY_BYTES = MAX_DOCUMENT_BYTES
@@ -40,13 +43,22 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
+        has_answered = False
+
         async def send_safely(message: Message) -> None:
+            nonlocal has_answered
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_SAFETY_HEADERS)
+                has_answered = True
             await send(message)
 
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal or self._app)(scope, receive, send_safely)
+        try:
+            await (refusal or self._app)(scope, receive, send_safely)
+        except asyncio.CancelledError:
+            # Only a server that is stopping cancels a request, and it would log a traceback.
+            if not has_answered:
+                await problem(503, "the server is stopping")(scope, receive, send_safely)
 
     def _refusal(self, path: str, headers: Headers) -> Response | None:
         # A foreign name that resolves to loopback would make its page same-origin with ours.
@@ -66,6 +78,20 @@ class Guard:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         sent, wanted = token.strip().encode("latin-1"), os.fsencode(self._token or "")
         return scheme.lower() == "bearer" and hmac.compare_digest(sent, wanted)
+
+
+async def known_parameters(request: Request) -> None:
+    """Refuses a query parameter that is unknown or repeated, so that none is ever ignored."""
+    if not request.query_params:
+        return
+    operations = request.app.openapi()["paths"][request.scope["route"].path]
+    declared = operations[request.method.lower().replace("head", "get")].get("parameters", ())
+    known = {each["name"] for each in declared if each["in"] == "query"}
+    for name, count in Counter(name for name, _ in request.query_params.multi_items()).items():
+        if name not in known:
+            raise InputError("is not known here", name[:80])
+        if count > 1:
+            raise InputError("is given more than once", name)
 
 
 async def limited_body(request: Request) -> bytes:

@@ -4,6 +4,7 @@ import pytest
 
 from moetune.api.http.guards import MAX_BODY_BYTES
 from moetune.db import Database
+from moetune.kernels.text import MAX_JSON_VALUES
 from tests.api.servers import client_for, served
 from tests.tuner.stock import store_sweep
 
@@ -111,6 +112,10 @@ def test_a_large_body_gets_413_with_or_without_its_length(client, route):
         ("GET", "/v1/best?token=1", b"", 422),
         ("GET", "/v1/export/tuned_fmoe.csv?lable=typo", b"", 422),
         ("GET", "/v1/export/tuned_fmoe.csv?label='%20OR%201=1%00", b"", 404),
+        ("GET", "/v1/export/tuned_fmoe.csv?label=a&label=b", b"", 422),
+        ("GET", "/v1/sweeps?progres=false", b"", 422),
+        ("GET", "/v1/sweeps/1?label=a", b"", 422),
+        ("POST", "/v1/sweeps?dry_run=true", b'{"preset": "demo"}', 422),
         ("GET", "/v1/export/vllm.zip", b"", 404),
         ("GET", "/static/absent.js", b"", 404),
         ("GET", "/static/%00", b"", 404),
@@ -119,3 +124,10 @@ def test_a_large_body_gets_413_with_or_without_its_length(client, route):
 )
 def test_a_bad_request_gets_4xx_in_the_one_format(client, method, route, body, status):
     assert status_of(client.request(method, route, content=body)) == status
+
+
+def test_json_is_measured_before_it_is_parsed_and_text_in_it_does_not_count(client):
+    many = client.post("/v1/sweeps", json={"shapes": [{}] * MAX_JSON_VALUES})
+    assert f"more than {MAX_JSON_VALUES:,} values" in many.json()["detail"]
+    text = client.post("/v1/sweeps", json={"text": '\\",' * MAX_JSON_VALUES, "typo": 1})
+    assert text.json()["field"] == "typo"
