@@ -3,6 +3,9 @@
 from moetune.db.claims import Claim
 from moetune.db.database import Database
 from moetune.db.records import (
+    Action,
+    Event,
+    Import,
     ImportedRow,
     Origin,
     Selection,
@@ -19,8 +22,11 @@ from moetune.db.records import (
 )
 
 __all__ = [
+    "Action",
     "Claim",
     "Database",
+    "Event",
+    "Import",
     "ImportedRow",
     "Origin",
     "Selection",

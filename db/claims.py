@@ -1,5 +1,6 @@
 """The OS lock that a running sweep holds, which ends with its process however that ends."""
 
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,22 +18,25 @@ class Claim:
     """The right to run one sweep, held from construction until `release`.
 
     It reserves a note on disk, so that a sweep which fails because the database can take no
-    more can still say so.
+    more can still say so. If its lock file is deleted, the next transaction takes a new one.
     """
 
     def __init__(self, storage: Storage, sweep_id: int, patience_s: float = PATIENCE_S) -> None:
-        self.sweep_id = sweep_id
+        self.sweep_id, self._storage = sweep_id, storage
+        self._changing = threading.Lock()
         self._lock = _lock(storage, sweep_id)
         self._note = _note(storage, sweep_id)
         self._noted = False
         try:
             self._lock.acquire(patience_s, poll_interval=0.01)
             self._write_note("")
+            self._inode = Path(self._lock.lock_file).stat().st_ino
         except Timeout:
             raise SweepBusy(f"sweep {sweep_id} is already running") from None
         except OSError as error:
             self._lock.release()
             raise StorageError(f"cannot write to {self._note.parent}: {error.strerror}") from error
+        storage.upkeep.add(self._renew)
 
     def note_failure(self, message: str) -> None:
         with suppress(OSError):
@@ -40,15 +44,29 @@ class Claim:
             self._noted = True
 
     def release(self) -> None:
-        if self._lock.is_locked and not self._noted:
-            self._note.unlink(missing_ok=True)
-        self._lock.release()
+        self._storage.upkeep.discard(self._renew)
+        with self._changing:
+            if self._lock.is_locked and not self._noted:
+                self._note.unlink(missing_ok=True)
+            self._lock.release()
 
     def __enter__(self) -> "Claim":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    def _renew(self) -> None:
+        with self._changing, suppress(OSError):
+            file = Path(self._lock.lock_file)
+            if not self._lock.is_locked or (file.exists() and file.stat().st_ino == self._inode):
+                return
+            # Releasing comes first, since some versions of filelock then delete the file.
+            stale, self._lock = self._lock, _lock(self._storage, self.sweep_id)
+            stale.release()
+            self._lock.acquire(PATIENCE_S, poll_interval=0.01)
+            self._inode = file.stat().st_ino
+            self._write_note("")
 
     def _write_note(self, message: str) -> None:
         self._note.touch()

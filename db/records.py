@@ -17,7 +17,7 @@ class StorageError(MoetuneError):
 
 
 class UnknownSweep(InputError):
-    """No sweep has this id."""
+    """No sweep, or no import, has this id."""
 
 
 class SweepBusy(MoetuneError):
@@ -62,6 +62,7 @@ class Sweep:
     `seconds` is the time by activity, summed over workers, beside the `wall` time.
     `reused_trials` are earlier sweeps' trials that this one re-timed; they are not in `trials`.
     `warnings` say what limits the results, such as a search that the time limit cut short.
+    A `withdrawn` sweep's winners do not serve. `bundle` names the bundle that it came in.
     """
 
     id: int
@@ -78,6 +79,8 @@ class Sweep:
     seconds: Mapping[str, float] = field(hash=False)
     reused_trials: int = 0
     warnings: tuple[str, ...] = ()
+    withdrawn: bool = False
+    bundle: str | None = None
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,36 @@ class ImportedRow:
     line: int
     cells: Mapping[str, str] = field(hash=False)
     serves: bool = True
+    device_name: str = ""
+
+
+@dataclass(frozen=True)
+class Import:
+    """A stored table. The rows of a `withdrawn` one neither serve nor are exported."""
+
+    id: int
+    name: str
+    backend: str
+    rows: int
+    created_at: datetime
+    withdrawn: bool
+
+
+class Action(str, Enum):
+    PROMOTE = "promote"
+    WITHDRAW = "withdraw"
+    RESTORE = "restore"
+
+
+@dataclass(frozen=True)
+class Event:
+    """A recorded change of what serves. It names a sweep or an import; a promotion, a label."""
+
+    action: Action
+    sweep_id: int | None
+    import_id: int | None
+    label: str | None
+    created_at: datetime
 
 
 @dataclass(frozen=True)
@@ -173,7 +206,8 @@ class Selection:
     """Which winners or trials are meant. None matches anything.
 
     `device` is an architecture or a device name, in any case. `columns` are values that
-    the shape must have, and go with a `kind`.
+    the shape must have, and go with a `kind`. A `label` stands for the sweep that was last
+    promoted to it, and for those that have finished under that label since.
     """
 
     backend: str | None = None

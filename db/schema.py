@@ -16,7 +16,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 APPLICATION_ID = 0x4D6F4554  # "MoET", in the file's header
 
 metadata = MetaData()
@@ -89,6 +89,8 @@ layer_notes = Table(
     UniqueConstraint("target_id", "shape_id"),
 )
 
+# `finished_at` is when it was first done. `bundle` names the bundle that it came in, and
+# `request_key` is the idempotency key of the request that launched it.
 sweeps = Table(
     "sweeps",
     metadata,
@@ -103,7 +105,12 @@ sweeps = Table(
     _reference("shipped_table", nullable=True),
     _required("options", JSON),
     _defaulted("warnings", JSON, "[]"),
+    Column("finished_at", Float),
+    _defaulted("withdrawn", Boolean, "0"),
+    Column("bundle", Text),
+    Column("request_key", Text),
     Index("sweeps_by_status", "status"),
+    Index("sweeps_by_request_key", "request_key", unique=True),
 )
 
 # The counts are written with each trial, so that progress never scans the trials.
@@ -172,6 +179,7 @@ verdicts = Table(
 )
 
 # Ids order imports and decisions by age, so AUTOINCREMENT keeps them from being reused.
+# An import is stored in several transactions, and no reader sees it until it is `complete`.
 imports = Table(
     "imports",
     metadata,
@@ -179,12 +187,15 @@ imports = Table(
     _required("name", Text),
     _required("digest", Text),
     _required("created_at", Float),
+    _defaulted("complete", Boolean, "1"),
+    _defaulted("withdrawn", Boolean, "0"),
     UniqueConstraint("digest"),
     sqlite_autoincrement=True,
 )
 
 # `cells` is a list of name and value pairs, in the order of the table's header.
 # `baseline` is an object with `kind`, `candidate` and `us`.
+# `decided_at` orders measured decisions, since those of a bundle may arrive late.
 decisions = Table(
     "decisions",
     metadata,
@@ -207,8 +218,22 @@ decisions = Table(
     Column("noise", Float),
     Column("peer", Text),
     Column("peer_us", Float),
+    _defaulted("decided_at", Float, "0"),
     Index("decisions_by_shape", "shape_id"),
+    Index("decisions_by_time", "decided_at"),
     UniqueConstraint("sweep_id", "shape_id", "patched"),
     Index("decisions_by_import", "import_id"),
     sqlite_autoincrement=True,
+)
+
+# Each promotion, withdrawal and restoration, of a sweep or an import. Rows are only ever added.
+events = Table(
+    "events",
+    metadata,
+    _id(),
+    _required("action", Text),
+    _reference("sweep", nullable=True),
+    _reference("import", nullable=True),
+    Column("label", Text),
+    _required("created_at", Float),
 )

@@ -1,27 +1,43 @@
 """The SQLite file: recognising it, migrating it, and its transactions."""
 
+import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
 
 from filelock import FileLock
 from sqlalchemy import Connection, QueuePool, create_engine
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
-from moetune.db import schema
+from moetune.db import schema, watch
 from moetune.db.records import StorageError
 from moetune.kernels.errors import InputError
 
-BUSY_TIMEOUT_S = 30.0
+# SQLite waits this long at a time, deaf to Ctrl-C. A writer goes on asking for far longer,
+# since a sweep should rather stall than fail.
+BUSY_TIMEOUT_S = 5.0
+WRITE_PATIENCE_S = 900.0
 
 
 class Storage:
-    """A database file at the current schema. With `path` None, an empty one in memory."""
+    """A database file at the current schema. With `path` None, an empty one in memory.
+
+    Each of the `upkeep` callbacks runs before every transaction.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
+        self.upkeep: set[Callable[[], None]] = set()
+        self._read_only = path is not None and _is_read_only(path)
+        self._uri = _uri(path, self._read_only) if path else ":memory:"
+        self._watch: watch.FileWatch | None = None
+        self._scratch: TemporaryDirectory[str] | None = None
+        self._closed = False
         # SQLite's writers poll for their turn, so threads queue here instead.
         self._writer = threading.Lock()
         self._engine = create_engine(
@@ -37,6 +53,13 @@ class Storage:
             self.close()
             raise
 
+    @property
+    def trouble(self) -> str | None:
+        """Why the database can no longer be used, such as that its file was deleted."""
+        if self._closed:
+            return f"{self.path} has been closed"
+        return self._watch.trouble() if self._watch else None
+
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """One consistent view, which never waits for a writer."""
@@ -47,10 +70,26 @@ class Storage:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """One transaction, committed if the block ends without an error."""
-        with self._writer, self._connection("write to") as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        self._require_writable()
+        with self._transaction() as connection:
             yield connection
-            connection.commit()
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """Keeps out every other thread and process that asks for a turn of this name."""
+        self._require_writable()
+        try:
+            with FileLock(self.lock_path(name)):
+                yield
+        except OSError as error:
+            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
+
+    def copy_to(self, path: Path) -> None:
+        """Fill a new file with one consistent view, which holds up no writer."""
+        with self._connection("copy") as connection, closing(sqlite3.connect(path)) as copy:
+            source = connection.connection.driver_connection
+            assert source is not None
+            source.backup(copy)
 
     def lock_path(self, name: str) -> Path:
         """Where processes that share this database meet."""
@@ -59,11 +98,17 @@ class Storage:
         return self.path.with_name(f"{self.path.name}-locks") / name
 
     def close(self) -> None:
+        self._closed = True
         self._engine.dispose()
+        if self._watch:
+            self._watch.close()
+            self._watch = None
+        if self._scratch:
+            self._scratch.cleanup()
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            self.path or ":memory:", BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+            self._uri, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
         )
         connection.execute("PRAGMA foreign_keys = ON")
         # In WAL mode a commit then survives any end of the process, without an fsync each.
@@ -72,39 +117,75 @@ class Storage:
 
     @contextmanager
     def _connection(self, action: str) -> Iterator[Connection]:
+        self._require_usable()
+        for keep_up in list(self.upkeep):
+            keep_up()
         try:
             with self._engine.connect() as connection:
                 yield connection
-        except DBAPIError as error:
-            cause = str(error.orig)
+        except (DBAPIError, sqlite3.Error) as error:
+            cause = str(getattr(error, "orig", error))
             if "disk I/O error" in cause:
                 cause += "; is the disk full?"
             raise StorageError(f"cannot {action} {self.path}: {cause}") from error
         except (OverflowError, UnicodeEncodeError) as error:
             raise InputError(f"a value cannot be stored or looked up: {error}") from error
 
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        deadline = time.monotonic() + WRITE_PATIENCE_S
+        with self._writer, self._connection("write to") as connection:
+            while True:
+                try:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                    break
+                except OperationalError as error:
+                    if "is locked" not in str(error.orig) or time.monotonic() > deadline:
+                        raise
+                    self._require_usable()
+            yield connection
+            self._require_usable()
+            connection.commit()
+
+    def _require_usable(self) -> None:
+        if trouble := self.trouble:
+            raise StorageError(trouble)
+
+    def _require_writable(self) -> None:
+        if self._read_only:
+            raise StorageError(f"cannot write to {self.path}: it or its folder is read-only")
+
     def _prepare(self) -> None:
         if self.path is None:
             with self.writing() as connection:
                 schema.metadata.create_all(connection)
             return
-        revision = self._revision(self.path)
-        if revision == schema.REVISION:
-            return
+        locks = self.lock_path("schema").parent
+        watch.await_former_users(self.path, locks)
+        if (revision := self._revision(self.path)) != schema.REVISION:
+            self._migrate(revision)
+        if not self._read_only:
+            watch.warn_of_network(self.path)
+            with self._connection("read"):
+                self._watch = watch.FileWatch(self.path, locks, self._connect())
 
+    def _migrate(self, revision: str | None) -> None:
+        """A read-only file is migrated in a temporary copy, which is then read in its place."""
         from moetune.db import migrations  # Alembic takes long to import.
 
         if revision is not None and revision not in migrations.revisions():
             reason = f"was written by a newer moetune (schema {revision}); upgrade moetune"
             raise InputError(reason, source=str(self.path))
-        try:
-            with FileLock(self.lock_path("schema")):
-                with self._connection("write to") as connection:
-                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-                with self.writing() as connection:
-                    migrations.upgrade(connection)
-        except OSError as error:
-            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
+        if self._read_only:
+            self._scratch = TemporaryDirectory(prefix="moetune-")
+            self.copy_to(copy := Path(self._scratch.name, "migrated.db"))
+            self._uri = _uri(copy, read_only=False)
+            self._engine.dispose()
+        with nullcontext() if self._read_only else self.turn("schema"):
+            with self._connection("write to") as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            with self._transaction() as connection:
+                migrations.upgrade(connection)
 
     def _revision(self, path: Path) -> str | None:
         """The file's schema revision, or None if it is empty. Writes nothing."""
@@ -122,3 +203,17 @@ class Storage:
             if "not a database" not in str(error):
                 raise
         raise InputError("is not a moetune database", source=str(self.path))
+
+
+def _is_read_only(path: Path) -> bool:
+    return path.is_file() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
+
+
+def _uri(path: Path, read_only: bool) -> str:
+    """SQLite cannot make a WAL in a read-only folder, and needs none for an immutable file."""
+    uri = f"file:{quote(os.fsencode(path))}"
+    if not read_only:
+        return uri
+    return (
+        f"{uri}?mode=ro" if path.with_name(f"{path.name}-wal").exists() else f"{uri}?immutable=1"
+    )

@@ -122,6 +122,8 @@ class Sweeps:
         changes: dict[str, Any] = {"ended_at": None}
         if status.ended:
             changes = {"ended_at": time.time(), "cancel_requested": False}
+        if status is SweepStatus.DONE:
+            changes["finished_at"] = func.coalesce(sweeps.c.finished_at, changes["ended_at"])
         self._update(sweep_id, status=status.value, message=values.storable(message), **changes)
 
     def set_seconds(self, sweep_id: int, seconds: Mapping[str, float]) -> None:
@@ -254,6 +256,8 @@ def _read_sweep(row: Any) -> Sweep:
         seconds=row.seconds,
         reused_trials=row.reused_trials,
         warnings=tuple(row.warnings),
+        withdrawn=row.withdrawn,
+        bundle=row.bundle,
     )
 
 

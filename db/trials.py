@@ -134,8 +134,9 @@ class Trials:
                 connection.execute(_UPDATE, {"trial": trial_id, "retimings": retimings})
 
     def of_shape(self, target: Target, shape: Shape) -> list[Trial]:
-        """Every sweep's trials of one shape, oldest first."""
-        return self._find([*values.is_shape(shape), *values.is_target(target)])
+        """The trials of one shape, oldest first, of every sweep that is not withdrawn."""
+        counts = trials.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS)
+        return self._find([*values.is_shape(shape), *values.is_target(target), counts])
 
     def page(
         self, selection: Selection, *, limit: int, after: int = 0, offset: int = 0

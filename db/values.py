@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timezone
 from functools import cache, lru_cache
 from itertools import takewhile
 from typing import Any
@@ -21,25 +22,28 @@ SHAPE_COLUMNS = (schema.shapes.c.kind, schema.shapes.c.fields.label("shape_field
 CANDIDATE_COLUMN = schema.candidates.c.fields.label("candidate_fields")
 TARGET_COLUMNS = tuple(column for column in schema.targets.c if column.name != "id")
 
+_sweeps = schema.sweeps.alias("any_sweep")
+WITHDRAWN_SWEEPS = select(_sweeps.c.id).where(_sweeps.c.withdrawn).correlate(None)
+
 
 def shape_id(connection: Connection, shape: Shape) -> int:
-    return _intern(connection, schema.shapes, _shape_row(shape))
+    return intern(connection, schema.shapes, shape_row(shape))
 
 
 def candidate_id(connection: Connection, candidate: Candidate) -> int:
-    return _intern(connection, schema.candidates, {"fields": _json(candidate.columns())})
+    return intern(connection, schema.candidates, candidate_row(candidate))
 
 
 def target_id(connection: Connection, target: Target) -> int:
-    return _intern(connection, schema.targets, _target_row(target))
+    return intern(connection, schema.targets, target_row(target))
 
 
 def is_shape(shape: Shape) -> list[ColumnElement[bool]]:
-    return [schema.shapes.c[name] == value for name, value in _shape_row(shape).items()]
+    return [schema.shapes.c[name] == value for name, value in shape_row(shape).items()]
 
 
 def is_target(target: Target) -> list[ColumnElement[bool]]:
-    return [schema.targets.c[name] == value for name, value in _target_row(target).items()]
+    return [schema.targets.c[name] == value for name, value in target_row(target).items()]
 
 
 def read_shape(row: Row[Any]) -> Shape:
@@ -60,6 +64,10 @@ def timing_lists(timings: Iterable[Timing]) -> list[list[float]]:
 
 def read_timings(lists: Iterable[Sequence[float]]) -> tuple[Timing, ...]:
     return tuple(Timing(us, tuple(stages)) for us, *stages in lists)
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, timezone.utc)
 
 
 def storable(text: str) -> str:
@@ -84,11 +92,27 @@ def selected(selection: Selection, table: Table) -> list[ColumnElement[bool]]:
             or_(func.lower(target.arch) == device, func.lower(target.name) == device)
         )
     if selection.label is not None:
-        labelled = select(schema.sweeps.c.id).where(schema.sweeps.c.label == selection.label)
-        conditions.append(table.c.sweep_id.in_(labelled))
+        conditions.append(table.c.sweep_id.in_(sweeps_of_label(selection.label)))
     if selection.columns:
         conditions.append(table.c.shape_id.in_(_shapes_with(selection.kind, selection.columns)))
     return conditions
+
+
+def sweeps_of_label(label: str) -> Select[Any]:
+    """The sweep last promoted to a label, and those that have finished under that label since.
+
+    Withdrawn sweeps do not count, so withdrawing a promoted one brings back its predecessor.
+    """
+    events, sweep = schema.events.c, _sweeps.c
+    promotion = (
+        select(events.sweep_id)
+        .where(events.label == label, events.sweep_id.not_in(WITHDRAWN_SWEEPS))
+        .order_by(events.id.desc())
+        .limit(1)
+    )
+    since = func.coalesce(promotion.with_only_columns(events.created_at).scalar_subquery(), 0)
+    labelled = (sweep.label == label) & (sweep.finished_at > since) & ~sweep.withdrawn
+    return select(sweep.id).where((sweep.id == promotion.scalar_subquery()) | labelled)
 
 
 def _shapes_with(kind: str | None, columns: Mapping[str, Any]) -> Select[Any]:
@@ -109,12 +133,16 @@ def _layer(kind: str, columns: Mapping[str, Any]) -> str:
     return f"{kind} " + "".join(f"{columns[name]} " for name in known)
 
 
-def _shape_row(shape: Shape) -> dict[str, Any]:
+def shape_row(shape: Shape) -> dict[str, Any]:
     columns = shape.columns()
     return {"layer": _layer(shape.kind, columns), "kind": shape.kind, "fields": _json(columns)}
 
 
-def _target_row(target: Target) -> dict[str, Any]:
+def candidate_row(candidate: Candidate) -> dict[str, Any]:
+    return {"fields": _json(candidate.columns())}
+
+
+def target_row(target: Target) -> dict[str, Any]:
     device = {
         name: getattr(target.device, name) for name in ("arch", "cu_num", "name", "software")
     }
@@ -125,7 +153,8 @@ def _json(columns: Mapping[str, Any]) -> str:
     return json.dumps(columns, sort_keys=True, separators=(",", ":"))
 
 
-def _intern(connection: Connection, table: Table, row: dict[str, Any]) -> int:
+def intern(connection: Connection, table: Table, row: dict[str, Any]) -> int:
+    """The id of a row of shapes, candidates or targets, which is stored if it is new."""
     found = connection.scalar(_finder(table), row)
     return found or connection.execute(table.insert(), row).lastrowid
 

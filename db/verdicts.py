@@ -2,6 +2,7 @@
 
 A failure on one target stops the candidate from serving on that target, and in any import for
 the same backend and kind of device. It serves again once a sweep has made it a winner again.
+The checks of a withdrawn sweep do not count.
 """
 
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 from sqlalchemy import Connection, and_, func, or_, select
 
 from moetune.db.schema import decisions, shapes, targets, verdicts
+from moetune.db.values import WITHDRAWN_SWEEPS
 
 # Stored keys are spelt from these names, so a change here needs a migration.
 _KEY_COLUMNS = (
@@ -31,6 +33,7 @@ FAILURE = (
     .select_from(verdicts.join(_checked_on))
     .where(verdicts.c.candidate_id == decisions.c.candidate_id, verdicts.c.key == _KEY)
     .where(or_(verdicts.c.target_id == decisions.c.target_id, _IMPORTED_FOR_IT))
+    .where(verdicts.c.sweep_id.not_in(WITHDRAWN_SWEEPS))
     .order_by(verdicts.c.id.desc())
     .limit(1)
     .correlate(decisions, shapes, targets)

@@ -1,22 +1,21 @@
 """Decisions, measured and imported."""
 
-import hashlib
-import json
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
 
 from moetune.db import values, verdicts
-from moetune.db.records import ImportedRow, Selection, ShapeState, Target, Winner
+from moetune.db.records import Selection, ShapeState, SweepStatus, Target, Winner
 from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
 from moetune.db.storage import Storage
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.results import Baseline, BaselineKind, Decision, Device
+from moetune.kernels.results import Baseline, BaselineKind, Decision
 from moetune.kernels.shapes import SHAPE_KINDS
 
 _MEASURED = decisions.c.import_id.is_(None)
+_PLACED = decisions.join(shapes).join(targets).outerjoin(sweeps)
 _DECISIONS = select(
     decisions,
     sweeps.c.label,
@@ -24,16 +23,31 @@ _DECISIONS = select(
     *values.SHAPE_COLUMNS,
     *values.TARGET_COLUMNS,
     values.CANDIDATE_COLUMN,
-).select_from(decisions.join(shapes).join(targets).join(candidates).outerjoin(sweeps))
-_NEWEST = (
-    select(func.max(decisions.c.id))
-    .select_from(decisions.join(shapes).join(targets))
-    .where(decisions.c.serves)
-    .group_by(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched)
-    .correlate(None)
+).select_from(_PLACED.join(candidates))
+# The one rule for which decision serves: measured before imported, and then the newest.
+_PRECEDENCE = (_MEASURED.desc(), decisions.c.decided_at.desc(), decisions.c.id.desc())
+_RANK = func.row_number().over(
+    partition_by=(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched),
+    order_by=_PRECEDENCE[1:],
 )
-_NEWEST_STOCK = _NEWEST.where(~decisions.c.patched)
-_PRECEDENCE = (_MEASURED.desc(), decisions.c.id.desc())
+_LATEST = select(func.max(decisions.c.decided_at))
+_IN_LIVE_IMPORT = decisions.c.import_id.in_(
+    select(imports.c.id).where(imports.c.complete, ~imports.c.withdrawn)
+)
+_COUNTS = _IN_LIVE_IMPORT | (_MEASURED & decisions.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS))
+# A finished sweep that is resumed for its failed shapes goes on serving what it had.
+_FINISHED = (sweeps.c.status == SweepStatus.DONE.value) | (
+    decisions.c.decided_at <= sweeps.c.finished_at
+)
+
+
+class Tally(NamedTuple):
+    """The number of stored decisions of one target, kind of shape and tier."""
+
+    target: Target
+    kind: str
+    patched: bool
+    decisions: int
 
 
 class Winners:
@@ -54,41 +68,26 @@ class Winners:
             for decision, error in errors.items():
                 _add_measured(connection, sweep_id, target, decision, error)
 
-    def add_import(self, backend: str, name: str, rows: Sequence[ImportedRow]) -> bool:
-        """Store a table as the newest import, all or nothing. False if it was stored before.
-
-        Among its rows for one device and shape, the first that serves wins.
-        """
-        content = [backend, *((row.arch, row.cu_num, row.serves, dict(row.cells)) for row in rows)]
-        digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
-        with self._storage.writing() as connection:
-            earlier = connection.scalar(select(imports.c.id).where(imports.c.digest == digest))
-            if earlier is not None:
-                if earlier == connection.scalar(select(func.max(imports.c.id))):
-                    return False
-                connection.execute(decisions.delete().filter_by(import_id=earlier))
-                connection.execute(imports.delete().filter_by(id=earlier))
-            table = {"name": values.storable(name), "digest": digest, "created_at": time.time()}
-            import_id = connection.execute(imports.insert(), table).lastrowid
-            # Last row first: then the newest decision wins, within a table as between tables.
-            stored = [_imported(connection, backend, import_id, row) for row in reversed(rows)]
-            if stored:
-                connection.execute(decisions.insert(), stored)
-        return earlier is None
-
     def find(self, selection: Selection, *, patched: bool = False) -> list[Winner]:
         """Each selected target and shape's newest measured and newest imported decision.
 
         They come in order of precedence: measured before imported, newest first, and a
         table's rows as written. So the first one for a key is the one that serves. With
-        `patched`, a sweep's patched decision takes the place of its stock one. A candidate whose
-        latest check failed is passed over, unless the selection names its sweep.
+        `patched`, a sweep's patched decision takes the place of its stock one. A withdrawn
+        decision, or one whose latest check failed, is passed over unless its sweep is named.
         """
-        newest = (_NEWEST if patched else _NEWEST_STOCK).where(
-            *values.selected(selection, decisions)
-        )
+        conditions = _selected(selection)
         if selection.sweep_id is None:
-            newest = newest.where(verdicts.FAILURE.is_(None))
+            conditions.append(verdicts.FAILURE.is_(None))
+        if not patched:
+            conditions.append(~decisions.c.patched)
+        ranked = (
+            select(decisions.c.id, _RANK.label("rank"))
+            .select_from(_PLACED)
+            .where(decisions.c.serves, *conditions)
+            .subquery()
+        )
+        newest = select(ranked.c.id).where(ranked.c.rank == 1)
         query = _DECISIONS.where(decisions.c.id.in_(newest)).order_by(*_PRECEDENCE)
         chosen: dict[tuple[int, int, bool], Winner] = {}
         with self._storage.reading() as connection:
@@ -98,9 +97,19 @@ class Winners:
                     chosen[place] = _read_winner(row)
         return list(chosen.values())
 
+    def tallies(self, selection: Selection) -> list[Tally]:
+        """How many decisions the selection takes in, superseded ones too. Reads no winner."""
+        group = (*values.TARGET_COLUMNS, shapes.c.kind, decisions.c.patched)
+        query = select(*group, func.count().label("decisions")).select_from(_PLACED)
+        with self._storage.reading() as connection:
+            rows: Iterable[Any] = connection.execute(
+                query.where(*_selected(selection)).group_by(*group)
+            )
+            return [Tally(values.read_target(r), r.kind, r.patched, r.decisions) for r in rows]
+
     def layer_sizes(self, kind: str) -> list[dict[str, int]]:
         """The sizes, token count aside, of each layer that has a winner. Reads no winner."""
-        decided = exists().where(decisions.c.shape_id == shapes.c.id, decisions.c.serves)
+        decided = exists().where(decisions.c.shape_id == shapes.c.id, decisions.c.serves, _COUNTS)
         query = select(shapes.c.layer).where(shapes.c.kind == kind, decided).distinct()
         names = [name for name in SHAPE_KINDS[kind].SIZE_COLUMNS if name != "token"]
         with self._storage.reading() as connection:
@@ -109,9 +118,18 @@ class Winners:
 
     def imported_rows(self, selection: Selection) -> list[Winner]:
         """Every selected row, serving or not: newest table first, and its rows as written."""
-        query = _DECISIONS.where(~_MEASURED, *values.selected(selection, decisions))
+        query = _DECISIONS.where(_IN_LIVE_IMPORT, *values.selected(selection, decisions))
         with self._storage.reading() as connection:
             return [_read_winner(row) for row in connection.execute(query.order_by(*_PRECEDENCE))]
+
+
+def _selected(selection: Selection) -> list[ColumnElement[bool]]:
+    conditions = values.selected(selection, decisions)
+    if selection.sweep_id is None:
+        conditions.append(_COUNTS)
+    if selection.label is not None:
+        conditions.append(_FINISHED)
+    return conditions
 
 
 def _add_measured(
@@ -135,30 +153,13 @@ def _add_measured(
         "noise": decision.noise,
         "peer": decision.peer,
         "peer_us": decision.peer_us,
+        # It is the newest even if the clock has been set back.
+        "decided_at": max(time.time(), connection.scalar(_LATEST) or 0),
     }
     connection.execute(decisions.insert(), row)
     verdicts.add(connection, row, failure=None)
     done = sweep_shapes.update().values(state=ShapeState.DONE.value, reason="")
     connection.execute(done.filter_by(**place))
-
-
-def _imported(
-    connection: Connection, backend: str, import_id: int, row: ImportedRow
-) -> dict[str, Any]:
-    target = Target(backend, Device(row.arch, row.cu_num, name="", software=""))
-    return {
-        "import_id": import_id,
-        "shape_id": values.shape_id(connection, row.shape),
-        "target_id": values.target_id(connection, target),
-        "candidate_id": values.candidate_id(connection, row.candidate),
-        "us": row.us,
-        "is_default": False,
-        "stage_us": [],
-        "patched": False,
-        "serves": row.serves,
-        "line": row.line,
-        "cells": list(row.cells.items()),
-    }
 
 
 def _read_winner(row: Row[Any]) -> Winner:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import shlex
-import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from moetune.api.cli import streams
 from moetune.api.cli.options import located
+from moetune.api.cli.tables import NamedContent, named_contents
 from moetune.api.cli.terminal import notice
-from moetune.kernels.backends import dialect
+from moetune.kernels import backends
 from moetune.kernels.errors import InputError
+from moetune.kernels.table import TableRow
+from moetune.kernels.table.writing import csv_bytes
+from moetune.tuner.results import files
 
 if TYPE_CHECKING:
     from moetune.db import Database, Winner
@@ -21,85 +26,125 @@ if TYPE_CHECKING:
 ROUTER_TABLE = "tuned_router.csv"
 
 
-def destination(output: str | None, db: Path) -> Path | None:
-    """The place that `-o` names, if it can be written. A final slash asks for a folder."""
-    from moetune.tuner.results.files import check_destination
+@dataclass(frozen=True)
+class Output:
+    """Where `-o` writes, and the tables of `--merge`.
 
+    `is_folder` holds for one that exists, and for a name that ends in a slash.
+    """
+
+    path: Path
+    is_folder: bool
+    merge: Sequence[NamedContent] = ()
+
+    @property
+    def unfit_backends(self) -> tuple[str, ...]:
+        """Those that `auto` must skip, since they write a folder and this is a CSV's name."""
+        is_csv = self.path.suffix.lower() == ".csv" and not self.is_folder
+        return tuple(each.name for each in backends.dialects() if is_csv and each.writes_folder)
+
+
+def destination(output: str | None, db: Path, merge: Sequence[str] = ()) -> Output | None:
+    """The place that `-o` names, if it can be written. Nothing is created yet."""
     if output is None:
+        if merge:
+            raise InputError("adds rows to the table that -o writes, so give -o too", "merge")
         return None
     if output in ("", "-"):
         raise InputError("give a path; `moetune export` writes to stdout", "-o")
     is_database = located(Path(output)) == db
     place = Path(output).expanduser()
-    check_destination(place)
+    files.check_destination(place)
     if is_database:
         raise InputError("is the database; write the export elsewhere", source=output)
-    if output.endswith("/"):
-        if place.exists() and not place.is_dir():
-            raise InputError("is a file, not a folder", source=output)
-        place.mkdir(parents=True, exist_ok=True)
-    return place
+    if output.endswith("/") and place.exists() and not place.is_dir():
+        raise InputError("is a file, not a folder", source=output)
+    return Output(place, output.endswith("/") or place.is_dir(), named_contents(merge))
 
 
-def check_for_plan(output: Path, plan: Plan) -> None:
-    from moetune.tuner.results.files import check_destination
+def check_for_plan(output: Output, plan: Plan) -> None:
+    """Refuse, before any GPU time is spent, what the sweep's export would refuse."""
+    from moetune.tuner.results.export import check_merge
 
-    check_destination(output, folder=dialect(plan.backend).writes_folder)
-    if output.name == ROUTER_TABLE and any(shape.kind == "moe" for shape in plan.targets):
+    dialect = backends.dialect(plan.backend)
+    files.check_destination(output.path, folder=dialect.writes_folder and not output.is_folder)
+    kinds = {shape.kind: target.backend for shape, target in plan.targets.items()}
+    if output.path.name == ROUTER_TABLE and "moe" in kinds:
         raise InputError(f"{ROUTER_TABLE} is for the routers; name the MoE table", "-o")
+    for table in output.merge:
+        kind = _kind(table) if len(kinds) > 1 else next(iter(kinds))
+        check_merge(kinds[kind], kind, table)
 
 
 def write_sweep(
-    database: Database, sweep_id: int, winners: Sequence[Winner], output: Path
+    database: Database,
+    sweep_id: int,
+    winners: Sequence[Winner],
+    output: Output,
+    keep: Sequence[TableRow] = (),
 ) -> None:
-    """A sweep's MoE winners in their backend's own format, and its routers beside them."""
+    """A sweep's MoE winners in their backend's own format, and its routers beside them.
+
+    `keep` are a CSV's rows that must stay as they are, ahead of any merged or shipped row.
+    """
     from moetune.db import Selection
     from moetune.tuner.results.export import export
 
     this_sweep = Selection(sweep_id=sweep_id)
     moe = [winner for winner in winners if winner.shape.kind == "moe"]
+    merge = {
+        kind: [*_as_table(keep, kind), *(table for table in output.merge if _kind(table) == kind)]
+        for kind in ("moe", "router")
+    }
     # The routers go first, since an engine whose defaults won everywhere has no table to write.
     if len(moe) < len(winners):
         places = _router_places(output, moe[0].target.backend if moe else None)
         for place in places:
-            deliver(export(database, "router", this_sweep), place)
+            deliver(export(database, "router", this_sweep, merge=merge["router"]), place)
         if not places:
             notice(f"For the routers: moetune export --format router --sweep {sweep_id}")
     if moe:
         patched = any(winner.patched for winner in moe)
-        deliver(export(database, None, this_sweep, patched=patched), output)
+        deliver(export(database, None, this_sweep, merge=merge["moe"], patched=patched), output)
 
 
-def _router_places(output: Path, moe_backend: str | None) -> list[Path]:
-    from moetune.tuner.results.files import is_stream
+def _as_table(rows: Sequence[TableRow], kind: str) -> list[NamedContent]:
+    cells = [row.cells for row in rows if row.shape.kind == kind and not row.backend]
+    header = list(dict.fromkeys(name for row in cells for name in row))
+    return [("the baseline", csv_bytes(cells, header))] if cells else []
 
-    if is_stream(output):
+
+def _kind(table: NamedContent) -> str:
+    name, content = table
+    rows, _ = backends.read_tuned(content, name).tuned_rows()
+    return rows[0].shape.kind if rows else "moe"
+
+
+def _router_places(output: Output, moe_backend: str | None) -> list[Output]:
+    if files.is_stream(output.path):
         return [] if moe_backend else [output]
-    if output.is_dir() and not (moe_backend and dialect(moe_backend).writes_folder):
-        return [output / ROUTER_TABLE]
-    beside = output.parent / ROUTER_TABLE
+    if output.is_folder and not (moe_backend and backends.dialect(moe_backend).writes_folder):
+        return [output]
+    beside = Output(output.path.parent / ROUTER_TABLE, is_folder=False)
     # With no MoE rows the name is free for the routers too, unless it is an MoE table's name.
-    is_free = not moe_backend and "fmoe" not in output.name and output != beside
+    is_free = not moe_backend and "fmoe" not in output.path.name and output.path != beside.path
     return [beside, output] if is_free else [beside]
 
 
-def deliver(written: Export, output: Path | None) -> None:
+def deliver(written: Export, output: Output | None) -> None:
     """Save an export, or print it, and say who reads it and how to install it."""
-    from moetune.tuner.results import files
-
     for warning in written.warnings:
         notice(f"warning: {warning}")
     if output:
-        place = files.save(written, output)
-        inside = f": {', '.join(written.files)}" if written.folder or place != output else ""
-        notice(f"Wrote {output}{inside}")
+        place = files.save(written, output.path, in_folder=output.is_folder, notice=notice)
+        names = f": {', '.join(written.files)}" if written.folder or place != output.path else ""
+        notice(f"Wrote {output.path}{names}")
         notice(written.install_line(shlex.quote(str(place.absolute()))))
         return
     if len(written.files) > 1:
         raise InputError(f"this export has {len(written.files)} files; give a folder with -o")
     ((name, content),) = written.files.items()
-    sys.stdout.buffer.writelines(files.pieces(content))
-    sys.stdout.buffer.flush()
+    streams.print_bytes(files.pieces(content))
     if written.folder:
         notice(f"Save it in a folder under exactly this name: {name}")
     notice(written.install_line("/path/to/" + ("folder" if written.folder else name)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from moetune.api.cli import options, outputs
-from moetune.api.cli.tables import named_content
+from moetune.api.cli.tables import named_contents
 from moetune.api.cli.terminal import notice, print_json, print_winners
 from moetune.kernels.errors import InputError
 from moetune.tuner.results.catalog import file_names
@@ -110,7 +110,7 @@ def export_results(
     from moetune.tuner.results.export import export
 
     place = outputs.destination(None if output == "-" else output, db)
-    tables = [named_content(name) for name in merge or ()]
+    tables = named_contents(merge or ())
     filters = Selection(backend, device, cu_num, software, sweep, label)
     with _existing(db) as database:
         written = export(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -90,7 +89,7 @@ def run_sweep(
         settings={**settings, "patched": True} if patched else settings,
     )
     Database(db, create=False).close()  # Refuse a wrong file before any worker starts.
-    skip = ("vllm",) if place and place.suffix.lower() == ".csv" else ()
+    skip = place.unfit_backends if place else ()
     with terminal.stoppable(), open_pool(ray) as pool:
         plan = launch.plan_sweep(request, shapes_for, pool, notice, skip)
         if place:
@@ -181,7 +180,9 @@ def _print_plan(plan: Plan, as_json: bool) -> None:
     print(shapes_csv(list(plan.targets)), end="")
 
 
-def _report(database: Database, sweep: Sweep, output: Path | None, as_json: bool) -> None:
+def _report(
+    database: Database, sweep: Sweep, output: outputs.Output | None, as_json: bool
+) -> None:
     from moetune.api import views
     from moetune.db import ShapeState, SweepStatus
 

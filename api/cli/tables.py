@@ -1,9 +1,11 @@
 """`import`, `check` and `verify`: tuned tables that exist already."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -14,6 +16,10 @@ from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from moetune.kernels.backends.formats import TunedTable
+
+TABLE_SUFFIXES = (".csv", ".json")
+
+NamedContent = tuple[str, bytes]
 
 
 def import_tables(tables: options.Tables, db: options.Db = options.DEFAULT_DB) -> None:
@@ -27,6 +33,8 @@ def import_tables(tables: options.Tables, db: options.Db = options.DEFAULT_DB) -
             notice(f"skipped: {fault}")
         for warning in imported.warnings:
             notice(f"warning: {warning}")
+        for finding in imported.errors:
+            notice(f"stored as it is: {finding}")
         print(plain(imported))
 
     with Database(db) as database:
@@ -95,14 +103,29 @@ def _count_refused(names: Sequence[str], use: Callable[[str, bytes], None]) -> i
     refused = 0
     for name in names:
         try:
-            use(*named_content(name))
+            for table in named_contents([name]):
+                use(*table)
         except InputError as error:
             notice(f"error: {error}")
             refused += 1
     return refused
 
 
-def named_content(name: str) -> tuple[str, bytes]:
+def named_contents(names: Sequence[str]) -> list[NamedContent]:
+    """As `named_content`, where a folder stands for the CSV and JSON files in it."""
+    return [named_content(file) for name in names for file in _files_of(name)]
+
+
+def _files_of(name: str) -> list[str]:
+    if not os.path.isdir(name):  # noqa: PTH112 (pathlib raises for a name that is too long)
+        return [name]
+    found = [str(path) for path in sorted(Path(name).iterdir()) if path.suffix in TABLE_SUFFIXES]
+    if not found:
+        raise InputError("is a folder with no CSV or JSON file in it", source=name)
+    return found
+
+
+def named_content(name: str) -> NamedContent:
     """A table's name and bytes, from a file or, for `-`, from stdin."""
     from moetune.kernels.text import MAX_DOCUMENT_BYTES, read_document
 

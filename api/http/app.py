@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, HTTPException, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from moetune.api import web
 from moetune.api.http import exports, metrics, results, sweeps
-from moetune.api.http.errors import handle_errors
-from moetune.api.http.guards import MAX_BODY_BYTES, Guard
+from moetune.api.http.errors import documented, handle_errors
+from moetune.api.http.guards import MAX_BODY_BYTES, Guard, known_parameters
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
 from moetune.api.version import installed_version
 
@@ -35,15 +35,19 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     app.add_middleware(Guard, token=token)
     app.add_middleware(metrics.RequestTimer, registry=registry)
     handle_errors(app)
-    app.include_router(sweeps.router)
-    app.include_router(results.router)
-    app.include_router(exports.export_routes())
+    for router in (sweeps.router, results.router, exports.export_routes()):
+        app.include_router(router, dependencies=[Depends(known_parameters)])
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.head("/healthz", include_in_schema=False)
-    @app.get("/healthz", tags=["operations"])
+    @app.get("/healthz", tags=["operations"], responses=documented(503))
     async def liveness() -> dict[str, str]:
-        """Answers as long as the server does."""
+        """Answers 503 once the server has lost its database or can run no sweep: restart it."""
+        # The reason names a path, and this route needs no token.
+        if service.database.trouble:
+            raise HTTPException(503, "the database was deleted or replaced; see the server's log")
+        if getattr(service.queue, "trouble", None):
+            raise HTTPException(503, "the queue runs no sweeps; see the server's log")
         return {"status": "ok"}
 
     @app.get(

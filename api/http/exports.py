@@ -19,10 +19,9 @@ from moetune.api.http.requests import (
 )
 from moetune.api.http.service import ServiceOf
 from moetune.kernels.backends.formats import Export
-from moetune.kernels.errors import MoetuneError
 from moetune.tuner.results import files
 from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names
-from moetune.tuner.results.export import export, offered
+from moetune.tuner.results.export import export, previews
 from moetune.tuner.results.serving import named_filters
 
 PIECE_BYTES = 2**20
@@ -30,6 +29,10 @@ IN_MEMORY_BYTES = 16 * 2**20
 # Proxies commonly refuse more than 4 kB of headers.
 MAX_WARNINGS_CHARS = 2000
 
+NOT_EXAMINED = (
+    "this table is too large to examine in a list: its warnings, and any further variables "
+    "that it needs, come with the download"
+)
 PREFIX = "/v1/export"
 _MEDIA_TYPES = {".csv": "text/csv", ".json": "application/json", ".zip": "application/zip"}
 _HEADERS = {
@@ -46,6 +49,7 @@ class FileView(BaseModel):
     url: str = Field(examples=["/v1/export/tuned_fmoe.csv?backend=triton&sweep=1"])
     install: str = Field(description="Who reads it and how to install it. Empty if it is refused.")
     warnings: list[str] = Field(description="What to know of it, or why it would be refused.")
+    is_whole: bool = Field(description="False if only the download has its full install line.")
 
 
 def export_routes() -> APIRouter:
@@ -68,13 +72,9 @@ def export_routes() -> APIRouter:
 def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list[FileView]:
     """The files that can be downloaded under these filters, and how to install each."""
     listed, names = [], file_names()
-    for format_name, backend, patched in offered(service.database, query.selection()):
+    for offer, written, is_whole in previews(service.database, query.selection()):
+        (format_name, backend, patched), warnings = offer, list(written.warnings)
         name, filters = names[format_name], replace(query.selection(), backend=backend)
-        try:
-            written = export(service.database, format_name, filters, patched=patched)
-            install, warnings = _install_line(written, name), list(written.warnings)
-        except MoetuneError as refusal:
-            install, warnings = "", [str(refusal)]
         asked = named_filters(filters) | ({"patched": "true"} if patched else {})
         url = f"{PREFIX}/{name}?{urlencode(asked)}"
         listed.append(
@@ -83,8 +83,9 @@ def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list
                 backend=backend,
                 patched=patched,
                 url=url,
-                install=install,
-                warnings=warnings,
+                install=written.install and _install_line(written, name),
+                warnings=warnings if is_whole else [NOT_EXAMINED],
+                is_whole=is_whole,
             )
         )
     return listed

@@ -60,5 +60,5 @@ def import_tuned_table(
         is_new=imported.is_new,
         devices=list(imported.devices),
         skipped=[Problem(detail=str(e), field=e.field, line=e.line) for e in imported.skipped],
-        warnings=list(imported.warnings),
+        warnings=[*imported.warnings, *map(str, imported.errors)],
     )

@@ -96,13 +96,15 @@ class ExportRequest:
 class Export:
     """Files by name. `install` says who reads them and how, with `{path}` for where they lie.
 
-    An engine that finds the files by their names is given a `folder`.
+    An engine that finds the files by their names is given a `folder`. `is_table` tells an
+    engine's files from records such as trials. The caller of `Format.write` sets both.
     """
 
     files: Mapping[str, Content]
     install: str
     warnings: tuple[str, ...] = ()
     folder: bool = False
+    is_table: bool = False
 
     def install_line(self, path: str) -> str:
         return self.install.replace("{path}", path)

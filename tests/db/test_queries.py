@@ -77,8 +77,9 @@ def test_trials_are_paged_in_order(database):
 def test_the_newest_measured_decision_serves_however_slow(database):
     first, second = new_sweep(database, "old"), new_sweep(database)
     decide(database, first, A, 1.0)
+    database.sweeps.set_status(first, SweepStatus.DONE)
     decide(database, second, B, 5.0)
-    database.winners.add_import("aiter", "table.csv", imported(C))
+    database.imports.add("aiter", "table.csv", imported(C))
 
     assert candidates(database) == [B, C]
     assert candidates(database, label="old") == candidates(database, sweep_id=first) == [A]
@@ -97,11 +98,15 @@ def test_a_patched_decision_stands_only_beside_its_own_sweeps(database):
 
 
 def test_the_first_row_of_the_last_import_serves(database):
-    add = database.winners.add_import
+    def add(*table):
+        return database.imports.add(*table)[1]
+
     assert add("aiter", "one", imported(A, B))
     assert not add("aiter", "one again", imported(A, B))
     assert candidates(database) == [A]
     assert add("aiter", "two", imported(C))
+    assert candidates(database) == [C]
+    assert not add("aiter", "one once more", imported(A, B))
     assert candidates(database) == [C]
 
 
@@ -169,7 +174,7 @@ def test_a_candidate_serves_no_workload_of_a_key_while_its_latest_check_there_fa
     decide(database, first, B, 2.0)
     decide(database, second, A, 1.0)
     database.trials.add(third, TARGET, replace(MOE, shared_experts=1), A, WRONG)
-    database.winners.add_import("aiter", "table.csv", imported(A))
+    database.imports.add("aiter", "table.csv", imported(A))
 
     assert candidates(database) == [B]
     (kept,) = database.winners.find(Selection(sweep_id=second))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moetune.kernels import backends
-from moetune.kernels.backends.formats import TableFile
+from moetune.kernels.backends.formats import Format, TableFile
 from moetune.kernels.table.faults import Level
 
 
@@ -20,10 +20,15 @@ class Finding:
 
 def audit(name: str, content: bytes) -> list[Finding]:
     """The findings in line order. Raises InputError if this is no tuned table at all."""
-    return audit_file(TableFile(name, content))
-
-
-def audit_file(file: TableFile) -> list[Finding]:
+    file = TableFile(name, content)
     _, table_format = next(backends.formats_of(file))
+    return _findings(file, table_format)
+
+
+def errors(file: TableFile, table_format: Format) -> list[Finding]:
+    return [found for found in _findings(file, table_format) if found.level == "error"]
+
+
+def _findings(file: TableFile, table_format: Format) -> list[Finding]:
     faults = sorted(table_format.audit(file), key=lambda fault: fault[:2])
     return [Finding(file.name, *fault) for fault in faults]

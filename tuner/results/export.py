@@ -1,6 +1,8 @@
 """The entry point of every export: choose the winners, then hand them to a backend's format."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
@@ -10,12 +12,15 @@ from typing import NamedTuple
 from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
-from moetune.kernels.errors import InputError
+from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
+from moetune.tuner.results import cautions
 from moetune.tuner.results.catalog import DATABASE_FORMATS, TRIALS, file_names
-from moetune.tuner.results.serving import check_filters, named_filters, row_key, serving
+from moetune.tuner.results.serving import check_filters, named_filters, serving
+
+PREVIEWED_ROWS = 2000
 
 
 class Offer(NamedTuple):
@@ -24,6 +29,17 @@ class Offer(NamedTuple):
     format_name: str
     backend: str
     patched: bool = False
+
+
+class Preview(NamedTuple):
+    """An offer, with its install line and warnings. One that is refused has no install line.
+
+    Unless it `is_whole`, it was too large to build, and has only its format's general line.
+    """
+
+    offer: Offer
+    export: Export
+    is_whole: bool = True
 
 
 def export(
@@ -55,32 +71,74 @@ def export(
     table_format = _format(found[0].target.backend, found[0].shape.kind, format_name)
     if table_format is None:
         return export(database, TRIALS.name, filters, merge=merge)
-    if merge and not table_format.takes_merge:
-        raise InputError(
-            f"adds rows to a tuned table, not to {table_format.name}'s files", "merge"
-        )
+    if merge:
+        _require_merge(table_format)
     if patched:
         _require_patched_tier(found)
 
     winners = serving(found, by_card=table_format.names_cards)
-    request = _request(database, filters, winners, shipped=shipped)
+    imported = database.winners.imported_rows(filters)
+    request = _request(database, filters, winners, imported, shipped=shipped)
     tables = [TableFile(name, content) for name, content in merge]
     written = table_format.write(replace(request, merge=tables, patched=patched))
-    warnings = dict.fromkeys([*_displaced(found, winners, table_format), *written.warnings])
-    return replace(written, warnings=tuple(warnings), folder=table_format.writes_folder)
+    warnings = (
+        *cautions.of_sweep(database, filters.sweep_id),
+        *cautions.failed_checks(winners, imported),
+        *cautions.lost_to_peers(winners),
+        *cautions.displaced(found, winners, table_format),
+        *written.warnings,
+        *cautions.audit_errors(written, table_format),
+    )
+    return replace(
+        written,
+        install=cautions.advice(winners) + written.install,
+        warnings=tuple(dict.fromkeys(warnings)),
+        folder=table_format.writes_folder,
+        is_table=True,
+    )
+
+
+def check_merge(backend: str, kind: str, table: tuple[str, bytes]) -> None:
+    """Raises InputError if a table cannot be merged into this backend's export."""
+    table_format = _require_merge(_format(backend, kind, None))
+    with suppress(NothingFound):
+        table_format.write(ExportRequest(winners=(), merge=[TableFile(*table)]))
 
 
 def offered(database: Database, filters: Selection) -> list[Offer]:
     """Each export that has something to hold: the tables first, then the trials."""
     check_filters(filters)
     offers = {Offer(TRIALS.name, target.backend) for target in database.trials.targets(filters)}
-    found = database.winners.find(filters, patched=True)
-    for backend, kind, patched in {(w.target.backend, w.shape.kind, w.patched) for w in found}:
-        for each in backends.dialect(backend).formats():
+    installed = {dialect.name: dialect for dialect in backends.dialects()}
+    for target, kind, patched, _ in database.winners.tallies(filters):
+        backend = target.backend
+        for each in installed[backend].formats() if backend in installed else ():
             if each.kind == kind:
                 offers |= {Offer(each.name, backend), Offer(each.name, backend, patched)}
     order = list(file_names())
     return sorted(offers, key=lambda offer: (order.index(offer.format_name), offer))
+
+
+def previews(database: Database, filters: Selection) -> Iterator[Preview]:
+    """What each offered export would say. The work is bounded however much is stored."""
+    rows: Counter[tuple[str, str]] = Counter()
+    for target, kind, _, count in database.winners.tallies(filters):
+        rows[target.backend, kind] += count
+    left = PREVIEWED_ROWS
+    for offer in offered(database, filters):
+        kind = _kind(offer.format_name)
+        if offer.format_name not in DATABASE_FORMATS:
+            table_format = _format(offer.backend, kind, offer.format_name)
+            if table_format and rows[offer.backend, kind] > left:
+                general = Export({}, table_format.install, folder=table_format.writes_folder)
+                yield Preview(offer, general, is_whole=False)
+                continue
+            left -= rows[offer.backend, kind]
+        own = replace(filters, backend=offer.backend)
+        try:
+            yield Preview(offer, export(database, offer.format_name, own, patched=offer.patched))
+        except MoetuneError as refusal:
+            yield Preview(offer, Export({}, "", (str(refusal),)))
 
 
 def _kind(format_name: str | None) -> str:
@@ -129,6 +187,13 @@ def _nothing_to_export(database: Database, filters: Selection) -> str:
     return f"there are no {kind} winners yet; {remedy}"
 
 
+def _require_merge(table_format: Format | None) -> Format:
+    if table_format is None or not table_format.takes_merge:
+        what = f"{table_format.name}'s files" if table_format else TRIALS.name
+        raise InputError(f"adds rows to a tuned table, not to {what}", "merge")
+    return table_format
+
+
 def _require_patched_tier(found: Sequence[Winner]) -> None:
     backend = found[0].target.backend
     if not backends.dialect(backend).has_patched_tier and not any(w.patched for w in found):
@@ -139,18 +204,23 @@ def _require_patched_tier(found: Sequence[Winner]) -> None:
 
 
 def _request(
-    database: Database, filters: Selection, winners: Sequence[Winner], *, shipped: bool
+    database: Database,
+    filters: Selection,
+    winners: Sequence[Winner],
+    imported: Sequence[Winner],
+    *,
+    shipped: bool,
 ) -> ExportRequest:
     """What the database holds for these winners, as plain values."""
     measured = [winner for winner in winners if winner.origin is Origin.MEASURED]
     notes = cache(database.sweeps.layer_notes)
-    imported = groupby(database.winners.imported_rows(filters), lambda row: row.import_id)
+    tables = groupby((row for row in imported if not row.failure), lambda row: row.import_id)
     sweeps = sorted({w.sweep_id for w in measured if w.sweep_id is not None}, reverse=True)
     shipped_tables = filter(None, map(database.sweeps.shipped_table, sweeps if shipped else ()))
     architectures = frozenset(winner.target.device.arch for winner in measured)
     return ExportRequest(
         winners=[_measured(w, notes(w.target, w.shape.layer())) for w in measured],
-        imports=[[table_row(row) for row in table] for _, table in imported],
+        imports=[[table_row(row) for row in table] for _, table in tables],
         shipped_table=next(shipped_tables, None),
         cu_num=filters.cu_num,
         architectures=architectures if filters.device else None,
@@ -183,31 +253,3 @@ def table_row(winner: Winner) -> TableRow:
         winner.target.backend,
         device.name,
     )
-
-
-def _displaced(
-    found: Sequence[Winner], written: Sequence[Winner], table_format: Format
-) -> Iterator[str]:
-    """A warning for each row that also stands for another card, or another workload."""
-    if len(found) == len(written):
-        return
-
-    def place(winner: Winner) -> tuple[object, ...]:
-        return row_key(winner), table_format.names_cards and winner.target.device.name
-
-    holders = {place(winner): winner for winner in written}
-    for winner in found:
-        holder = holders.get(place(winner), winner)
-        kept, card = holder.target.device.name, winner.target.device.name
-        if card == kept and holder.shape != winner.shape:
-            ours, theirs = vars(holder.shape), vars(winner.shape)
-            differing = {name: value for name, value in ours.items() if value != theirs[name]}
-            yield (
-                f"two workloads share the key of {holder.shape}; "
-                f"the newest is written ({spelled(differing)})"
-            )
-        elif card and card != kept:
-            yield (
-                f"the table cannot tell {kept} from {card}; where both are tuned, the newest is "
-                "written. Choose one with the device filter"
-            )

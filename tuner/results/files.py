@@ -5,11 +5,12 @@ import os
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from moetune.kernels.backends.formats import Content, Export
 from moetune.kernels.errors import InputError, MoetuneError
+from moetune.tuner.results import kept_copies
 
 
 def pieces(content: Content) -> Iterable[bytes]:
@@ -31,20 +32,35 @@ def as_one_file(export: Export) -> Content:
     return zipped(export) if export.folder else next(iter(export.files.values()))
 
 
-def save(export: Export, path: Path) -> Path:
-    """Write to a file, a folder or a `.zip`. Returns where the engine must be pointed."""
-    if path.suffix == ".zip":
-        _replace(path, zipped(export))
-        return path.with_suffix("")
-    if not export.folder:
+def save(
+    export: Export,
+    path: Path,
+    *,
+    in_folder: bool = False,
+    notice: Callable[[str], None] = lambda _: None,
+) -> Path:
+    """Write to a file, a folder or a `.zip`. Returns where the engine must be pointed.
+
+    A table that would lose keys is kept beside its replacement, and `notice` is told where.
+    """
+    for name in export.files:
+        if Path(name).name != name or name in ("", ".."):
+            raise MoetuneError(f"the export names a file {name!r}, which is no plain name")
+    in_folder = in_folder or path.is_dir()
+    contents: dict[Path, Content]
+    if path.suffix == ".zip" and not in_folder:
+        contents, place = {path: zipped(export)}, path.with_suffix("")
+    elif export.folder:
+        check_destination(path, folder=not in_folder)
+        contents, place = {path / name: content for name, content in export.files.items()}, path
+    else:
         ((name, content),) = export.files.items()
-        path = path / name if path.is_dir() else path
-        _replace(path, content)
-        return path
-    check_destination(path, folder=True)
-    for name, content in export.files.items():
-        _replace(path / name, content)
-    return path
+        place = path / name if in_folder else path
+        contents = {place: content}
+    for file, content in contents.items():
+        if said := _replace(file, content, is_table=export.is_table):
+            notice(said)
+    return place
 
 
 def check_destination(path: Path, *, folder: bool = False) -> None:
@@ -70,14 +86,17 @@ def is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def _replace(path: Path, content: Content) -> None:
-    """A reader sees the old file or the new one, and a failure leaves the old one."""
+def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:
+    """A reader sees the old file or the new one, and a failure leaves the old one.
+
+    Returns what to say of the old file, if it was kept.
+    """
     try:
         if is_stream(path):
             with path.open("wb") as stream:
                 stream.writelines(pieces(content))
-            return
-        target = path.resolve()
+            return None
+        target, said = path.resolve(), None
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".moetune-{uuid.uuid4().hex}.tmp")
         try:
@@ -87,8 +106,11 @@ def _replace(path: Path, content: Content) -> None:
                 os.fsync(file.fileno())
             if target.exists():
                 shutil.copymode(target, draft)
+                if loss := kept_copies.loss(target, draft, is_table=is_table):
+                    said = f"The old {path} {loss}, so it is kept as {kept_copies.keep(target)}"
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise MoetuneError(f"cannot write {path}: {error.strerror}") from error
+    return said

@@ -7,6 +7,7 @@ from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.table import TableRow
+from moetune.tuner.results.audit import Finding, errors
 
 NO_ROWS = "has a header, but no rows"
 
@@ -16,14 +17,17 @@ class Imported:
     """What became of one table: `rows` were stored, and each of `skipped` says why one was not.
 
     `devices` read like `gfx950/256`. A table that is not new was stored before.
+    `errors` are what else `check` calls an error; those rows are stored all the same.
     """
 
+    id: int
     name: str
     rows: int
     devices: tuple[str, ...]
     skipped: tuple[InputError, ...]
     warnings: tuple[str, ...]
     is_new: bool
+    errors: tuple[Finding, ...]
 
     def __str__(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows != 1)} for {', '.join(self.devices)}"
@@ -40,13 +44,20 @@ def import_table(database: Database, name: str, content: bytes | str) -> Importe
     if not table.rows:
         raise table.skipped[0] if table.skipped else InputError(NO_ROWS, source=name)
     stored = [_stored(row, serves=at not in table.idle) for at, row in enumerate(table.rows)]
-    is_new = database.winners.add_import(dialect.name, name, stored)
+    damaged = {fault.line for fault in table.skipped}
+    faulty = [found for found in errors(file, reader) if found.line not in damaged]
+    record, is_new = database.imports.add(dialect.name, name, stored)
     devices = sorted({row.device_name or f"{row.gfx or 'any'}/{row.cu_num}" for row in table.rows})
     skipped, warnings = tuple(table.skipped), tuple(table.warnings)
-    return Imported(name, len(stored), tuple(devices), skipped, warnings, is_new)
+    if record.withdrawn:
+        warnings += (f"{name} is withdrawn; `moetune restore import:{record.id}` makes it serve",)
+    return Imported(
+        record.id, name, len(stored), tuple(devices), skipped, warnings, is_new, tuple(faulty)
+    )
 
 
 def _stored(row: TableRow, *, serves: bool) -> ImportedRow:
+    where = (row.gfx, row.cu_num)
     return ImportedRow(
-        row.shape, row.candidate, row.gfx, row.cu_num, row.us, row.line, row.cells, serves
+        row.shape, row.candidate, *where, row.us, row.line, row.cells, serves, row.device_name
     )

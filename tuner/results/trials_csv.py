@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
@@ -12,7 +13,7 @@ from moetune.db.trials import TrialSummary
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.writing import inert
 from moetune.tuner.results.serving import named_filters
@@ -37,23 +38,30 @@ def write_trials(database: Database, filters: Selection) -> Export:
         named = named_filters(filters)
         raise NothingFound(f"there are no trials {f'with {spelled(named)}' if named else 'yet'}")
     install = "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install."
-    return Export({"trials.csv": _pieces(database.trials.summaries(filters))}, install)
+    rare = tuple(name for name in MoeShape.SPARSE_COLUMNS if _is_used(database, filters, name))
+    return Export({"trials.csv": _pieces(database.trials.summaries(filters), rare)}, install)
 
 
-def _pieces(trials: Iterator[TrialSummary]) -> Iterator[bytes]:
-    yield f"{_joined(HEADER)}\n".encode()
-    while piece := "".join(map(_line, islice(trials, ROWS_PER_PIECE))):
+def _is_used(database: Database, filters: Selection, column: str) -> bool:
+    """Whether some trial's shape sets a column that is 0 for most."""
+    return any(database.trials.targets(replace(filters, columns={column: n})) for n in (1, -1))
+
+
+def _pieces(trials: Iterator[TrialSummary], rare: tuple[str, ...]) -> Iterator[bytes]:
+    yield f"{_joined((*HEADER, *rare))}\n".encode()
+    while piece := "".join(_line(trial, rare) for trial in islice(trials, ROWS_PER_PIECE)):
         yield piece.encode(errors="replace")
 
 
-def _line(trial: TrialSummary) -> str:
+def _line(trial: TrialSummary, rare: tuple[str, ...]) -> str:
     """A million trials share few shapes, candidates and targets, so each is spelled once."""
     sweep_id, target, shape, candidate, status, us, error, reason = trial
     backend, device = _target_cells(target)
     numbers = f"{'' if us is None else us},{'' if error is None else error}"
     reason = reason and _joined([" ".join(reason.split())])
     tried = f"{_shape_cells(shape)},{_candidate_cells(candidate)},{backend}"
-    return f"{tried},{status},{numbers},{reason},{device},{sweep_id}\n"
+    more = "".join(f",{getattr(shape, name, '')}" for name in rare) if rare else ""
+    return f"{tried},{status},{numbers},{reason},{device},{sweep_id}{more}\n"
 
 
 @lru_cache(SPELLED_VALUES)

@@ -100,3 +100,50 @@ def test_a_sweeps_routers_go_beside_its_table(moetune, database, shapes, output,
     store_sweep(database, shapes)
     assert moetune("resume 1 -o", output).status == 0
     assert sorted(path.name for path in Path("out").iterdir()) == written
+
+
+def test_a_table_that_would_lose_keys_is_kept_under_a_new_name_each_time(moetune, database):
+    store_sweep(database, [SHAPE, SHAPE.with_token(64)])
+    store_sweep(database, us=30.0)
+    for number in (1, 2):
+        moetune("export --sweep 1 -o out/table.csv")
+        both = Path("out/table.csv").read_text()
+        said = moetune("export --sweep 2 -o out/table.csv").err
+        kept = Path(f"out/table.csv.kept-{number}")
+        assert f"has 1 key that the new file lacks, so it is kept as {kept.absolute()}" in said
+        assert kept.read_text() == both
+    moetune("export --sweep 1 -o out/table.csv")
+    moetune("export --sweep 2 --merge out/table.csv -o out/table.csv")
+    assert len(list(Path("out").iterdir())) == 3
+
+
+def test_trials_replace_trials_but_no_table(moetune, database):
+    store_sweep(database, [SHAPE, SHAPE.with_token(64)])
+    store_sweep(database)
+    moetune("export -o file.csv")
+    assert "kept as" in moetune("export --format trials -o file.csv").err
+    assert "kept as" not in moetune("export --format trials --sweep 2 -o file.csv").err
+
+
+def test_a_refused_command_makes_no_folder(moetune):
+    assert moetune("export -o new/").status == 1
+    assert moetune("sweep dmeo -o new/").status == 2
+    assert not Path("new").exists()
+
+
+def test_import_and_export_report_each_row_that_check_calls_an_error(moetune):
+    header, row = AITER_TABLE.splitlines()
+    unreached, contradicting = row.replace(",16,", ",24,"), row.replace(",0,32,", ",0,64,")
+    Path("t.csv").write_text("\n".join([header, unreached, contradicting]))
+    errors = [line for line in moetune("check t.csv").out.splitlines() if ": error: " in line]
+    imported, exported = moetune("import t.csv").err, moetune("export").err
+    assert len(errors) == 2
+    for error in errors:
+        assert error in imported
+        assert error.replace("t.csv", "tuned_fmoe.csv") in exported
+
+
+def test_listed_filters_can_be_pasted_into_a_shell(moetune, database):
+    store_sweep(database)
+    store_sweep(database, target=MI355)
+    assert "device='NVIDIA H100' cu_num=132" in moetune(BEST_MOE).err

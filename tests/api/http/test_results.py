@@ -80,3 +80,12 @@ def test_an_import_reports_damaged_rows_and_twice_changes_nothing(client):
 def test_an_imported_name_is_no_formula_in_the_export(client):
     client.post("/v1/imports", content=AITER_TABLE.replace("flydsl_moe1", "=HYPERLINK(1)"))
     assert ",'=HYPERLINK(1)" in client.get(TABLE).text
+
+
+def test_a_large_table_is_listed_without_being_built(client, monkeypatch):
+    client.post("/v1/imports", content=AITER_TABLE)
+    monkeypatch.setattr("moetune.tuner.results.export.PREVIEWED_ROWS", 0)
+    monkeypatch.setattr("moetune.tuner.results.export.export", None)
+    (listed,) = client.get("/v1/export").json()
+    assert "AITER_CONFIG_FMOE=$PWD/tuned_fmoe.csv" in listed["install"]
+    assert not listed["is_whole"]

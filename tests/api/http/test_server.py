@@ -1,9 +1,12 @@
 import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.api.servers import client_for, serve_command, until
-from tests.tuner.stock import store_sweep
+from tests.tuner.stock import AITER_TABLE, store_sweep
 
 TINY = {"token": 4, "model_dim": 64, "inter_dim": 32, "expert": 4, "topk": 2}
 
@@ -38,3 +41,28 @@ def test_metrics_count_what_is_stored_and_requests_by_route(client, database):
     assert samples["moetune_sweeps", "done"] == samples["moetune_trials", "failed"] == 1
     assert samples["moetune_http_request_seconds_count", "/v1/sweeps/{id}", "200"] == 1
     assert samples["moetune_http_request_seconds_count", "other", "404"] == 1
+
+
+def test_a_server_that_has_lost_its_database_is_unhealthy_and_takes_no_sweep(client, database):
+    assert client.get("/healthz").status_code == 200
+    database.path.unlink()
+    health = client.get("/healthz")
+    assert (health.status_code, str(database.path) in health.text) == (503, False)
+    refusal = client.post("/v1/sweeps", json={"preset": "demo"})
+    assert (refusal.status_code, "was deleted while in use" in refusal.text) == (507, True)
+
+
+def test_sigterm_during_an_import_is_a_quiet_stop_that_stores_nothing(database):
+    with (
+        serve_command(database.path) as (process, url),
+        client_for(url) as client,
+        ThreadPoolExecutor(1) as thread,
+        closing(sqlite3.connect(database.path)) as writer,
+    ):
+        writer.execute("BEGIN IMMEDIATE")
+        answer = thread.submit(client.post, "/v1/imports", content=AITER_TABLE)
+        until(database.path.with_name("moetune.db-locks").joinpath("import").exists)
+        process.send_signal(signal.SIGTERM)
+        assert (answer.result().status_code, process.wait()) == (503, 0)
+        assert "Traceback" not in process.stderr.read()
+    assert database.imports.newest_first() == []

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from moetune.db import Selection, Target
+from moetune.db import Database, Selection, Target
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches
-from moetune.kernels.results import Decision
+from moetune.kernels.results import Decision, Outcome, TrialStatus
 from moetune.kernels.table import read_rows
 from moetune.tuner.results import files
 from moetune.tuner.results.export import Offer, export, offered
+from tests.db.releases import FIRST_RELEASE, unpack
 from tests.tuner import stock
+from tests.tuner.simulated.rig import PLUGIN_FOLDER
 from tests.tuner.stock import DEFAULT, H100, MI355, ROUTER, SHAPE, TUNED, store_sweep
 
 EVERYTHING = Selection()
@@ -139,3 +141,55 @@ def test_each_backend_offers_its_own_files(database):
         Offer("trials", "aiter"),
         Offer("trials", "triton"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "format_name", "backend"),
+    [
+        ("tuned_fmoe.csv", None, "cpu"),
+        ("tuned_router.csv", "router", None),
+        ("trials.csv", "trials", "simulated"),
+    ],
+)
+def test_the_releases_database_exports_the_bytes_that_it_did(
+    tmp_path, monkeypatch, name, format_name, backend
+):
+    monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+    with Database(unpack(tmp_path / "released.db")) as database:
+        written = export(database, format_name, Selection(backend))
+        assert content_of(written) == (FIRST_RELEASE / name).read_bytes()
+
+
+def test_a_winner_that_has_since_failed_stays_only_in_its_sweeps_export(database):
+    pinned = Selection(sweep_id=store_sweep(database))
+    before = content_of(export(database, None, pinned))
+    with database.sweeps.add({SHAPE: H100}, {}):
+        database.trials.add(2, H100, SHAPE, TUNED, Outcome(TrialStatus.WRONG, reason="NaN"))
+    written = export(database, None, pinned)
+    assert content_of(written) == before
+    assert "has since failed its check (wrong: NaN)" in written.warnings[0]
+    with pytest.raises(NothingFound):
+        export(database, None, EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    ("peer_us", "warned", "advised_against"),
+    [((45.0, 39.9), False, False), ((80.0, 30.0), True, False), ((41.0, 30.0), True, True)],
+)
+def test_losing_to_the_engines_own_kernels_is_said(database, peer_us, warned, advised_against):
+    shapes = [SHAPE, SHAPE.with_token(64)]
+    store_sweep(database, shapes)
+    for shape, us in zip(shapes, peer_us, strict=True):
+        decision = Decision(shape, TUNED, 40.0, 50.0, False, noise=0.01, peer="Marlin", peer_us=us)
+        database.winners.add(1, H100, decision)
+    written = export(database, None, EVERYTHING)
+    assert ("(Marlin) are faster, so do not deploy" in written.warnings[0]) == warned
+    assert written.install.startswith("Do not deploy it") == advised_against
+
+
+def test_trials_gain_a_rare_column_only_where_a_shape_sets_it(database):
+    store_sweep(database)
+    store_sweep(database, [replace(SHAPE, extra_routes=1)])
+    assert "extra_routes" not in rows_of(export(database, "trials", Selection(sweep_id=1)))[0]
+    routes = [row["extra_routes"] for row in rows_of(export(database, "trials", EVERYTHING))]
+    assert routes == [*"000111"]

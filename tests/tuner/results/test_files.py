@@ -52,3 +52,9 @@ def test_an_archive_holds_no_date():
         ("a.json", 1980),
         ("b.json", 1980),
     ]
+
+
+def test_no_file_name_leads_out_of_the_folder(tmp_path):
+    with pytest.raises(MoetuneError, match="no plain name"):
+        files.save(Export({"../a.json": b"1"}, "", folder=True), tmp_path / "configs")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,123 @@
+"""Imported tables. Each is stored in short transactions, and shows to readers all at once."""
+
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Table, bindparam, func, select
+
+from moetune.db import values
+from moetune.db.records import Import, ImportedRow, Target
+from moetune.db.schema import candidates, decisions, imports, shapes, targets
+from moetune.db.storage import Storage
+from moetune.kernels.results import Device
+
+ROWS_PER_TRANSACTION = 4000
+
+
+def _id_in(table: Table) -> Any:
+    """The id of the row whose columns are bound as `TABLE_COLUMN`."""
+    named = (c == bindparam(f"{table.name}_{c.name}") for c in table.c if c.name != "id")
+    return select(table.c.id).where(*named).scalar_subquery()
+
+
+_INSERT = decisions.insert().values(
+    is_default=False,
+    patched=False,
+    stage_us=[],
+    shape_id=_id_in(shapes),
+    target_id=_id_in(targets),
+    candidate_id=_id_in(candidates),
+)
+
+
+class Imports:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def add(self, backend: str, name: str, rows: Sequence[ImportedRow]) -> tuple[Import, bool]:
+        """Store a table as the newest import, and say whether it is new.
+
+        One that was stored before stays as it is. Among a table's rows for one device and shape,
+        the first that serves wins.
+        """
+        digest = _digest(backend, rows)
+        # With imports taking turns, their decisions' ids are in order, and any that is found
+        # incomplete has been abandoned.
+        with self._storage.turn("import"):
+            if earlier := self._stored(imports.c.digest == digest):
+                return earlier[0], False
+            with self._storage.writing() as connection:
+                abandoned = select(imports.c.id).where(~imports.c.complete)
+                connection.execute(decisions.delete().where(decisions.c.import_id.in_(abandoned)))
+                connection.execute(imports.delete().where(~imports.c.complete))
+                table = {
+                    "name": values.storable(name),
+                    "digest": digest,
+                    "created_at": time.time(),
+                }
+                import_id = connection.execute(
+                    imports.insert(), {**table, "complete": False}
+                ).lastrowid
+            # Last row first: then the newest decision wins, within a table as between tables.
+            backwards = rows[::-1]
+            for start in range(0, len(rows), ROWS_PER_TRANSACTION):
+                self._add_rows(backend, import_id, backwards[start : start + ROWS_PER_TRANSACTION])
+            with self._storage.writing() as connection:
+                connection.execute(imports.update().filter_by(id=import_id).values(complete=True))
+        return self._stored(imports.c.id == import_id)[0], True
+
+    def newest_first(self) -> list[Import]:
+        return self._stored()
+
+    def _add_rows(self, backend: str, import_id: int, rows: Sequence[ImportedRow]) -> None:
+        """The rows are spelled outside the transaction, which is when other writers get a turn."""
+        spelled = {
+            shapes: [values.shape_row(row.shape) for row in rows],
+            candidates: [values.candidate_row(row.candidate) for row in rows],
+            targets: [
+                values.target_row(Target(backend, Device(r.arch, r.cu_num, r.device_name, "")))
+                for r in rows
+            ],
+        }
+        stored: list[dict[str, Any]] = [
+            {"us": row.us, "serves": row.serves, "line": row.line, "cells": [*row.cells.items()]}
+            for row in rows
+        ]
+        distinct = {}
+        for table, own in spelled.items():
+            distinct[table] = list({tuple(row.values()): row for row in own}.values())
+            for decision, row in zip(stored, own, strict=True):
+                decision.update({f"{table.name}_{name}": cell for name, cell in row.items()})
+        with self._storage.writing() as connection:
+            for table, own in distinct.items():
+                connection.execute(table.insert().prefix_with("OR IGNORE"), own)
+            connection.execute(_INSERT.values(import_id=import_id), stored)
+
+    def _stored(self, *conditions: ColumnElement[bool]) -> list[Import]:
+        own = select(func.count()).where(decisions.c.import_id == imports.c.id)
+        backend = own.with_only_columns(targets.c.backend).select_from(decisions.join(targets))
+        query = (
+            select(imports, own.label("rows"), backend.limit(1).label("backend"))
+            .where(imports.c.complete, *conditions)
+            .order_by(imports.c.id.desc())
+        )
+        with self._storage.reading() as connection:
+            return [
+                Import(r.id, r.name, r.backend, r.rows, values.moment(r.created_at), r.withdrawn)
+                for r in connection.execute(query)
+            ]
+
+
+def _digest(backend: str, rows: Sequence[ImportedRow]) -> str:
+    """Of the JSON list of the backend and the rows. A CSV's cells say all there is to a row."""
+    digest = hashlib.sha256(f"[{json.dumps(backend)}".encode())
+    for row in rows:
+        content: list[Any] = [row.arch, row.cu_num, row.serves, dict(row.cells)]
+        if "token" not in row.cells:
+            content += [row.device_name, row.shape.columns(), row.candidate.columns()]
+        digest.update(f", {json.dumps(content)}".encode())
+    digest.update(b"]")
+    return digest.hexdigest()

@@ -1,0 +1,152 @@
+"""Notices when the file of an open database is deleted, emptied or replaced.
+
+SQLite does not. It goes on writing to the old file, and leaves that file's write-ahead log (WAL)
+under the old name, where the next process would replay it into a restored backup.
+"""
+
+import fcntl
+import logging
+import os
+import sqlite3
+import threading
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from moetune.db.records import StorageError
+
+NETWORK_FILE_SYSTEMS = frozenset(
+    {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "afs"}
+    | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse"}
+)
+MOUNTS = Path("/proc/self/mounts")
+HANDOVER_S = 5.0
+
+log = logging.getLogger("moetune")
+
+
+class FileWatch:
+    """Watches one open database. `anchor` is a connection of its own, which keeps the WAL open."""
+
+    def __init__(self, path: Path, locks: Path, anchor: sqlite3.Connection) -> None:
+        self._path, self._anchor = path, anchor
+        self._wal, self._shm = (path.with_name(f"{path.name}-{end}") for end in ("wal", "shm"))
+        anchor.execute("SELECT 1 FROM sqlite_master").fetchall()
+        self._inodes = _inode(path), _inode(self._wal)
+        self._mark = _hold_mark(locks / f"open-{self._inodes[0]}")
+        self._lock = threading.Lock()
+        self._trouble: str | None = None
+
+    def trouble(self) -> str | None:
+        """Why the database can no longer be used, if it cannot. That never passes."""
+        with self._lock:
+            if self._trouble is None and (change := self._change()):
+                self._trouble = f"{self._path} was {change} while in use; restart moetune"
+                if rescued := self._rescue():
+                    self._trouble += f". What it held is saved as {rescued}"
+                self._let_go()
+                log.error("error: %s", self._trouble)
+            return self._trouble
+
+    def close(self) -> None:
+        self.trouble()
+        self._release_mark()
+        self._anchor.close()
+
+    def _change(self) -> str | None:
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return "deleted"
+        if status.st_ino != self._inodes[0]:
+            return "replaced"
+        if not status.st_size:
+            return "emptied"
+        return "parted from its -wal file" if _inode(self._wal) != self._inodes[1] else None
+
+    def _rescue(self) -> Path | None:
+        """The anchor still reads the old file and its WAL, so they can be copied."""
+        copy = self._path.with_name(f"{self._path.name}.rescued-{int(time.time())}-{os.getpid()}")
+        try:
+            with closing(sqlite3.connect(copy)) as target:
+                self._anchor.backup(target)
+                if target.execute("PRAGMA quick_check").fetchone() == ("ok",):
+                    return copy
+        except sqlite3.Error:
+            pass
+        with suppress(OSError):
+            copy.unlink()
+        return None
+
+    def _let_go(self) -> None:
+        """Remove our WAL from beside a file that it does not belong to."""
+        if _inode(self._path) != self._inodes[0] and _inode(self._wal) == self._inodes[1]:
+            with suppress(OSError):
+                self._wal.unlink()
+                self._shm.unlink()
+        self._release_mark()
+
+    def _release_mark(self) -> None:
+        if self._mark is not None:
+            os.close(self._mark)
+            self._mark = None
+
+
+def await_former_users(path: Path, locks: Path) -> None:
+    """Wait until no process uses a file that had this name before. Raises StorageError."""
+    deadline = time.monotonic() + HANDOVER_S
+    for mark in locks.glob("open-*"):
+        while mark.name != f"open-{_inode(path)}" and _is_held(mark):
+            if time.monotonic() > deadline:
+                raise StorageError(
+                    f"{path} was deleted or replaced while another moetune had it open; "
+                    "stop that process first"
+                )
+            time.sleep(0.05)
+
+
+def warn_of_network(path: Path) -> None:
+    """A WAL's index is shared memory, which two hosts cannot share."""
+    try:
+        mounts = [line.split()[1:3] for line in MOUNTS.read_text(errors="replace").splitlines()]
+    except OSError:
+        return
+    kinds = {Path(point.replace("\\040", " ")): kind for point, kind in mounts}
+    kind = next((kinds[folder] for folder in path.parents if folder in kinds), None)
+    if kind in NETWORK_FILE_SYSTEMS:
+        log.warning(
+            "warning: %s is on a network file system (%s), where use from two hosts can corrupt "
+            "it. Give --db a path on a local disk, and reach it from other hosts with --server",
+            path,
+            kind,
+        )
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _hold_mark(mark: Path) -> int | None:
+    """A shared lock that says which file this process has open."""
+    try:
+        mark.parent.mkdir(exist_ok=True)
+        descriptor = os.open(mark, os.O_RDONLY | os.O_CREAT, 0o666)
+    except OSError:
+        return None
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
+
+
+def _is_held(mark: Path) -> bool:
+    try:
+        with mark.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False

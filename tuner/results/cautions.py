@@ -1,0 +1,110 @@
+"""What an export warns of, whichever backend writes it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from statistics import geometric_mean
+
+from moetune.db import Database, Origin, SweepStatus, Winner
+from moetune.kernels.backends.formats import Export, Format, TableFile
+from moetune.kernels.errors import InputError
+from moetune.kernels.matches import spelled
+from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.tuner.results.audit import errors
+from moetune.tuner.results.serving import row_key
+
+NAMED_SHAPES = 5
+
+
+def of_sweep(database: Database, sweep_id: int | None) -> Iterator[str]:
+    """An export of one sweep holds its winners whether or not they serve."""
+    if sweep_id is None:
+        return
+    sweep = database.sweeps.get(sweep_id)
+    if sweep.withdrawn:
+        yield f"sweep {sweep_id} is withdrawn, so its winners no longer serve"
+    if sweep.status is not SweepStatus.DONE:
+        yield f"sweep {sweep_id} is {sweep.status.value}, so these are only its winners so far"
+
+
+def failed_checks(winners: Sequence[Winner], imported: Sequence[Winner]) -> Iterator[str]:
+    for winner in winners:
+        if winner.failure and winner.origin is Origin.MEASURED:
+            yield (
+                f"do not deploy the row for {winner.shape}: it has since failed its check "
+                f"({winner.failure}). It is written only because its sweep was asked for by id"
+            )
+    for row in imported:
+        if row.failure:
+            reason = f"it failed its check ({row.failure})"
+            yield f"the imported row for {row.shape} is left out: {reason}"
+
+
+def lost_to_peers(winners: Sequence[Winner]) -> Iterator[str]:
+    """Where the kernels that the serving engine would run instead are faster."""
+    losers: dict[str | None, list[Winner]] = {}
+    for winner in filter(_loses, winners):
+        losers.setdefault(winner.peer, []).append(winner)
+    for peer, own in losers.items():
+        named = [f"{w.shape} ({w.us:.1f} us against {w.peer_us:.1f})" for w in own[:NAMED_SHAPES]]
+        more = f"; and {len(own) - NAMED_SHAPES} more" if own[NAMED_SHAPES:] else ""
+        yield (
+            f"the engine's own kernels ({peer}) are faster, so do not deploy this table for: "
+            f"{'; '.join(named)}{more}"
+        )
+
+
+def advice(winners: Sequence[Winner]) -> str:
+    """What must be said before the install line, if the table as a whole loses to the engine."""
+    ratios = [w.us / w.peer_us for w in winners if w.us and w.peer_us]
+    if not any(map(_loses, winners)) or geometric_mean(ratios) <= 1:
+        return ""
+    return (
+        f"Do not deploy it: the engine's own kernels are {geometric_mean(ratios):.2f}x as fast "
+        "over these shapes. "
+    )
+
+
+def _loses(winner: Winner) -> bool:
+    if not winner.us or not winner.peer_us:
+        return False
+    return winner.us > winner.peer_us * (1 + (winner.noise or 0))
+
+
+def displaced(
+    found: Sequence[Winner], written: Sequence[Winner], table_format: Format
+) -> Iterator[str]:
+    """A warning for each row that also stands for another card, or another workload."""
+    if len(found) == len(written):
+        return
+
+    def place(winner: Winner) -> tuple[object, ...]:
+        return row_key(winner), table_format.names_cards and winner.target.device.name
+
+    holders = {place(winner): winner for winner in written}
+    for winner in found:
+        holder = holders.get(place(winner), winner)
+        kept, card = holder.target.device.name, winner.target.device.name
+        if card == kept and holder.shape != winner.shape:
+            ours, theirs = vars(holder.shape), vars(winner.shape)
+            differing = {name: value for name, value in ours.items() if value != theirs[name]}
+            yield (
+                f"two workloads share the key of {holder.shape}; "
+                f"the newest is written ({spelled(differing)})"
+            )
+        elif card and card != kept:
+            yield (
+                f"the table cannot tell {kept} from {card}; where both are tuned, the newest is "
+                "written. Choose one with the device filter"
+            )
+
+
+def audit_errors(written: Export, table_format: Format) -> Iterator[str]:
+    """The rows that `check` calls errors, which imported, merged and shipped ones can be."""
+    for name, content in written.files.items():
+        if isinstance(content, bytes) and len(content) > MAX_DOCUMENT_BYTES:
+            yield f"{name} is too large for `moetune check`, so its rows were not audited"
+        elif isinstance(content, bytes) and table_format.recognises(
+            file := TableFile(name, content)
+        ):
+            with suppress(InputError):
+                yield from map(str, errors(file, table_format))

@@ -1,0 +1,55 @@
+"""Keeps a table that an export is about to replace, where the new file lacks some of its keys."""
+
+import filecmp
+import shutil
+from collections.abc import Hashable
+from itertools import count
+from pathlib import Path
+
+from moetune.kernels import backends
+from moetune.kernels.errors import InputError
+from moetune.kernels.text import read_document
+
+
+def loss(old: Path, new: Path, *, is_table: bool) -> str | None:
+    """What replacing `old` with `new` would lose, if anything. `is_table` describes `new`."""
+    if not old.stat().st_size or filecmp.cmp(old, new, shallow=False):
+        return None
+    theirs = _keys(old, old.name)
+    if theirs is None:
+        return "cannot be read as a tuned table" if is_table else None
+    ours = _keys(new, old.name) if is_table else None
+    if lost := len(theirs - (ours or set())):
+        return f"has {lost} key{'s' * (lost > 1)} that the new file lacks"
+    return None
+
+
+def keep(path: Path) -> Path:
+    """Copy a file to a new name beside it, which no search for its suffix finds."""
+    for number in count(1):
+        kept = path.with_name(f"{path.name}.kept-{number}")
+        try:
+            copy = kept.open("xb")
+        except FileExistsError:
+            continue
+        try:
+            with copy, path.open("rb") as original:
+                shutil.copymode(path, kept)
+                shutil.copyfileobj(original, copy)
+        except OSError:
+            kept.unlink()
+            raise
+        break
+    return kept
+
+
+def _keys(path: Path, name: str) -> set[Hashable] | None:
+    """A tuned table's keys, each with its backend. A damaged row counts as a key of its own."""
+    try:
+        rows, damaged = backends.read_tuned(read_document(path), name).tuned_rows()
+    except InputError:
+        return None
+    if rows and "status" in rows[0].cells:  # Trials have a table's columns too.
+        return None
+    keys = {(backends.dialect_of(row).name, row.device_name, row.lookup_key()) for row in rows}
+    return {*keys, *damaged}
