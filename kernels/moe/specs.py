@@ -44,7 +44,8 @@ class LayerSpec:
             act_type=ACT_TYPES[self.activation],
             use_g1u1=int(self.gated),
             doweight_stage1=int(self.doweight_stage1),
-            ep=max(-(-global_experts // self.experts), 1),
+            # With no expert map, a rank may still hold fewer experts than a token chooses.
+            ep=-(-max(global_experts, self.topk) // self.experts),
             **quant_columns(self.quant, FP16 if self.fp16 else BF16),  # type: ignore[arg-type]
         )
 

@@ -1,6 +1,7 @@
 """moetune's own Triton kernels, for NVIDIA and AMD GPUs."""
 
 from moetune.kernels.backends.formats import Format
+from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
@@ -19,6 +20,11 @@ class TritonDialect(Dialect):
         from moetune.kernels.backends.triton.tables import RuntimeTable
 
         return [RuntimeTable(self, kind) for kind in self.kinds]
+
+    def log_lines(self) -> LogLines:
+        from moetune.kernels.backends.triton.logs import PluginLines
+
+        return PluginLines()
 
     def owns(self, row: TableRow) -> bool:
         is_named = row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX)

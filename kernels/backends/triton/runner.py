@@ -12,6 +12,7 @@ from torch import Tensor
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.digest import source_version
+from moetune.kernels.engines.vllm.peer import StockPeer, is_peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
@@ -23,7 +24,7 @@ from moetune.kernels.moe.layouts import Operand, prepared_operand
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.reference import MoeInputs
-from moetune.kernels.results import Device
+from moetune.kernels.results import Device, Timing
 from moetune.kernels.router.launch import new_choices, run_router
 from moetune.kernels.router.space import router_space
 from moetune.kernels.router.variants import RouterPlan
@@ -46,7 +47,18 @@ class TritonRunner(TorchRunner):
             return replace(router_space(shape, chip), shipped=shipped)
         if shipped and self._deterministic:
             shipped = variants.MoePlan.of(shipped).in_fixed_order().candidate()
-        return replace(moe_space(shape, chip, deterministic=self._deterministic), shipped=shipped)
+        for_vllm = self.settings.get("engine") == "vllm"
+        return replace(
+            moe_space(shape, chip, deterministic=self._deterministic),
+            shipped=shipped,
+            peer=self._peer.candidate(shape) if self.torch_device == "cuda" else None,
+            bucket_tokens=vllm_batches_below(shape.token) if for_vllm else (),
+        )
+
+    def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
+        if is_peer(candidate):
+            return self._peer.time(shape, count)
+        return super().time(shape, candidate, count)
 
     def arrange(self, shape: Shape, weights: Any) -> Any:
         return _arranged(shape, super().arrange(shape, weights), self._chip)
@@ -72,9 +84,22 @@ class TritonRunner(TorchRunner):
         return bool(self.settings.get("deterministic"))
 
     @cached_property
+    def _peer(self) -> StockPeer:
+        return StockPeer()
+
+    @cached_property
     def _chip(self) -> Chip:
         device = self.device()
         return Chip(device.arch, device.cu_num)
+
+
+def vllm_batches_below(bucket: int) -> tuple[int, ...]:
+    """The smallest and the middle batch that vLLM runs on a bucket's row, the bucket apart.
+
+    It pads a batch to a CUDA graph's size: 1, 2, 4, then every 8 tokens, and from 256 every 16.
+    """
+    smallest = bucket // 2 + (8 if bucket <= 256 else 16)
+    return tuple(sorted({smallest, bucket * 3 // 4})) if smallest < bucket else ()
 
 
 def compiled_kernels(

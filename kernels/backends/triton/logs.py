@@ -1,0 +1,73 @@
+"""The summary line that the vLLM plug-in logs at start-up: its writer and its reader."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from moetune.kernels.backends.logs import Log, LogLines
+from moetune.kernels.errors import InputError
+from moetune.kernels.moe.specs import ACT_TYPES
+from moetune.kernels.shapes import MoeShape, quant_columns
+
+_START = re.compile(rb"moetune: serving \d+ of \d+ MoE layers")
+_LINE = re.compile(
+    _START.pattern + rb" \(model_dim=(\d{1,9}) inter_dim=(\d{1,9}) expert=(\d{1,9}) "
+    rb"topk=(\d{1,9}) ep=(\d{1,9}) gated=([01]) quant=(\w+) dtype=(\w+) activation=(\w+)\); "
+    rb"token counts ([a-z0-9,= ]{1,400});"
+)
+
+
+def summary_line(
+    layer: MoeShape,
+    count: int,
+    total: int,
+    rows: Mapping[str, Sequence[int]],
+    notes: Sequence[str],
+) -> str:
+    """The line for `count` equal layers. `rows` has their buckets, by the source of the row."""
+    sizes = " ".join(f"{name}={getattr(layer, name)}" for name in (*layer.SIZE_COLUMNS[1:], "ep"))
+    dtype = layer.dtype.removeprefix("torch.")
+    kind = (
+        f"gated={layer.use_g1u1} quant={layer.quant} dtype={dtype} activation={layer.activation}"
+    )
+    tokens = " ".join(f"{name}={','.join(map(str, of)) or 'none'}" for name, of in rows.items())
+    return (
+        f"moetune: serving {count} of {total} MoE layers ({sizes} {kind}); "
+        f"token counts {tokens}; {', '.join(notes)}"
+    )
+
+
+class PluginLines(LogLines):
+    """Gives every token count of a line, so that a new table can replace the one in use."""
+
+    example = "the vLLM plug-in's `moetune: serving`"
+
+    def occur_in(self, text: bytes) -> bool:
+        return bool(_START.search(text))
+
+    def read(self, log: Log, text: bytes, end: int, lines_before: int) -> None:
+        line, counted = lines_before + 1, 0
+        for start in _START.finditer(text):
+            if start.start() >= end:
+                break
+            line, counted = line + text.count(b"\n", counted, start.start()), start.start()
+            try:
+                for shape in _shapes(_LINE.match(text, start.start())):
+                    log.misses.setdefault(((), shape), line)
+            except InputError as error:
+                log.damaged += 1
+                log.first_damage = log.first_damage or error.at(line=line)
+
+
+def _shapes(match: re.Match[bytes] | None) -> list[MoeShape]:
+    if match is None:
+        raise InputError("the plug-in's summary is cut short or changed")
+    model_dim, inter_dim, expert, topk, ep, gated = map(int, match.groups()[:6])
+    quant, dtype, activation, tokens = (word.decode() for word in match.groups()[6:])
+    layer = MoeShape(
+        *(1, model_dim, inter_dim, expert, topk),
+        act_type=ACT_TYPES.get(activation, activation),
+        use_g1u1=gated,
+        ep=ep,
+        **quant_columns(quant, f"torch.{dtype}"),  # type: ignore[arg-type]
+    )
+    return [layer.with_token(token) for token in sorted(map(int, re.findall(r"\d+", tokens)))]

@@ -1,0 +1,89 @@
+"""moetune's kernels as an experts class of vLLM's modular MoE kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from moetune.kernels.engines.served import ServedLayer
+from moetune.kernels.moe.layouts import Operand, plain_operand
+from moetune.kernels.reference import MoeInputs
+from moetune.kernels.router.selection import Scores
+
+_warmed_up: set[tuple[ServedLayer, torch.device, bool]] = set()
+
+
+class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
+    """Computes a layer's routed experts and their weighted sum.
+
+    While `scores` is set, a call routes the tokens too, and fills the weights and ids it is given.
+    """
+
+    expects_unquantized_inputs = True
+    scores: Scores | None = None
+
+    # vLLM's oracles never choose this class. `support` decides, and so these are never asked.
+    _supports_current_device = _supports_parallel_config = staticmethod(lambda *_: True)
+    _supports_activation = _supports_no_act_and_mul = staticmethod(lambda *_: True)
+    _supports_quant_scheme = staticmethod(lambda *_: True)
+
+    @staticmethod
+    def activation_format() -> modular_kernel.FusedMoEActivationFormat:
+        return modular_kernel.FusedMoEActivationFormat.PaddedStandard
+
+    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
+        return TopKWeightAndReduceNoOP()
+
+    def moe_problem_size(
+        self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor
+    ) -> tuple[int, ...]:
+        """vLLM's own reads the sizes off w1, which arranged weights would mislead."""
+        spec = self.served.spec
+        return spec.experts, a1.shape[0], spec.gemm(1).rows, spec.model_dim, spec.topk
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
+        """No scratch memory, since the kernels take theirs from torch's allocator."""
+        return (0,), (0,), (M, K)
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        self.layer, self.served = layer, layer.moetune
+        w1, w2 = self._operand("w13", layer.w13_weight), self._operand("w2", layer.w2_weight)
+        kind = self.served, w1.data.device, w1.bias is None
+        if w1.data.is_cuda and kind not in _warmed_up:
+            self.served.warm_up(w1, w2, layer.expert_map)
+            _warmed_up.add(kind)
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        apply_router_weight_on_input: bool,
+        **_: Any,
+    ) -> None:
+        spec = self.served.spec
+        if hidden_states.shape[1] != spec.model_dim or topk_ids.shape[1] != spec.topk:
+            sizes = f"{list(hidden_states.shape)} and ids of {list(topk_ids.shape)}"
+            raise ValueError(f"moetune was set up for {spec}, but got tokens of {sizes}")
+        if apply_router_weight_on_input:  # vLLM has multiplied the tokens by them already
+            topk_weights = torch.ones_like(topk_weights)
+        # One dtype each, so that no call needs a kernel that the warm-up left out.
+        routes = topk_weights.float().contiguous(), topk_ids.int().contiguous()
+        inputs = MoeInputs(hidden_states.contiguous(), *routes, expert_map)
+        weights = self._operand("w13", w1), self._operand("w2", w2)
+        self.served.run(*weights, inputs, output, self.scores)
+
+    def _operand(self, prefix: str, weight: Tensor) -> Operand:
+        """Read from the layer on each call, since reloading and offloading replace tensors."""
+        held = self.layer._parameters
+        scale = held.get(f"{prefix}_weight_scale_inv", held.get(f"{prefix}_weight_scale"))
+        bias, row_scales = held.get(f"{prefix}_bias"), held.get(f"{prefix}_row_scale")
+        if row_scales is not None:
+            return Operand(weight, scale, row_scales, bias)
+        return plain_operand(weight, scale, self.served.spec.quant)._replace(bias=bias)

@@ -1,0 +1,139 @@
+"""Times the experts class that stock vLLM picks for a layer, so that a sweep can compare."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.harness.problems import MoeProblem
+from moetune.kernels.harness.timing import Clock, GraphClock, Stopwatch, WallClock
+from moetune.kernels.reference import MoeInputs, MoeWeights, moe_reference
+from moetune.kernels.results import Timing
+from moetune.kernels.shapes import MoeShape, Shape
+
+PREFIX = "vllm:"
+QUANTS = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4_w")
+# Other kernels round differently. This only shows that the peer computes the same layer.
+ERROR_LIMIT = 0.15
+
+
+def is_peer(candidate: Candidate) -> bool:
+    return candidate.kernel_name1.startswith(PREFIX)
+
+
+class StockPeer:
+    """Stock vLLM's kernels as a sweep's peer. It keeps one layer's weights and one graph."""
+
+    def __init__(self, device: str = "cuda") -> None:
+        self._device = device
+        self._layer: Shape | None = None
+        self._copies: list[Any] = []
+        self._timed: tuple[Shape, Stopwatch, object] | None = None
+        self._name = cache(self._find_name)
+
+    def candidate(self, shape: Shape) -> Candidate | None:
+        """The class's name as a candidate, or None where vLLM is absent or has no such layer."""
+        if not isinstance(shape, MoeShape) or shape.quant not in QUANTS:
+            return None
+        if shape.shared_experts or shape.doweight_stage1 or find_spec("vllm") is None:
+            return None
+        name = self._name(shape.layer())
+        return Candidate(PREFIX + name) if name else None
+
+    def time(self, shape: Shape, count: int) -> list[Timing]:
+        """`count` timings, on the weights and routings that the sweep's own kernels get."""
+        assert isinstance(shape, MoeShape)
+        try:
+            if self._timed is None or self._timed[0] != shape:
+                # vLLM may move its workspace for a new size, which spoils any older graph.
+                self._timed = None
+                self._timed = self._prepare(shape)
+            return [Timing(self._timed[1]()) for _ in range(count)]
+        except Exception as error:  # vLLM's kernels and compilers raise errors of every kind
+            raise InvalidCandidate(f"vLLM's own kernels failed: {error!r:.400}") from error
+
+    def _find_name(self, shape: MoeShape) -> str | None:
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        try:
+            return self._build(shape, "meta").quant_method.experts_cls.__name__
+        except Exception:  # a vLLM that cannot build the layer is no reason to stop a sweep
+            return None
+
+    def _build(self, shape: MoeShape, device: str) -> Any:
+        from vllm.config import set_current_vllm_config
+
+        from moetune.kernels.engines.vllm import stock
+
+        config = stock.server_config(self._device, expert_parallel=shape.ep > 1)
+        with set_current_vllm_config(config), torch.device(device):
+            unsplit = replace(shape, expert=shape.global_experts, ep=1)
+            layer = stock.build_layer(unsplit, ranks=shape.ep).routed_experts
+        layer.server_config = config
+        return layer
+
+    def _prepare(self, shape: MoeShape) -> tuple[Shape, Stopwatch, object]:
+        from vllm.config import set_current_vllm_config
+        from vllm.utils.flashinfer import autotune
+
+        problem = MoeProblem(shape, self._device)
+        cycle = problem.timing_inputs(shape.token, self._clock.cycle)
+        plain = None if shape.layer() == self._layer else self._load(problem)
+        copies = self._copies
+        calls = [_call(copies[i % len(copies)], inputs) for i, inputs in enumerate(cycle)]
+        with set_current_vllm_config(copies[0].server_config):
+            if "flashinfer" in copies[0].quant_method.experts_cls.__module__:
+                with autotune():  # as a server does when it starts
+                    calls[0]()
+            if plain is not None:
+                _require_same_layer(calls[0](), shape, plain, cycle[0])
+                self._layer = shape.layer()
+            # A graph holds addresses, not tensors, so the calls must outlive it.
+            return shape, self._clock.stopwatch(calls), calls
+
+    def _load(self, problem: MoeProblem) -> MoeWeights:
+        from vllm.config import set_current_vllm_config
+        from vllm.v1.worker import workspace
+
+        from moetune.kernels.engines.vllm import stock
+
+        if not workspace.is_workspace_manager_initialized():
+            workspace.init_workspace_manager(torch.device(self._device))
+        self._layer, self._copies, plain = None, [], problem.weights()
+        # Weights that fit in the cache are copied, so that a cycle's calls do not warm it.
+        wanted = -(-3 * self._clock.cache_bytes // problem.weight_bytes())
+        for _ in range(min(max(wanted, 1), self._clock.cycle)):
+            layer = self._build(problem.shape, self._device)
+            with set_current_vllm_config(layer.server_config):
+                stock.load_weights(layer, plain)
+            self._copies.append(layer)
+        return plain
+
+    @cached_property
+    def _clock(self) -> Clock:
+        return GraphClock() if self._device == "cuda" else WallClock()
+
+
+def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:
+    x = F.pad(inputs.x, (0, layer.hidden_size - inputs.x.size(1)))
+    if not layer.quant_method.is_monolithic:
+        return partial(layer.forward_modular, x, inputs.topk_weights, inputs.topk_ids)
+    # Such a class routes as it sorts, so it gets logits that lead to the same choices.
+    logits = inputs.topk_weights.new_full((len(x), layer.global_num_experts), -100)
+    logits.scatter_(1, inputs.topk_ids.long(), inputs.topk_weights.log())
+    return partial(layer.forward_monolithic, x, logits.to(x.dtype))
+
+
+def _require_same_layer(
+    out: Tensor, shape: MoeShape, plain: MoeWeights, inputs: MoeInputs
+) -> None:
+    expected = moe_reference(plain, inputs, activation=shape.activation)
+    if not (out[:, : shape.model_dim] - expected).norm() <= ERROR_LIMIT * expected.norm():
+        raise ValueError("their output is not the reference's")

@@ -1,0 +1,166 @@
+"""Every layer that must stay on vLLM's own kernels does, and the plug-in says why."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+
+from moetune.kernels.engines import vllm as plugin
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import SWIGLU, MoeShape
+from tests.kernels.engines.rig import RoutedLayer, VllmLayer
+
+SHAPE = MoeShape(3, 128, 128, 4, 2)
+
+
+def setting(part, **values):
+    return {"server": lambda config: vars(getattr(config, part)).update(values)}
+
+
+def checkpoint(method, **settings):
+    def make():
+        from vllm.model_executor.layers.quantization import get_quantization_config
+
+        return get_quantization_config(method).from_config({"quant_method": method, **settings})
+
+    return make
+
+
+def subclass(name):
+    def make():
+        from vllm.model_executor.layers import fused_moe
+
+        return type(f"Own{name}", (getattr(fused_moe, name),), {})
+
+    return make
+
+
+def with_lora(config):
+    from vllm.config import LoRAConfig
+
+    config.lora_config = LoRAConfig()
+
+
+FP8 = SHAPE.with_quant("fp8_block")
+CASES = {
+    "the activation gelu_tanh": (SHAPE, {"activation": "gelu_tanh"}),
+    "the activation swiglustep": (SHAPE, {"activation": "swiglustep"}),
+    "silu with swiglu_limit 10": (SHAPE, {"swiglu_limit": 10.0}),
+    "swigluoai with swiglu_alpha 1.5": (replace(SHAPE, act_type=SWIGLU), {"swiglu_alpha": 1.5}),
+    "swigluoai_uninterleave with swiglu_alpha None": (
+        SHAPE,
+        {"activation": "swigluoai_uninterleave", "swiglu_limit": 7.0},
+    ),
+    "interleaved gate and up rows": (FP8, {"activation": "swigluoai"}),
+    "LoRA": (SHAPE, {"server": with_lora}),
+    "--moe-backend triton": (SHAPE, setting("kernel_config", moe_backend="triton")),
+    "--load-format ipc_cache": (SHAPE, setting("load_config", load_format="ipc_cache")),
+    "elastic": (SHAPE, setting("parallel_config", enable_elastic_ep=True)),
+    "activations are torch.float32": (SHAPE, {"params_dtype": torch.float32}),
+    "Fp8MoEMethod is none": (
+        SHAPE,
+        {"quant_config": checkpoint("fp8", activation_scheme="static")},
+    ),
+    "layer's Fp8MoEMethod": (FP8, {"ranks": 2}),  # whose blocks shrink to 64
+    "a MoE runner of its own, OwnMoERunner": (SHAPE, {"runner_cls": subclass("MoERunner")}),
+    "experts of its own, OwnRoutedExperts": (
+        SHAPE,
+        {"routed_experts_cls": subclass("RoutedExperts")},
+    ),
+}
+
+
+@pytest.fixture
+def stays_stock(device, logged, monkeypatch):
+    def check(reason, shape=SHAPE, **options):
+        lazy = ("quant_config", "runner_cls", "routed_experts_cls")
+        options = {name: value() if name in lazy else value for name, value in options.items()}
+        for built in [VllmLayer(shape, device, **options) for _ in range(2)]:
+            assert not built.is_served
+            assert type(built.method).__module__.startswith("vllm.")
+        [line] = logged
+        assert line.startswith("moetune: leaving MoE layers to vLLM's own kernels: ")
+        assert reason in line
+        monkeypatch.setenv("MOETUNE_VLLM", "strict")
+        with pytest.raises(plugin.Unsupported, match=reason):
+            VllmLayer(shape, device, **options)
+
+    return check
+
+
+@pytest.mark.parametrize("reason", CASES)
+def test_a_layer_that_we_cannot_compute(stays_stock, reason):
+    stays_stock(reason, CASES[reason][0], **CASES[reason][1])
+
+
+def test_batch_invariance(stays_stock, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    stays_stock("VLLM_BATCH_INVARIANT")
+
+
+def test_a_batched_all_to_all(stays_stock):
+    exchange = setting("parallel_config", all2all_backend="alltoall_batched")
+    stays_stock("alltoall_batched", ranks=2, ep=True, is_sequence_parallel=True, **exchange)
+
+
+def test_fused_shared_experts(stays_stock, monkeypatch):
+    manager = "vllm.model_executor.layers.fused_moe.expert_map_manager.ExpertMapManager"
+    monkeypatch.setattr(f"{manager}._init_aiter_shared_experts_topK_buffer", lambda _: None)
+    stays_stock("shared experts are fused", n_shared_experts=1, fuse_shared_experts=True)
+
+
+def test_blackwell(stays_stock, monkeypatch):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    newer = staticmethod(lambda device_id=0: DeviceCapability(10, 0))
+    monkeypatch.setattr(type(current_platform), "get_device_capability", newer)
+    stays_stock("from sm_80 to sm_90")
+
+
+def test_a_layer_that_stays_stock_runs_on_vllms_kernels(device, logged):
+    layer = RoutedLayer(SHAPE, device)
+    built = VllmLayer(SHAPE, device, **setting("kernel_config", moe_backend="triton"))
+    assert layer.error(built.load(layer.weights)(layer.x, layer.logits)) < 0.01
+    assert logged[-1] == "moetune: serving none of the 1 MoE layers"
+
+
+@pytest.mark.parametrize("version", ["0.34.2", "0.36.0", "0.35.1.dev12+gabc", "dev"])
+def test_an_unknown_vllm(device, stock_vllm, monkeypatch, version):
+    monkeypatch.setattr("vllm.__version__", version)
+    monkeypatch.setenv("MOETUNE_VLLM", "1")
+    plugin.register()
+    assert not VllmLayer(SHAPE, device).is_served
+    assert f"this is vLLM {version}" in stock_vllm[0]
+    monkeypatch.setenv("MOETUNE_VLLM", "strict")
+    with pytest.raises(plugin.Unsupported, match=r"moetune knows 0\.35"):
+        plugin.register()
+
+
+def test_another_plug_ins_runner_is_kept(stock_vllm, monkeypatch):
+    theirs = subclass("MoERunner")()
+    theirs.register_oot(theirs, name="MoERunner")
+    monkeypatch.setenv("MOETUNE_VLLM", "1")
+    plugin.register()
+    assert "another plug-in has replaced vLLM's MoERunner with OwnMoERunner" in stock_vllm[0]
+
+
+def test_a_misspelt_variable_is_an_error(monkeypatch):
+    monkeypatch.setenv("MOETUNE_VLLM", "stict")
+    with pytest.raises(InputError, match="MOETUNE_VLLM: must be 0 or 1 or strict, not 'stict'"):
+        plugin.register()
+
+
+def test_without_the_variable_the_entry_point_imports_nothing_heavy(monkeypatch):
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    declared = project.partition('[project.entry-points."vllm.general_plugins"]')[2].split('"')[1]
+    entry = EntryPoint("moetune", declared, "vllm.general_plugins")
+    assert entry.load() is plugin.register
+    monkeypatch.delenv("MOETUNE_VLLM", raising=False)
+    heavy = "{'torch', 'triton', 'vllm', 'numpy'}"
+    script = f"import sys, {entry.module} as m; m.register(); print(*{heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
