@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any
 
+from moetune.kernels.backends.aiter.dispatch import dropped_ep_slots
 from moetune.kernels.backends.aiter.installed import Aiter
 
 Call = Mapping[str, Any]
@@ -19,11 +20,12 @@ def amending(
     amend: Callable[[Call, Any], None],
     answered: Callable[[Any], None] = lambda metadata: None,
 ) -> AbstractContextManager[None]:
-    """`amend` gets the dispatcher's arguments by name, and each new MOEMetadata.
+    """Wraps the dispatcher, so that `amend` can change each new MOEMetadata.
 
+    `amend` also gets the dispatcher's arguments by name, with `topk` as it is looked up.
     `answered` sees every answer, the remembered ones too.
     """
-    stock = aiter.stock_dispatcher
+    stock, dropped_slots = aiter.stock_dispatcher, dropped_ep_slots(aiter)
     bind, mark = inspect.signature(stock).bind, f"amended_by_{amend.__module__}"
 
     def wrap(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,7 +33,9 @@ def amending(
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             metadata = dispatcher(*args, **kwargs)
             if mark not in vars(metadata):
-                amend(bind(*args, **kwargs).arguments, metadata)
+                call = bind(*args, **kwargs).arguments
+                call["topk"] -= dropped_slots if call.get("is_ep") else 0
+                amend(call, metadata)
                 vars(metadata)[mark] = True
             answered(metadata)
             return metadata

@@ -22,19 +22,19 @@ _FLAGS = ("use_g1u1", "doweight_stage1")
 @contextmanager
 def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
     index = _RowIndex(rows)
-    # `fused_moe` asks the dispatcher and then sorts, so the answer can leave word for the sort.
+    # `fused_moe` asks the dispatcher and then sorts, so the policy waits here in between.
     pending = threading.local()
 
     def amend(call: Call, metadata: Any) -> None:
-        row = index.row_behind(call, metadata)
+        row = metadata.stage1 and index.row_behind(call, metadata)  # not a whole-layer kernel
         if row and row.candidate.use_non_temporal_load:
             set_keyword(metadata, NON_TEMPORAL, True)
         metadata.dispatch_policy = dispatch_policy(row) if row else 0
 
-    def leave_word(metadata: Any) -> None:
+    def note_policy(metadata: Any) -> None:
         pending.policy = metadata.dispatch_policy
 
-    def taking_word(moe_sorting: Callable[..., Any]) -> Callable[..., Any]:
+    def using_policy(moe_sorting: Callable[..., Any]) -> Callable[..., Any]:
         bind = inspect.signature(moe_sorting).bind
 
         @wraps(moe_sorting)
@@ -48,7 +48,7 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
 
         return sort
 
-    def leaving_no_word(two_stages: Callable[..., Any]) -> Callable[..., Any]:
+    def clearing_policy(two_stages: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(two_stages)
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -59,9 +59,9 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
         return run
 
     with (
-        amending(aiter, amend, leave_word),
-        aiter.wrapped("moe_sorting", taking_word),
-        aiter.wrapped("fused_moe_2stages", leaving_no_word),
+        amending(aiter, amend, note_policy),
+        aiter.wrapped("moe_sorting", using_policy),
+        aiter.wrapped("fused_moe_2stages", clearing_policy),
     ):
         yield
 
@@ -76,7 +76,7 @@ class _RowIndex:
 
     def row_behind(self, call: Call, metadata: Any) -> TableRow | None:
         """The row that AITER used. It may be another activation's, or the next bucket down."""
-        token, topk = call["token"], call["topk"] - call.get("is_ep", False)
+        token, topk = call["token"], call["topk"]
         rows = self._rows.get(_key(call, token, topk))
         if not rows and token == buckets.LARGEST_BUCKET:
             rows = self._rows.get(_key(call, buckets.LARGE_BUCKET, topk))

@@ -49,8 +49,8 @@ def following_rules(aiter: Aiter, rules: tuple[Rule, ...]) -> Iterator[None]:
         return rule.ksplit if divides else stock(*sizes)
 
     def amend(call: Call, metadata: Any) -> None:
-        rule = rule_for(call["token"], call["topk"] - call.get("is_ep", False), call["expert"])
-        if rule is None or metadata.run_1stage:
+        rule = rule_for(call["token"], call["topk"], call["expert"])
+        if rule is None or metadata.stage2 is None:
             return
         if metadata.ksplit == _FLYDSL_HEURISTIC_KSPLIT:
             _rename(aiter, metadata, rule)

@@ -144,3 +144,7 @@ class Format(ABC):
         """What `check` finds in a recognised file. By default, the rows that cannot be read."""
         _, damaged = self.read(file).tuned_rows()
         return (Fault(fault.line or 1, "error", fault.reason) for fault in damaged)
+
+    def audit_together(self, files: Sequence[TableFile]) -> Iterable[tuple[str, Fault]]:
+        """The faults that show only if the engine reads all these files, by file name."""
+        return ()

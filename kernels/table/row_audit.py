@@ -20,13 +20,22 @@ Flags = Mapping[str, Collection[int]]
 
 
 def cell_faults(
-    row: TableRow, *, one_kernel: bool, flags: Flags, effects: Mapping[str, str] = BLANK_EFFECTS
+    row: TableRow,
+    *,
+    one_kernel: bool,
+    flags: Flags,
+    effects: Mapping[str, str] = BLANK_EFFECTS,
+    unread: Collection[str] = (),
 ) -> Iterator[Fault]:
-    """Shifted and blank cells, and a high recorded error. `effects` say what a blank does."""
+    """Shifted and blank cells, and a high recorded error.
+
+    `effects` say what a blank does. It does nothing in a column that is `unread`.
+    """
     if misfits := _misfits(row.cells, flags):
         yield error(row.line, f"shifted or damaged cells: {'; '.join(misfits)}")
         return
-    filled = (*NAME_COLUMNS[: 2 - one_kernel], *flags, *MEASURE_COLUMNS)
+    columns = (*NAME_COLUMNS[: 2 - one_kernel], *flags, *MEASURE_COLUMNS)
+    filled = [name for name in columns if name not in unread]
     if blank := [name for name in filled if name in row.cells and is_blank(row.cells[name])]:
         said = [effects[name] for name in blank if name in effects]
         yield error(row.line, "; ".join([f"blank cells: {', '.join(blank)}", *said]))
@@ -64,7 +73,7 @@ def is_own(kernel_name: str) -> bool:
 
 
 def could_name_a_kernel(cell: str) -> bool:
-    return cell.isascii() and cell.isidentifier()
+    return cell.isascii() and cell.replace(":", "").isidentifier()
 
 
 def is_blank(cell: str) -> bool:
@@ -78,7 +87,7 @@ def _misfits(cells: Cells, flags: Flags) -> list[str]:
         if is_blank(cell):
             continue
         if name in flags and cell not in (allowed := list(map(str, flags[name]))):
-            misfits.append(f"{name} holds {quoted(cell)}, not {' or '.join(allowed)}")
+            misfits.append(f"{name} holds {quoted(cell)}, not {allowed[0]} to {allowed[-1]}")
         elif name in MEASURE_COLUMNS and _number(cell) is None:
             misfits.append(f"{name} holds {quoted(cell)}, not a number")
         elif name in NAME_COLUMNS and not could_name_a_kernel(cell):

@@ -152,7 +152,8 @@ def _candidate(cells: Cells) -> Candidate:
         cells["kernelName1"],
         cells.get("kernelName2", ""),
         _count(cells, "block_m"),
-        _count(cells, "ksplit") if "ksplit" in cells else 0,
+        # AITER's FlyDSL heuristic reports -1 for no split, and some tables copy that.
+        _count(cells, "ksplit") if cells.get("ksplit", "-1") != "-1" else 0,
         bool(cells.get(non_temporal) and flag(cells, non_temporal)),
         _params(cells.get(PARAMS_COLUMN, "")),
     )

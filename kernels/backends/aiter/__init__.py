@@ -9,15 +9,21 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import QUANTS, MoeShape, Shape
 from moetune.kernels.table import TableRow
 
+_MX_BY_MX = ("mxfp4", "mxfp4_a8", "mxfp8")
+_NO_MX_UNITS = ("gfx908", "gfx90a", "gfx942")
+
 
 class AiterDialect(Dialect):
     name = "aiter"
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
-    quants = tuple(q for q in QUANTS if q not in ("mxfp8", "nvfp4_w", "int4_w", "int8_w"))
+    quants = tuple(quant for quant in QUANTS if quant not in ("nvfp4_w", "int8_w"))
+    sparse_columns = ("extra_routes",)
     activations = ("silu", "gelu", "swiglu", "situv2")
     has_patched_tier = True
     environment = ("AITER_", keys.FP4_BOUND)
     engines = ("vllm", "sglang")
+    # FlyDSL compiles in the pool. AITER builds all else only during a call, so in the worker.
+    compiles_stages = True
     compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
     compile_timeout_s = 3600.0
@@ -44,6 +50,19 @@ class AiterDialect(Dialect):
         if isinstance(shape, MoeShape):
             shape = keys.looked_up(shape, arch)
         return super().engine_shape(shape, arch)
+
+    def refusal(self, shape: Shape) -> str | None:
+        if isinstance(shape, MoeShape) and not shape.use_g1u1:
+            return "AITER has no named kernels for an ungated layer, so there is no row to tune"
+        return super().refusal(shape)
+
+    def arch_refusal(self, shape: Shape, arch: str) -> str | None:
+        if isinstance(shape, MoeShape) and shape.quant in _MX_BY_MX and arch in _NO_MX_UNITS:
+            return (
+                f"{arch} has no matrix instruction for {shape.quant}, which needs gfx950 (MI350X, "
+                "MI355X); here, try --quant fp8_block, or mxfp4_w for 16-bit activations"
+            )
+        return None
 
     def candidate_of(self, row: TableRow) -> Candidate | None:
         return None if rows.is_fallback(row) else rows.candidate_of(row)

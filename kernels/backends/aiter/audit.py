@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from moetune.kernels import buckets
-from moetune.kernels.backends.aiter import keys, names
-from moetune.kernels.backends.aiter.rows import ONE_STAGE_COLUMNS, is_fallback
+from moetune.kernels.backends.aiter import keys, names, table
+from moetune.kernels.backends.aiter.rows import ONE_STAGE_COLUMNS, TAG, is_fallback
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import TableRow
@@ -21,6 +21,7 @@ from moetune.kernels.table.row_audit import (
     runs_in_one_stage,
     unreached_tokens,
 )
+from moetune.kernels.table.spelling import MEASURE_COLUMNS
 
 MIXED = "moetune's kernel names are mixed with AITER's, and neither engine can launch the other's"
 EFFECTS = {**BLANK_EFFECTS, "run_1stage": "AITER takes that for true"}
@@ -28,15 +29,33 @@ EFFECTS = {**BLANK_EFFECTS, "run_1stage": "AITER takes that for true"}
 
 def faults(file: TableFile) -> Iterator[Fault]:
     """The table is read leniently, so that one fault hides no other."""
+    table.require_fmoe_table(file)
     rows, _ = file.csv.tuned_rows()
-    yield from form_faults(file.csv, file.content)
+    foreign = table.foreign_rows(file)
+    yield from (
+        fault for fault in form_faults(file.csv, file.content) if fault.line not in foreign
+    )
+    for line, row in foreign.items():
+        known = row.shape.key()
+        new = [
+            row.cells[name]
+            for name in known
+            if row.cells.get(name, "") not in ("", str(known[name]))
+        ]
+        yield warning(line, f"moetune does not know {', '.join(new)}, so the row is not audited")
     yield from duplicate_keys(rows, _key)
     yield from unreached_tokens(rows, buckets.round_up)
     live = []
     for row in rows:
-        one_kernel = runs_in_one_stage(row) or not isinstance(row.shape, MoeShape)
+        one_stage = runs_in_one_stage(row) or not isinstance(row.shape, MoeShape)
+        spans_layer = names.family_of(row.candidate.kernel_name1) is names.Family.WHOLE_LAYER
+        is_unknown = bool(kernel_names(row)) and not names.parse(kernel_names(row)[0])
         yield from cell_faults(
-            row, one_kernel=one_kernel, flags=ONE_STAGE_COLUMNS, effects=EFFECTS
+            row,
+            one_kernel=one_stage or spans_layer or is_unknown,
+            flags=ONE_STAGE_COLUMNS,
+            effects=EFFECTS,
+            unread=MEASURE_COLUMNS if one_stage else (*MEASURE_COLUMNS, "xbf16", "flat"),
         )
         if any(map(is_own, named := kernel_names(row))):
             yield error(row.line, MIXED)
@@ -50,9 +69,26 @@ def faults(file: TableFile) -> Iterator[Fault]:
     yield from _needed_variables(live)
 
 
+def shared_keys(files: Sequence[TableFile]) -> Iterator[tuple[str, Fault]]:
+    """Each row whose key and tag an earlier file has too, with the name of its own file."""
+    first: dict[Hashable, tuple[TableFile, int]] = {}
+    for file in files:
+        for row in file.csv.tuned_rows()[0]:
+            key = (_key(row), row.cells.get(TAG, ""))
+            other, line = first.setdefault(key, (file, row.line))
+            if other is not file:
+                reason = (
+                    f"{other.name}:{line} has this key too; if AITER merges the two files, it "
+                    "deletes the slower row from its file and raises"
+                )
+                yield file.name, warning(row.line, reason)
+
+
 def _key(row: TableRow) -> Hashable:
-    """Fallback rows form a table of their own, which repeats the main one's keys."""
-    return _arch(row), is_fallback(row), *row.lookup_key()[1:]
+    """Fallback rows form a table of their own, and so do the rows of each clamping limit."""
+    tag = row.cells.get(TAG, "")
+    own_table = tag if is_fallback(row) or tag.startswith(table.LIMIT_TAG) else ""
+    return _arch(row), own_table, *row.lookup_key()[1:]
 
 
 def _hidden_activations(rows: Sequence[TableRow]) -> Iterator[Fault]:
@@ -61,9 +97,9 @@ def _hidden_activations(rows: Sequence[TableRow]) -> Iterator[Fault]:
     for row in rows:
         rest = (_arch(row), row.cu_num, *{**row.shape.key(), "act_type": None}.values())
         first = first_of_any_activation.setdefault(rest, row)
-        if first is not row and _key(row) not in seen:
+        if first.shape != row.shape and _key(row) not in seen:
             reason = f"differs from line {first.line} only in activation"
-            yield warning(row.line, f"{reason}, so a newer AITER runs that row for both")
+            yield warning(row.line, f"{reason}, so AITER v0.1.20 runs that row for both")
         seen.add(_key(row))
 
 

@@ -20,11 +20,15 @@ _WATCHER = 'exec 3<&0; (read -r released <&3 || rm -f -- "$0") &'
 def guard_build_locks(package: Path) -> None:
     """Call this before importing AITER, whose import may already build."""
     source = package / "jit/utils/file_baton.py"
-    if source.is_file():
-        guard(load_file("file_baton", source).FileBaton)  # the name AITER imports it by
+    if not source.is_file():
+        return
+    baton_class = load_file("file_baton", source).FileBaton  # the name AITER imports it by
+    # A version that breaks dead locks itself takes a lock that vanishes for a finished build.
+    if not hasattr(baton_class, "_is_stale"):
+        _guard(baton_class)
 
 
-def guard(baton_class: Any) -> None:
+def _guard(baton_class: Any) -> None:
     try_acquire, release = baton_class.try_acquire, baton_class.release
 
     def try_acquire_watched(baton: Any) -> bool:

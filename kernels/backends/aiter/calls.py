@@ -9,10 +9,11 @@ from torch import Tensor
 
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import E8M0_BIAS
+from moetune.kernels.quant import E8M0_BIAS, INT4_ZERO, unpack_nibbles
 from moetune.kernels.reference import MoeInputs, MoeWeights
-from moetune.kernels.shapes import FP4, SITUV2, MoeShape
+from moetune.kernels.shapes import FP4, INT4, PER_1X32, SITUV2, MoeShape
 
+_SHUFFLES = "aiter.ops.shuffle"
 _LANES = 16
 _SCALE_COLUMNS = 8
 # AITER's launchers disagree on SiTU's defaults, so every call states them.
@@ -21,58 +22,81 @@ SITU = {"beta": 4.0, "linear_beta": 25.0}
 
 def shuffled(aiter: Aiter, shape: MoeShape, weights: MoeWeights) -> MoeWeights:
     """A copy of plain weights in the layout that engines give AITER."""
-    shuffle = import_module("aiter.ops.shuffle")
-    is_mxfp4 = shape.q_dtype_w == FP4
-    interleaved = is_mxfp4 and aiter.interleaves_gate(shape)
-
-    def arrange(weight: Tensor, scale: Tensor | None, gate_up: bool) -> tuple[Tensor, Any]:
-        weight = weight.view(torch_dtype(shape.q_dtype_w))
-        if interleaved:
-            weight = shuffle.shuffle_weight_a16w4(weight, _LANES, gate_up)
-        else:
-            weight = shuffle.shuffle_weight(weight, (_LANES, _LANES))
+    arrange = _shuffled_int4 if shape.q_dtype_w == INT4 else _shuffled
+    w1, w1_scale = arrange(aiter, shape, weights.w1, weights.w1_scale, gate_up=True)
+    w2, w2_scale = arrange(aiter, shape, weights.w2, weights.w2_scale, gate_up=False)
+    for weight in (w1, w2):
         vars(weight).update(is_shuffled=True)
-        if scale is None or not is_mxfp4:
-            return weight, None if scale is None else scale.clone()
-        # AITER would pad the scales with uninitialised bytes, which may read as NaN.
-        rows = F.pad(scale.flatten(0, 1), (0, -scale.size(2) % _SCALE_COLUMNS), value=E8M0_BIAS)
-        if interleaved:
-            rows = shuffle.shuffle_scale_a16w4(rows, shape.expert, gate_up)
-        else:
-            rows = import_module("aiter.utility.fp4_utils").e8m0_shuffle(rows)
-        return weight, rows.view(aiter.root.dtypes.fp8_e8m0)
-
-    w1, w1_scale = arrange(weights.w1, weights.w1_scale, gate_up=True)
-    w2, w2_scale = arrange(weights.w2, weights.w2_scale, gate_up=False)
     return MoeWeights(weights.quant, w1, w2, w1_scale, w2_scale)
 
 
-def hollow_call(shape: MoeShape) -> tuple[MoeWeights, MoeInputs]:
+def _shuffled(
+    aiter: Aiter, shape: MoeShape, weight: Tensor, scale: Any, *, gate_up: bool
+) -> tuple[Tensor, Tensor | None]:
+    shuffle, interleaved = import_module(_SHUFFLES), aiter.interleaves_gate(shape)
+    weight = weight.view(torch_dtype(shape.q_dtype_w))
+    if interleaved:
+        weight = shuffle.shuffle_weight_a16w4(weight, _LANES, gate_up)
+    else:
+        weight = shuffle.shuffle_weight(weight, (_LANES, _LANES))
+    if shape.q_type != PER_1X32:
+        return weight, None if scale is None else scale.clone()
+    # AITER would pad the scales with uninitialised bytes, which may read as NaN.
+    rows = F.pad(scale.flatten(0, 1), (0, -scale.size(2) % _SCALE_COLUMNS), value=E8M0_BIAS)
+    if interleaved:
+        rows = shuffle.shuffle_scale_a16w4(rows, shape.expert, gate_up)
+    else:
+        rows = import_module("aiter.utility.fp4_utils").e8m0_shuffle(rows)
+    return weight, rows.view(aiter.root.dtypes.fp8_e8m0)
+
+
+def _shuffled_int4(
+    aiter: Aiter, shape: MoeShape, weight: Tensor, scale: Any, *, gate_up: bool
+) -> tuple[Tensor, Tensor | None]:
+    shuffle, pack, shuffle_scale = (
+        aiter.find(_SHUFFLES, name)
+        for name in ("shuffle_weight", "pack_int8_to_packed_int4", "shuffle_scale_for_int4")
+    )
+    packed = torch.empty_like(weight, dtype=torch.int8)
+    # One expert at a time, since packing takes many times the weights' memory.
+    for source, target in zip(weight, packed, strict=True):
+        integers = unpack_nibbles(source).to(torch.int8) - INT4_ZERO
+        target.copy_(pack(shuffle(integers, (_LANES, _LANES))).view_as(target))
+    by_group = scale.mT.bfloat16().contiguous()
+    return packed.view(torch_dtype(INT4)), shuffle_scale(by_group).flatten()
+
+
+def hollow_call(aiter: Aiter, shape: MoeShape) -> tuple[MoeWeights, MoeInputs]:
     """Tensors with the shape's sizes and one element each: enough for AITER to choose by."""
 
     def hollow(dtype: torch.dtype, *size: int) -> Tensor:
         return torch.empty([1] * len(size), dtype=dtype, device="cpu").expand(*size)
 
-    dtype, packing = torch_dtype(shape.q_dtype_w), 2 if shape.q_dtype_w == FP4 else 1
+    dtype, packing = torch_dtype(shape.q_dtype_w), 2 if shape.q_dtype_w in (FP4, INT4) else 1
     rows = shape.inter_dim * (1 + shape.use_g1u1)
     w1 = hollow(dtype, shape.expert, rows, shape.model_dim // packing)
     w2 = hollow(dtype, shape.expert, shape.model_dim, shape.inter_dim // packing)
     for weight in (w1, w2):
         vars(weight).update(is_shuffled=True)
+    if aiter.interleaves_gate(shape):  # Newer versions' shuffles leave this tag, and read it.
+        vars(w1).update(gate_up_interleave=True)
     inputs = MoeInputs(
         hollow(torch_dtype(shape.dtype), shape.token, shape.model_dim),
-        hollow(torch.float32, shape.token, shape.topk),
-        hollow(torch.int32, shape.token, shape.topk),
+        hollow(torch.float32, shape.token, shape.routes),
+        hollow(torch.int32, shape.token, shape.routes),
         hollow(torch.int32, shape.global_experts) if shape.ep > 1 else None,
     )
     return MoeWeights(shape.quant or "", w1, w2), inputs
 
 
 class LayerCall:
-    """Calls `fused_moe` on one shape as an engine does."""
+    """Calls `fused_moe` on one shape as an engine does.
 
-    def __init__(self, aiter: Aiter, shape: MoeShape) -> None:
-        self._aiter = aiter
+    Under expert parallelism, each token gets `dummy_slots` more routes to a masked expert.
+    """
+
+    def __init__(self, aiter: Aiter, shape: MoeShape, dummy_slots: int = 0) -> None:
+        self._aiter, self._dummy_slots = aiter, dummy_slots
         optional = {"gate_mode": shape.gate_mode, **(SITU if shape.act_type == SITUV2 else {})}
         self._options = {
             "activation": aiter.member(shape.act_type),
@@ -102,7 +126,7 @@ class LayerCall:
         # Kept on the routing's tensor, so that they are made once and never timed.
         if not hasattr(ids, "masked_routes"):
             mask = F.pad((inputs.expert_map >= 0).int(), (0, 1))  # the last is a dummy expert
-            slot = (0, int(self._aiter.drops_ep_slot))
+            slot = (0, self._dummy_slots)
             routes = F.pad(weights, slot), F.pad(ids, slot, value=len(mask) - 1), mask
             vars(ids)["masked_routes"] = routes
         return vars(ids)["masked_routes"]

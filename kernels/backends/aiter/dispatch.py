@@ -1,24 +1,32 @@
-"""What AITER's dispatcher makes of a row. Its log can name kernels that never run."""
+"""Asks AITER's dispatcher what it would launch for a row.
+
+Its answer is read from the MOEMetadata that it returns, since its log can name kernels that
+never run. The probes of what a version reads from a table are such questions too.
+"""
 
 import csv
 import inspect
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from moetune.kernels import buckets
 from moetune.kernels.backends.aiter import names, rows
 from moetune.kernels.backends.aiter.calls import LayerCall, hollow_call
+from moetune.kernels.backends.aiter.failures import summary
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.errors import InputError
+from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.shapes import PER_1X128, MoeShape
 
+UNASKED = "this AITER serves the shape without reading tuned_fmoe.csv"
+# Turns the name of a whole-layer kernel into a function, which no longer tells that name.
+_RESOLVER = "resolve_fused_moe_impl"
 # A word in the name of each launcher, and the families of kernel names that it can run.
 _LAUNCHERS = {
     "fused_moe_1stage": (Family.ASM_ONE_STAGE,),
@@ -29,17 +37,26 @@ _LAUNCHERS = {
     "flydsl_stage": (Family.FLYDSL,),
     "mxfp4_a4w4": (Family.MXMOE, Family.FLYDSL_V2),
     "opus": (Family.OPUS,),
+    _RESOLVER: (Family.WHOLE_LAYER,),
 }
 _NAME_KEYWORDS = ("kernelName", "kernelName1", "kernelName2")
+# A row that any version hands to CK as it is, and that is never launched.
+_PROBE_ROW = Candidate("moe_ck2stages_gemm1_probe", "moe_ck2stages_gemm2_probe", block_m=32)
+_PROBE_SHAPE = MoeShape(1024, 512, 256, 4, 2)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`candidate` is the row that would say this. `misrouted` names have the wrong launcher."""
+    """The dispatcher's answer for one call.
+
+    `candidate` is the row that would say it, and `families` has each stage's, or None for one
+    that moetune does not know. `misrouted` names went to a launcher that cannot run them.
+    """
 
     candidate: Candidate
-    misrouted: tuple[str, ...]
-    adds_bias: bool
+    families: tuple[Family | None, ...]
+    misrouted: tuple[str, ...] = ()
+    adds_bias: bool = False
 
     def differs_from(self, candidate: Candidate) -> str | None:
         """Why this launch is not `candidate`, if it is not."""
@@ -56,13 +73,19 @@ class _Chosen(Exception):
 
 def launch_of(shape: MoeShape, metadata: Any) -> Launch:
     """Reads AITER's MOEMetadata."""
-    kernel_names, misrouted = ["", ""], []
+    if metadata.stage1 is None:
+        whole_layer = Candidate(vars(metadata).get(_RESOLVER, ""), block_m=int(metadata.block_m))
+        return Launch(whole_layer, (Family.WHOLE_LAYER,))
+    kernel_names, launched, misrouted = ["", ""], [], []
     for index, stage in enumerate(filter(None, (metadata.stage1, metadata.stage2))):
         families = next((f for word, f in _LAUNCHERS.items() if word in stage.func.__name__), ())
         name = next((stage.keywords[key] for key in _NAME_KEYWORDS if key in stage.keywords), "")
         name = names.CKTILE_LABELS[index] if Family.CKTILE in families else str(name)
         kernel_names[index] = name
-        if families and name and names.family_of(name) not in families:
+        launched.append(names.family_of(name) or next(iter(families), None))
+        # An unknown name may be of a new grammar, unless it fell through to CK or to asm.
+        is_new = not names.family_of(name) and families not in ((Family.CK,), (Family.ASM,))
+        if families and name and not is_new and names.family_of(name) not in families:
             misrouted.append(name)
     keywords = metadata.stage1.keywords
     # Some of CK-tile's branches report the row's ksplit, and launch without it.
@@ -80,12 +103,21 @@ def launch_of(shape: MoeShape, metadata: Any) -> Launch:
         rows.flag_params(kernel_names[0], **flags),
     )
     adds_bias = metadata.has_bias and getattr(metadata, "stage2_has_bias", True)
-    return Launch(candidate, tuple(misrouted), bool(adds_bias))
+    return Launch(candidate, tuple(launched), tuple(misrouted), bool(adds_bias))
 
 
-def ask(aiter: Aiter, shape: MoeShape) -> Launch:
-    """What `fused_moe` would launch for `shape` with the current table. Needs no GPU."""
-    answers = []
+def has_launcher(aiter: Aiter, family: Family) -> bool:
+    """Whether `aiter.fused_moe` has a function for this family's kernels."""
+    words = [word for word, families in _LAUNCHERS.items() if families[0] is family]
+    return any(word in name for word in words for name in vars(aiter.fmoe))
+
+
+def ask(aiter: Aiter, shape: MoeShape, call: LayerCall | None = None) -> Launch:
+    """What `fused_moe` would launch for `shape` with the current table. Needs no GPU.
+
+    Raises InputError where AITER gives no answer.
+    """
+    call, answers = call or layer_call(aiter, shape), []
 
     def stop(metadata: Any) -> None:
         answers.append(launch_of(shape, metadata))
@@ -93,28 +125,80 @@ def ask(aiter: Aiter, shape: MoeShape) -> Launch:
 
     try:
         with watching(aiter, shape, stop):
-            LayerCall(aiter, shape)(*hollow_call(shape))
+            call(*hollow_call(aiter, shape))
     except _Chosen:
         return answers[0]
-    raise InputError("this AITER serves the shape without reading tuned_fmoe.csv")
+    except MoetuneError:
+        raise
+    except Exception as error:  # AITER refuses with exceptions of every type.
+        raise InputError(f"AITER's dispatcher fails: {summary(error)}") from error
+    raise InputError(UNASKED)
+
+
+def ask_row(
+    aiter: Aiter, shape: MoeShape, candidate: Candidate | None, call: LayerCall | None = None
+) -> Launch:
+    """Like `ask`, with a table that holds only `candidate`, or with None no row."""
+    with one_row_table(aiter, shape, candidate) as table, aiter.table(table):
+        return ask(aiter, shape, call)
+
+
+def layer_call(aiter: Aiter, shape: MoeShape) -> LayerCall:
+    """The call that makes this AITER look up the shape's key."""
+    dummy_slots = dropped_ep_slots(aiter) if shape.ep > 1 else 0
+    dummy_slots -= shape.extra_routes
+    if dummy_slots < 0 or (dummy_slots and shape.ep == 1):
+        reason = (
+            f"this AITER never looks up top-{shape.topk} for a call with {shape.routes} routes"
+        )
+        raise InputError(reason, "topk")
+    return LayerCall(aiter, shape, dummy_slots)
+
+
+@cache
+def dropped_ep_slots(aiter: Aiter) -> int:
+    """What AITER subtracts from an expert-parallel call's top-k, taking it for a dummy slot."""
+    shape = replace(_PROBE_SHAPE, ep=2)
+    for slots in (0, 1):
+        launch = ask_row(aiter, shape, _PROBE_ROW, LayerCall(aiter, shape, slots))
+        if launch.candidate.kernel_name1 == _PROBE_ROW.kernel_name1:
+            return slots
+    raise InputError("this AITER finds no row for an expert-parallel call, with or without a slot")
+
+
+@cache
+def reads_nt(aiter: Aiter) -> bool:
+    """Whether AITER takes CK's non-temporal flag from a row's `nt` column."""
+    shape = _PROBE_SHAPE.with_quant("fp8_block").with_fp8_of(aiter.gfx)
+    launch = ask_row(aiter, shape, replace(_PROBE_ROW, use_non_temporal_load=True))
+    return launch.candidate.use_non_temporal_load
 
 
 @contextmanager
 def watching(aiter: Aiter, shape: MoeShape, see: Callable[[Any], Any]) -> Iterator[None]:
     """Calls on `shape` look up its own key, and run what `see` makes of the answer."""
     bind = inspect.signature(aiter.stock_dispatcher).bind
+    resolved: list[str] = []
 
     def watched(dispatcher: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         derived = str(bind(*args, **kwargs).arguments["q_dtype_a"])
         if derived != shape.q_dtype_a:
             reason = f"this AITER looks up {derived} for {shape}, and never {shape.q_dtype_a}"
             raise InputError(reason, "q_dtype_a")
-        return see(dispatcher(*args, **kwargs))
+        metadata = dispatcher(*args, **kwargs)
+        if resolved and metadata.stage1 is None:
+            vars(metadata)[_RESOLVER] = resolved[-1]  # AITER's cache keeps it for later calls.
+        return see(metadata)
 
-    with (
-        aiter.keyed_as(shape),
-        aiter.wrapped("get_2stage_cfgs", lambda dispatcher: partial(watched, dispatcher)),
-    ):
+    def noting(resolve: Callable[[str], Any], name: str) -> Any:
+        resolved.append(name)
+        return resolve(name)
+
+    with ExitStack() as stack:
+        stack.enter_context(aiter.keyed_as(shape))
+        stack.enter_context(aiter.wrapped("get_2stage_cfgs", lambda real: partial(watched, real)))
+        if hasattr(aiter.fmoe, _RESOLVER):
+            stack.enter_context(aiter.wrapped(_RESOLVER, lambda real: partial(noting, real)))
         yield
 
 
@@ -144,7 +228,7 @@ def _essence(candidate: Candidate) -> Candidate:
     return replace(
         candidate,
         kernel_name1=name1,
-        kernel_name2="" if flags["run_1stage"] else name2,
+        kernel_name2="" if rows.is_one_kernel(candidate) else name2,
         ksplit=candidate.ksplit if candidate.ksplit > 1 else 0,
         params=tuple(flags.items()),
     )

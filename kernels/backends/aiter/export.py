@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 
 from moetune.kernels.backends.aiter import keys, merge, names, rows, software
-from moetune.kernels.backends.aiter.table import read_aiter_table
+from moetune.kernels.backends.aiter.table import is_number, read_aiter_table
 from moetune.kernels.backends.formats import Export, ExportRequest, Measured, TableFile
 from moetune.kernels.backends.plain_table import fmoe_cells, layer_order
 from moetune.kernels.matches import NothingFound, SeveralMatches
@@ -27,7 +27,8 @@ def write(request: ExportRequest) -> Export:
     winners = request.winners
     _require_one_aiter(winners)
     warnings: list[str] = []
-    decided = sorted(map(_row, winners), key=lambda row: layer_order(row.lookup_key()))
+    decided = [_row(winner, request.patched) for winner in winners]
+    decided.sort(key=lambda row: layer_order(row.lookup_key()))
     rowless = [row for row in decided if rows.is_heuristic(row.candidate)]
     measured = [row for row in decided if not rows.is_heuristic(row.candidate)]
     given = [*request.imports, *_merge_tables(request, warnings)]
@@ -40,7 +41,8 @@ def write(request: ExportRequest) -> Export:
         reason = "AITER's heuristic won everywhere" if rowless else "no row runs on stock AITER"
         raise NothingFound(f"there are no rows to write: {reason}")
     shipped_ids, given_ids = set(map(id, shipped)), set(map(id, chain(*given)))
-    ours = [row for row in written if id(row) not in shipped_ids and not rows.is_fallback(row)]
+    live = [row for row in written if not rows.is_fallback(row) and not rows.is_foreign(row)]
+    ours = [row for row in live if id(row) not in shipped_ids]
     unmeasured = [row for row in ours if id(row) in given_ids]
 
     # Where the heuristic won, it should be reached too, but not at a row's expense.
@@ -54,9 +56,7 @@ def write(request: ExportRequest) -> Export:
     if winners:
         variables |= software.variables(winners[0].device.software)
 
-    header = [*FMOE_HEADER, *rows.PATCH_COLUMNS * request.patched]
-    header += [rows.TAG] * any(row.cells.get(rows.TAG) for row in written)
-    content = csv_bytes((row.cells for row in written), header)
+    content = _as_csv(written, patched=request.patched)
     install = _install(variables, measured, has_shipped=bool(shipped), patched=request.patched)
     return Export({FILE_NAME: content}, install, tuple(dict.fromkeys(warnings)))
 
@@ -71,12 +71,31 @@ def _require_one_aiter(winners: Sequence[Measured]) -> None:
         raise SeveralMatches(reason, [{"software": stack} for stack in stacks])
 
 
-def _row(winner: Measured) -> TableRow:
+def _row(winner: Measured, patched: bool) -> TableRow:
     shape, device = winner.shape, winner.device
     assert isinstance(shape, MoeShape)
-    cells = {name: str(cell) for name, cell in fmoe_cells(winner).items()}
+    measures = fmoe_cells(winner)
+    cells = {name: str(measures[name]) for name in FMOE_HEADER}
     cells |= rows.dispatch_cells(shape, winner.candidate, device.arch, device.cu_num)
+    # A stock winner has the flag only where its AITER reads this column.
+    if patched or not winner.candidate.use_non_temporal_load:
+        del cells[rows.NT]
     return TableRow(shape, winner.candidate, device.arch, device.cu_num, winner.us, 0, cells)
+
+
+def _as_csv(written: Sequence[TableRow], *, patched: bool) -> bytes:
+    """The rows under the union of their columns."""
+    own = {*FMOE_HEADER, *rows.PATCH_COLUMNS, rows.TAG}
+    others = [
+        name for name in dict.fromkeys(chain(*(r.cells for r in written))) if name not in own
+    ]
+    header = [*FMOE_HEADER, *others, *rows.PATCH_COLUMNS * patched]
+    header += [rows.TAG] * any(row.cells.get(rows.TAG) for row in written)
+    # AITER's own merge puts 0 where a table lacks a column, and a blank may count as true.
+    zeros = {
+        name: "0" for name in others if any(is_number(r.cells.get(name, "")) for r in written)
+    }
+    return csv_bytes(({**zeros, **vars(row.shape), **row.cells} for row in written), header)
 
 
 def _merge_tables(request: ExportRequest, warnings: list[str]) -> Iterator[Sequence[TableRow]]:
@@ -89,7 +108,11 @@ def _merge_tables(request: ExportRequest, warnings: list[str]) -> Iterator[Seque
 def _for_stock_aiter(
     tables: Sequence[Sequence[TableRow]], warnings: list[str]
 ) -> list[Sequence[TableRow]]:
-    if count := sum(rows.needs_patch(row.candidate) for row in chain(*tables)):
+    patched = (
+        rows.needs_patch(row.candidate, reads_nt=row.cells[rows.NON_TEMPORAL] == "0")
+        for row in chain(*tables)
+    )
+    if count := sum(patched):
         warnings.append(
             f"{_counted(count)} from a patched table: without --patched their extra columns "
             "are dropped, and those with an unregistered tile are left out"
@@ -127,7 +150,7 @@ def _capture_warnings(
             "where the heuristic won" if rows.is_heuristic(row.candidate) else "from its own row"
         )
         warnings.append(
-            f"AITER since August 2026 {found} captures the {shape.activation} lookup "
+            f"AITER v0.1.20 {found} captures the {shape.activation} lookup "
             f"of {shape} on {row.cu_num} CUs, {lost}"
         )
     if (more := len(warnings) - SHOWN_CAPTURES) > 0:
@@ -149,7 +172,7 @@ def _version_warnings(
     )
     for instead, count in overrides.items():
         if instead:
-            yield f"{_counted(count)} overridden since August 2026: {instead}"
+            yield f"{_counted(count)} overridden by AITER v0.1.20 and later: {instead}"
     if clashing := merge.clashing_architectures(written):
         yield (
             f"an AITER that ignores the gfx column cannot load the same key for "

@@ -1,6 +1,6 @@
 """AITER's `tuned_fmoe.csv` as a format: exported, imported and audited."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from moetune.kernels.backends.aiter import audit, export, table
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, Importable, TableFile
@@ -29,3 +29,6 @@ class AiterFormat(Format):
 
     def audit(self, file: TableFile) -> Iterable[Fault]:
         return audit.faults(file)
+
+    def audit_together(self, files: Sequence[TableFile]) -> Iterable[tuple[str, Fault]]:
+        return audit.shared_keys(files)

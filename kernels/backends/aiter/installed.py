@@ -1,4 +1,8 @@
-"""The AITER that is installed. All that differs between its versions is found out here."""
+"""The AITER that is installed: its modules, its version, and the table that it reads.
+
+AITER changes weekly. A name that every call needs is in `_REQUIRED`, and an AITER without it is
+refused. Any other is read through `Aiter.find`, which says what is missing.
+"""
 
 import hashlib
 import inspect
@@ -21,6 +25,7 @@ from moetune.kernels.shapes import SWIGLU, MoeShape
 
 TABLE_VARIABLE = "AITER_CONFIG_FMOE"
 CK_LISTS = "ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common.py"
+FLYDSL_LISTS = "aiter.ops.flydsl.moe_kernels"
 _KEY_VARIABLES = (keys.FP4_BOUND, keys.FP8_BOUND, *keys.SITUV2_SWITCHES.values())
 _REQUIRED = {
     "aiter.fused_moe": (
@@ -35,8 +40,14 @@ _REQUIRED = {
         "get_gfx",
         "AITER_CONFIGS.get_config_file.cache_clear",
     ),
-    "aiter": ("dtypes.fp8_e8m0", "dtype2str_dict", "get_torch_quant"),
-    "aiter.jit.core": ("AITER_CSRC_DIR", "get_asm_dir"),
+    "aiter": (
+        "ActivationType",
+        "QuantType",
+        "dtypes.fp8_e8m0",
+        "dtype2str_dict",
+        "get_torch_quant",
+    ),
+    "aiter.jit.core": ("AITER_CSRC_DIR", "get_asm_dir", "build_module"),
     "aiter.ops.shuffle": ("shuffle_weight", "shuffle_weight_a16w4", "shuffle_scale_a16w4"),
     "aiter.utility.fp4_utils": ("e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"),
 }
@@ -46,6 +57,10 @@ _SORTER_SWITCHES = {
     "opus": "_USE_OPUS_MOE_SORTING",
     "flydsl": "_USE_FLYDSL_MOE_SORTING",
 }
+
+
+class Lacking(InputError):
+    """The installed AITER lacks a module, a file or a name."""
 
 
 @cache
@@ -69,6 +84,8 @@ def installed_aiter() -> "Aiter":
 
 
 class Aiter:
+    """An imported AITER. `root`, `fmoe` and `core` are `aiter`, its `fused_moe` and its JIT."""
+
     def __init__(self, package: Path) -> None:
         self.package = package
         self.root: Any = import_module("aiter")
@@ -78,8 +95,23 @@ class Aiter:
         self.gfx: str = getattr(self.fmoe, "get_gfx_runtime", self.fmoe.get_gfx)()
         self.cu_num: int = self.fmoe.get_cu_num()
         self.call_arguments = inspect.signature(self.fmoe.fused_moe).parameters.keys()
-        # Newer versions take one slot of an expert-parallel call's top-k to be a dummy.
-        self.drops_ep_slot = "is_ep" in inspect.signature(self.stock_dispatcher).parameters
+
+    def find(self, module: str, name: str) -> Any:
+        """A name of a module, or of a `.py` file in AITER's `csrc` folder. Raises Lacking."""
+        try:
+            owner = self.source_module(module) if module.endswith(".py") else import_module(module)
+        except Exception as error:  # Importing a kernel module runs its code generators.
+            raise Lacking(f"{module} fails to import: {type(error).__name__}: {error}") from error
+        if not _has(owner, name):
+            raise Lacking(f"this AITER has no {name} in {module}")
+        return getattr(owner, name)
+
+    def has(self, module: str, name: str) -> bool:
+        try:
+            self.find(module, name)
+        except Lacking:
+            return False
+        return True
 
     def member(self, spelling: str) -> Any:
         """The enum member that a cell such as `QuantType.No` names."""
@@ -89,14 +121,15 @@ class Aiter:
 
     @cached_property
     def flydsl(self) -> Any:
-        """The registry of FlyDSL kernels, or None where they cannot run."""
-        available = getattr(self.fmoe, "is_flydsl_available", bool)()
-        return import_module("aiter.ops.flydsl.moe_kernels") if available else None
+        """The registry of FlyDSL kernels, or None where it or the compiler does not import."""
+        imports = self.has("flydsl", "__version__") and self.has(FLYDSL_LISTS, "__file__")
+        return import_module(FLYDSL_LISTS) if imports else None
 
     @cached_property
     def flydsl_retiles(self) -> bool:
         """Whether a FlyDSL stage 2 can run tiles smaller than block_m."""
-        return "sort_block_m" in inspect.signature(self.flydsl.flydsl_kernel_name).parameters
+        name = next(iter(self.flydsl.get_flydsl_stage2_kernels("fp4", "fp4", "bf16")))
+        return self.flydsl.get_flydsl_kernel_params(f"{name}_sbm128") is not None
 
     @cached_property
     def flydsl_stage2_drops_nt(self) -> bool:
@@ -104,19 +137,15 @@ class Aiter:
         builder = self.package / "ops/flydsl/kernels/mixed_moe_gemm_2stage_common.py"
         return builder.is_file() and "del b_nt" in builder.read_text(encoding="utf-8")
 
-    def optional_module(self, name: str) -> Any:
-        try:
-            return import_module(name)
-        except ImportError:
-            return None
-
     def source_module(self, relative: str) -> Any:
         """A Python file of AITER's `csrc` folder, or None. It lies outside the package."""
         path = Path(self.core.AITER_CSRC_DIR, relative)
         return load_file(f"aiter_csrc_{path.stem}", path) if path.is_file() else None
 
     def interleaves_gate(self, shape: MoeShape) -> bool:
-        """Whether MXFP4 weights have gate and up rows interleaved. Once, SwiGLU alone said so."""
+        """Whether MX weights alternate gate and up rows. Older versions do under SwiGLU alone."""
+        if not shape.quant or not shape.quant.startswith("mx"):
+            return False
         if "gate_mode" in self.call_arguments:
             return shape.gate_mode == "interleave"
         return shape.act_type == SWIGLU
@@ -160,7 +189,7 @@ class Aiter:
     def table(self, path: Path) -> Iterator[None]:
         """AITER reads `path` in place of its own tables, with its own parser."""
         try:
-            with _variables({TABLE_VARIABLE: str(path)}):
+            with environment({TABLE_VARIABLE: str(path)}):
                 self.forget_table()
                 yield
         finally:
@@ -171,12 +200,17 @@ class Aiter:
         self.stock_dispatcher.cache_clear()
         self.fmoe.AITER_CONFIGS.get_config_file.cache_clear()
 
+    def forget_tensors(self) -> None:
+        """Some versions cache views by tensor, which keeps intermediates and weights alive."""
+        if _has(self.fmoe, "_mxfp4_scale_u8.cache_clear"):
+            self.fmoe._mxfp4_scale_u8.cache_clear()
+
     @contextmanager
     def keyed_as(self, shape: MoeShape) -> Iterator[None]:
         """`fused_moe` derives the shape's own `q_dtype_a`, at any token count."""
         wanted = dict.fromkeys(keys.SITUV2_SWITCHES.values(), "0") | keys.variables(shape)
         with ExitStack() as stack:
-            stack.enter_context(_variables(wanted))
+            stack.enter_context(environment(wanted))
             if keys.FP4_BOUND in wanted and hasattr(self.fmoe, "_SWIGLU_MXFP4_BF16_BOUND"):
                 bound = int(wanted[keys.FP4_BOUND])  # this one was read at import
                 stack.enter_context(patch.object(self.fmoe, "_SWIGLU_MXFP4_BF16_BOUND", bound))
@@ -201,7 +235,8 @@ def load_file(name: str, path: Path) -> ModuleType:
 
 
 @contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables until the context ends."""
     # Not patch.dict, which on leaving would also undo what others have set meanwhile.
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from moetune.kernels import buckets
 from moetune.kernels.backends.aiter.locate import require_aiter
@@ -27,7 +26,6 @@ FP8_BOUND = "AITER_BF16_FP8_MOE_BOUND"
 DEFAULT_BOUND = 256
 SITUV2_SWITCHES = {FP8: "AITER_SITUV2_A8W4", FP4: "AITER_SITUV2_A4W4"}
 
-_FP8_FLAVOURS = {"gfx942": FP8_FNUZ, "gfx950": FP8}
 _ARCH_OF_CU_NUM = {80: "gfx942", 256: "gfx950", 304: "gfx942"}
 _MXFP4_K_TILE = 128
 _MXFP4_PADDING = 256
@@ -55,13 +53,9 @@ def looked_up(shape: MoeShape, arch: str | None) -> MoeShape:
     """`shape` with the engine's padding, fp8 flavour, gate layout and activation dtype."""
     if _has_mxfp4_weights(shape):
         shape = _with_activations(_padded(shape), arch)
-    flavour = _FP8_FLAVOURS.get(arch or "")
-    respelled: dict[str, Any] = {
-        column: flavour
-        for column in ("q_dtype_a", "q_dtype_w")
-        if flavour and getattr(shape, column) in (FP8, FP8_FNUZ)
-    }
-    return replace(shape, **respelled)
+    elif shape.quant == "mxfp8":
+        shape = replace(shape, gate_mode="interleave")  # Its kernels read no other layout.
+    return shape.with_fp8_of(arch) if arch and arch.startswith("gfx9") else shape
 
 
 def variables(shape: MoeShape) -> dict[str, str]:

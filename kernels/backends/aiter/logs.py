@@ -10,7 +10,8 @@ from moetune.kernels.table import parse_shape, spelling, whole_number
 
 # A key may be wrapped over several lines, as in a log that was pasted from a terminal.
 _LINE = re.compile(
-    rb"\[fused_moe\] +(?:using [12]stage[ a-z0-9]{0,20}?(?: default|(?P<hit> \([^()]{0,900}\)))"
+    rb"\[fused_moe\] +(?:using(?: [12]stage[ a-z0-9]{0,20}?)?"
+    rb"(?: default|(?P<hit> \([^()]{0,900}\)| '[^']{1,200}'))"
     rb"|no tuned FlyDSL config)\sfor\s{0,40}(?:\((?P<key>[^()]{0,900})\))?"
 )
 _ESCAPED_CHARACTER = re.compile(r"\\+u00([0-9a-fA-F]{2})")

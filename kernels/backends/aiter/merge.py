@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moetune.kernels.backends.aiter.rows import TAG, is_fallback
+from moetune.kernels.backends.aiter.rows import TAG, is_fallback, is_foreign, key_of
 from moetune.kernels.buckets import LARGE_BUCKET, LARGEST_BUCKET
 from moetune.kernels.table import TableRow
 
@@ -19,8 +19,8 @@ def merged(tables: Iterable[Sequence[TableRow]], rowless: Sequence[TableRow]) ->
     kept: dict[tuple[Any, ...], TableRow] = {}
     for table in tables:
         for row in table:
-            if row.lookup_key() not in taken:
-                kept.setdefault((row.lookup_key(), row.cells.get(TAG, "")), row)
+            if key_of(row) not in taken:
+                kept.setdefault((key_of(row), row.cells.get(TAG, "")), row)
         taken.update(key for row in table if not is_fallback(row) for key in _keys_met(row))
     return list(kept.values())
 
@@ -28,27 +28,27 @@ def merged(tables: Iterable[Sequence[TableRow]], rowless: Sequence[TableRow]) ->
 def captured_lookups(
     written: Sequence[TableRow], rowless: Sequence[TableRow]
 ) -> Iterator[tuple[TableRow, TableRow]]:
-    """Each key for which AITER since August 2026 finds another key's row, with that row."""
-    live = [row for row in written if not is_fallback(row)]
+    """Each key for which AITER v0.1.20 finds another key's row, with that row."""
+    live = [row for row in written if not is_fallback(row) and not is_foreign(row)]
     first = {_blind_key(row): row for row in reversed(live)}
     for row in (*rowless, *live):
         found = first.get(_blind_key(row))
         if found is None and row.shape.token == LARGEST_BUCKET:
             found = first.get(_blind_key(replace(row, shape=row.shape.with_token(LARGE_BUCKET))))
-        if found is not None and found.lookup_key() != row.lookup_key():
+        if found is not None and key_of(found) != key_of(row):
             yield row, found
 
 
 def clashing_architectures(written: Sequence[TableRow]) -> set[str]:
     """Those whose rows are duplicates to an AITER that ignores `gfx`."""
-    first = {row.lookup_key()[1:]: row.gfx for row in reversed(written)}
-    pairs = ({row.gfx, first[row.lookup_key()[1:]]} for row in written)
+    first = {key_of(row)[1:]: row.gfx for row in reversed(written)}
+    pairs = ({row.gfx, first[key_of(row)[1:]]} for row in written)
     return {gfx or "0" for pair in pairs if len(pair) > 1 for gfx in pair}
 
 
 def _keys_met(row: TableRow) -> tuple[tuple[Any, ...], ...]:
     """A row with no `gfx` holds for whichever GPU has its CU count, so it meets this one."""
-    return row.lookup_key(), ("", *row.lookup_key()[1:])
+    return key_of(row), ("", *key_of(row)[1:])
 
 
 def _blind_key(row: TableRow) -> tuple[Any, ...]:

@@ -15,6 +15,8 @@ CKTILE_LABELS = ("cktile_moe_stage1", "cktile_moe_stage2")
 
 
 class Family(str, Enum):
+    """The kernels that share a code generator, a name grammar and a launcher."""
+
     CK = "ck"
     CKTILE = "cktile"
     ASM = "asm"
@@ -23,11 +25,16 @@ class Family(str, Enum):
     FLYDSL_V2 = "flydsl_v2"
     MXMOE = "mxmoe"
     OPUS = "opus"
+    WHOLE_LAYER = "whole_layer"
+
+
+# FlyDSL compiles each of these kernels by itself, for one layer's sizes.
+FLYDSL_FAMILIES = (Family.FLYDSL, Family.FLYDSL_V2, Family.MXMOE, Family.WHOLE_LAYER)
 
 
 @dataclass(frozen=True)
 class KernelName:
-    """`tile` is M, N and K, as far as the name gives them; `words` are what follows it."""
+    """A parsed name. `tile` is M, N and K, as far as it gives them; `words` are its options."""
 
     family: Family
     stage: int | None
@@ -52,12 +59,16 @@ _WORDS = r"(?P<words>(?:_[^\W_]{1,64})*)"
 _GRAMMAR = {
     Family.CK: rf"moe_ck2stages_gemm(?P<stage>[12])_\d+x{_TILE}{_WORDS}",
     Family.ASM: rf"_ZN5aiter\d+fmoe_stage(?P<stage>1)_\w*?_{_TILE}{_WORDS}E",
-    Family.ASM_ONE_STAGE: rf"_ZN5aiter\d+fmoe(?P<lead>_\w*?)_{_TILE}{_WORDS}E",
+    # Some are not mangled, and some spell their tile with letters.
+    Family.ASM_ONE_STAGE: (
+        rf"(?:_ZN5aiter\d+)?fmoe(?P<lead>_\w*?_g1u[01]\w*?)(?:_{_TILE}{_WORDS})?E?"
+    ),
     Family.FLYDSL_V2: rf"flydsl_moe(?P<stage>2)_layout_\w*?_t{_TILE}{_WORDS}",
     Family.FLYDSL: rf"flydsl_moe(?P<stage>[12])_\w*?_t{_TILE}{_WORDS}",
-    Family.MXMOE: rf"flydsl_mxmoe_g(?P<stage>[12])_a4w4_{_TILE}{_WORDS}",
+    Family.MXMOE: rf"flydsl_mxmoe_g(?P<stage>[12])_a[48]w4_{_TILE}{_WORDS}",
     Family.OPUS: rf"opus_moe(?P<stage>[12])_\w*?_t{_TILE}{_WORDS}",
     Family.CKTILE: r"cktile_\w+|\w+_cktile",
+    Family.WHOLE_LAYER: r"impl__\w+?__\S+",
 }
 _LONGEST_NAME = 512
 
@@ -70,11 +81,11 @@ def parse(name: str) -> KernelName | None:
     for family, pattern in _GRAMMAR.items():
         if match := re.fullmatch(pattern, name, re.ASCII):
             parts = match.groupdict()
-            words = parts.get("lead", "") + parts.get("words", "")
+            words = parts.get("lead", "") + (parts.get("words") or "")
             return KernelName(
                 family,
                 int(parts["stage"]) if "stage" in parts else None,
-                tuple(map(int, parts["tile"].split("x"))) if "tile" in parts else (),
+                tuple(map(int, parts["tile"].split("x"))) if parts.get("tile") else (),
                 tuple(words.split("_")[1:]),
             )
     return None
@@ -86,7 +97,7 @@ def family_of(name: str) -> Family | None:
 
 
 def overridden(shape: MoeShape, candidate: Candidate, *, run_1stage: bool) -> str | None:
-    """What AITER since August 2026 launches in place of a row that it finds, if anything."""
+    """What AITER v0.1.20 and later launch in place of a row that they find, if anything."""
     pair = (candidate.kernel_name1, candidate.kernel_name2)
     runs_as_named = any(name.startswith("flydsl_") for name in pair) or pair[0].startswith("opus_")
     if run_1stage or runs_as_named or shape.q_type != PER_1X32:

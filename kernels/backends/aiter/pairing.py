@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from moetune.kernels.backends.aiter import catalog, names, rows
-from moetune.kernels.backends.aiter.catalog import Kernel
+from moetune.kernels.backends.aiter import dispatch, kernel_lists, names, rows
 from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.kernel_lists import Kernel
 from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.candidates import Group, Option
 from moetune.kernels.shapes import FP4, PER_1X128, MoeShape
@@ -19,36 +19,38 @@ _SECOND_STAGES = {
     Family.OPUS: (Family.OPUS, Family.FLYDSL, Family.FLYDSL_V2),
 }
 _KSPLITS = range(2, 9)
+# With more row tiles than this, AITER builds a FlyDSL stage 2 as a persistent kernel.
+_PERSISTENT_ABOVE = 256
 # Features that a name spells as a word with a number, with their values where it does not.
 _NUMBERED_WORDS = {"w": 1, "kb": 1, "kw": 1, "xcd": 0, "v": 0, "pf": 0, "occ": 0}
 _FLAG_WORDS = ("reduce", "persist", "go", "fp4", "fp8", "ps", "vs", "flat", "cshuffle", "f16in")
 
 
-def stock_groups(aiter: Aiter, shape: MoeShape) -> list[Group]:
-    """Legal by the pairing rules. Whether the dispatcher honours them is asked elsewhere."""
-    kernels = catalog.kernels_for(aiter, shape)
+def stock_groups(aiter: Aiter, shape: MoeShape, kernels: Sequence[Kernel]) -> list[Group]:
+    """The groups that the pairing rules allow. The dispatcher may not honour them all."""
     groups = [*_paired(shape, kernels)]
-    if shape.q_type == PER_1X128:
-        split = [*_paired(shape, catalog.ck_kernels(aiter, shape, split=True))]
+    if shape.q_type == PER_1X128 and any(kernel.family is Family.CK for kernel in kernels):
+        split = [*_paired(shape, kernel_lists.ck_kernels(aiter, shape, split=True))]
         groups += [replace(group, ksplit=k) for k in _ksplits(shape, 128) for group in split]
+        if dispatch.reads_nt(aiter):
+            groups += _non_temporal(shape, groups)
     if shape.q_dtype_w == FP4 and shape.quant != "mxfp4_a8":
         # The dispatcher fixes CK-tile's block_m, so it honours at most one of these sizes.
         stages = tuple((Option(label, {}, "cktile"),) for label in names.CKTILE_LABELS)
         groups += [
             Group(Family.CKTILE.value, block_m, stages, ksplit)
             for ksplit in _ksplits(shape, 256)
-            for block_m in catalog.BLOCK_SIZES[:3]
+            for block_m in kernel_lists.BLOCK_SIZES[:3]
         ]
     return groups
 
 
-def patched_groups(aiter: Aiter, shape: MoeShape, stock: Sequence[Group]) -> list[Group]:
+def patched_groups(
+    aiter: Aiter, shape: MoeShape, kernels: Sequence[Kernel], stock: Sequence[Group]
+) -> list[Group]:
     """What `aiter_patch` adds to the `stock` groups that the dispatcher honours."""
-    added = []
-    for group in stock:
-        if shape.q_type == PER_1X128 and group.family == "ck+ck":  # only these read the flag
-            added.append(replace(group, use_non_temporal_load=True))
-    extra = [*catalog.extra_tiles(aiter, shape)]
+    added = [] if dispatch.reads_nt(aiter) else _non_temporal(shape, stock)
+    extra = [*kernel_lists.extra_tiles(aiter, kernels)] if shape.quant == "mxfp4" else []
     for group in stock:
         tiles = tuple(
             _option(shape, kernel) for kernel in extra if kernel.block_m == group.block_m
@@ -71,6 +73,12 @@ def patched_groups(aiter: Aiter, shape: MoeShape, stock: Sequence[Group]) -> lis
     return [replace(group, stock=False) for group in added]
 
 
+def _non_temporal(shape: MoeShape, groups: Sequence[Group]) -> list[Group]:
+    """Of all the kernels that are given the flag, only CK's block-scaled ones read it."""
+    reading = [group for group in groups if shape.q_type == PER_1X128 and group.family == "ck+ck"]
+    return [replace(group, use_non_temporal_load=True) for group in reading]
+
+
 def _paired(shape: MoeShape, kernels: Iterable[Kernel]) -> Iterator[Group]:
     lists: dict[tuple[int, Family, int, bool], list[Kernel]] = defaultdict(list)
     for kernel in kernels:
@@ -79,7 +87,7 @@ def _paired(shape: MoeShape, kernels: Iterable[Kernel]) -> Iterator[Group]:
         if stage != 1:
             continue
         options = tuple(_option(shape, kernel) for kernel in first)
-        if family is Family.ASM_ONE_STAGE:
+        if family in (Family.ASM_ONE_STAGE, Family.WHOLE_LAYER):
             yield Group(family.value, block_m, (options,))
         for partner in _SECOND_STAGES.get(family, ()):
             second = lists.get((2, partner, block_m, by_expert), [])
@@ -107,17 +115,27 @@ def _features(kernel: Kernel) -> dict[str, float]:
 
 
 def _compile_key(shape: MoeShape, kernel: Kernel) -> str:
-    if kernel.family in (Family.FLYDSL, Family.FLYDSL_V2, Family.MXMOE):
-        return f"{kernel.name} {kernel.by_expert} {shape.layer()!r}"
+    if kernel.family in names.FLYDSL_FAMILIES:
+        return f"{kernel.name} {kernel.by_expert} {_token_regime(shape, kernel)} {shape.layer()!r}"
     if kernel.family is Family.CK:  # one module holds every tile of both stages
         module = (shape.quant, shape.dtype, shape.activation, shape.doweight_stage1)
         return f"ck {module} {'Splitk' in kernel.name}"
     return kernel.family.value
 
 
+def _token_regime(shape: MoeShape, kernel: Kernel) -> int:
+    """Equal for the token counts at which one FlyDSL name stands for one binary."""
+    if kernel.family is Family.WHOLE_LAYER:  # It has kernels of its own for one token.
+        return shape.token == 1
+    if kernel.family is not Family.FLYDSL or kernel.stage == 1 or "_persist" in kernel.name:
+        return 0
+    sorted_rows = shape.token * shape.topk + shape.global_experts * kernel.block_m
+    return sorted_rows > _PERSISTENT_ABOVE * (_tile_m(kernel) or kernel.block_m)
+
+
 def _tile_m(kernel: Kernel) -> int | None:
     name = names.parse(kernel.name)
-    return name.tile[0] if name else None
+    return name.tile[0] if name and name.tile else None
 
 
 def _ksplits(shape: MoeShape, k_tile: int) -> list[int]:
@@ -126,4 +144,5 @@ def _ksplits(shape: MoeShape, k_tile: int) -> list[int]:
 
 def _uses_the_sorter(group: Group, option: Option) -> bool:
     flat = rows.one_stage_flags(group.candidate(option))["flat"]
-    return not flat and names.family_of(option.name) is not Family.MXMOE
+    sorts_itself = names.family_of(option.name) in (Family.MXMOE, Family.WHOLE_LAYER)
+    return not sorts_itself and flat not in rows.SELF_ROUTING.values()

@@ -1,4 +1,4 @@
-"""How AITER's kernels round. A reference that rounds otherwise fails kernels that are right."""
+"""How AITER's kernels round, so that the accuracy check can tell rounding from a fault."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,6 +13,7 @@ from moetune.kernels.backends.aiter.installed import Aiter, installed_aiter
 from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.backends.aiter.rows import one_stage_flags
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.harness.accuracy import truncation_error
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.quant import E2M1_VALUES, MX_BLOCK
 from moetune.kernels.reference import Numerics
@@ -24,7 +25,8 @@ Quantiser = Callable[[Tensor], Tensor]
 def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
     """Candidates that round alike give equal values, and so share a reference."""
     stage1 = names.parse(candidate.kernel_name1) or names.KernelName(Family.CK, 1)
-    is_one_stage = bool(one_stage_flags(candidate)["run_1stage"])
+    flags = one_stage_flags(candidate)
+    is_one_stage = bool(flags["run_1stage"])
     quantises_own_output = (
         is_one_stage
         or stage1.family in (Family.MXMOE, Family.OPUS)
@@ -42,10 +44,16 @@ def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
         quantise = _mxfp4_by_hip
     if is_one_stage and shape.q_type == PER_TOKEN and quantise:
         quantise = _of_input_only(quantise)
+    # gfx942 has no instruction that rounds to bf16, so its kernels truncate. Split-K ones may.
+    truncates = quantise is None and (aiter.gfx == "gfx942" or candidate.ksplit > 1)
+    sums = max(candidate.ksplit, 1) + shape.routes
+    reads_16_bits = flags["xbf16"] or "f16in" in stage1.words
     return Numerics(
         quantise,
         torch.float32 if quantises_own_output else torch_dtype(shape.dtype),
         _situ if shape.act_type == SITUV2 else None,
+        sum_error=truncation_error(torch_dtype(shape.dtype), sums) if truncates else 0.0,
+        own_input_rounding=bool(reads_16_bits) or stage1.family is Family.WHOLE_LAYER,
     )
 
 
@@ -93,4 +101,5 @@ def _of_input_only(quantise: Quantiser) -> Quantiser:
 
 
 def _situ(projected: Tensor) -> Tensor:
-    return import_module("aiter.fused_moe").situv2(*projected.chunk(2, dim=-1), **SITU)
+    situ = installed_aiter().find("aiter.fused_moe", "situv2")
+    return situ(*projected.chunk(2, dim=-1), **SITU)

@@ -1,12 +1,13 @@
 """A candidate as the cells that AITER's dispatcher reads, and back."""
 
 from dataclasses import replace
+from typing import Any
 
 from moetune.kernels.backends.aiter import names
 from moetune.kernels.candidates import Candidate, Params, frozen_params
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape
-from moetune.kernels.table import Cells, TableRow, flag, whole_number
+from moetune.kernels.shapes import PER_1X128, MoeShape
+from moetune.kernels.table import TableRow, flag, whole_number
 
 # Marks the candidate that stands for having no row at all.
 HEURISTIC = "heuristic"
@@ -14,10 +15,16 @@ HEURISTIC = "heuristic"
 EXTRA_TILE = "extra_tile"
 TAG = "_tag"
 NON_TEMPORAL = "use_non_temporal_load"
+# The column from which newer versions of AITER read that flag themselves.
+NT = "nt"
 DISPATCH_POLICY = "dispatch_policy"
 PATCH_COLUMNS = (NON_TEMPORAL, DISPATCH_POLICY, EXTRA_TILE)
-# Each with the values that it takes.
-ONE_STAGE_COLUMNS = {"run_1stage": (0, 1), "xbf16": (0, 1), "flat": (0, 1, 2)}
+# Each with the values that it takes. AITER keeps adding modes to `flat`, and has four so far.
+ONE_STAGE_COLUMNS = {"run_1stage": range(2), "xbf16": range(2), "flat": range(10)}
+# The values of `flat` for kernels that sort and quantise their own input, by a word of the name.
+SELF_ROUTING = {"flat": 1, "emsort": 2}
+# The value of `flat` for a kernel that writes one row for each route, which another then sums.
+POST_REDUCE = 3
 # The sorter picks by size, runs as one kernel, or runs in several passes.
 DISPATCH_POLICIES = (0, 1, 2)
 
@@ -27,8 +34,9 @@ def one_stage_flags(candidate: Candidate) -> dict[str, int]:
     flags = dict.fromkeys(ONE_STAGE_COLUMNS, 0)
     name = names.parse(candidate.kernel_name1)
     if name and name.family is names.Family.ASM_ONE_STAGE:
-        flat = 2 if "emsort" in name.words else int("flat" in name.words)
-        takes_bf16 = flat or "blockscaleBf16" in name.words
+        flat = max(SELF_ROUTING.get(word, 0) for word in name.words)
+        takes_bf16 = flat > 0 or "blockscaleBf16" in name.words
+        flat = POST_REDUCE if "route" in name.words else flat
         flags.update(run_1stage=1, xbf16=int(takes_bf16), flat=flat)
     params = dict(candidate.params)
     return {column: int(params.get(column, implied)) for column, implied in flags.items()}
@@ -47,8 +55,12 @@ def candidate_of(row: TableRow) -> Candidate:
     try:
         if "run_1stage" in cells and flag(cells, "run_1stage"):
             flags.update(run_1stage=1, xbf16=int("blockscaleBf16" in name))  # AITER's own guess
-            for column in filter(cells.__contains__, ONE_STAGE_COLUMNS):
-                flags[column] = _one_of(cells, column, ONE_STAGE_COLUMNS[column])
+            if "xbf16" in cells:
+                flags["xbf16"] = flag(cells, "xbf16")
+            if "flat" in cells:
+                flags["flat"] = whole_number(cells, "flat")
+            if flags["flat"] not in ONE_STAGE_COLUMNS["flat"]:
+                raise InputError(f"must be a mode from 0 to 9, not {flags['flat']}", "flat")
         params = dict(flag_params(name, **flags))
         if policy := dispatch_policy(row):
             params[DISPATCH_POLICY] = policy
@@ -56,16 +68,35 @@ def candidate_of(row: TableRow) -> Candidate:
             params[EXTRA_TILE] = True
     except InputError as error:
         raise error.at(line=row.line) from None
-    return replace(row.candidate, params=frozen_params(params))
+    non_temporal = row.candidate.use_non_temporal_load or _asks_for_nt(row)
+    return replace(row.candidate, use_non_temporal_load=non_temporal, params=frozen_params(params))
+
+
+def is_one_kernel(candidate: Candidate) -> bool:
+    """Whether the first name stands for the whole layer, so that the second is not read."""
+    is_whole_layer = names.family_of(candidate.kernel_name1) is names.Family.WHOLE_LAYER
+    return is_whole_layer or bool(one_stage_flags(candidate)["run_1stage"])
 
 
 def dispatch_policy(row: TableRow) -> int:
-    if not row.cells.get(DISPATCH_POLICY):
-        return 0
     try:
-        return _one_of(row.cells, DISPATCH_POLICY, DISPATCH_POLICIES)
+        policy = whole_number(row.cells, DISPATCH_POLICY) if row.cells.get(DISPATCH_POLICY) else 0
+        if policy not in DISPATCH_POLICIES:
+            choices = ", ".join(map(str, DISPATCH_POLICIES))
+            raise InputError(f"must be one of {choices}, not {policy}", DISPATCH_POLICY)
     except InputError as error:
         raise error.at(line=row.line) from None
+    return policy
+
+
+def key_of(row: TableRow) -> tuple[Any, ...]:
+    """What AITER looks a row up by. It comes from the cells, since a shape may only stand in."""
+    return row.gfx, row.cu_num, *(row.cells[column] for column in MoeShape.KEY_COLUMNS)
+
+
+def is_foreign(row: TableRow) -> bool:
+    """Whether the key has a value that moetune does not know, for which its shape stands in."""
+    return key_of(row)[2:] != tuple(map(str, row.shape.key().values()))
 
 
 def is_fallback(row: TableRow) -> bool:
@@ -76,13 +107,15 @@ def is_heuristic(candidate: Candidate) -> bool:
     return HEURISTIC in dict(candidate.params)
 
 
-def needs_patch(candidate: Candidate) -> bool:
+def needs_patch(candidate: Candidate, *, reads_nt: bool = False) -> bool:
     """Whether stock AITER would launch something else, given this candidate's row."""
     patched_params = dict(candidate.params).keys() & {DISPATCH_POLICY, EXTRA_TILE}
-    return not is_heuristic(candidate) and bool(candidate.use_non_temporal_load or patched_params)
+    patched_flag = candidate.use_non_temporal_load and not reads_nt
+    return not is_heuristic(candidate) and bool(patched_flag or patched_params)
 
 
 def dispatch_cells(shape: MoeShape, candidate: Candidate, gfx: str, cu_num: int) -> dict[str, str]:
+    """Every cell that stock or patched AITER reads."""
     cells = {
         "gfx": gfx,
         "cu_num": cu_num,
@@ -92,15 +125,15 @@ def dispatch_cells(shape: MoeShape, candidate: Candidate, gfx: str, cu_num: int)
         "kernelName1": candidate.kernel_name1,
         "kernelName2": candidate.kernel_name2,
         **one_stage_flags(candidate),
-        NON_TEMPORAL: int(candidate.use_non_temporal_load),
+        **dict.fromkeys((NT, NON_TEMPORAL), int(candidate.use_non_temporal_load)),
         DISPATCH_POLICY: dict(candidate.params).get(DISPATCH_POLICY, 0),
         EXTRA_TILE: int(EXTRA_TILE in dict(candidate.params)),
     }
     return {column: str(cell) for column, cell in cells.items()}
 
 
-def _one_of(cells: Cells, column: str, allowed: tuple[int, ...]) -> int:
-    value = flag(cells, column) if allowed == (0, 1) else whole_number(cells, column)
-    if value not in allowed:
-        raise InputError(f"must be one of {', '.join(map(str, allowed))}, not {value}", column)
-    return value
+def _asks_for_nt(row: TableRow) -> bool:
+    """Only CK's block-scaled kernels read the flag, and AITER takes a bad cell for 0."""
+    is_ck = names.family_of(row.candidate.kernel_name1) is names.Family.CK
+    reads_flag = is_ck and row.shape.key().get("q_type") == PER_1X128
+    return reads_flag and row.cells.get(NT) in ("1", "1.0", "True")

@@ -2,47 +2,47 @@
 
 import logging
 import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from moetune.kernels import aiter_patch, buckets
+from moetune.kernels import aiter_patch
 from moetune.kernels.backends.aiter import (
+    DIALECT,
     calls,
-    catalog,
     dispatch,
+    kernel_lists,
     names,
-    pairing,
+    precompile,
     rounding,
     rows,
     shipped,
 )
 from moetune.kernels.backends.aiter.build_locks import guard_build_locks
+from moetune.kernels.backends.aiter.failures import Builds
 from moetune.kernels.backends.aiter.installed import CK_LISTS, Aiter, installed_aiter
 from moetune.kernels.backends.aiter.locate import require_aiter
-from moetune.kernels.candidates import Candidate, Group, Space, frozen_params
-from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate, MoetuneError
+from moetune.kernels.backends.aiter.space import SpaceBuilder
+from moetune.kernels.candidates import Candidate, Space
+from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import Routing, problem_for
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics
 from moetune.kernels.results import Device
-from moetune.kernels.shapes import FP4, SWIGLU, MoeShape, Shape
-from moetune.kernels.table import TableRow
+from moetune.kernels.shapes import MoeShape, Shape
 
 # Each of these makes AITER tune by itself, ignore rows, or bend its heuristic.
 UNSET_VARIABLES = ("AITER_ONLINE_TUNE", "AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_USE_NT")
 
 
 class AiterRunner(TorchRunner):
-    """With the setting `patched`, it also offers what `aiter_patch` can launch."""
+    """AITER's runner. With the setting `patched`, it also offers what `aiter_patch` adds."""
 
     @cached_property
     def aiter(self) -> Aiter:
@@ -69,28 +69,13 @@ class AiterRunner(TorchRunner):
         return replace(gpu, arch=self.aiter.gfx, cu_num=self.aiter.cu_num, software=software)
 
     def shipped_table(self) -> str:
-        return self._shipped_text
+        return self._shipped.to_csv(index=False, lineterminator="\n")
 
     def space(self, shape: Shape) -> Space:
         assert isinstance(shape, MoeShape)
-        self._require_tunable(shape)
-        heuristic = self._ask(shape, None)
-        # gpt-oss has biases, and some launchers drop them without a word.
-        needs_bias = shape.act_type == SWIGLU and heuristic.adds_bias
-        groups = [
-            group
-            for group in pairing.stock_groups(self.aiter, shape)
-            if self._is_honoured(shape, group, needs_bias)
-        ]
-        starts = shipped.starts(self._shipped_rows, shape, groups)
-        if self.settings.get("patched"):
-            groups += pairing.patched_groups(self.aiter, shape, groups)
-        marked = frozen_params({**dict(heuristic.candidate.params), rows.HEURISTIC: True})
-        default = replace(heuristic.candidate, params=marked)
-        today = self._shipped_launch(shape)
-        return Space(
-            tuple(groups), default, None if today == heuristic.candidate else today, starts
-        )
+        if reason := DIALECT.refusal(shape) or DIALECT.arch_refusal(shape, self.aiter.gfx):
+            raise InputError(reason)
+        return self._spaces.build(shape, patched=bool(self.settings.get("patched")))
 
     def arrange(self, shape: Shape, weights: MoeWeights) -> MoeWeights:
         assert isinstance(shape, MoeShape)
@@ -105,10 +90,25 @@ class AiterRunner(TorchRunner):
         assert isinstance(shape, MoeShape)
         odd = super().odd_token(shape)
         try:
-            self._ask(shape.with_token(odd), None)
+            dispatch.ask_row(self.aiter, shape.with_token(odd), None)
         except InputError:
             return shape.token
         return odd
+
+    def prepare_to_compile(self) -> None:
+        """AITER is imported by each compiler, since that needs the device's architecture."""
+
+    def compile_stage(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    ) -> None:
+        assert isinstance(shape, MoeShape)
+        name = (candidate.kernel_name1, candidate.kernel_name2)[stage - 1]
+        if names.family_of(name) not in names.FLYDSL_FAMILIES:
+            return
+        with precompile.without_gpu(device.arch):
+            aiter = self.aiter
+            with self._selecting(shape, candidate):
+                precompile.compile_stage(aiter, shape, stage)
 
     def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
         """AITER builds what a call needs during that call, so this one launches."""
@@ -121,98 +121,76 @@ class AiterRunner(TorchRunner):
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
         assert isinstance(shape, MoeShape)
         self._require_listed(shape, candidate)
-        call = calls.LayerCall(self.aiter, shape)
+        call = dispatch.layer_call(self.aiter, shape)
 
-        def verified(metadata: Any) -> Any:
-            if difference := dispatch.launch_of(shape, metadata).differs_from(candidate):
-                raise InvalidCandidate(difference)
-            return metadata
+        def run(weights: MoeWeights, inputs: MoeInputs, *, second_stage: bool = True) -> Any:
+            answers = []
 
-        def first_stage(metadata: Any) -> Any:
-            stage2 = verified(metadata).stage2
-            return replace(metadata, stage2=_Skipped(stage2.func, **stage2.keywords))
+            def verified(metadata: Any) -> Any:
+                answers.append(dispatch.launch_of(shape, metadata).differs_from(candidate))
+                # The heuristic is whatever AITER settles on, which need not be its first answer.
+                if answers[-1] and not rows.is_heuristic(candidate):
+                    raise InvalidCandidate(answers[-1])
+                if second_stage or metadata.stage2 is None:
+                    return metadata
+                skipped = _Skipped(metadata.stage2.func, **metadata.stage2.keywords)
+                return replace(metadata, stage2=skipped)
 
-        def run(see: Callable[[Any], Any], weights: MoeWeights, inputs: MoeInputs) -> Any:
-            with _invalid_if_aiter_refuses(), dispatch.watching(self.aiter, shape, see):
-                return call(weights, inputs)
+            with self._builds.explaining(), dispatch.watching(self.aiter, shape, verified):
+                out = call(weights, inputs)
+            if not answers and not rows.is_heuristic(candidate):
+                raise InvalidCandidate(dispatch.UNASKED)
+            return out
 
-        one_stage = rows.one_stage_flags(candidate)["run_1stage"]
-        with (
-            dispatch.one_row_table(self.aiter, shape, candidate) as table,
-            self._reading(table, candidate),
-        ):
-            yield Launcher(
-                partial(run, verified), None if one_stage else partial(run, first_stage)
-            )
+        first_stage = None if rows.is_one_kernel(candidate) else partial(run, second_stage=False)
+        with self._selecting(shape, candidate):
+            try:
+                yield Launcher(run, first_stage)
+            finally:
+                self.aiter.forget_tensors()
 
     def _make_cycle(self, shape: Shape) -> list[tuple[Any, Any]]:
         assert isinstance(shape, MoeShape)
-        cycle, call = super()._make_cycle(shape), calls.LayerCall(self.aiter, shape)
+        cycle, call = super()._make_cycle(shape), dispatch.layer_call(self.aiter, shape)
         for _, inputs in cycle:
             call.routes(inputs)  # an engine has its mask ready, so no graph may capture this
         return cycle
 
-    def _reading(self, table: Path, candidate: Candidate) -> AbstractContextManager[Any]:
-        if not rows.needs_patch(candidate):
-            return self.aiter.table(table)
-        if not self.settings.get("patched"):
+    @contextmanager
+    def _selecting(self, shape: MoeShape, candidate: Candidate) -> Iterator[None]:
+        """AITER reads a table whose only row is `candidate`, patched if that row needs it."""
+        reads_nt = candidate.use_non_temporal_load and dispatch.reads_nt(self.aiter)
+        needs_patch = rows.needs_patch(candidate, reads_nt=reads_nt)
+        if needs_patch and not self.settings.get("patched"):
             raise InvalidCandidate("stock AITER cannot read this from a row; it needs --patched")
-        return aiter_patch.apply(table)
-
-    def _ask(self, shape: MoeShape, candidate: Candidate | None) -> dispatch.Launch:
         with (
             dispatch.one_row_table(self.aiter, shape, candidate) as table,
-            self.aiter.table(table),
+            aiter_patch.apply(table) if needs_patch else self.aiter.table(table),
         ):
-            return dispatch.ask(self.aiter, shape)
-
-    def _is_honoured(self, shape: MoeShape, group: Group, needs_bias: bool) -> bool:
-        """The dispatcher branches on families, so one member speaks for its group."""
-        sample = next(iter(group))
-        launch = self._ask(shape, sample)
-        return not launch.differs_from(sample) and (launch.adds_bias or not needs_bias)
-
-    def _require_tunable(self, shape: MoeShape) -> None:
-        if not shape.use_g1u1:
-            raise InputError("AITER has no named kernels for an ungated layer, so no row to tune")
-        if shape.q_dtype_a == FP4 and self.aiter.gfx == "gfx942":
-            raise InputError("gfx942 has no matrix instruction for MXFP4 activations")
-        if (bucket := self.aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
-            raise InputError(f"this AITER serves {shape.token} tokens from the row for {bucket}")
+            yield
 
     def _require_listed(self, shape: MoeShape, candidate: Candidate) -> None:
         """Given a name that it lacks, CK only prints a line and runs another kernel."""
         pair = (candidate.kernel_name1, candidate.kernel_name2)
         unknown = {name for name in pair if names.family_of(name) is names.Family.CK}
         if unknown:
-            listed = catalog.ck_kernels(self.aiter, shape, split=candidate.ksplit > 1)
+            listed = kernel_lists.ck_kernels(self.aiter, shape, split=candidate.ksplit > 1)
             unknown -= {kernel.name for kernel in listed}
         # A shipped row is what runs today, whatever it is called.
-        if unknown and candidate != self._shipped_launch(shape):
+        if unknown and candidate != self._spaces.shipped_candidate(shape):
             raise InvalidCandidate(f"this AITER has no kernel {min(unknown)} for the shape")
 
-    def _shipped_launch(self, shape: MoeShape) -> Candidate | None:
-        """What the shipped tables make AITER launch, which need not be what their row says."""
-        with tempfile.NamedTemporaryFile("w", suffix=".csv", encoding="utf-8") as file:
-            file.write(self._shipped_text)
-            file.flush()
-            try:
-                with self.aiter.table(Path(file.name)), _invalid_if_aiter_refuses():
-                    return dispatch.ask(self.aiter, shape).candidate
-            except InvalidCandidate:
-                return None
-
     @cached_property
-    def _shipped_frame(self) -> pd.DataFrame:
+    def _shipped(self) -> pd.DataFrame:
         return shipped.merged_table(self.aiter.package)
 
     @cached_property
-    def _shipped_text(self) -> str:
-        return self._shipped_frame.to_csv(index=False, lineterminator="\n")
+    def _spaces(self) -> SpaceBuilder:
+        return SpaceBuilder(self.aiter, self._shipped)
 
     @cached_property
-    def _shipped_rows(self) -> list[TableRow]:
-        return shipped.rows_for(self._shipped_frame, self.aiter.cu_num)
+    def _builds(self) -> Builds:
+        return Builds(self.aiter.core)
 
 
 class _Skipped(partial):
@@ -220,16 +198,3 @@ class _Skipped(partial):
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         return None
-
-
-@contextmanager
-def _invalid_if_aiter_refuses() -> Iterator[None]:
-    """AITER refuses with exceptions of every type. Only trouble on the device is a crash."""
-    try:
-        yield
-    except (MoetuneError, torch.cuda.OutOfMemoryError):
-        raise
-    except Exception as error:
-        if "HIP error" in str(error):
-            raise
-        raise InvalidCandidate(f"{type(error).__name__}: {str(error).strip()[-400:]}") from error

@@ -1,18 +1,24 @@
 """The tuned tables that come with AITER."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import pandas as pd
 
+from moetune.kernels.backends.aiter import names, rows
 from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import TableRow, parse_row
 
 _STARTS = 3
+# Shapes are similar if this many doublings or halvings of their sizes lead from one to the other.
+_SIMILAR = 3
 
 
 def merged_table(package: Path) -> pd.DataFrame:
@@ -24,7 +30,7 @@ def merged_table(package: Path) -> pd.DataFrame:
     configs = package / "configs"
     models = sorted((configs / "model_configs").glob("*tuned_fmoe*.csv"))
     paths = [path for path in (configs / "tuned_fmoe.csv", *models) if "untuned" not in path.name]
-    frames = [pd.read_csv(path, dtype=str).fillna("") for path in paths if path.is_file()]
+    frames = [pd.read_csv(path, dtype=str, na_filter=False) for path in paths if path.is_file()]
     key = ["gfx", "cu_num", *MoeShape.KEY_COLUMNS, "_tag"]
     table = pd.concat([pd.DataFrame(columns=[*key, "us"]), *frames], ignore_index=True)
     table = table.fillna({"_tag": ""}).fillna("0")
@@ -33,38 +39,89 @@ def merged_table(package: Path) -> pd.DataFrame:
 
 
 def rows_for(table: pd.DataFrame, cu_num: int) -> list[TableRow]:
-    rows = []
+    """The live rows of one device, each with its whole candidate. Damaged ones are left out."""
+    found = []
     for line, cells in enumerate(table[table["cu_num"] == str(cu_num)].to_dict("records")):
         with suppress(InputError):
-            rows.append(parse_row({str(name): cell for name, cell in cells.items()}, line))
-    return rows
+            row = parse_row({str(name): cell for name, cell in cells.items()}, line)
+            if not rows.is_fallback(row):
+                found.append(replace(row, candidate=rows.candidate_of(row)))
+    return found
 
 
 def starts(
-    shipped: Sequence[TableRow], shape: MoeShape, groups: Sequence[Group]
+    shipped: Sequence[TableRow],
+    shape: MoeShape,
+    groups: Sequence[Group],
+    is_honoured: Callable[[Candidate], bool] = lambda candidate: False,
 ) -> tuple[Candidate, ...]:
-    """The shipped winners of the nearest shapes, as far as they lie in `groups`."""
+    """The shipped winners of the nearest shapes, to be tried early.
 
-    def distance(row: TableRow) -> float:
-        theirs = row.shape.sizes()
-        return sum(abs(math.log(size / theirs[name])) for name, size in shape.sizes().items())
-
+    AITER ships kernels that none of its lists has. Such a row of a similar shape is a start too,
+    if its tiles fit and the dispatcher honours it.
+    """
     options = [[{option.name: option for option in stage} for stage in g.stages] for g in groups]
-    found: dict[Candidate, None] = {}
-    for row in sorted(shipped, key=distance):
-        theirs = row.candidate
-        for group, stages in zip(groups, options, strict=True):
+    families = {family for group in groups for family in group.family.split("+")}
+    listed: dict[Candidate, None] = {}
+    unlisted: dict[Candidate, bool] = {}
+    for row in sorted(shipped, key=partial(_distance, shape)):
+        is_near = _distance(shape, row) <= _SIMILAR
+        if len(listed) >= _STARTS and not is_near:
+            break
+        if member := _member(row.candidate, groups, options):
+            listed[member] = None
+            continue
+        is_wanted = is_near and row.candidate not in unlisted and sum(unlisted.values()) < _STARTS
+        if is_wanted and _carries_over(row, shape, families):
+            unlisted[row.candidate] = is_honoured(row.candidate)
+    return (*list(listed)[:_STARTS], *filter(unlisted.get, unlisted))
+
+
+def _distance(shape: MoeShape, row: TableRow) -> float:
+    theirs = row.shape.sizes()
+    return sum(abs(math.log2(size / theirs[name])) for name, size in shape.sizes().items())
+
+
+def _member(
+    theirs: Candidate, groups: Sequence[Group], options: Sequence[Sequence[Mapping[str, Option]]]
+) -> Candidate | None:
+    """The candidate of `groups` that launches what `theirs` does, if there is one."""
+    settings = attrgetter("block_m", "ksplit", "use_non_temporal_load")
+    for group, stages in zip(groups, options, strict=True):
+        if settings(group) == settings(theirs):
             wanted = zip(stages, (theirs.kernel_name1, theirs.kernel_name2), strict=False)
             chosen = [option for stage, name in wanted if (option := _listed_as(name, stage))]
-            same_split = (group.block_m, group.ksplit) == (theirs.block_m, theirs.ksplit)
-            if same_split and len(chosen) == len(stages):
-                found[group.candidate(*chosen)] = None
-        if len(found) >= _STARTS:
-            break
-    return tuple(found)
+            if len(chosen) == len(stages):
+                return group.candidate(*chosen)
+    return None
 
 
 def _listed_as(name: str, options: Mapping[str, Option]) -> Option | None:
     """The space leaves out names that differ from another by a word that the launcher drops."""
     cached = name.replace("_bnt2", "")
     return options.get(name) or options.get(cached) or options.get(cached.replace("_persist", ""))
+
+
+def _carries_over(row: TableRow, shape: MoeShape, families: Collection[str]) -> bool:
+    """Whether a row's kernels can run `shape`. Tiles that do not divide it can fault the GPU."""
+    differing = {name for name, value in shape.key().items() if row.shape.key()[name] != value}
+    if differing <= {"token"}:
+        return True
+    if not differing <= {*shape.SIZE_COLUMNS}:
+        return False
+    pair = (row.candidate.kernel_name1, row.candidate.kernel_name2)
+    for name in map(names.parse, pair[: 1 if rows.is_one_kernel(row.candidate) else 2]):
+        if name is None or name.family.value not in families:
+            return False
+        if differing & {"model_dim", "inter_dim"} and not _tile_divides(name, shape):
+            return False
+    return True
+
+
+def _tile_divides(name: names.KernelName, shape: MoeShape) -> bool:
+    if len(name.tile) != 3 or not all(name.tile):
+        return False
+    widths = (shape.inter_dim, shape.model_dim)
+    columns, depth = widths if name.stage == 1 else widths[::-1]
+    k_step = name.tile[2] * name.number("kb", 1) * name.number("kw", 1)
+    return columns % name.tile[1] == 0 and depth % k_step == 0

@@ -15,7 +15,7 @@ from moetune.kernels.backends.aiter.installed import installed_aiter
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.harness.problems import MoeProblem, Routing
-from tests.kernels.backends.aiter.machine import aiter_variables, is_august, needs_aiter
+from tests.kernels.backends.aiter.machine import aiter_variables, is_august, is_later, needs_aiter
 from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, small
 
 BLOCK_FP8 = small("fp8_block")
@@ -82,11 +82,11 @@ class TestRows:
 
         path = table((BLOCK_FP8, first_of(BLOCK_FP8, "ck+ck", use_non_temporal_load=True)))
         with aiter.table(path):
-            assert flags() == [False, False]
+            assert flags() == [is_later()] * 2
             patch = aiter_patch.apply(path)
             assert flags() == [True, True]
             patch.undo()
-            assert flags() == [False, False]
+            assert flags() == [is_later()] * 2
 
     @pytest.mark.parametrize("policy", [1, 2])
     @pytest.mark.parametrize("family", ["ck+ck", "asm_1stage"])

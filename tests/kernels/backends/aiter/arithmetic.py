@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 import torch
 
-from moetune.kernels.quant import dequantize_blocks, dequantize_mxfp4, e8m0_to_float
+from moetune.kernels.quant import (
+    dequantize_blocks,
+    dequantize_mxfp4,
+    dequantize_mxfp8,
+    e8m0_to_float,
+)
 from moetune.kernels.reference import activate
 
 FP4 = torch.float4_e2m1fn_x2
@@ -126,16 +131,30 @@ def weights(shuffled, scales, *, interleaved=False):
 
 def _dequantised(shuffled, scales):
     experts, rows, width = shuffled.shape
+    if shuffled.dtype == torch.int4:
+        return _dequantised_int4(shuffled, scales)
     values = _unshuffled(shuffled, "aiter.ops.shuffle", "shuffle_weight")
     if scales is None:
         return values.float()
     if scales.element_size() == 1:
-        exponents = scales.reshape(-1, math.ceil(width / 128) * 8)
+        columns = width // 16 if values.dtype in (FP4, torch.uint8) else width // 32
+        exponents = scales.reshape(-1, math.ceil(columns / 8) * 8)
         exponents = _unshuffled(exponents, "aiter.utility.fp4_utils", "e8m0_shuffle")
-        exponents = exponents.view(torch.uint8)[: experts * rows, : width // 16]
-        return dequantize_mxfp4(values, exponents.reshape(experts, rows, -1))
+        exponents = exponents.view(torch.uint8)[: experts * rows, :columns]
+        dequantise = dequantize_mxfp4 if columns == width // 16 else dequantize_mxfp8
+        return dequantise(values, exponents.reshape(experts, rows, -1))
     blocks = {1: (rows, width), rows: (1, width)}.get(scales.numel() // experts, (128, 128))
     return dequantize_blocks(values, scales.view(experts, rows // blocks[0], -1), blocks)
+
+
+def _dequantised_int4(packed, scales):
+    """Four bytes hold eight values, the low nibbles first. A dword holds two groups' scales."""
+    experts, rows, _ = packed.shape
+    quads = packed.view(torch.int8).view(experts, rows, -1, 4)
+    integers = torch.cat([quads << 4 >> 4, quads >> 4], -1).flatten(-2)
+    factors = scales.view(experts, -1, rows, 2).transpose(1, 2).flatten(-2).float()
+    values = _unshuffled(integers, "aiter.ops.shuffle", "shuffle_weight")
+    return dequantize_blocks(values, factors, (1, 32))
 
 
 def _unshuffled(tensor, module, function):

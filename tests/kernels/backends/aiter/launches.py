@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 from moetune.kernels.quant import E2M1_VALUES
+from moetune.kernels.reference import MoeInputs, MoeWeights, moe_reference
 from tests.kernels.backends.aiter import arithmetic as sums
 from tests.kernels.backends.aiter.arithmetic import FP4, Routes
 from tests.kernels.backends.aiter.machine import CHECKOUT
@@ -229,7 +230,8 @@ def _asm_one_stage(c):
         rows = torch.arange(c.sorted_token_ids.numel())
         routes = Routes(rows, rows // c.topk, rows % c.topk, c.sorted_token_ids.flatten().long())
     else:
-        routes = _routes(c, _tile_m(c.kernelName, getattr(c, "block_size_M", 32)))
+        unnamed = 256 if c.kernelName.endswith("_route") else getattr(c, "block_size_M", 32)
+        routes = _routes(c, _tile_m(c.kernelName, unnamed))
 
     def rounded(values):
         narrow, scales = sums.quantised(values, dtype, block)
@@ -277,9 +279,13 @@ def _handed_on(result, routes, c, tokens, dtype, *, in_sorted_order):
 def _flydsl_stage1(c):
     routes = _routes(c, c.tile_m)
     w1 = sums.weights(c.w1, c.w1_scale, interleaved=c.gate_mode == "interleave")
-    result = sums.gated(
-        _gate_up(sums.activations(c.a, c.a1_scale), w1, routes, c.sorted_weights), c.act
-    )
+    values = sums.activations(c.a, c.a1_scale)
+    if c.k_batch > 1:  # Each slice of K is added to a buffer of bf16 sums.
+        slices = zip(values.chunk(c.k_batch, -1), w1.chunk(c.k_batch, -1), strict=True)
+        projected = sum(_gate_up(*s, routes, c.sorted_weights).bfloat16() for s in slices).float()
+    else:
+        projected = _gate_up(values, w1, routes, c.sorted_weights)
+    result = sums.gated(projected, c.act)
     dtype = {**_FLYDSL_DTYPES, "bf16": torch.bfloat16, "f16": torch.float16}[c.out_dtype]
     return _handed_on(result, routes, c, len(c.a), dtype, in_sorted_order=c.v2_output_layout)
 
@@ -341,7 +347,9 @@ def _mxmoe_stage1(c):
     values = sums.activations(*sums.quantised(c.hidden_states, FP4) if c.inline_quant else given)
     w1 = sums.weights(c.w1_u8, c.w1_scale_u8, interleaved=c.interleave)
     hidden = _placed(
-        sums.gated(_gate_up(values, w1, routes), "silu"), routes.rows, len(c.m_indices)
+        sums.gated(_gate_up(values, w1, routes), getattr(c, "act", "silu")),
+        routes.rows,
+        len(c.m_indices),
     )
     _quantise_into(c.inter_sorted_quant, c.inter_sorted_shuffled_scale, hidden, FP4)
 
@@ -379,3 +387,11 @@ def _opus_stage2(c):
         hidden, w2, routes, c.sorted_weights, c.topk if c.inter_states.dim() == 3 else None
     )
     return _sum_into(c.out, down, routes, atomic=not c.launch.route_out)
+
+
+@twin("ops.flydsl.fused_moe_gfx942.whole_layer")
+def _whole_layer(c):
+    """As the kernels for decode do, it leaves the activations in 16 bits."""
+    w1, w2 = sums.weights(c.w1, c.w1_scale), sums.weights(c.w2, c.w2_scale)
+    plain = MoeWeights("bf16", w1, w2)
+    return moe_reference(plain, MoeInputs(c.x, c.routing, c.ids)).to(c.x.dtype)

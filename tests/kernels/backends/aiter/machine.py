@@ -27,13 +27,20 @@ GFX = ARCHITECTURES[CU_NUM]
 
 needs_aiter = pytest.mark.skipif(CHECKOUT is None, reason="AITER_DIR names no AITER checkout")
 
+LATER_MARK = "changed-as-in-later-commits"
+
 _PREFIXES = ("aiter", "flydsl", "module_aiter", "file_baton")
 _imported = {}
 
 
 def is_august():
-    """Which of the two tested commits this resembles. Only expectations may ask."""
+    """Whether this resembles e4048607 and not 856b644b. Only expectations may ask."""
     return CHECKOUT is not None and (CHECKOUT / "aiter/ops/opus").is_dir()
+
+
+def is_later():
+    """Whether this is the copy that `later.py` makes."""
+    return CHECKOUT is not None and (CHECKOUT / LATER_MARK).exists()
 
 
 def aiter_variables():

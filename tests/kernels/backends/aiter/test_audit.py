@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from moetune.kernels.backends.aiter.files import AiterFormat
+from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     FP4,
@@ -73,6 +75,9 @@ def assert_one(text, line, level, words):
         table({}, {"token": 32768}, {"token": 131072}, {"err2": "10.0%", "token": 1}),
         table({}, {"cu_num": 304}, {"gfx": "gfx1250"}, {"topk": 9}),
         table(ONE_STAGE, {**ONE_STAGE, "token": 1, "kernelName2": "Null", "flat": 2}),
+        table({"us": "", "bw": "nan", "flat": "", "ksplit": -1}),
+        table({"kernelName1": "impl__flydsl_gfx942__64_256_128_True:64", "kernelName2": ""}),
+        table({"_tag": "swiglu_limit=5"}, {"_tag": "swiglu_limit=7"}),
         table(FLYDSL, {**MXFP4, "_tag": "flydsl_fallback"}),
         table({"use_g1u1": "True", "block_m": "32.0", "token": " 16"}),
         table({}, header=[n for n in FMOE_HEADER if n not in ("gfx", "xbf16", "flat")]),
@@ -98,7 +103,8 @@ def test_a_sound_table_has_no_findings(text):
         ({"run_1stage": ""}, "error", "AITER takes that for true"),
         ({"kernelName1": ""}, "error", "blank cells: kernelName1"),
         ({"kernelName2": "Null"}, "error", "needs both kernels"),
-        ({"us": "", "bw": "nan"}, "error", "blank cells: us, bw"),
+        ({**ONE_STAGE, "flat": ""}, "error", "blank cells: flat"),
+        ({"act_type": "ActivationType.GeluTanh"}, "warning", "know ActivationType.GeluTanh"),
         ({"run_1stage": 419}, "error", "run_1stage holds '419'"),
         ({"flat": 49.07, "bw": ""}, "error", "flat holds '49.07'"),
         ({"kernelName2": "1.3%"}, "error", "not a name"),
@@ -164,6 +170,19 @@ def test_what_only_a_person_could_read_is_an_error(text, line, words):
     assert_one(text, line, "error", words)
 
 
+def test_a_grouped_table_is_refused_as_what_it_is():
+    with pytest.raises(InputError, match=r"is a tuned_grouped_fmoe\.csv"):
+        found(table({}).replace("block_m", "max_m"))
+
+
+def test_a_key_that_two_files_share_is_warned_of():
+    first = TableFile("a.csv", table({}, {"token": 1}))
+    second = TableFile("b.csv", table({"token": 2}, {"token": 1}, {"_tag": "mine"}))
+    ((name, fault),) = AiterFormat().audit_together([first, second])
+    assert (name, fault.line, fault.level) == ("b.csv", 3, "warning")
+    assert fault.message.startswith("a.csv:3 has this key too")
+
+
 def test_a_table_with_no_rows_is_warned_of():
     assert_one(table(), 1, "warning", "no rows")
 
@@ -176,7 +195,9 @@ def test_what_is_no_tuned_table_is_refused_by_name(text):
 
 @pytest.mark.skipif(not SHIPPED.is_dir(), reason="AITER's shipped tables are not here")
 def test_the_findings_in_aiters_shipped_tables():
-    paths = [path for path in SHIPPED.glob("*.csv") if "untuned" not in path.name]
+    paths = [
+        path for path in SHIPPED.glob("*.csv") if not path.name.startswith(("untuned", "later"))
+    ]
     findings = [each for path in paths for each in audit(path.name, path.read_bytes())]
     kinds = Counter((each.level, " ".join(each.message.split()[:3])) for each in findings)
     assert kinds == {
@@ -186,3 +207,9 @@ def test_the_findings_in_aiters_shipped_tables():
         ("warning", "a newer dispatcher"): 5,
         ("warning", "a newer AITER"): 1,
     }
+
+
+@pytest.mark.skipif(not SHIPPED.is_dir(), reason="AITER's shipped tables are not here")
+@pytest.mark.parametrize("name", ["later_tuned_fmoe.csv", "later_swiglu_limit_fmoe.csv"])
+def test_the_rows_of_later_versions_have_no_error(name):
+    assert [each for each in found((SHIPPED / name).read_bytes()) if each[1] == "error"] == []

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.kernels.backends.aiter.machine import CHECKOUT, needs_aiter
+from tests.kernels.backends.aiter.machine import CHECKOUT, is_august, needs_aiter
 
 PLAIN_BATON = """
 import os
@@ -52,6 +52,11 @@ def test_a_killed_build_takes_its_own_lock_with_it_and_no_other(tmp_path, baton)
         (tmp_path / "a lock").touch()  # another process has begun that build
         os.killpg(builder.pid, signal.SIGKILL)
 
+    if baton != "plain" and is_august():
+        # It breaks a dead lock and builds again, but takes a missing one for a finished build.
+        time.sleep(0.5)
+        assert (tmp_path / "b lock").exists()
+        return
     deadline = time.monotonic() + 10
     while (tmp_path / "b lock").exists() and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -11,6 +11,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, RELU2, SILU, SITUV2, SWIGLU, MoeShape
 from moetune.kernels.table import parse_row
+from tests.kernels.backends.aiter.later import EMSORT, POST_REDUCE, WHOLE_LAYER
 from tests.kernels.backends.contract import DialectContract
 
 ONE_STAGE = "_ZN5aiter47fmoe_bf16_blockscaleFp8_g1u1_vs_pf2_silu_16x128E"
@@ -36,6 +37,10 @@ class TestDialect(DialectContract):
         ("flydsl_moe2_layout_afp4_wfp4_bf16_t32x128x128_atomic_sbm32", Family.FLYDSL_V2, 2, 32),
         ("flydsl_mxmoe_g1_a4w4_16x256x256_f16in_nt", Family.MXMOE, 1, 16),
         ("opus_moe2_afp8_wfp4_fp8_t64x256x256_sbm64_rbn3584", Family.OPUS, 2, 64),
+        ("flydsl_mxmoe_g1_a8w4_64x128x256_hpf_situv2_xcd2", Family.MXMOE, 1, 64),
+        (EMSORT, Family.ASM_ONE_STAGE, None, None),
+        (POST_REDUCE, Family.ASM_ONE_STAGE, None, None),
+        (WHOLE_LAYER, Family.WHOLE_LAYER, None, None),
         ("cktile_a8w4_bm32", Family.CKTILE, None, None),
     ],
 )
@@ -59,6 +64,7 @@ def test_what_is_no_kernel_of_aiters_has_no_family(name):
         (layer("mxfp4", model_dim=2880), "gfx950", {"model_dim": 3072, "hidden_pad": 192}),
         (layer("mxfp4", inter_dim=384), "gfx950", {}),
         (layer("mxfp4_a8"), "gfx950", {"gate_mode": "interleave"}),
+        (layer("mxfp8"), "gfx950", {"gate_mode": "interleave"}),
         (layer("mxfp4_w", 128, SWIGLU), "gfx950", {}),
         (layer("mxfp4_w", 200, SWIGLU), "gfx950", {"token": 256}),
         (layer("mxfp4_w", 512, SWIGLU), "gfx950", {"q_dtype_a": FP4}),
@@ -79,6 +85,20 @@ def test_the_bound_in_the_environment_moves_the_key(monkeypatch):
 
 def test_an_activation_that_aiter_lacks_is_refused():
     assert "relu2" in DIALECT.refusal(layer("bf16", act_type=RELU2))
+
+
+def test_an_ungated_layer_is_refused():
+    assert "ungated" in DIALECT.refusal(layer("bf16", use_g1u1=0))
+
+
+def test_gfx942_is_refused_the_mx_instructions_that_it_lacks():
+    refused = {
+        (quant, arch)
+        for quant in DIALECT.quants
+        for arch in ("gfx942", "gfx950")
+        if DIALECT.arch_refusal(DIALECT.engine_shape(layer(quant), arch), arch)
+    }
+    assert refused == {("mxfp4", "gfx942"), ("mxfp4_a8", "gfx942"), ("mxfp8", "gfx942")}
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,44 @@ def test_an_imported_extra_tile_stays_out_of_a_plain_export(database):
     assert column(exported(database, patched=True)[0], "extra_tile") == ["1", "0"]
 
 
+UNKNOWN_ROWS = [
+    row(token=1, nt=1, watts=310.5, kernelName3="third"),
+    row(token=1, act_type="ActivationType.GeluTanh"),
+    row(token=1, q_type="QuantType.per_256x128", q_dtype_w="torch.float6_e2m3fn"),
+    row(token=2, kernelName1=ONE_STAGE, kernelName2="", run_1stage=1, flat=4, us="", err1=""),
+    row(token=4, kernelName1="next_years_layer", kernelName2="", ksplit=-1),
+]
+
+
+@pytest.mark.parametrize("source", ["shipped", "imported", "merged"])
+@pytest.mark.parametrize("cells", UNKNOWN_ROWS)
+def test_what_moetune_does_not_know_is_exported_as_it_came(database, source, cells):
+    content = table(cells)
+    swept(database, {SHAPE: TUNED}, shipped=content if source == "shipped" else None)
+    if source == "imported":
+        import_table(database, "a.csv", content)
+    (_, found), _ = exported(database, merge=[("a.csv", content)] * (source == "merged"))
+    assert {name: found[name] for name in cells} == {name: str(c) for name, c in cells.items()}
+
+
+def test_a_measured_row_has_0_in_the_numeric_columns_of_others(database):
+    swept(database, {SHAPE: TUNED}, shipped=table(row(token=1, nt=1, note="mine", ep=2)))
+    (measured, _), written = exported(database)
+    assert (measured["nt"], measured["note"], measured["ep"]) == ("0", "", "1")
+    assert not written.warnings
+
+
+def test_a_stock_winners_non_temporal_loads_go_into_the_nt_column(database):
+    streaming = replace(TUNED, use_non_temporal_load=True)
+    block_fp8 = SHAPE.with_quant("fp8_block")
+    swept(database, {block_fp8: streaming, block_fp8.with_token(32): TUNED})
+    found, written = exported(database)
+    assert (tuple(found[0]), column(found, "nt")) == ((*FMOE_HEADER, "nt"), ["1", "0"])
+    import_table(database, "a.csv", written.files["tuned_fmoe.csv"])
+    assert database.winners.imported_rows(Selection())[0].candidate == streaming
+    assert not exported(database)[1].warnings
+
+
 def test_a_name_that_looks_like_a_formula_stays_text(database):
     import_table(database, "a.csv", table(row(kernelName1="=1+1", err1="@x", _tag="+tag")))
     (found,), _ = exported(database)

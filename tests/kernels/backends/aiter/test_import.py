@@ -91,6 +91,22 @@ def test_the_first_duplicate_wins_whatever_its_time(database):
     assert column(exported(database)[0], "us") == ["30"]
 
 
+def test_a_faster_duplicate_is_pointed_out(database):
+    report = import_table(database, "a.csv", table(row(us=30), row(us=50), row(us=5)))
+    assert "line 4: the earlier row is slower" in report.warnings[1]
+
+
+def test_a_time_that_is_no_number_is_pointed_out(database):
+    (warning,) = import_table(database, "a.csv", table(row(us1="#DIV/0!"))).warnings
+    assert "line 2: us1: holds '#DIV/0!'" in warning
+
+
+def test_a_row_of_an_unknown_key_never_answers_for_a_known_one(database):
+    report = import_table(database, "a.csv", table(row(act_type="ActivationType.New"), row(us=7)))
+    assert "line 2: moetune does not know this key" in report.warnings[0]
+    assert best(database).us == 7
+
+
 def test_a_fallback_row_never_serves(database):
     import_table(database, "a.csv", table(row(us=30, _tag="flydsl_fallback"), row(us=5)))
     assert best(database).us == 5
@@ -138,8 +154,9 @@ def test_one_stage_flags_are_kept_or_guessed_as_in_aiter(database, flags, writte
         (table(row(kernelName1="moetune_gate_up")), "own kernels.*no sound row"),
         (table(row(shared_expert_id=256)), "tuned_fhmoe.csv"),
         (table(row(max_m=384, block_m=None)), "tuned_grouped_fmoe.csv"),
+        (table(row(_tag="swiglu_limit=7")), "clamped SiLU"),
     ],
-    ids=["empty", "shapes", "header", "own", "fhmoe", "grouped"],
+    ids=["empty", "shapes", "header", "own", "fhmoe", "grouped", "clamped"],
 )
 def test_what_is_no_aiter_table_stores_nothing(database, content, reason):
     with pytest.raises(InputError, match=f"^a.csv: .*{reason}"):

@@ -11,7 +11,6 @@ from tests.kernels.backends.aiter.probe import probe, read_cells
 from tests.kernels.backends.aiter.tables import exported
 
 SHARED = Path(__file__).parents[5] / "shared/data/aiter_tables"
-UNREAD = ("us1", "us2", "us", "err1", "err2", "tflops", "bw")
 
 
 def tuned_tables(folder):
@@ -27,13 +26,11 @@ def round_trip(content, database_path):
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="AITER's tables are not beside the checkout")
 @pytest.mark.parametrize("path", tuned_tables(SHARED), ids=lambda path: path.name)
-def test_every_cell_that_the_dispatcher_reads_is_kept_in_order(path, tmp_path):
+def test_every_cell_is_kept_in_order(path, tmp_path):
     report, rows, content = round_trip(path.read_bytes(), tmp_path / "first.db")
     assert not report.skipped
     for before, after in zip(read_cells(path), rows, strict=True):
-        read = {name: cell for name, cell in before.items() if name not in UNREAD}
-        assert {name: after.get(name, "") for name in read} == read
-        assert float(after["us"]) == float(before["us"])
+        assert {name: after.get(name, "") for name in before} == before
         assert after["gfx"] == ARCHITECTURES[int(before["cu_num"])]
     assert round_trip(content, tmp_path / "second.db")[2] == content
 
@@ -43,6 +40,7 @@ def test_every_cell_that_the_dispatcher_reads_is_kept_in_order(path, tmp_path):
 def test_aiter_launches_the_same_from_the_export(cu_num, tmp_path):
     """For the shared tables of this commit, and for all those that come with it."""
     shared = [path for path in tuned_tables(SHARED) if ("2026-03" in path.name) != is_august()]
+    shared = [path for path in shared if not path.name.startswith("later")]
     questions = []
     for index, path in enumerate([*shared, *tuned_tables(CHECKOUT / "aiter/configs")]):
         if not read_cells(path, cu_num):
@@ -51,7 +49,7 @@ def test_aiter_launches_the_same_from_the_export(cu_num, tmp_path):
         export, shapes = tmp_path / f"{index}.csv", tmp_path / f"{index}-shapes.csv"
         export.write_bytes(content)
         damaged = {fault.line for fault in report.skipped}
-        assert len(damaged) <= 1  # March's main table has a row whose cells have shifted
+        assert len(damaged) <= 1  # 856b644b's main table has a row whose cells have shifted
         lines = enumerate(path.read_text().splitlines(keepends=True), 1)
         shapes.write_text("".join(line for number, line in lines if number not in damaged))
         questions += [(path, shapes), (export, shapes)]

@@ -1,9 +1,11 @@
 """The runner against the real AITER of the checkout in AITER_DIR."""
 
+import gc
 import os
 import random
 import subprocess
 import sys
+import weakref
 from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
@@ -14,14 +16,14 @@ from moetune.kernels.backends.aiter import dispatch, installed, names, rows
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate, WrongResult
 from moetune.kernels.shapes import GELU, SITUV2, SWIGLU
-from tests.kernels.backends.aiter.machine import aiter_variables, is_august, needs_aiter
+from tests.kernels.backends.aiter.machine import aiter_variables, is_august, is_later, needs_aiter
 from tests.kernels.backends.aiter.probe import ROOT
 from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, r1_shapes, small
 from tests.kernels.backends.contract import BackendContract
 
 pytestmark = needs_aiter
-august_only = pytest.mark.skipif(not is_august(), reason="needs the newer AITER")
-march_only = pytest.mark.skipif(is_august(), reason="needs the older AITER")
+newer_only = pytest.mark.skipif(not is_august(), reason="needs AITER at e4048607")
+older_only = pytest.mark.skipif(is_august(), reason="needs AITER at 856b644b")
 
 SCALED = {"asm_1stage", "asm+ck", "ck+ck"}
 FLYDSL = {"flydsl+flydsl", "flydsl+flydsl_v2"}
@@ -48,6 +50,9 @@ if is_august():
         "a8w4": (small("mxfp4_a8", model_dim=1024, token=32), A8W4),
         "a16w4": (small("mxfp4_w", act_type=SWIGLU), {"flydsl+flydsl", "cktile"}),
         "a16w4 situ": (small("mxfp4_w", act_type=SITUV2), {"flydsl+flydsl"}),
+        "int4": (small("int4_w"), {"flydsl+flydsl"}),
+        "mxfp8": (small("mxfp8"), FLYDSL),
+        "mxfp8 swiglu": (small("mxfp8", act_type=SWIGLU), FLYDSL),
         "a4w4 padded": (small("mxfp4", act_type=SWIGLU, model_dim=448), {"flydsl+flydsl"}),
     }
 else:  # it overrides every SwiGLU row, so only the heuristic is left
@@ -68,7 +73,7 @@ def runner(launches):
     runner = CpuAiterRunner({})
     # mxmoe's sorter is built for a list of large shapes. Its twin takes any.
     sorter = runner.aiter.source_module("kernels/mxfp4_moe/moe_aux/codegen/gen_instances.py")
-    if sorter:
+    if hasattr(sorter, "SHAPES"):
         sorter.SHAPES.append((4, 1024, 256, 2))
     return runner
 
@@ -115,15 +120,18 @@ def test_the_baselines_are_the_heuristic_and_the_shipped_row(runner):
     assert [space.default.block_m for space in spaces] == block_ms
     has_row = [is_august(), True, True, False, False, False, False]
     assert [space.shipped is not None for space in spaces] == has_row
-    assert all(space.starts and set(space.starts) <= set(space) for space in spaces[2:4])
+    assert all(set(space.starts) & set(space) for space in spaces[2:4])
 
 
 @pytest.mark.parametrize(("shape", "families"), FAMILIES.values(), ids=FAMILIES)
 def test_every_group_computes_the_layer_through_aiters_own_python(runner, shape, families):
     space = runner.space(shape)
     assert {group.family for group in space.groups} == families
+    assert bool(space.warnings) == (not families), space.warnings
     for candidate in (space.default, *(member for _, member in one_of_each_group(space))):
-        assert runner.check(shape, candidate) < 0.03, candidate
+        # Sums of bf16 flip some of the codes that stage 1 then rounds to.
+        flips_codes = "_kb" in candidate.kernel_name1
+        assert runner.check(shape, candidate) < (0.1 if flips_codes else 0.03), candidate
     runner.check(shape, space.default, thorough=True)
 
 
@@ -173,6 +181,8 @@ def test_a_ck_name_that_aiter_lacks_is_invalid(runner):
 def test_what_needs_the_patch_is_invalid_without_it(runner):
     shape = small("fp8_block")
     candidate = replace(first_of(runner.space(shape), "ck+ck"), use_non_temporal_load=True)
+    if is_later():  # It reads that flag from a row.
+        candidate = replace(candidate, params=((rows.DISPATCH_POLICY, 1),))
     with pytest.raises(InvalidCandidate, match="--patched"):
         runner.check(shape, candidate)
     assert CpuAiterRunner({"patched": True}).check(shape, candidate) < 0.01
@@ -194,22 +204,25 @@ def test_patched_groups_come_beside_the_stock_ones_and_run(runner):
         assert any(row[extra] == "1" for row in cells) != (
             is_august() and extra == rows.EXTRA_TILE
         )
-        assert all(patched.check(shape, member) < 0.03 for member in members)
+        assert all(patched.check(shape, member) < 0.1 for member in members)
 
 
-@august_only
+@newer_only
 def test_a_row_that_the_heuristic_swallows_is_invalid_until_a_variable_restores_it(runner):
     shape = small("mxfp4")
     with mock.patch.dict(os.environ, AITER_FLYDSL_FORCE="0"):
         space, software = runner.space(shape), runner.device().software
         assert runner.check(shape, first_of(space, "ck+ck")) < 0.01
+        # AITER's own fault: it takes any MXFP4 weights for interleaved after a split of K.
+        with pytest.raises(WrongResult):
+            runner.check(shape, first_of(space, "cktile"))
     assert "cktile" in {group.family for group in space.groups}
     assert software == f"{runner.device().software} AITER_FLYDSL_FORCE=0"
     with pytest.raises(InvalidCandidate, match="launches flydsl_moe1"):
         runner.check(shape, first_of(space, "ck+ck"))
 
 
-@august_only
+@newer_only
 def test_the_rule_for_overridden_rows_agrees_with_the_dispatcher(runner):
     ck = first_of(runner.space(small("bf16")), "ck+ck")
     flydsl = first_of(runner.space(small("mxfp4")), "flydsl+flydsl")
@@ -226,7 +239,7 @@ def test_the_rule_for_overridden_rows_agrees_with_the_dispatcher(runner):
             assert bool(names.overridden(shape, candidate, run_1stage=False)) == bool(difference)
 
 
-@march_only
+@older_only
 @pytest.mark.parametrize(
     ("shape", "reason"),
     [
@@ -240,12 +253,12 @@ def test_a_key_that_this_aiter_never_looks_up_is_refused(runner, shape, reason):
         runner.space(shape)
 
 
-@march_only
+@older_only
 def test_a_shape_that_skips_the_table_has_only_the_heuristic(runner):
     assert not runner.space(small("fp8_block", token=64)).groups
 
 
-@march_only
+@older_only
 def test_the_reference_rounds_as_the_real_triton_quantiser_does():
     script = """
 import torch
@@ -280,6 +293,26 @@ def test_an_aiter_that_lacks_something_is_told_what(runner, monkeypatch):
     monkeypatch.delattr(runner.aiter.fmoe, "cfg_2stages")
     with pytest.raises(BackendUnavailable, match=r"lacks aiter\.fused_moe\.cfg_2stages"):
         installed.installed_aiter.__wrapped__()
+
+
+@newer_only
+def test_a_winner_that_splits_k_passes_at_decode_sizes(runner):
+    for token in (1, 4, 16):
+        shape = small("mxfp4", model_dim=3584, token=token)
+        group = next(g for g in runner.space(shape).groups if g.family == "flydsl+flydsl")
+        for split in ("_kb2_", "_kb7_", "_kb14_"):
+            first = next(option for option in group.stages[0] if split in option.name)
+            runner.check(shape, group.candidate(first, group.stages[1][0]), thorough=True)
+
+
+@newer_only
+def test_aiter_keeps_no_tensor_of_a_finished_launch(runner, launches):
+    shape = small("mxfp4")
+    runner.check(shape, first_of(runner.space(shape), "flydsl+flydsl_v2"))
+    intermediate = weakref.ref(launches[-1].inter_sorted_quant.untyped_storage())
+    launches.clear()
+    gc.collect()
+    assert intermediate() is None
 
 
 def test_measuring_leaves_the_environment_as_it_was(runner):

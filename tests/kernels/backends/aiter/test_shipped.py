@@ -1,10 +1,11 @@
 import io
+from dataclasses import replace
 
 import pandas as pd
 
 from moetune.kernels.backends.aiter import shipped
 from moetune.kernels.candidates import Group, Option
-from moetune.kernels.shapes import MoeShape
+from moetune.kernels.shapes import GELU, MoeShape
 
 KEY = "cu_num," + ",".join(MoeShape.KEY_COLUMNS)
 HEADER = f"{KEY},block_m,ksplit,kernelName1,kernelName2,us,run_1stage"
@@ -50,3 +51,21 @@ def test_the_nearest_shipped_winners_in_the_space_are_the_starts(tmp_path):
     groups = [Group("ck+ck", block_m, ((first,), (far, near))) for block_m in (32, 64)]
     starts = shipped.starts(rows, MoeShape(64, 512, 256, 8, 2), groups)
     assert starts == (groups[0].candidate(first, near), groups[0].candidate(first, far))
+
+
+def test_an_unlisted_row_is_a_start_where_its_tiles_fit_and_aiter_honours_it(tmp_path):
+    first, second = "flydsl_moe1_a_t32x128x256_kb2", "flydsl_moe2_a_t32x256x128_new"
+    lines = [HEADER, line(64, second, 1).replace("first", first)]
+    rows = shipped.rows_for(ship(tmp_path, {"tuned_fmoe.csv": lines}), 256)
+    groups = [Group("flydsl+flydsl", 32, ((Option("a", {}, ""),), (Option("b", {}, ""),)))]
+
+    def is_start(honoured=True, groups=groups, **changes):
+        shape = replace(rows[0].shape, **changes)
+        return shipped.starts(rows, shape, groups, lambda _: honoured) == (rows[0].candidate,)
+
+    assert all([is_start(token=256), is_start(model_dim=1024, expert=9), is_start(groups=[])])
+    assert not is_start(honoured=False)
+    assert not is_start(token=4096)
+    assert not is_start(model_dim=768)  # Two slices of K would hold no whole number of tiles.
+    assert not is_start(act_type=GELU)
+    assert not is_start(groups=[], expert=9)

@@ -1,0 +1,253 @@
+"""An AITER that has changed is tuned whole, or else the user is told what is left out."""
+
+import os
+import subprocess
+import sys
+import types
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from moetune.kernels.backends.aiter import dispatch, installed, kernel_lists, keys, names, rows
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InputError, InvalidCandidate
+from moetune.kernels.shapes import SWIGLU
+from tests.kernels.backends.aiter import later
+from tests.kernels.backends.aiter.machine import GFX, is_august, is_later, needs_aiter
+from tests.kernels.backends.aiter.probe import ROOT
+from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, r1_shapes, small
+
+pytestmark = needs_aiter
+later_only = pytest.mark.skipif(not is_later(), reason="runs in the test of the changed copy")
+on_gfx950 = pytest.mark.skipif(GFX != "gfx950", reason="runs in a process that pretends gfx950")
+on_gfx942 = pytest.mark.skipif(GFX != "gfx942", reason="runs in a process that pretends gfx942")
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with pretend_gpu():
+        yield CpuAiterRunner({})
+
+
+def families(space):
+    return {group.family for group in space.groups}
+
+
+def run_tests(*arguments, **variables):
+    command = [sys.executable, "-m", "pytest", "-n0", "-q", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:]
+
+
+@on_gfx950
+def test_the_tests_for_gfx942_pass():
+    run_tests(__file__, "-k", "gfx942", PRETEND_CU_NUM="304")
+
+
+@pytest.mark.skipif(not is_august() or is_later(), reason="needs AITER at e4048607")
+def test_the_contract_holds_on_a_copy_with_later_changes(tmp_path):
+    tests = (__file__, __file__.replace("drift", "runner"), "tests/kernels/aiter_patch")
+    run_tests(*tests, AITER_DIR=str(later.make_later(tmp_path)))
+
+
+@contextmanager
+def watched_modules(read):
+    """Calls `read` with the module and the name whenever moetune reads a name of AITER's."""
+
+    class Watched(types.ModuleType):
+        def __getattribute__(self, name):
+            reader = sys._getframe(1).f_globals["__name__"]
+            if reader.startswith("moetune.") and (name[:2] != "__" or name == "__version__"):
+                read(super().__getattribute__("__name__"), name)
+            return super().__getattribute__(name)
+
+        def __getattr__(self, name):
+            raise AttributeError(name)
+
+    modules = [m for name, m in sys.modules.items() if name.startswith("aiter")]
+    modules = [m for m in (*modules, sys.modules["flydsl"]) if type(m) is types.ModuleType]
+    with ExitStack() as stack:
+        for module in set(modules):
+            module.__class__ = Watched
+            stack.callback(setattr, module, "__class__", types.ModuleType)
+        yield
+
+
+def fresh_space(runner, shape):
+    """As a new worker makes it, but with few of the shipped rows, which are slow to read."""
+    installed.installed_aiter.cache_clear()
+    fresh = CpuAiterRunner({})
+    vars(fresh)["_shipped"] = runner._shipped[runner._shipped["expert"] == "257"][:20]
+    return fresh.space(shape)
+
+
+@on_gfx950
+@pytest.mark.parametrize("quant", ["mxfp4", "fp8_block", "mxfp4_a8", "int4_w"])
+def test_no_missing_name_shrinks_a_space_in_silence(runner, quant):
+    if quant in ("mxfp4_a8", "int4_w") and not is_august():
+        pytest.skip("856b644b has no kernels to choose from")
+    shape = r1_shapes()[1] if quant == "mxfp4" else small(quant, ep=1 + (quant == "fp8_block"))
+    whole, read = fresh_space(runner, shape), set()
+    assert not whole.warnings
+    with watched_modules(lambda *name: read.add(name)):
+        fresh_space(runner, shape)
+    assert len(read) > 25
+
+    for hidden in sorted(read):
+
+        def hide(*name, hidden=hidden):
+            if name == hidden:
+                raise AttributeError(name[1])
+
+        with suppress(InputError), watched_modules(hide):
+            space = fresh_space(runner, shape)
+            assert len(space) >= len(whole) or space.warnings, hidden
+
+
+@on_gfx950
+def test_a_missing_manifest_is_warned_of(runner, monkeypatch, tmp_path):
+    shape = small("fp8_token")
+    (tmp_path / "fmoe/silu").mkdir(parents=True)
+    (tmp_path / "fmoe/silu/fmoe_bf16_pertokenFp8_g1u1_vs_silu_32x128.co").touch()
+    monkeypatch.setattr(runner.aiter.core, "get_asm_dir", lambda: tmp_path)
+    one_stage, stage1, heuristic = runner.space(shape).warnings
+    assert "no fmoe/silu/fmoe_bf16_pertokenFp8_g1u1_silu.csv" in one_stage
+    assert "no fmoe_2stages/" in stage1
+    assert "heuristic for fp8_token runs asm_1stage kernels" in heuristic
+
+
+@on_gfx950
+def test_a_family_that_only_a_shipped_row_runs_is_warned_of(runner, monkeypatch):
+    shape = r1_shapes()[2]
+    shipped_family = names.family_of(runner.space(shape).shipped.kernel_name2)
+    monkeypatch.delitem(kernel_lists._LISTS, shipped_family)
+    space = runner.space(shape)
+    said = f"shipped row for mxfp4 runs {shipped_family.value} kernels in stage 2"
+    assert any(said in warning for warning in space.warnings)
+    assert space.shipped is not None
+
+
+@on_gfx950
+def test_a_shipped_row_that_fails_is_warned_of(runner):
+    shape = small("bf16")
+    cells = rows.dispatch_cells(shape, Candidate(block_m=32), GFX, 256)  # Its names are blank.
+    broken = CpuAiterRunner({})
+    vars(broken)["_shipped"] = type(runner._shipped)([{**cells, rows.TAG: ""}])
+    warning = broken.space(shape).warnings[0]
+    assert "shipped row" in warning
+    assert "TypeError" in warning
+
+
+@on_gfx950
+@pytest.mark.skipif(not is_august() or is_later(), reason="needs the rows of e4048607")
+def test_shipped_kernels_that_no_list_has_are_raced_on_similar_shapes(runner):
+    def is_unlisted(candidate):
+        return "mxmoe" in candidate.kernel_name1 and "_xcd" in str(candidate)
+
+    shipped = next(row for row in runner._spaces._rows if is_unlisted(row.candidate))
+    own = runner.space(shipped.shape)
+    assert own.shipped == shipped.candidate
+    assert own.shipped not in own
+    similar = runner.space(shipped.shape.with_token(2 * shipped.shape.token))
+    assert shipped.candidate in similar.starts
+
+
+def test_the_dummy_slot_is_probed_and_agrees_with_the_source(runner):
+    drops = is_august() and not is_later()
+    assert dispatch.dropped_ep_slots(runner.aiter) == keys.drops_ep_slot() == drops
+    shape = small("fp8_block", ep=8, token=1024)
+    assert families(runner.space(shape)) == {"asm_1stage", "asm+ck", "ck+ck"}
+    with mock.patch.object(keys, "drops_ep_slot", return_value=not drops):
+        assert "may be one off" in runner.space(shape).warnings[0]
+
+
+@pytest.mark.parametrize("extra_routes", [-1, 1])
+def test_a_key_whose_top_k_is_not_the_number_of_routes(runner, extra_routes):
+    shape = small("bf16", ep=2, extra_routes=extra_routes)
+    if extra_routes > dispatch.dropped_ep_slots(runner.aiter):
+        with pytest.raises(InputError, match="never looks up top-2 for a call with 3 routes"):
+            runner.space(shape)
+    else:
+        assert runner.check(shape, next(iter(runner.space(shape)))) < 0.01
+
+
+def test_a_call_that_never_reads_the_table_measures_no_candidate(runner, monkeypatch):
+    shape = small("bf16")
+    candidate = next(iter(runner.space(shape)))
+    monkeypatch.setattr(runner.aiter.fmoe, "fused_moe", lambda x, *args, **kwargs: x)
+    with pytest.raises(InvalidCandidate, match="without reading"):
+        runner.check(shape, candidate)
+
+
+@on_gfx942
+def test_gfx942_keeps_the_16_row_kernels_that_take_bf16(runner):
+    shape = small("fp8_block")
+    space = runner.space(shape)
+    taking_bf16 = [c for c in space if "_a16_" in c.kernel_name1]
+    assert len(taking_bf16) == 5 * is_august()
+    for candidate in taking_bf16:
+        assert rows.one_stage_flags(candidate)["xbf16"] == 1
+        assert runner.check(shape, candidate) < 0.03
+    assert not space.warnings
+
+
+@on_gfx942
+def test_gfx942_allows_for_truncation_in_16_bits(runner):
+    shape = small("mxfp4_w", act_type=SWIGLU)
+    assert runner.numerics(shape, runner.space(shape).default).sum_error > 0
+
+
+@on_gfx942
+@later_only
+def test_gfx942_tunes_and_races_whole_layer_kernels(runner):
+    shape = later.WHOLE_LAYER_SHAPE
+    space = runner.space(shape)
+    (group,) = (group for group in space.groups if group.family == "whole_layer")
+    assert (len(group), space.shipped.kernel_name1, space.warnings) == (2, later.WHOLE_LAYER, ())
+    assert space.shipped in runner.space(shape.with_token(64)).starts
+    for candidate in (*group, space.shipped):
+        runner.check(shape, candidate, thorough=True)
+        assert runner.time(shape, candidate, 1)[0].stage_us == ()
+    assert "whole_layer" not in families(runner.space(replace(shape, ep=2)))
+
+
+@later_only
+def test_non_temporal_loads_need_no_patch(runner):
+    shape = small("fp8_block")
+    streaming = [group for group in runner.space(shape).groups if group.use_non_temporal_load]
+    assert {(group.family, group.stock) for group in streaming} == {("ck+ck", True)}
+    assert runner.check(shape, next(iter(streaming[0]))) < 0.01
+
+
+@on_gfx950
+@later_only
+def test_asm_kernels_with_no_tile_in_their_name_are_tuned(runner):
+    shape = small("mxfp4")
+    by_name = {c.kernel_name1: c for c in runner.space(shape) if not c.kernel_name2}
+    for name, xbf16, flat in ((later.POST_REDUCE, 0, 3), (later.EMSORT, 1, 2)):
+        flags = {"run_1stage": 1, "xbf16": xbf16, "flat": flat}
+        assert rows.one_stage_flags(by_name[name]) == flags
+        runner.check(shape, by_name[name])
+
+
+@on_gfx950
+@later_only
+def test_mxmoe_takes_other_activations_and_no_scatter_is_offered(runner):
+    shape = small("mxfp4", model_dim=1024, act_type=SWIGLU)
+    kernels, _ = kernel_lists.kernels_for(runner.aiter, shape)
+    first = [k for k in kernels if (k.family, k.stage) == (names.Family.MXMOE, 1)]
+    assert [k.name.endswith("_swiglu") for k in first] == [True] * 3
+    assert not any("scatter" in kernel.name for kernel in kernels)
+
+
+@on_gfx950
+@later_only
+def test_a_row_that_gives_way_on_real_tensors_is_invalid(runner):
+    shape = small("mxfp4", model_dim=1024, hidden_pad=64)
+    inline = next(c for c in runner.space(shape) if "f16in" in c.kernel_name1)
+    with pytest.raises(InvalidCandidate, match="launches flydsl_moe1"):
+        runner.check(shape, inline)
