@@ -8,6 +8,7 @@ from moetune.kernels.errors import InputError
 from moetune.tuner.sources import ShapeOptions, read_content
 
 SHARED = Path(__file__).parents[4] / "shared" / "data"
+CASES = Path(__file__).parents[2] / "data" / "cases"
 
 
 def needs_shared(folder):
