@@ -45,6 +45,7 @@ class ShapeState(str, Enum):
 class Origin(str, Enum):
     MEASURED = "measured"
     IMPORTED = "imported"
+    UNTUNED = "untuned"  # an exported file's entry that repeats what the engine ran before
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,9 @@ class Winner:
 
     @property
     def origin(self) -> Origin:
-        return Origin.MEASURED if self.import_id is None else Origin.IMPORTED
+        if self.import_id is not None:
+            return Origin.IMPORTED
+        return Origin.UNTUNED if self.sweep_id is None and self.us is None else Origin.MEASURED
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
@@ -110,6 +110,14 @@ class Export:
         return self.install.replace("{path}", path)
 
 
+class FileEntry(NamedTuple):
+    """What a file runs for a call: the row of that `token`, or with `is_default` no tuned row."""
+
+    token: int
+    candidate: Candidate
+    is_default: bool = False
+
+
 class Format(ABC):
     """One kind of file that a backend writes. Only `write` has to be implemented."""
 
@@ -126,6 +134,10 @@ class Format(ABC):
     @abstractmethod
     def write(self, request: ExportRequest) -> Export:
         """The files. The same request must always give the same bytes."""
+
+    def entry(self, request: ExportRequest, token: int) -> FileEntry | None:
+        """For a dialect with `unstated_columns`: what one layer's file runs, if that is known."""
+        return None
 
     def recognises(self, file: TableFile) -> bool:
         """Whether a file is in this format, however damaged. It must not raise."""

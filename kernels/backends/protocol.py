@@ -103,6 +103,8 @@ class Dialect:
     engines: ClassVar[tuple[str, ...]] = ()
     # Whether its sources are files of its own, which `read_inputs` reads.
     has_own_inputs: ClassVar[bool] = False
+    # The sizes that its files leave out, so that one file serves several layers. Its rows hold 1.
+    unstated_columns: ClassVar[tuple[str, ...]] = ()
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
     compiles: ClassVar[bool] = True
@@ -140,6 +142,14 @@ class Dialect:
     def owns(self, row: TableRow) -> bool:
         """Whether a row of a tuned CSV names this backend's kernels."""
         return False
+
+    def table_key(self, shape: Shape) -> Shape:
+        """With `unstated_columns`, the shape that a row for `shape` has when it is read back."""
+        return shape
+
+    def is_for(self, row: TableRow, device: Device) -> bool:
+        """Whether the engine reads a row on this device."""
+        return row.gfx in ("", device.arch) and row.cu_num == device.cu_num
 
     def bucket(self, token: int) -> int:
         """The token count to tune so that a call with `token` tokens finds its row."""

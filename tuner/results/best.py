@@ -6,7 +6,7 @@ from heapq import nsmallest
 from math import log2
 from typing import Any
 
-from moetune.db import Database, Selection, Winner
+from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
@@ -20,6 +20,7 @@ from moetune.kernels.shapes import (
 )
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
 from moetune.kernels.table.spelling import respell
+from moetune.tuner.results.file_lookup import fitting_imports, through_files
 from moetune.tuner.results.serving import check_filters, named_filters, serving
 
 NEARBY_LAYERS = 5
@@ -45,7 +46,11 @@ def find_best(
     if quant:
         found = [w for w in found if isinstance(w.shape, MoeShape) and w.shape.quant == quant]
 
-    matches = serving(_in_bucket(found, token))
+    if kind is MoeShape:
+        found += fitting_imports(database, filters, columns, quant)
+    in_files = [w for w in found if dialect(w.target.backend).unstated_columns]
+    in_tables = [w for w in found if not dialect(w.target.backend).unstated_columns]
+    matches = [*through_files(database, in_files, token), *serving(_in_bucket(in_tables, token))]
     if len(matches) > 1:
         raise SeveralMatches(f"{len(matches)} winners match", _telling_apart(matches))
     if not matches:
@@ -135,4 +140,9 @@ def _describe(layer: Sequence[Winner]) -> str:
     else:
         columns |= {"dtype": shape.dtype, "grounded": shape.grounded}
     where = {"device": target.device.arch, "cu_num": target.device.cu_num}
+    if layer[0].origin is Origin.IMPORTED and (
+        unstated := dialect(target.backend).unstated_columns
+    ):
+        columns = {name: columns[name] for name in columns if name not in unstated}
+        where = {"device": target.device.name}
     return spelled({**columns, "backend": target.backend, **where})

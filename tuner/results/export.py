@@ -78,7 +78,7 @@ def export(
 
     winners = serving(found, by_card=table_format.names_cards)
     imported = database.winners.imported_rows(filters)
-    request = _request(database, filters, winners, imported, shipped=shipped)
+    request = export_request(database, filters, winners, imported, shipped=shipped)
     tables = [TableFile(name, content) for name, content in merge]
     written = table_format.write(replace(request, merge=tables, patched=patched))
     warnings = (
@@ -203,7 +203,7 @@ def _require_patched_tier(found: Sequence[Winner]) -> None:
         )
 
 
-def _request(
+def export_request(
     database: Database,
     filters: Selection,
     winners: Sequence[Winner],

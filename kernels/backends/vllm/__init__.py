@@ -8,8 +8,12 @@ from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.backends.vllm.configs import is_grouped
+from moetune.kernels.backends.vllm.file_names import FileName, device_name
+from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable
+from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.table import TableRow
 
 # The token counts of vLLM's own tuner, and so of most files that it ships.
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
@@ -29,6 +33,7 @@ class VllmDialect(Dialect):
     export_format = "vllm"
     environment = ("VLLM_TUNED_",)
     engines = ("vllm",)
+    unstated_columns = ("model_dim", "topk")
     default_tokens = TOKENS
 
     def runner(self, settings: Settings) -> Runner:
@@ -46,6 +51,17 @@ class VllmDialect(Dialect):
         from moetune.kernels.backends.vllm.logs import VllmLines
 
         return VllmLines()
+
+    def table_key(self, shape: Shape) -> Shape:
+        if not isinstance(shape, MoeShape) or shape.quant not in self.quants:
+            return shape
+        return FileName.of(shape, "").layer().with_token(shape.token)
+
+    def is_for(self, row: TableRow, device: Device) -> bool:
+        return device_name(row.device_name) == device_name(device.name)
+
+    def candidate_of(self, row: TableRow) -> Candidate | None:
+        return row.candidate if row.candidate.kernel_name1 else None
 
     def bucket(self, token: int) -> int:
         return token

@@ -5,12 +5,13 @@ grouped kernel, and everything else runs the main one.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from moetune.kernels.candidates import Candidate, ParamValue, frozen_params
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.shapes import INT4, MoeShape
+from moetune.kernels.shapes import INT4, PER_1X32, MoeShape
 
 Config = dict[str, int]
 
@@ -20,10 +21,8 @@ TILE_KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 REQUIRED_KEYS = (*TILE_KEYS, "GROUP_SIZE_M")
 # vLLM picks the grouped kernel's other two tiles itself, unless an entry gives both.
 GROUPED_REQUIRED_KEYS = ("BLOCK_SIZE_M", "GROUP_SIZE_M", "SPLIT_K")
-LAUNCH_OPTIONS = (
-    *("num_warps", "num_stages", "num_ctas"),
-    *("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
-)
+_ROCM_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", *_ROCM_OPTIONS)
 BLOCKS_M = (16, 32, 64, 128, 256)
 # Triton pipelines a load only where its stride is a multiple of this.
 ALIGNMENT = 16
@@ -82,6 +81,33 @@ def as_launched(entry: Mapping[str, int], shape: MoeShape) -> Config:
     elif shape.quant_block:
         config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], shape.quant_block)
     return config
+
+
+def as_read(entry: Mapping[str, int], layer: MoeShape) -> Config:
+    """As `as_launched`, for a file's entry. An int8 file does not say which kernel it is for."""
+    if layer.quant == "int8_w" and not entry.keys() >= set(TILE_KEYS):
+        layer = replace(layer, q_type=PER_1X32)
+    return as_launched(entry, layer)
+
+
+def launch_fault(entry: Mapping[str, Any], dtype: str | None, arch: str) -> str | None:
+    """Why vLLM's launch raises on an entry of a file for `dtype`, if it does."""
+    lacks_tiles = not entry.keys() >= set(TILE_KEYS)
+    grouped = dtype == "int4_w4a16" or (dtype == "int8_w8a16" and lacks_tiles)
+    required = GROUPED_REQUIRED_KEYS if grouped else REQUIRED_KEYS
+    if missing := [key for key in required if key not in entry]:
+        return f"lacks {', '.join(missing)}, so the launch raises"
+    taken = {*REQUIRED_KEYS, "SPLIT_K", *LAUNCH_OPTIONS, *(() if grouped else ("USE_TMA",))}
+    taken -= {*_ROCM_OPTIONS} if arch.startswith("sm_") else set()
+    for key, value in entry.items():
+        if key not in taken:
+            return f"has {key!r:.40}, which this kernel does not take, so the launch raises"
+        least = 1 if key in (*REQUIRED_KEYS, "num_warps") else 0
+        if not isinstance(value, int) or not least <= value < 2**16:
+            return f"has {key} {value!r:.40}, where a whole number from {least} is needed"
+        if key in (*TILE_KEYS, "num_warps") and value.bit_count() != 1:
+            return f"has {key} {value}, where Triton needs a power of two"
+    return None
 
 
 def kernel_of(config: Mapping[str, ParamValue]) -> str:

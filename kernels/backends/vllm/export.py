@@ -1,18 +1,35 @@
-"""Winners as the JSON files that vLLM's loader asks for."""
+"""The format of the JSON files that vLLM's loader asks for, and what an export puts in them."""
 
 import json
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import pairwise
 
-from moetune.kernels.backends.formats import Export, ExportRequest, Format
+from moetune.kernels.backends.formats import (
+    Export,
+    ExportRequest,
+    FileEntry,
+    Format,
+    Importable,
+    TableFile,
+)
 from moetune.kernels.backends.vllm import TOKENS
-from moetune.kernels.backends.vllm.configs import Config, config_of
+from moetune.kernels.backends.vllm.audit import audit
+from moetune.kernels.backends.vllm.configs import (
+    Config,
+    as_launched,
+    as_read,
+    candidate_of,
+    config_of,
+)
+from moetune.kernels.backends.vllm.table import ConfigFile, is_config_file
 from moetune.kernels.backends.vllm.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
+from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Device
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.table.faults import Fault
 
 INSTALL = (
     "vLLM reads these files, and only under its Triton MoE backend: "
@@ -23,6 +40,7 @@ DOWN_FILE = (
     "vLLM has a _down file beside {}. A server may run the second GEMM from it, "
     "which the measured call never does: compare in serving before you keep this file"
 )
+INTEGER_FILES = " For an AWQ checkpoint, add --quantization moe_wna16."
 
 Tuned = tuple[Device, Shape]  # a layer, and where it was measured
 
@@ -33,30 +51,104 @@ class VllmFormat(Format):
     install = INSTALL
     writes_folder = True
     names_cards = True
+    imports = True
 
     def write(self, request: ExportRequest) -> Export:
-        layers: dict[Tuned, dict[int, Config]] = defaultdict(dict)
-        notes: dict[Tuned, str | None] = {}
-        for winner in request.winners:
-            tuned = (winner.device, winner.shape.layer())
-            layers[tuned][winner.shape.token] = config_of(winner.candidate)
-            notes.setdefault(tuned, winner.layer_notes)
-
-        files: dict[str, bytes] = {}
+        """An imported file is written as it came, unless winners have been measured for it."""
+        imported = _imported_files(request)
+        tables = dict(imported)
         owners: dict[str, Tuned] = {}
         warnings: list[str] = []
-        for tuned, winners in layers.items():
-            if (noted := notes[tuned]) is None:
+        for tuned, (winners, notes) in _measured_layers(request).items():
+            if notes is None:
                 raise MoetuneError(f"no sweep recorded what vLLM ran before on {tuned[1]}")
-            untuned = Untuned.from_json(noted)
+            untuned = _beneath(notes, imported)
             owner = owners.setdefault(untuned.file_name, tuned)
             if owner == tuned:
-                text = json.dumps(entries(winners, untuned), indent=4)
-                files[untuned.file_name] = f"{text}\n".encode()
+                tables[untuned.file_name] = entries(winners, untuned)
                 warnings += [DOWN_FILE.format(untuned.file_name)] * untuned.has_down_file
             else:
                 warnings.append(_collision(untuned.file_name, owner, tuned))
-        return Export(dict(sorted(files.items())), INSTALL, tuple(warnings))
+        files = {
+            name: f"{json.dumps(tables[name], indent=4)}\n".encode() for name in sorted(tables)
+        }
+        install = INSTALL + INTEGER_FILES * any("int4_w4a16" in name for name in files)
+        return Export(files, install, tuple(warnings))
+
+    def entry(self, request: ExportRequest, token: int) -> FileEntry | None:
+        imported = _imported_files(request)
+        if not request.winners:
+            table, row = next(iter(imported.values())), request.imports[0][0]
+            key = _nearest_key(table, token)
+            return FileEntry(key, _candidate(table[key], row.shape))
+        if (notes := request.winners[0].layer_notes) is None:
+            return None
+        (_, layer), (winners, _) = next(iter(_measured_layers(request).items()))
+        untuned = _beneath(notes, imported)
+        table = entries(winners, untuned)
+        key = _nearest_key(table, token)
+        # A key beside a step repeats the winner, or the older file's entry, that is nearest.
+        sources = (
+            dict(sorted(winners.items())),
+            {old: untuned.at(old) for old in untuned.shipped_tokens},
+        )
+        nearest = ((_nearest_key(each, token), each) for each in sources if each)
+        source = next((old for old, each in nearest if each[old] == table[key]), key)
+        is_default = not untuned.shipped_tokens and table[key] == untuned.at(token)
+        return FileEntry(source, _candidate(table[key], layer), is_default)
+
+    def recognises(self, file: TableFile) -> bool:
+        return is_config_file(file)
+
+    def read(self, file: TableFile) -> ConfigFile:
+        return ConfigFile(file)
+
+    def importable(self, file: TableFile) -> Importable:
+        rows, skipped = ConfigFile(file).tuned_rows()
+        idle = (place for place, row in enumerate(rows) if not row.candidate.kernel_name1)
+        return Importable(rows, frozenset(idle), skipped)
+
+    def audit(self, file: TableFile) -> Iterable[Fault]:
+        return audit(ConfigFile(file))
+
+
+def _measured_layers(request: ExportRequest) -> dict[Tuned, tuple[dict[int, Config], str | None]]:
+    """Each layer's winners by token count, and its notes. The newest layer comes first."""
+    layers: dict[Tuned, tuple[dict[int, Config], str | None]] = {}
+    for winner in request.winners:
+        shape = winner.shape
+        assert isinstance(shape, MoeShape)
+        winners, _ = layers.setdefault((winner.device, shape.layer()), ({}, winner.layer_notes))
+        winners[shape.token] = as_launched(config_of(winner.candidate), shape)
+    return layers
+
+
+def _imported_files(request: ExportRequest) -> dict[str, dict[int, Config]]:
+    """The newest import of each file. vLLM never mixes two files of one name."""
+    files: dict[str, dict[int, Config]] = {}
+    for rows in request.imports:
+        table = {row.shape.token: json.loads(row.cells["entry"]) for row in rows}
+        files.setdefault(rows[0].cells["file"], table)
+    return files
+
+
+def _beneath(notes: str, imported: Mapping[str, Mapping[int, Config]]) -> Untuned:
+    """What runs where nothing new has won: an imported file, or else what the sweep found."""
+    untuned = Untuned.from_json(notes)
+    if not (table := imported.get(untuned.file_name)):
+        return untuned
+    old = Untuned.probe(untuned.file_name, lambda token: table[_nearest_key(table, token)], table)
+    return replace(old, has_down_file=untuned.has_down_file, sorts_from=untuned.sorts_from)
+
+
+def _nearest_key(table: Mapping[int, Config], token: int) -> int:
+    """As vLLM looks a file up: on a tie, the key that comes first."""
+    return min(table, key=lambda key: abs(key - token))
+
+
+def _candidate(entry: Config, layer: Shape) -> Candidate:
+    assert isinstance(layer, MoeShape)
+    return candidate_of(as_read(entry, layer))
 
 
 def entries(winners: Mapping[int, Config], untuned: Untuned) -> dict[int, Config]:

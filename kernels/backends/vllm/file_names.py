@@ -1,9 +1,9 @@
 """The names of vLLM's config files, and what they say about a layer. Imports no torch."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from moetune.kernels.shapes import MoeShape
+from moetune.kernels.shapes import PER_1X128, PER_32X32, PER_64X64, MoeShape
 
 # The quantisations that read a file, by the `dtype` in its name, the likeliest first.
 QUANTS_OF_DTYPE = {
@@ -12,8 +12,22 @@ QUANTS_OF_DTYPE = {
     "int4_w4a16": ("int4_w",),
     "int8_w8a16": ("int8_w",),
 }
+FLYDSL = ",backend=flydsl"
+# vLLM asks for these too, but no backend tunes their kernels.
+_OTHER_DTYPES = ("fp8_w8a16", "float32")
+_FP8_BLOCKS = {(128, 128): PER_1X128, (64, 64): PER_64X64, (32, 32): PER_32X32}
+# By a word of the card's name.
+_ARCHITECTURES = {
+    "sm_80": r"A100|A800|A30",
+    "sm_89": r"L4|L20|L40S?|4090",
+    "sm_90": r"G?H100|G?H200|H800|H20",
+    "sm_100": r"G?B200",
+    "sm_103": r"G?B300",
+    "gfx942": r"MI3[02]\d[AX]?",
+    "gfx950": r"MI35\dX?",
+}
 _NAME = re.compile(
-    r"E=(?P<expert>\d{1,9}),N=(?P<inter_dim>\d{1,9}),device_name=(?P<device>.+?)"
+    r"E=(?P<expert>\d{1,9}),N=(?P<inter_dim>\d{1,9}),device_name=(?P<device>.{1,200}?)"
     r"(?:,dtype=(?P<dtype>[^,]+?))?"
     r"(?:,block_shape=\[(?P<rows>\d{1,9}), ?(?P<columns>\d{1,9})\])?"
     r"(?P<rest>(?:,[a-z_]+=[^,]+?)*)(?P<down>_down)?\.json"
@@ -54,7 +68,44 @@ class FileName:
         """The quantisations that read this file, the likeliest first."""
         if self.block is None:
             return QUANTS_OF_DTYPE.get(self.dtype, ())
-        return ("fp8_block",) if self.dtype == "fp8_w8a8" else ()
+        return ("fp8_block",) if self.dtype == "fp8_w8a8" and self.block in _FP8_BLOCKS else ()
+
+    @property
+    def drives_both_gemms(self) -> bool:
+        """A `_down` file is for the second GEMM alone, and Intel's cards have other settings."""
+        return not self.is_down and not self.device.startswith("Intel")
+
+    def layer(self) -> MoeShape:
+        """The likeliest layer of a name that has `quants`, with 1 for the sizes that it lacks."""
+        layer = MoeShape(1, 1, self.inter_dim, self.expert, 1).with_quant(self.quants[0])
+        return replace(layer, q_type=_FP8_BLOCKS[self.block]) if self.block else layer
+
+    def why_unasked(self, written: str | None = None) -> str | None:
+        """Why vLLM's loader never asks for this name, as it is `written`, if it never does."""
+        never = "vLLM never asks for"
+        if "per_channel_quant" in self.rest or re.search(r"\[\d+, \d", written or ""):
+            return f"{never} this name, which is spelled as SGLang's files are"
+        if self.rest == FLYDSL:
+            return "only vLLM's FlyDSL kernel reads this file, which no backend tunes"
+        if self.rest:
+            return f"{never} a name with {self.rest[1:]!r:.60}"
+        if self.dtype not in (*QUANTS_OF_DTYPE, *_OTHER_DTYPES):
+            known = ", ".join(filter(None, (*QUANTS_OF_DTYPE, *_OTHER_DTYPES)))
+            return (
+                f"{never} dtype={self.dtype:.40}: it writes one of {known}, "
+                "and no dtype for bf16, fp16 and int8 W8A8"
+            )
+        if self.block and (0 in self.block or not (self.dtype or "").startswith("fp8")):
+            return f"{never} this block_shape: only the names of block FP8 have one"
+        if self.is_down and (self.dtype, self.block) != ("fp8_w8a8", (128, 128)):
+            return f"{never} a _down file, except for FP8 in blocks of 128"
+        if not (self.expert and self.inter_dim):
+            return f"{never} a size of 0"
+        if (spelled := str(replace(self, device=device_name(self.device)))) != (
+            written or str(self)
+        ):
+            return f"{never} this name; it would spell it {spelled}"
+        return None
 
     def __str__(self) -> str:
         dtype = f",dtype={self.dtype}" if self.dtype else ""
@@ -73,3 +124,14 @@ def device_name(card: str) -> str:
     """A card's name as vLLM spells it. Every kind of H200 shares one."""
     name = re.sub(r"[\s/]+", "_", card)
     return "NVIDIA_H200" if "H200" in name.split("_") else name
+
+
+def arch_of(device: str) -> str:
+    """The architecture of a card as a file names it, or "" if it is not known."""
+    words = re.split(r"[_-]", device)
+    found = (
+        arch
+        for arch, names in _ARCHITECTURES.items()
+        if any(re.fullmatch(names, word) for word in words)
+    )
+    return next(found, "")

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from moetune.kernels.backends.logs import Log, LogLines, MissingFile
 from moetune.kernels.backends.vllm.file_names import FileName
-from moetune.kernels.shapes import MXFP4_QUANTS, OTHER_Q_TYPES, QUANT_BLOCKS, QUANTS
+from moetune.kernels.shapes import MXFP4_QUANTS
 
 # The dense GEMM's warning has the same words, and a name that starts with N. A log that was
 # pasted from a terminal may be wrapped anywhere after those words.
@@ -21,7 +21,6 @@ _WRAP = re.compile(r"[ \t]*(?:\n|\\n)\s*")
 _SGLANG_PATH = re.compile(r"/triton_\d+_\d+_\d+/|/sglang/|block_shape=\[\d+, \d|per_channel_quant")
 # These run on emulated kernels, which ask for a 16-bit layer's file.
 _EMULATED = (*MXFP4_QUANTS, "mxfp8", "nvfp4_w")
-_FP8_BLOCKS = {QUANT_BLOCKS[q] for q in (QUANTS["fp8_block"].q_type, *OTHER_Q_TYPES["fp8_block"])}
 
 
 class VllmLines(LogLines):
@@ -46,9 +45,7 @@ def _missing_file(written: bytes) -> MissingFile | None:
         return None
     quants, block = name.quants, name.block[1] if name.block else 0
     words = (name.dtype or "no dtype") + (f" in blocks of {block}" if block else "")
-    if name.block and (name.block[0] != block or block not in _FP8_BLOCKS):
-        quants = ()
-    elif name.dtype is None:
+    if name.dtype is None:
         quants += _EMULATED
     if not _SGLANG_PATH.search(path):
         return MissingFile("vLLM", name.expert, name.inter_dim, quants, words, block, "vllm")

@@ -67,7 +67,8 @@ class VllmRunner(TorchRunner):
 
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
-        with self.engine.forcing(configs.config_of(candidate)), invalid_if_triton_refuses():
+        config = configs.as_launched(configs.config_of(candidate), _moe(shape))
+        with self.engine.forcing(config), invalid_if_triton_refuses():
             yield Launcher(partial(self.engine.fused_experts, _moe(shape)))
 
     def arrange(self, shape: Shape, weights: MoeWeights) -> ServedWeights:

@@ -72,15 +72,19 @@ def built(model, tp, ep, rank=0, online=None, redundant=0):
         patch("vllm.distributed.parallel_state._TP", Mock(world_size=tp, rank_in_group=rank)),
         torch.device("meta"),
     ):
-        yield import_module(PACKAGE).FusedMoEFactory(
-            *(whole.expert, whole.topk, whole.model_dim, whole.inter_dim),
-            params_dtype=torch.bfloat16,
-            quant_config=quant_config(model, online),
-            activation="swigluoai" if whole.activation == "swiglu" else whole.activation,
-            prefix="model.layers.3.mlp.experts",
-            **{"tp_size": tp, "dp_size": 1, "pcp_size": 1},
-            **{"enable_eplb": bool(redundant), "num_redundant_experts": redundant},
-        ).routed_experts
+        yield (
+            import_module(PACKAGE)
+            .FusedMoEFactory(
+                *(whole.expert, whole.topk, whole.model_dim, whole.inter_dim),
+                params_dtype=torch.bfloat16,
+                quant_config=quant_config(model, online),
+                activation="swigluoai" if whole.activation == "swiglu" else whole.activation,
+                prefix="model.layers.3.mlp.experts",
+                **{"tp_size": tp, "dp_size": 1, "pcp_size": 1},
+                **{"enable_eplb": bool(redundant), "num_redundant_experts": redundant},
+            )
+            .routed_experts
+        )
 
 
 def asked_by_vllm(moe, model, tp, ep, **options):

@@ -1,0 +1,92 @@
+"""What serves a call where a backend writes a file for each layer, as that file would say.
+
+Such a file leaves some of a shape's columns out, and its engine takes the nearest token count.
+So an import serves every layer that fits it, and counts that nobody tuned have an answer too.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moetune.db import Database, Origin, Selection, Winner
+from moetune.kernels import backends
+from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import FP16, UNQUANTISED, MoeShape, Shape
+from moetune.tuner.results.export import export_request, table_row
+from moetune.tuner.results.serving import serving
+
+
+def fitting_imports(
+    database: Database, filters: Selection, columns: Mapping[str, Any], quant: str | None
+) -> Iterator[Winner]:
+    """The imported rows whose files fit a call, with the call's columns filled in."""
+    for dialect in backends.dialects():
+        if dialect.unstated_columns and filters.backend in (None, dialect.name):
+            sizes = set(MoeShape.SIZE_COLUMNS) - {"token", *dialect.unstated_columns}
+            stated = {name: columns[name] for name in sizes}
+            wanted = replace(filters, backend=dialect.name, kind=MoeShape.kind, columns=stated)
+            for row in database.winners.imported_rows(wanted):
+                shape = _as_called(row.shape, columns, quant)
+                is_sound = not row.failure and dialect.candidate_of(table_row(row))
+                if shape and is_sound and dialect.table_key(shape) == row.shape:
+                    yield replace(row, shape=shape)
+
+
+def through_files(database: Database, winners: Sequence[Winner], token: int) -> Iterator[Winner]:
+    """One answer for each layer and card, from winners in order of precedence."""
+    layers: defaultdict[tuple[Any, ...], list[Winner]] = defaultdict(list)
+    for winner in serving(w for w in winners if w.origin is Origin.MEASURED):
+        layers[_place(winner)].append(winner)
+    measured = list(layers.values())
+    for row in (winner for winner in winners if winner.origin is Origin.IMPORTED):
+        own = [layer for layer in measured if _is_for(row, layer[0])]
+        for layer in own or [layers[_place(row)]]:
+            layer.append(row)
+    return (_answer(database, layer, token) for layer in layers.values())
+
+
+def _answer(database: Database, layer: Sequence[Winner], token: int) -> Winner:
+    """The decision behind the file's entry, or else a record of what the engine ran before."""
+    imported = [winner for winner in layer if winner.origin is Origin.IMPORTED]
+    request = export_request(database, Selection(), layer, imported, shipped=False)
+    entry = _dialect(layer[0]).formats()[0].entry(request, token)
+    if entry is None:
+        return min(layer, key=lambda w: (abs(w.shape.token - token), w.shape.token))
+    # Precedence breaks a tie between equal candidates at one token count.
+    behind = (w for w in layer if (w.shape.token, w.candidate) == (entry.token, entry.candidate))
+    if found := next(behind, None):
+        return found
+    shape = layer[0].shape.with_token(entry.token)
+    return Winner(0, layer[0].target, shape, entry.candidate, None, is_default=entry.is_default)
+
+
+def _as_called(shape: Shape, columns: Mapping[str, Any], quant: str | None) -> Shape | None:
+    """A row's shape with the call's columns. None if no shape has both."""
+    assert isinstance(shape, MoeShape)
+    if quant is None and shape.q_type == UNQUANTISED and columns.get("dtype") == FP16:
+        quant = "fp16"
+    least_ep = -(-columns["topk"] // shape.expert)
+    try:
+        return replace(shape.with_quant(quant) if quant else shape, **{"ep": least_ep, **columns})
+    except InputError:
+        return None
+
+
+def _is_for(row: Winner, measured: Winner) -> bool:
+    dialect = _dialect(row)
+    return (
+        row.target.backend == measured.target.backend
+        and dialect.is_for(table_row(row), measured.target.device)
+        and dialect.table_key(row.shape.layer()) == dialect.table_key(measured.shape.layer())
+    )
+
+
+def _dialect(winner: Winner) -> Dialect:
+    return backends.dialect(winner.target.backend)
+
+
+def _place(winner: Winner) -> tuple[Any, ...]:
+    key = winner.shape.layer().key()
+    return winner.target.backend, winner.target.device.name, *key.values()
