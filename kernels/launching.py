@@ -9,6 +9,7 @@ Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key dep
 kernel a process ran first, and a worker would miss what the compiling processes have built.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -30,6 +31,17 @@ class Constants:
         if name.startswith("_"):
             raise AttributeError(name)
         return tl.constexpr(getattr(self.source, name))
+
+
+def kernel(**options: Any) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit` for a kernel that is launched. Profiles show it as `moetune_moe_sort`, say."""
+
+    def define(function: Callable[..., None]) -> Any:
+        package = function.__module__.split(".")[-2]
+        name = f"moetune_{package}_{function.__name__.removesuffix('_kernel')}"
+        return triton.jit(function, repr=lambda _: name, **options)
+
+    return define
 
 
 @lru_cache(4096)

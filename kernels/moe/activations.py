@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moetune.kernels import quant, reference
-from moetune.kernels.launching import await_previous_kernel
+from moetune.kernels.launching import await_previous_kernel, kernel
 from moetune.kernels.moe.layouts import Operand
 
 
@@ -136,7 +136,7 @@ def quantise_row(
         tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
 
 
-@triton.jit
+@kernel()
 def quantise_kernel(
     SOURCE: tl.tensor,
     TARGET: Rows,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel, below
+from moetune.kernels.launching import await_previous_kernel, below, kernel
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile, local_experts
@@ -16,7 +16,7 @@ from moetune.kernels.moe.tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["block_count", "group", "repeat"])
+@kernel(do_not_specialize=["block_count", "group", "repeat"])
 def down_kernel(
     HIDDEN: Rows,
     W: Operand,
@@ -110,7 +110,7 @@ def _store_band(
         tl.store(starts + columns, out, mask)
 
 
-@triton.jit
+@kernel()
 def sum_kernel(
     PARTS: tl.tensor,
     ROUTES: Routes,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel, below
+from moetune.kernels.launching import await_previous_kernel, below, kernel
 from moetune.kernels.moe.activations import Rows, activate, adjust, round_to_mxfp4, to_fp8_blocks
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile
@@ -16,7 +16,7 @@ from moetune.kernels.moe.tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["slot_count", "block_count", "group", "cleared"])
+@kernel(do_not_specialize=["slot_count", "block_count", "group", "cleared"])
 def gate_up_kernel(
     X: Rows,
     W: Operand,
@@ -123,7 +123,7 @@ def _finish_band(
         _store_hidden(activate(gate, up, LAYER, CHIP), HIDDEN, positions, live, n, LAYER)
 
 
-@triton.jit(do_not_specialize=["slot_count", "block_count", "splits"])
+@kernel(do_not_specialize=["slot_count", "block_count", "splits"])
 def merge_kernel(
     PARTIALS: tl.tensor,
     W: Operand,

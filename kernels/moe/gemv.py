@@ -7,7 +7,7 @@ Weights are read again for each token that chose them, which only pays for very 
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel, below
+from moetune.kernels.launching import await_previous_kernel, below, kernel
 from moetune.kernels.moe.activations import (
     activate,
     adjust,
@@ -21,7 +21,7 @@ from moetune.kernels.moe.sort import Routes, local_experts
 from moetune.kernels.moe.weights import block_scale_row, load_weights
 
 
-@triton.jit
+@kernel()
 def gemv_gate_up_kernel(
     X: tl.tensor,
     W: Operand,
@@ -55,7 +55,7 @@ def gemv_gate_up_kernel(
         tl.store(HIDDEN + slot * GEMM.n + columns, activate(gate, up, LAYER, CHIP), in_range)
 
 
-@triton.jit
+@kernel()
 def gemv_down_kernel(
     HIDDEN: tl.tensor,
     W: Operand,

@@ -6,13 +6,13 @@ Every program routes all the tokens for itself, in registers, so none waits for 
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel
+from moetune.kernels.launching import await_previous_kernel, kernel
 from moetune.kernels.moe.activations import Rows, quantise_row
 from moetune.kernels.moe.sort import Routes, Sorted, cut_blocks, to_local
 from moetune.kernels.router.selection import top_k, without_padding
 
 
-@triton.jit(
+@kernel(
     do_not_specialize=["token_count", "block_m", "block_count"],
     do_not_specialize_on_alignment=["PADDING"],
 )

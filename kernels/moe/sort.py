@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moetune.kernels.launching import await_previous_kernel, load_early
+from moetune.kernels.launching import await_previous_kernel, kernel, load_early
 from moetune.kernels.moe.activations import Rows, quantise_row
 
 
@@ -69,7 +69,7 @@ def claim_tile(
     return expert.to(tl.int64), start, load_early(block + 2, CHIP), within // height
 
 
-@triton.jit(do_not_specialize=["slot_count", "block_m", "block_count"])
+@kernel(do_not_specialize=["slot_count", "block_m", "block_count"])
 def sort_kernel(
     ROUTES: Routes,
     SORTED: Sorted,
@@ -105,7 +105,7 @@ def sort_kernel(
         quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER.quant)
 
 
-@triton.jit(do_not_specialize=["block_m", "block_count"])
+@kernel(do_not_specialize=["block_m", "block_count"])
 def cut_kernel(
     COUNTS: tl.tensor,
     SORTED: Sorted,

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel, below, load_streamed
+from moetune.kernels.launching import await_previous_kernel, below, kernel, load_streamed
 from moetune.kernels.router.selection import Choices, store_choices, top_k
 
 
-@triton.jit(do_not_specialize=["token_count"])
+@kernel(do_not_specialize=["token_count"])
 def grounding_kernel(
     HIDDEN: tl.tensor,
     GROUND: tl.tensor,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moetune.kernels.launching import await_previous_kernel
+from moetune.kernels.launching import await_previous_kernel, kernel
 
 
 class Choices(NamedTuple):
@@ -103,9 +103,7 @@ def store_choices(
     tl.store(OUT.ids + offsets, ids, mask)
 
 
-@triton.jit(
-    do_not_specialize=["token_count", "splits"], do_not_specialize_on_alignment=["PADDING"]
-)
+@kernel(do_not_specialize=["token_count", "splits"], do_not_specialize_on_alignment=["PADDING"])
 def select_kernel(
     LOGITS: tl.tensor,
     PADDING: tl.tensor,

@@ -81,6 +81,7 @@ class StockPeer:
 
     def _prepare(self, shape: MoeShape) -> tuple[Shape, Stopwatch, object]:
         from vllm.config import set_current_vllm_config
+        from vllm.forward_context import set_forward_context
         from vllm.utils.flashinfer import autotune
 
         problem = MoeProblem(shape, self._device)
@@ -88,7 +89,8 @@ class StockPeer:
         plain = None if shape.layer() == self._layer else self._load(problem)
         copies = self._copies
         calls = [_call(copies[i % len(copies)], inputs) for i, inputs in enumerate(cycle)]
-        with set_current_vllm_config(copies[0].server_config):
+        config = copies[0].server_config
+        with set_current_vllm_config(config), set_forward_context(None, config, shape.token):
             if "flashinfer" in copies[0].quant_method.experts_cls.__module__:
                 with autotune():  # as a server does when it starts
                     calls[0]()

@@ -27,7 +27,10 @@ def routing(chip, shape, candidate):
 def compiled(chip, shape, candidate):
     """Each kernel's assembly and shared memory, by name."""
     return {
-        kernel.name: (kernel.asm["amdgcn" if chip.amd else "ptx"], kernel.metadata.shared)
+        kernel.src.fn.__name__: (
+            kernel.asm["amdgcn" if chip.amd else "ptx"],
+            kernel.metadata.shared,
+        )
         for kernel in compiled_kernels(chip, shape, candidate)
     }
 

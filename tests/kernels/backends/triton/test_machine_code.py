@@ -52,11 +52,13 @@ def test_the_router_compiles(build, chip):
 
 
 @pytest.mark.parametrize(
-    ("token", "kernels"), [(16, ["routed_sort_kernel"]), (64, ["select_kernel", "sort_kernel"])]
+    ("token", "kernels"), [(16, ["moe_routed_sort"]), (64, ["router_select", "moe_sort"])]
 )
 def test_routing_compiles_into_the_sort_of_few_tokens(compiler, token, kernels):
     call = H100, SHAPE.with_token(token), moe_space(SHAPE, H100).default
-    assert compiler.submit(routing, *call).result() == [*kernels, "gate_up_kernel"]
+    assert compiler.submit(routing, *call).result() == [
+        f"moetune_{name}" for name in (*kernels, "moe_gate_up")
+    ]
 
 
 def test_processes_share_the_cache_whichever_kernel_they_run_first():
