@@ -36,7 +36,8 @@ class Log:
     """What has been found in one log. `misses` are whole keys, and `missing_files` parts of some.
 
     Each maps to its line, where that is known. `damaged` counts the lines that could not be read.
-    `engine` names the server that wrote the log, if it shows that.
+    `engine` names the server that wrote the log, if it shows that, and `backend` is the one whose
+    lines gave the `misses`.
     """
 
     source: str
@@ -46,6 +47,7 @@ class Log:
     damaged: int = 0
     first_damage: InputError | None = None
     engine: str | None = None
+    backend: str | None = None
 
 
 class LogLines(ABC):

@@ -20,6 +20,7 @@ from moetune.kernels.engine_rules.base import (
     separated,
     with_ep_topk,
 )
+from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     FP4,
     FP8,
@@ -187,10 +188,12 @@ def _situ_key(layer: Layer) -> MoeShape:
 
 def _plugin_key(layer: Layer) -> MoeShape:
     """The plug-in takes weights that vLLM has allocated for its own choice of kernel."""
+    if reason := _why_stock(layer):
+        raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
+    if re.fullmatch(r"gfx\w+|sm_1\d\d\w*", layer.arch or ""):
+        layer.note(f"warning: the vLLM plug-in serves no layer on {layer.arch}")
     # vLLM applies the routing weight to the input itself.
     shape = replace(layer.shape, doweight_stage1=0)
-    if shape.shared_experts:
-        layer.note("vLLM fuses no shared expert into a layer that the plug-in serves")
     if shape.quant in ("bf16", "fp16") and layer.checkpoint.model_type != "gpt_oss":
         shape = padded(shape, intermediate=32)  # gpt-oss's biases rule out FlashInfer, which pads.
     elif shape.quant == "fp8_block" and layer.checkpoint.method == ONLINE:
@@ -207,3 +210,17 @@ def _plugin_key(layer: Layer) -> MoeShape:
         shape = shape.with_quant("mxfp4_w")
     # The plug-in computes the padding too.
     return replace(shape, hidden_pad=0, intermediate_pad=0)
+
+
+def _why_stock(layer: Layer) -> str | None:
+    shape, checkpoint = layer.shape, layer.checkpoint
+    if shape.shared_experts:
+        return "it has a fused shared expert, so leave --fuse-shared out"
+    if checkpoint.has_clamp and shape.activation != "swiglu":
+        return f"its {shape.activation} is clamped (swiglu_limit)"
+    if shape.quant in MXFP4_QUANTS and checkpoint.model_type.startswith("deepseek_v4"):
+        return "its MXFP4 experts take FP8 activations"
+    is_served = checkpoint.method == "compressed-tensors" and shape.quant not in MXFP4_QUANTS
+    if checkpoint.method in _RIGID_METHODS and not is_served:
+        return f"it is in {checkpoint.method}'s {shape.quant}"
+    return None

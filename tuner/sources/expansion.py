@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from moetune.kernels.backends.logs import Log
+from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engine_rules import Checkpoint
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
@@ -136,7 +137,7 @@ class Expansion:
             rows = list(layer.keys)
             if layer.experts or self.options.tokens is not None:
                 rows = sorted([*rows, *self._at_tokens(layer.origin)], key=_token)
-            else:
+            elif len(rows) < len(Dialect.default_tokens):
                 self.notice(
                     f"{log.source}: a log shows only the token buckets hit so far; "
                     "--tokens all, or a list, widens each layer"

@@ -45,6 +45,11 @@ class Sources:
     parts: tuple[Part, ...]
     own_inputs: OwnInputs | None = None
 
+    @property
+    def logged_backend(self) -> str | None:
+        """The backend whose keys a log holds, which `auto` should try first."""
+        return next((p.backend for p in self.parts if isinstance(p, Log) and p.backend), None)
+
     def shapes(
         self,
         options: ShapeOptions,

@@ -63,7 +63,7 @@ class LogReading:
 
     def _possible_calls(self, key: MoeShape) -> list[MoeShape]:
         """A key shows neither the ranks that share its tokens, a shared expert, nor its routes."""
-        if key.ep > 1 and not self.options.ep:
+        if key.expert < key.topk and not self.options.ep:
             self._say(
                 "a key has fewer experts than its top-k, so the server splits them over ranks; "
                 "give --ep, or the fewest ranks that fit are assumed"

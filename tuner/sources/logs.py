@@ -23,7 +23,7 @@ _SIGNED_BYTES = 2**22
 
 def has_moe_line(content: bytes) -> bool:
     text = _plain(content)
-    return any(lines.occur_in(text) for lines in _known_lines())
+    return any(lines.occur_in(text) for lines in _known_lines().values())
 
 
 def read_log(chunks: Iterable[bytes], source: str) -> Log:
@@ -31,8 +31,9 @@ def read_log(chunks: Iterable[bytes], source: str) -> Log:
     log, known = Log(source), _known_lines()
     lines_before = read = 0
     for text, end in _windows(chunks):
-        for lines in known:
+        for backend, lines in known.items():
             lines.read(log, text, end, lines_before)
+            log.backend = (log.backend or backend) if log.misses else None
         if not log.engine and read < _SIGNED_BYTES:
             log.engine = _engine_of(text)
         read += end
@@ -45,7 +46,7 @@ def read_log(chunks: Iterable[bytes], source: str) -> Log:
         raise log.first_damage
     if log.has_hits:
         raise InputError("every MoE lookup in this log found a tuned config: nothing to tune")
-    examples = ", or ".join(lines.example for lines in known)
+    examples = ", or ".join(lines.example for lines in known.values())
     header = ",".join(MoeShape.SIZE_COLUMNS)
     raise InputError(f"has no MoE line ({examples}), and no table header such as {header}")
 
@@ -56,8 +57,8 @@ def _engine_of(text: bytes) -> str | None:
     return max(signs, key=signs.__getitem__) if any(signs.values()) else None
 
 
-def _known_lines() -> list[LogLines]:
-    return [lines for dialect in backends.dialects() if (lines := dialect.log_lines())]
+def _known_lines() -> dict[str, LogLines]:
+    return {each.name: lines for each in backends.dialects() if (lines := each.log_lines())}
 
 
 def _windows(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:

@@ -66,7 +66,10 @@ def parse_tokens(given: object) -> Tokens:
     if not 1 <= len(items) <= MAX_SHAPES:
         raise InputError(f"must be `all`, or from 1 to {MAX_SHAPES:,} token counts", "tokens")
     for item in items:
-        if not re.fullmatch(r"0*[1-9][0-9]{0,9}", str(item)):
+        if re.fullmatch(r"0[0-9]+", str(item)):
+            reason = f"{item!r:.40} starts with 0; write 1024 and the like with no thousands mark"
+            raise InputError(reason, "tokens")
+        if not re.fullmatch(r"[1-9][0-9]{0,9}", str(item)):
             reason = f"must be `all` or positive whole numbers such as 1,16,128, not {item!r:.40}"
             raise InputError(reason, "tokens")
-    return tuple(dict.fromkeys(int(str(item).lstrip("0")) for item in items))
+    return tuple(dict.fromkeys(int(str(item)) for item in items))

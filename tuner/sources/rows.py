@@ -67,6 +67,9 @@ class Server:
         if engine and dialect.name in engine.refusals:
             raise InputError(engine.refusals[dialect.name], "engine")
         callers, guess = [ENGINES[name] for name in dialect.engines], None
+        if not callers and any(log.backend == dialect.name for log in logs):
+            # Its own lines show that some engine has been told to call it.
+            callers = [each for each in ENGINES.values() if each.rule(dialect.name)]
         if not given and len(callers) == 1:
             engine = callers[0]
         elif not given and may_guess:

@@ -35,6 +35,7 @@ class VllmDialect(Dialect):
     engines = ("vllm",)
     unstated_columns = ("model_dim", "topk")
     default_tokens = TOKENS
+    compiles_stages = True
 
     def runner(self, settings: Settings) -> Runner:
         found = find_spec("vllm")

@@ -18,12 +18,13 @@ from moetune.kernels.backends.vllm.roofline import with_estimates
 from moetune.kernels.backends.vllm.weights import ServedWeights
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
+from moetune.kernels.engines.vllm.peer import StockPeer, is_peer
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeWeights, Numerics, activate
-from moetune.kernels.results import Device
+from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape, Shape
 
 KEPT_GROUPS = 64
@@ -35,6 +36,7 @@ class VllmRunner(TorchRunner):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._group = lru_cache(KEPT_GROUPS)(self._make_group)
+        self._peer = StockPeer()
         self._numerics = lru_cache(self._make_numerics)
 
     @cached_property
@@ -57,13 +59,24 @@ class VllmRunner(TorchRunner):
             configs.candidate_of(self.engine.default(shape)),
             configs.candidate_of(shipped) if shipped else None,
             starts=tuple(dict.fromkeys(map(configs.candidate_of, self.engine.borrowed(shape)))),
+            peer=self._peer.candidate(shape) if self.torch_device == "cuda" else None,
         )
+
+    def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
+        if is_peer(candidate):
+            return self._peer.time(shape, count)
+        return super().time(shape, candidate, count)
 
     def layer_notes(self, layer: Shape) -> str:
         return self.engine.untuned(_moe(layer)).to_json()
 
     def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
         precompile(_moe(shape), configs.config_of(candidate), device.arch)
+
+    def compile_stage(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    ) -> None:
+        precompile(_moe(shape), configs.config_of(candidate), device.arch, stages=(stage,))
 
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:

@@ -20,7 +20,10 @@ from moetune.kernels.results import Timing
 from moetune.kernels.shapes import MoeShape, Shape
 
 PREFIX = "vllm:"
-QUANTS = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4_w")
+QUANTS = (
+    *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),
+    *("int8_token", "int4_w", "int8_w", "mxfp4_w"),
+)
 # Other kernels round differently. This only shows that the peer computes the same layer.
 ERROR_LIMIT = 0.15
 
@@ -136,6 +139,6 @@ def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:
 def _require_same_layer(
     out: Tensor, shape: MoeShape, plain: MoeWeights, inputs: MoeInputs
 ) -> None:
-    expected = moe_reference(plain, inputs, activation=shape.activation)
+    expected = moe_reference(plain, inputs, activation=shape.activation, block=shape.quant_block)
     if not (out[:, : shape.model_dim] - expected).norm() <= ERROR_LIMIT * expected.norm():
         raise ValueError("their output is not the reference's")

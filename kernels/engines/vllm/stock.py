@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, Rou
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from moetune.kernels.backends.vllm.weights import INT8_ZERO, STATIC_ACTIVATION_SCALE
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import FP8_BLOCK
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.shapes import MoeShape
 
@@ -62,29 +62,49 @@ def quant_config(shape: MoeShape) -> QuantizationConfig | None:
         return None
     checkpoint: dict[str, Any]
     if shape.quant == "fp8_block":
-        blocks = {"weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
+        blocks = {"weight_block_size": [shape.quant_block] * 2}
         checkpoint = {"quant_method": "fp8", "activation_scheme": "dynamic", **blocks}
-    elif shape.quant == "fp8_token":
-        fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-        scheme = {
-            "targets": ["Linear"],
-            "weights": {**fp8, "strategy": "channel"},
-            "input_activations": {**fp8, "strategy": "token", "dynamic": True},
-        }
-        groups = {"format": "float-quantized", "config_groups": {"all": scheme}}
-        checkpoint = {"quant_method": "compressed-tensors", **groups}
+    elif shape.quant == "fp8_tensor":
+        checkpoint = {"quant_method": "fp8", "activation_scheme": "static"}
+    elif shape.quant != "mxfp4_w":
+        checkpoint = _compressed_tensors(shape)
     else:
         checkpoint = {"quant_method": "gpt_oss_mxfp4" if shape.activation == "swiglu" else "mxfp4"}
     return get_quantization_config(checkpoint["quant_method"]).from_config(checkpoint)
+
+
+def _compressed_tensors(shape: MoeShape) -> dict[str, Any]:
+    """Integer weights in groups or per channel, or 8 bits with per-token activations."""
+    kind = "float" if shape.quant == "fp8_token" else "int"
+    number = {"num_bits": 4 if shape.quant == "int4_w" else 8, "type": kind, "symmetric": True}
+    scheme: dict[str, Any] = {"targets": ["Linear"], "weights": {**number, "strategy": "channel"}}
+    if shape.quant_block:
+        scheme["weights"].update(strategy="group", group_size=shape.quant_block)
+    if shape.q_dtype_a == shape.dtype:
+        kind = "pack"
+    else:
+        scheme["input_activations"] = {**number, "strategy": "token", "dynamic": True}
+    groups = {"format": f"{kind}-quantized", "config_groups": {"all": scheme}}
+    return {"quant_method": "compressed-tensors", **groups}
 
 
 def load_weights(layer: RoutedExperts, weights: MoeWeights) -> None:
     """Loads unsplit plain weights as a checkpoint would, and has vLLM lay them out."""
     parameters = dict(layer.named_parameters())
     scale = "weight_scale_inv" if "w2_weight_scale_inv" in parameters else "weight_scale"
+    tensors: dict[str, Tensor | None] = {"w13_weight": weights.w1, "w2_weight": weights.w2}
+    if "w2_weight_packed" in parameters:
+        tensors = {
+            "w13_weight_packed": _packed(weights.w1),
+            "w2_weight_packed": _packed(weights.w2),
+        }
+    if weights.quant == "fp8_tensor":
+        fixed = weights.w1.new_full(
+            (len(weights.w1), 1), STATIC_ACTIVATION_SCALE, dtype=torch.float32
+        )
+        tensors.update(w13_input_scale=fixed, w2_input_scale=fixed)
     for name, tensor in {
-        "w13_weight": weights.w1,
-        "w2_weight": weights.w2,
+        **tensors,
         f"w13_{scale}": weights.w1_scale,
         f"w2_{scale}": weights.w2_scale,
         "w13_bias": weights.w1_bias,
@@ -96,10 +116,19 @@ def load_weights(layer: RoutedExperts, weights: MoeWeights) -> None:
     layer.quant_method.process_weights_after_loading(layer)
 
 
+def _packed(weight: Tensor) -> Tensor:
+    """Integers as compressed-tensors stores them: made unsigned, and several to an int32."""
+    unsigned = weight.view(torch.uint8) ^ INT8_ZERO if weight.dtype == torch.int8 else weight
+    return unsigned.view(torch.int32)
+
+
 def _shards(layer: RoutedExperts, name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
     """One expert's tensor in the pieces that a checkpoint holds, under vLLM's names for them."""
     prefix = name.partition("_")[0]
-    if layer.activation.value == "swigluoai":
+    if values.numel() == 1:  # A scale for the whole tensor comes with each of its pieces.
+        shards = ("w1", "w3")[: layer.moe_config.w13_num_shards] if prefix == "w13" else ("w2",)
+        yield from ((shard, values.reshape(())) for shard in shards)
+    elif layer.activation.value == "swigluoai":
         if prefix == "w13":
             values = torch.stack(values.chunk(2), 1).flatten(0, 1)
         is_transposed = values.dim() == 2 and values.is_floating_point()

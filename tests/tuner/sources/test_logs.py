@@ -6,7 +6,10 @@ import tracemalloc
 
 import pytest
 
-from moetune.kernels.shapes import MoeShape
+from moetune.kernels.backends import dialect
+from moetune.kernels.backends.triton.logs import summary_line
+from moetune.kernels.shapes import SWIGLU, MoeShape
+from moetune.tuner.sources import ShapeOptions, read_content
 from moetune.tuner.sources.logs import read_log
 from tests.tuner.sources.samples import (
     DEEPSEEK,
@@ -185,3 +188,66 @@ def test_the_dense_gemms_warning_is_no_moe_miss():
     dense = "Config file not found at /configs/N=7168,K=256,device_name=X.json"
     hit = "Using configuration from /configs/E=256,N=256,device_name=X.json"
     assert "nothing to tune" in refusal(json.dumps([dense, hit]), model=MODEL)
+
+
+def sglang_miss(expert, width, suffix=BLOCKS):
+    return vllm_miss(expert, width, suffix.replace("128,", "128, ")).replace(
+        "gs/", "gs/triton_3_5_1/"
+    )
+
+
+@pytest.mark.parametrize(
+    ("log", "options", "expected", "split"),
+    [
+        (vllm_miss(9, 2048), {"redundant_experts": 32}, (9, 2048, 8), "ep 32 with 32 redundant"),
+        (vllm_miss(18, 2048), {}, (18, 2048, 8), "ep 16 with 32 redundant"),
+        (vllm_miss(37, 2048), {}, (37, 2048, 9), "ep 8 with 32 redundant"),
+        (vllm_miss(48, 2048), {"ep": 8}, (48, 2048, 8), "ep 8 with 128 redundant"),
+        (vllm_miss(11, 2048), {}, (11, 2048, 8), "ep 24, "),
+        (vllm_miss(85, 2048), {}, (85, 2048, 8), "ep 3, "),
+        (sglang_miss(264, 256), {}, (264, 256, 8), "tp 8 and ep 1 with 8 redundant"),
+        (sglang_miss(65, 1024), {}, (65, 1024, 9), "tp 8 and ep 4, "),
+        (sglang_miss(256, 128, ",dtype=int4_w4a16"), {}, (256, 256, 8), "tp 8 and ep 1, "),
+    ],
+)
+def test_a_split_is_worked_out(log, options, expected, split):
+    notices = []
+    (shape,) = read(log, model=MODEL, tokens=(1,), notices=notices, **options)
+    assert (shape.expert, shape.inter_dim, shape.topk) == expected
+    assert any(split in notice for notice in notices), notices
+
+
+def test_a_split_that_vllm_never_makes_is_only_suggested():
+    assert "--tp 8 --ep 2 would match" in refusal(vllm_miss(128, 512), model=MODEL)
+    assert "does not match" in refusal(vllm_miss(48, 2048), model=MODEL)
+
+
+@pytest.mark.parametrize("width", range(20, 140, 7))
+def test_vllms_line_may_be_wrapped_anywhere_in_its_path(width):
+    words, path = vllm_miss().split("/", 1)
+    wrapped = "\n".join([words, *textwrap.wrap("/" + path, width)])
+    assert read(wrapped, model=MODEL) == read(vllm_miss(), model=MODEL)
+
+
+def test_a_line_that_the_backend_lacks_is_named_and_spoils_no_other():
+    log = NOISE + vllm_miss(suffix=",dtype=fp8_w8a16") + vllm_miss()
+    sources = read_content(print, text=log, model=MODEL)
+    keys = sources.keys(ShapeOptions(tokens=(1,)), dialect("vllm"), "sm_90", print)
+    assert [sizes(shape) for shape in keys.shapes] == [(7168, 256, 256, 8)]
+    assert keys.left_out == (
+        "left out text: line 2: E=256,N=256 is for fp8_w8a16, which no backend tunes",
+    )
+
+
+def test_a_model_that_fits_no_logged_key_is_tuned_beside_them():
+    notices = []
+    shapes = read(aiter_miss(16, 60, 4), model=MODEL, tokens=(16,), notices=notices)
+    assert {shape.expert for shape in shapes} == {60, 256}
+    assert "model: matches no logged key, so it is tuned beside them" in notices
+
+
+def test_the_plug_ins_line_implies_its_backend_and_engine():
+    layer = MoeShape(1, 2880, 1472, 32, 4, SWIGLU).with_quant("mxfp4_w")
+    sources = read_content(print, text=summary_line(layer, 24, 24, {"tuned": [1, 2]}, ["eager"]))
+    keys = sources.keys(ShapeOptions(), dialect(sources.logged_backend), "sm_90", print)
+    assert (keys.shapes, keys.settings) == ([layer, layer.with_token(2)], {"engine": "vllm"})

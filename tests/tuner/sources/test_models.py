@@ -7,6 +7,8 @@ import pytest
 from moetune.kernels.backends import dialect
 from moetune.kernels.shapes import FP16
 from moetune.tuner.sources import ShapeOptions, load_shapes
+from moetune.tuner.sources.models.config import Config
+from moetune.tuner.sources.models.experts import read_experts
 from tests.tuner.sources.samples import (
     DEEPSEEK,
     FP8_BLOCKS,
@@ -229,3 +231,22 @@ def test_an_mxfp4_width_stays_unpadded_since_engines_pad_it():
     notices = []
     assert layer(GPT_OSS, tp=8, quant="mxfp4_w", notices=notices).inter_dim == 360
     assert "inter_dim 360 is no multiple of the quant block, 32" in notices[-1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [
+        ({}, None),
+        ({"num_hidden_layers": 61, "first_k_dense_replace": 3, "moe_layer_freq": 1}, 58),
+        ({"num_hidden_layers": 8, "decoder_sparse_step": 2, "mlp_only_layers": [1]}, 3),
+        ({"num_hidden_layers": 32, "expert_layer_period": 2, "expert_layer_offset": 1}, 16),
+        ({"num_hidden_layers": 28, "moe_layer_start_index": 1, "moe_layer_end_index": 26}, 26),
+        ({"hybrid_override_pattern": "MEM*EME"}, 3),
+        ({"moe_layer_freq": [0, 1, 1]}, 2),
+        ({"mlp_layer_types": ["dense", "sparse"]}, 1),
+        ({"moe_layers_enum": "4,5,6"}, 3),
+    ],
+)
+def test_the_moe_layers_are_counted(keys, count):
+    (experts,) = read_experts(Config.of({**DEEPSEEK, **keys}))
+    assert experts.layers == count

@@ -132,7 +132,9 @@ def test_token_counts_parse():
     assert (parse_tokens("ALL"), parse_tokens(8), parse_tokens(None)) == ("all", (8,), None)
 
 
-@pytest.mark.parametrize("given", ["", "0", "-1", "1.5", "1-8", "9" * 10, [True], [[1]], {}])
+@pytest.mark.parametrize(
+    "given", ["", "0", "-1", "1.5", "1-8", "1,024", "9" * 10, [True], [[1]], {}]
+)
 def test_bad_token_counts_are_refused(given):
     with pytest.raises(InputError, match=r"^tokens: "):
         ShapeOptions(tokens=parse_tokens(given))

@@ -1,12 +1,13 @@
 """A model's MoE layers, whole: before they are split over ranks or quantised."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import BF16, FP16, RELU2, SILU, SWIGLU, MoeShape
 from moetune.tuner.sources.models import families
 from moetune.tuner.sources.models.config import Config, Entry
+from moetune.tuner.sources.models.depth import moe_layers
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Experts:
     `routed` has one token, every routed expert and 16-bit operands. `hidden_size` is what the
     router reads, which is wider than `routed.model_dim` where the experts run in a latent space.
     `unfusable` says why the shared experts cannot join the routed ones, if they cannot.
+    `layers` is how many of the model's layers are of this kind, if its config says.
     """
 
     routed: MoeShape
@@ -23,6 +25,7 @@ class Experts:
     shared: int
     unfusable: str | None = field(compare=False)
     evidence: str = field(compare=False)
+    layers: int | None = field(default=None, compare=False)
 
 
 def read_experts(config: Config) -> list[Experts]:
@@ -32,13 +35,14 @@ def read_experts(config: Config) -> list[Experts]:
         raise InputError(f"is a dense model, with no experts to tune: {switch}")
     layers = config.per_layer()
     counts = [layer.number(families.EXPERTS) for layer in layers]
-    found = [
-        _layer(layer, count)
-        for layer, count in zip(layers, counts, strict=True)
+    found = {
+        index: _layer(layer, count)
+        for index, (layer, count) in enumerate(zip(layers, counts, strict=True))
         if count and count.value > 1
-    ]
+    }
     if found:
-        return list(dict.fromkeys(found))
+        kinds = dict.fromkeys(found.values())
+        return [replace(kind, layers=_count(kind, found, len(layers), config)) for kind in kinds]
     if counts[0]:
         raise InputError(f"is a dense model, with no experts to tune: {counts[0]}")
     sign = config.first(families.TOPK + families.EXPERT_WIDTH[:-1])
@@ -46,6 +50,17 @@ def read_experts(config: Config) -> list[Experts]:
         raise InputError(f"has {sign}, but {_lacks('expert count', families.EXPERTS)}")
     what = "a dense model" if config.first(families.HIDDEN_SIZE) else "no MoE model's config"
     raise InputError(f"is {what}: it has {_lacks('expert count', families.EXPERTS)}")
+
+
+def _count(kind: Experts, found: Mapping[int, Experts], listed: int, config: Config) -> int | None:
+    """Sizes may be `listed` for each MoE block, for each layer, or for each modality."""
+    places = [place for place, each in found.items() if each == kind]
+    if config.first(["block_configs"]):
+        return len(places)
+    indices = moe_layers(config)
+    if indices and 2 < listed > max(indices):
+        return sum(place in indices for place in places)
+    return len(indices) if indices else None
 
 
 def _layer(config: Config, experts: Entry) -> Experts:

@@ -156,15 +156,10 @@ def _splits(
         is_exact = split.routed * split.ep == whole.expert
         # Servers run on a power of two of GPUs, or on whole nodes of eight.
         is_usual = split.tp.bit_count() == 1 or split.tp % 8 == 0
-        padding = split.tp // split.ep
-        return (
-            not is_exact,
-            not is_usual,
-            padding,
-            split.tp.bit_count(),
-            -(split.surplus & -split.surplus),
-            split.shared,
-        )
+        # More shards mean more padding, and people choose round numbers of redundant experts.
+        shards, roundness = split.tp // split.ep, split.surplus & -split.surplus
+        oddities = (split.surplus > 0, split.tp.bit_count(), -roundness, split.shared)
+        return not is_exact, not is_usual, shards, *oddities
 
     return sorted(found, key=strangeness)
 

@@ -1,0 +1,218 @@
+"""Deployments that moetune once misread or refused, and the keys that their servers ask for."""
+
+import csv
+import io
+import shutil
+
+import pytest
+
+from moetune.kernels.engine_rules import EngineRules
+from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, INT4, INT8
+from tests.tuner.sources.samples import CASES
+
+VLLM_ON_AITER = "--backend aiter --engine vllm --device gfx950"
+VLLM_ON_MI300 = "--backend aiter --engine vllm --device gfx942"
+VLLM = "--backend vllm --device sm_90"
+BLOCKS_64 = "E=128,N=192,device_name=<card>,dtype=fp8_w8a8,block_shape=[64,64].json"
+INT4_FILE = "E=256,N=256,device_name=<card>,dtype=int4_w4a16.json"
+
+
+@pytest.fixture(autouse=True)
+def cases(moetune, tmp_path, monkeypatch):
+    shutil.copytree(CASES, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(EngineRules, "is_installed", lambda _: False)
+
+
+def sizes(model_dim, inter_dim, expert, topk, **others):
+    return {
+        "model_dim": model_dim,
+        "inter_dim": inter_dim,
+        "expert": expert,
+        "topk": topk,
+        **others,
+    }
+
+
+# The arguments of `shapes`, each row's columns, and words that stderr must hold.
+KEYS = {
+    "AITER takes one from top-k under EP": (
+        f"glm47-fp8-token.json --ep 4 {VLLM_ON_AITER}",
+        [sizes(5120, 1536, 40, 7, extra_routes=1)],
+        "changed topk to what vLLM asks for: 8 to 7",
+    ),
+    "a fused shared expert brings a dummy slot": (
+        f"glm47-fp8-token.json --ep 4 --fuse-shared {VLLM_ON_AITER}",
+        [sizes(5120, 1536, 41, 9)],
+        "",
+    ),
+    "DeepSeek-V4 under EP": (
+        f"deepseek-v4-flash.json --tp 4 --ep 4 {VLLM_ON_AITER}",
+        [sizes(4096, 2048, 64, 5, extra_routes=1, q_dtype_a=FP8, gate_mode="interleave")],
+        "",
+    ),
+    "bf16 is padded": (
+        f"qwen3-30b-bf16.json --tp 8 {VLLM_ON_AITER}",
+        [sizes(2048, 128, 128, 8)],
+        "",
+    ),
+    "SiTU gets FP4 activations": (
+        f"kimi-k3.json --tp 8 {VLLM_ON_AITER}",
+        [sizes(3584, 384, 896, 16, q_dtype_a=FP4)],
+        "VLLM_ROCM_USE_AITER_MOE_SITUV2=a4w4",
+    ),
+    "gpt-oss is interleaved": (
+        f"gpt-oss.json --tp 8 {VLLM_ON_AITER} --tokens 16,256,512",
+        [sizes(3072, 512, 128, 4, q_dtype_a=a, gate_mode="interleave") for a in (BF16, FP8, FP8)],
+        "",
+    ),
+    "W4A4 is padded to 128": (
+        f"qwen3-30b-mxfp4.json --tp 8 {VLLM_ON_AITER}",
+        [sizes(2048, 128, 128, 8, q_dtype_a=FP4)],
+        "",
+    ),
+    "a logged top-k is timed with the model's routes": (
+        f"aiter-ep-topk7.log deepseek-fp8.json --ep 8 {VLLM_ON_MI300}",
+        [sizes(7168, 2048, 32, 7, extra_routes=1, ep=8)],
+        "",
+    ),
+    "a model beside its log adds no layer": (
+        f"aiter-gfx942.log deepseek-fp8.json {VLLM_ON_MI300}",
+        [sizes(7168, 256, 256, 8, q_dtype_w=FP8_FNUZ)],
+        "at tp 8 and ep 1",
+    ),
+    "blocks are refined": (
+        f"qwen3-235b-fp8.json --tp 8 {VLLM}",
+        [sizes(4096, 192, 128, 8)],
+        BLOCKS_64,
+    ),
+    "blocks are padded for AITER": (
+        f"qwen3-235b-fp8.json --tp 8 {VLLM_ON_AITER}",
+        [sizes(4096, 256, 128, 8, q_type="QuantType.per_1x128")],
+        "--moe-backend aiter",
+    ),
+    "a log gives the block": (
+        f"vllm-block64.log qwen3-235b-fp8.json {VLLM}",
+        [sizes(4096, 192, 128, 8, q_type="QuantType.per_64x64")],
+        BLOCKS_64,
+    ),
+    "FP8 made at load": (
+        f"vllm-online-fp8.log qwen3-30b-bf16.json {VLLM}",
+        [sizes(2048, 768, 128, 8, q_type="QuantType.per_Tensor")],
+        "tuning fp8_tensor",
+    ),
+    "blocks made at load are padded": (
+        f"vllm-online-block-padded.log qwen3-30b-bf16.json --tp 4 {VLLM}",
+        [sizes(2048, 256, 128, 8, intermediate_pad=64)],
+        "",
+    ),
+    "and their tp is inferred": (
+        f"vllm-online-block-padded.log qwen3-30b-bf16.json {VLLM}",
+        [sizes(2048, 256, 128, 8)],
+        "at tp 4",
+    ),
+    "redundant experts": (
+        f"vllm-eplb.log deepseek-fp8.json {VLLM}",
+        [sizes(7168, 2048, 36, 8, ep=8)],
+        "32 redundant experts",
+    ),
+    "uneven EP": (f"deepseek-fp8.json --ep 24 {VLLM}", [{"expert": 11}, {"expert": 10}], ""),
+    "a row that the backend lacks": (
+        "list-one-int4-row.csv --backend aiter --device gfx942",
+        [sizes(2048, 1024, 8, 2, q_dtype_w=BF16)],
+        "left out list-one-int4-row.csv: line 3: ",
+    ),
+    "AITER's line of 2025": ("aiter-2025.log", [sizes(7168, 256, 256, 8)], ""),
+    "a wrapped line": ("vllm-wrapped.log qwen3-30b-bf16.json", [sizes(2048, 768, 128, 8)], ""),
+    "AWQ": (
+        f"qwen35-awq.json --tp 2 {VLLM}",
+        [sizes(2048, 256, 256, 8, q_dtype_w=INT4, zero_points=1)],
+        INT4_FILE,
+    ),
+    "AWQ from a log": (
+        f"vllm-int4.log qwen35-awq.json {VLLM}",
+        [sizes(2048, 256, 256, 8)],
+        "at tp 2",
+    ),
+    "int4 for AITER": (
+        "kimi-k2-int4.json --tp 8 --backend aiter --device gfx950",
+        [sizes(7168, 256, 384, 8, q_dtype_a=BF16, q_dtype_w=INT4, q_type="QuantType.per_1x32")],
+        "",
+    ),
+    "MXFP8": (
+        "minimax-m3-mxfp8.json --tp 8 --backend aiter --device gfx950",
+        [sizes(6144, 384, 128, 4, q_dtype_w=FP8, q_type="QuantType.per_1x32")],
+        "",
+    ),
+    "int8": (f"qwen3-30b-int8.json {VLLM}", [sizes(2048, 768, 128, 8, q_dtype_w=INT8)], ""),
+    "SGLang's log": (
+        f"sglang-miss.log deepseek-fp8.json {VLLM}",
+        [sizes(7168, 256, 257, 9)],
+        "no backend writes SGLang's Triton files yet",
+    ),
+    "EP below TP": (
+        "sglang-tp8-ep2.log qwen3-235b-fp8.json",
+        [sizes(4096, 384, 64, 8, ep=2)],
+        "at tp 8 and ep 2",
+    ),
+    "NVFP4 is listed": (
+        "glm5-nvfp4.json",
+        [sizes(6144, 2048, 256, 8)],
+        "no backend tunes nvfp4_w",
+    ),
+    "with no engine, the others' keys are named": (
+        "qwen3-30b-bf16.json --tp 8 --backend aiter --device gfx950",
+        [sizes(2048, 96, 128, 8)],
+        "vLLM would ask for other keys (inter_dim 96 to 128)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_the_key_is_the_one_that_the_server_asks_for(moetune, name):
+    arguments, expected, words = KEYS[name]
+    ran = moetune(f"shapes --tokens 16 {arguments}")
+    assert ran.status == 0, ran.err
+    rows = list(csv.DictReader(io.StringIO(ran.out)))
+    assert len(rows) == len(expected)
+    for row, columns in zip(rows, expected, strict=True):
+        assert {name: row[name] for name in columns} == {k: str(v) for k, v in columns.items()}
+    assert words in ran.err
+    assert "--quant " not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (f"deepseek-v4-flash.json --tp 2 {VLLM}", ["lacks mxfp4_a8", "--backend aiter takes it"]),
+        (f"glm5-nvfp4.json {VLLM}", ["lacks nvfp4_w", "No other backend takes it"]),
+        ("qwen35-awq.json --backend triton", ["lacks int4_w", "--backend vllm takes it"]),
+        ("qwen3-235b-fp8.json --tp 8 --backend aiter", ["give --engine vllm or sglang"]),
+        ("qwen3-235b-fp8.json --tp 8 --backend triton --engine vllm", ["--backend vllm tunes"]),
+        ("deepseek-fp8.json --backend vllm --engine sglang", ["SGLang's Triton files yet"]),
+        ("deepseek-fp8.json --engine atom", ["engine: 'atom' is not one of vllm, sglang, none"]),
+    ],
+)
+def test_a_refusal_names_the_format_and_who_takes_it(moetune, arguments, words):
+    ran = moetune(f"shapes {arguments}")
+    assert (ran.status, ran.out) == (2, "")
+    assert [each for each in words if each not in ran.err] == []
+    assert "--quant " not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "words"),
+    [
+        (
+            "check E=128,N=768,device_name=NVIDIA_H200,dtype=bf16.json",
+            1,
+            "never asks for dtype=bf16",
+        ),
+        ("check tuned_grouped_fmoe.csv", 2, "grouped"),
+        ("import all-candidates.csv", 0, "the earlier row is slower"),
+        ("import bad-time-cell.csv", 0, "#DIV/0!"),
+    ],
+)
+def test_a_tables_fault_is_named(moetune, command, status, words):
+    ran = moetune(command)
+    assert ran.status == status
+    assert words in ran.out + ran.err
