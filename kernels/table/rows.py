@@ -39,6 +39,8 @@ Cells = Mapping[str, str]
 
 # pandas, which AITER reads tables with, takes these for whole numbers too.
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0*)?")
+_ARCHITECTURE = re.compile(r"(\w[\w.:+-]{0,63})?", re.ASCII)
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOE_ONLY_COLUMNS = tuple(name for name in MOE_COLUMNS if name not in ROUTER_COLUMNS)
 _BOOLEANS = {"True": 1, "False": 0}
 _FLAGS = ("use_g1u1", "doweight_stage1", "grounded", "zero_points")
@@ -96,6 +98,7 @@ def parse_shape(cells: Cells, kind: type[Shape] | None = None) -> Shape:
 def parse_row(cells: Cells, line: int) -> TableRow:
     """A row of either kind of tuned table. Raises InputError with the field and the line."""
     try:
+        _require_plain_text(cells)
         kind = shape_kind(cells)
         for name in kind.KEY_COLUMNS:
             if name in cells:
@@ -127,6 +130,15 @@ def flag(cells: Cells, name: str) -> int:
     if value is None or value not in (0, 1):
         raise InputError(f"must be 0 or 1, not {cell[:40]!r}", name)
     return value
+
+
+def _require_plain_text(cells: Cells) -> None:
+    """A row's cells go on into exports, filters and terminals."""
+    if not _ARCHITECTURE.fullmatch(gfx := cells.get("gfx", "")):
+        raise InputError(f"must be an architecture such as gfx950, not {gfx[:40]!r}", "gfx")
+    if _CONTROL.search("".join(cells.values())):
+        name = next(name for name, cell in cells.items() if _CONTROL.search(cell))
+        raise InputError(f"holds a control character: {cells[name][:40]!r}", name)
 
 
 def _filled(cells: Cells, name: str) -> str:
