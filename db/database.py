@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from moetune.db.bundles import Bundles
 from moetune.db.history import History
 from moetune.db.imports import Imports
 from moetune.db.storage import Storage
@@ -26,16 +27,13 @@ class Database:
         self.trials = Trials(self._storage)
         self.winners = Winners(self._storage)
         self.imports = Imports(self._storage)
+        self.bundles = Bundles(self._storage)
         self.history = History(self._storage)
 
     @property
     def trouble(self) -> str | None:
         """Why it can no longer be used, such as that its file was deleted or replaced."""
         return self._storage.trouble
-
-    def copy_to(self, path: Path) -> None:
-        """Fill a new file with a whole copy, while others go on writing."""
-        self._storage.copy_to(path)
 
     def close(self) -> None:
         self._storage.close()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Table, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, func, select
 
 from moetune.db import values
 from moetune.db.records import Import, ImportedRow, Target
@@ -44,15 +44,12 @@ class Imports:
         the first that serves wins.
         """
         digest = _digest(backend, rows)
-        # With imports taking turns, their decisions' ids are in order, and any that is found
-        # incomplete has been abandoned.
+        # With imports taking turns, their decisions' ids are in order.
         with self._storage.turn("import"):
             if earlier := self._stored(imports.c.digest == digest):
                 return earlier[0], False
             with self._storage.writing() as connection:
-                abandoned = select(imports.c.id).where(~imports.c.complete)
-                connection.execute(decisions.delete().where(decisions.c.import_id.in_(abandoned)))
-                connection.execute(imports.delete().where(~imports.c.complete))
+                drop_abandoned(connection)
                 table = {
                     "name": values.storable(name),
                     "digest": digest,
@@ -109,6 +106,13 @@ class Imports:
                 Import(r.id, r.name, r.backend, r.rows, values.moment(r.created_at), r.withdrawn)
                 for r in connection.execute(query)
             ]
+
+
+def drop_abandoned(connection: Connection) -> None:
+    """For the holder of the turn to import, to whom any incomplete import is an abandoned one."""
+    abandoned = select(imports.c.id).where(~imports.c.complete)
+    connection.execute(decisions.delete().where(decisions.c.import_id.in_(abandoned)))
+    connection.execute(imports.delete().where(~imports.c.complete))
 
 
 def _digest(backend: str, rows: Sequence[ImportedRow]) -> str:

@@ -27,10 +27,11 @@ WRITE_PATIENCE_S = 900.0
 class Storage:
     """A database file at the current schema. With `path` None, an empty one in memory.
 
-    Each of the `upkeep` callbacks runs before every transaction.
+    Without `migrate`, an older file is left as it is, and is good only for `copy_to`. Each of
+    the `upkeep` callbacks runs before every transaction.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, *, migrate: bool = True) -> None:
         self.path = path
         self.upkeep: set[Callable[[], None]] = set()
         self._read_only = path is not None and _is_read_only(path)
@@ -48,7 +49,7 @@ class Storage:
             max_overflow=-1 if path else 0,
         )
         try:
-            self._prepare()
+            self._prepare(migrate)
         except BaseException:
             self.close()
             raise
@@ -155,16 +156,16 @@ class Storage:
         if self._read_only:
             raise StorageError(f"cannot write to {self.path}: it or its folder is read-only")
 
-    def _prepare(self) -> None:
+    def _prepare(self, migrate: bool) -> None:
         if self.path is None:
             with self.writing() as connection:
                 schema.metadata.create_all(connection)
             return
         locks = self.lock_path("schema").parent
         watch.await_former_users(self.path, locks)
-        if (revision := self._revision(self.path)) != schema.REVISION:
+        if (revision := self._revision(self.path)) != schema.REVISION and migrate:
             self._migrate(revision)
-        if not self._read_only:
+        if migrate and not self._read_only:
             watch.warn_of_network(self.path)
             with self._connection("read"):
                 self._watch = watch.FileWatch(self.path, locks, self._connect())

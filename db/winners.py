@@ -68,7 +68,9 @@ class Winners:
             for decision, error in errors.items():
                 _add_measured(connection, sweep_id, target, decision, error)
 
-    def find(self, selection: Selection, *, patched: bool = False) -> list[Winner]:
+    def find(
+        self, selection: Selection, *, patched: bool = False, limit: int | None = None
+    ) -> list[Winner]:
         """Each selected target and shape's newest measured and newest imported decision.
 
         They come in order of precedence: measured before imported, newest first, and a
@@ -79,8 +81,20 @@ class Winners:
         conditions = _selected(selection)
         if selection.sweep_id is None:
             conditions.append(verdicts.FAILURE.is_(None))
+        return self._newest(conditions, patched, limit)
+
+    def rivals(self, sweep_id: int, *, patched: bool = False) -> list[Winner]:
+        """As `find` with no filter, but only the measured decisions for one sweep's layers."""
+        own, tuned = sweep_shapes.alias(), shapes.alias()
+        layers = select(tuned.c.layer).join(own).where(own.c.sweep_id == sweep_id)
+        conditions = [_MEASURED, _COUNTS, shapes.c.layer.in_(layers), verdicts.FAILURE.is_(None)]
+        return self._newest(conditions, patched, None)
+
+    def _newest(
+        self, conditions: Iterable[ColumnElement[bool]], patched: bool, limit: int | None
+    ) -> list[Winner]:
         if not patched:
-            conditions.append(~decisions.c.patched)
+            conditions = [*conditions, ~decisions.c.patched]
         ranked = (
             select(decisions.c.id, _RANK.label("rank"))
             .select_from(_PLACED)
@@ -88,7 +102,7 @@ class Winners:
             .subquery()
         )
         newest = select(ranked.c.id).where(ranked.c.rank == 1)
-        query = _DECISIONS.where(decisions.c.id.in_(newest)).order_by(*_PRECEDENCE)
+        query = _DECISIONS.where(decisions.c.id.in_(newest)).order_by(*_PRECEDENCE).limit(limit)
         chosen: dict[tuple[int, int, bool], Winner] = {}
         with self._storage.reading() as connection:
             for row in connection.execute(query):

@@ -18,7 +18,8 @@ class DatabaseFormat:
 
 
 TRIALS = DatabaseFormat("trials", "trials.csv", "moetune.tuner.results.trials_csv:write_trials")
-DATABASE_FORMATS = {each.name: each for each in (TRIALS,)}
+BUNDLE = DatabaseFormat("bundle", "bundle.jsonl", "moetune.tuner.results.bundle:write_bundle")
+DATABASE_FORMATS = {each.name: each for each in (TRIALS, BUNDLE)}
 
 
 def file_names(*, plugins: bool = True) -> dict[str, str]:
