@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import json
 import os
 import zlib
@@ -57,6 +58,16 @@ def read_document(path: str | os.PathLike[str]) -> bytes:
     """A table's or a config's bytes. No more is read than shows that it is too large."""
     with opened(path) as file:
         return file.read(MAX_DOCUMENT_BYTES + 1)
+
+
+def unpacked(content: bytes) -> bytes:
+    """As `read_document`, for a file's bytes."""
+    if not content.startswith(_GZIP):
+        return content
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_DOCUMENT_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot be unpacked: {error}") from None
 
 
 def decode(content: bytes | str) -> str:

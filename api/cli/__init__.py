@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moetune.api.cli import machine, results, shapes, streams, sweeps, tables
+from moetune.api.cli import diff, machine, releases, results, shapes, streams, sweeps, tables
 from moetune.api.cli.terminal import notice
 from moetune.kernels.errors import InputError, MoetuneError
 
@@ -22,9 +22,16 @@ app.command("sweep")(sweeps.run_sweep)
 app.command("sweeps")(sweeps.list_sweeps)
 app.command("resume")(sweeps.resume_sweep)
 app.command("cancel")(sweeps.cancel_sweep)
+app.command("diff")(diff.print_diff)
+app.command("promote")(releases.promote_sweep)
+app.command("withdraw")(releases.withdraw)
+app.command("restore")(releases.restore)
+app.command("history")(releases.print_history)
 app.command("best")(results.print_best)
 app.command("export")(results.export_results)
 app.command("import")(tables.import_tables)
+app.command("imports")(tables.list_imports)
+app.command("backup")(results.back_up_database)
 app.command("check")(tables.check_tables)
 app.command("verify")(tables.verify_table)
 app.command("doctor")(machine.examine_machine)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from moetune.api.cli import streams
 from moetune.api.cli.options import located
-from moetune.api.cli.tables import NamedContent, named_contents
 from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.results import files
+from moetune.tuner.results.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
     from moetune.db import Database, Winner
@@ -59,7 +59,7 @@ def destination(output: str | None, db: Path, merge: Sequence[str] = ()) -> Outp
         raise InputError("is the database; write the export elsewhere", source=output)
     if output.endswith("/") and place.exists() and not place.is_dir():
         raise InputError("is a file, not a folder", source=output)
-    return Output(place, output.endswith("/") or place.is_dir(), named_contents(merge))
+    return Output(place, output.endswith("/") or place.is_dir(), read_tables(merge))
 
 
 def check_for_plan(output: Output, plan: Plan) -> None:

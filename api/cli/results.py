@@ -1,18 +1,17 @@
-"""`best` and `export`: what has been tuned, as an answer or as a file."""
+"""`best`, `export` and `backup`: what has been tuned, as an answer or as a file."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Option
+from typer import Argument, Context, Option
 
 from moetune.api.cli import options, outputs
-from moetune.api.cli.tables import named_contents
-from moetune.api.cli.terminal import notice, print_json, print_winners
+from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.terminal import notice, print_json
+from moetune.api.cli.winners import print_winners
 from moetune.kernels.errors import InputError
 from moetune.tuner.results.catalog import file_names
-
-if TYPE_CHECKING:
-    from moetune.db import Database
+from moetune.tuner.results.table_files import read_tables
 
 FORMAT_HELP = f"One of {', '.join(file_names(plugins=False))}. [default: the backend's own]"
 Column = Annotated[str | None, Option(metavar="VALUE", help="Only shapes with this column.")]
@@ -22,6 +21,7 @@ Patched = Annotated[
 
 
 def print_best(
+    context: Context,
     token: Annotated[int, Option(metavar="N", help="The call's token count.")],
     model_dim: Annotated[int, Option(metavar="N", help="The hidden size.")],
     expert: Annotated[int, Option(metavar="N", help="The experts on one rank.")],
@@ -50,6 +50,7 @@ def print_best(
     grounded: Column = None,
     patched: Patched = False,
     json: options.Json = False,
+    server: Server = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Print the winner that serves a call."""
@@ -57,7 +58,6 @@ def print_best(
     from moetune.api import views
     from moetune.db import Selection
     from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
-    from moetune.tuner.results.best import find_best
 
     for name in ("inter_dim", "topk"):
         if given[name] is None and not router:
@@ -65,17 +65,20 @@ def print_best(
     call = {name: given[name] for name in (*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")}
     kind = "router" if router else "moe"
     filters = Selection(backend, device, cu_num, software, sweep, label, kind)
-    with _existing(db) as database:
-        winner = find_best(database, filters, call, patched=patched)
+    with connected(context, server, db) as operations:
+        winner = operations.best(filters, call, patched)
+    if winner.failure:
+        notice(f"warning: this winner has since failed its check ({winner.failure})")
     if json:
-        print_json(views.as_json(views.winner_view(winner)))
+        print_json(views.as_json(winner))
     else:
-        where = winner.target.device.name or winner.target.device.arch
-        notice(f"{winner.origin.value} for {winner.target.backend} on {where}")
+        where = winner.device_name or winner.device
+        notice(f"{winner.origin.value} for {winner.backend} on {where}")
         print_winners([winner])
 
 
 def export_results(
+    context: Context,
     format_name: Annotated[
         str | None,
         Option("--format", metavar="F", help=FORMAT_HELP),
@@ -103,26 +106,26 @@ def export_results(
             help="A file, a folder or NAME.zip. [default: stdout]",
         ),
     ] = None,
+    server: Server = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Write winners as an engine reads them, or trials for study."""
     from moetune.db import Selection
-    from moetune.tuner.results.export import export
 
     place = outputs.destination(None if output == "-" else output, db)
-    tables = named_contents(merge or ())
+    tables = read_tables(merge or ())
     filters = Selection(backend, device, cu_num, software, sweep, label)
-    with _existing(db) as database:
-        written = export(
-            database, format_name, filters, merge=tables, patched=patched, shipped=not no_shipped
-        )
+    with connected(context, server, db) as operations:
+        written = operations.export(format_name, filters, tables, patched, not no_shipped)
         outputs.deliver(written, place)
 
 
-def _existing(db: Path) -> "Database":
-    """A mistyped path reads as an empty database, which would be a puzzle without a word."""
-    from moetune.db import Database
+def back_up_database(
+    path: Annotated[Path, Argument(callback=options.located, help="The copy.")],
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Copy the whole database, even while it is in use."""
+    from moetune.db.backups import back_up
 
-    if not db.exists():
-        notice(f"warning: there is no database at {db}; --db or MOETUNE_DB names another")
-    return Database(db, create=False)
+    back_up(db, path)
+    notice(f"Wrote {path}")

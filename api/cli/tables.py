@@ -1,57 +1,87 @@
-"""`import`, `check` and `verify`: tuned tables that exist already."""
+"""`import`, `imports`, `check` and `verify`: tuned tables that exist already."""
 
-import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from moetune.api.cli import options, terminal
+from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
+from moetune.tuner.results.table_files import files_of, read_file
 
 if TYPE_CHECKING:
     from moetune.kernels.backends.formats import TunedTable
 
-TABLE_SUFFIXES = (".csv", ".json")
 
-NamedContent = tuple[str, bytes]
+def import_tables(
+    context: Context,
+    tables: options.Tables,
+    server: Server = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Store engines' tuned tables, or bundles from another database."""
+    from moetune.tuner.results.bundle import MAX_BUNDLE_BYTES
 
-
-def import_tables(tables: options.Tables, db: options.Db = options.DEFAULT_DB) -> None:
-    """Store engines' tuned tables for `best` and `export`."""
-    from moetune.db import Database
-    from moetune.tuner.results.imports import import_table
-
-    def store(name: str, content: bytes) -> None:
-        imported = import_table(database, name, content)
+    def store(name: str) -> None:
+        imported = operations.store(*read_file(name, MAX_BUNDLE_BYTES))
         for fault in imported.skipped:
-            notice(f"skipped: {fault}")
+            notice(f"skipped: {fault.detail}")
         for warning in imported.warnings:
             notice(f"warning: {warning}")
-        for finding in imported.errors:
-            notice(f"stored as it is: {finding}")
-        print(plain(imported))
+        print(plain(imported.summary))
 
-    with Database(db) as database:
+    with connected(context, server, db, create=True) as operations:
         if _count_refused(tables, store):
             raise Exit(2)
+
+
+def list_imports(
+    context: Context,
+    json: options.Json = False,
+    server: Server = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """List the imported tables, newest first."""
+    with connected(context, server, db) as operations:
+        imports = operations.imports()
+    if json:
+        print_json([each.model_dump(mode="json") for each in imports])
+    elif not imports:
+        notice("No table has been imported yet.")
+    else:
+        rows = (
+            (
+                *(f"import:{each.id}", each.rows, each.backend, terminal.when(each.created_at)),
+                *("withdrawn" if each.withdrawn else "serves", each.name),
+            )
+            for each in imports
+        )
+        header = ("id", "rows", "backend", "imported", "state", "name")
+        terminal.print_table(header, rows, numbers=range(1, 2))
 
 
 def check_tables(
     tables: options.Tables, json: options.Json = False, db: options.Db = options.DEFAULT_DB
 ) -> None:
     """Audit tuned tables for dead, damaged or overridden rows. Needs no GPU."""
-    from moetune.tuner.results.audit import Finding, audit
+    from moetune.kernels.backends.formats import TableFile
+    from moetune.tuner.results.audit import Finding, audit_file, audit_together
 
     findings: list[Finding] = []
-    refused = _count_refused(tables, lambda name, content: findings.extend(audit(name, content)))
-    if refused == len(tables):
+    audited: list[TableFile] = []
+
+    def check(name: str) -> None:
+        findings.extend(audit_file(file := TableFile(*read_file(name))))
+        audited.append(file)
+
+    refused = _count_refused(tables, check)
+    if not audited:
         raise Exit(2)
+    findings += audit_together(audited)
     if json:
         print_json([asdict(found) for found in findings])
     else:
@@ -98,44 +128,22 @@ def verify_table(
         raise Exit(1)
 
 
-def _count_refused(names: Sequence[str], use: Callable[[str, bytes], None]) -> int:
-    """Uses each table. A wildcard often takes in a file that is none, which stops no other."""
-    refused = 0
-    for name in names:
+def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
+    """Uses each file. A wildcard often takes in one that is no table, which stops no other."""
+    refused, waiting = 0, list(names)
+    while waiting:
         try:
-            for table in named_contents([name]):
-                use(*table)
+            file, *others = files_of(waiting.pop(0))
+            waiting[:0] = others
+            use(file)
         except InputError as error:
             notice(f"error: {error}")
             refused += 1
     return refused
 
 
-def named_contents(names: Sequence[str]) -> list[NamedContent]:
-    """As `named_content`, where a folder stands for the CSV and JSON files in it."""
-    return [named_content(file) for name in names for file in _files_of(name)]
-
-
-def _files_of(name: str) -> list[str]:
-    if not os.path.isdir(name):  # noqa: PTH112 (pathlib raises for a name that is too long)
-        return [name]
-    found = [str(path) for path in sorted(Path(name).iterdir()) if path.suffix in TABLE_SUFFIXES]
-    if not found:
-        raise InputError("is a folder with no CSV or JSON file in it", source=name)
-    return found
-
-
-def named_content(name: str) -> NamedContent:
-    """A table's name and bytes, from a file or, for `-`, from stdin."""
-    from moetune.kernels.text import MAX_DOCUMENT_BYTES, read_document
-
-    if name == "-":
-        return "stdin", sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1)
-    return name, read_document(name)
-
-
 def named_table(name: str) -> "TunedTable":
     from moetune.kernels.backends import read_tuned
 
-    source, content = named_content(name)
+    source, content = read_file(name)
     return read_tuned(content, source)

@@ -6,10 +6,11 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from moetune.api.result_views import Problem
 from moetune.db import StorageError, SweepBusy, UnknownSweep
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
@@ -33,16 +34,6 @@ _MEANINGS = {
     429: "The queue is full.",
     503: "The server cannot work until it is restarted.",
 }
-
-
-class Problem(BaseModel):
-    detail: str = Field(examples=["line 3: topk: 9 is above the 8 experts"])
-    field: str | None = Field(None, description="The field at fault.", examples=["topk"])
-    line: int | None = Field(None, description="The line at fault.", examples=[3])
-    nearby: list[str] = Field(default=[], description="What is tuned instead, nearest first.")
-    choices: list[dict[str, Any]] = Field(
-        default=[], description="The filters that pick each match."
-    )
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -85,7 +76,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         if error.errors()[0]["loc"][0] == "path":
-            return problem(404, "there is no such sweep; ids are whole numbers")
+            return problem(404, "there is no such sweep or import; ids are whole numbers")
         return await ours(request, input_error(error))
 
     @app.exception_handler(HTTPException)

@@ -1,6 +1,7 @@
 """Downloads of what `moetune export` writes."""
 
 import hashlib
+from base64 import b64decode
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import PurePath
@@ -12,19 +13,22 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
+from moetune.api import envelope
+from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.requests import (
     Filters,
     TableQuery,
 )
-from moetune.api.http.service import ServiceOf
+from moetune.api.http.service import RawBody, ServiceOf
 from moetune.kernels.backends.formats import Export
+from moetune.kernels.errors import InputError
 from moetune.tuner.results import files
 from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names
-from moetune.tuner.results.export import export, previews
+from moetune.tuner.results.export import previews
 from moetune.tuner.results.serving import named_filters
 
-PIECE_BYTES = 2**20
+MOST_MERGED_TABLES = 1000
 IN_MEMORY_BYTES = 16 * 2**20
 # Proxies commonly refuse more than 4 kB of headers.
 MAX_WARNINGS_CHARS = 2000
@@ -52,10 +56,43 @@ class FileView(BaseModel):
     is_whole: bool = Field(description="False if only the download has its full install line.")
 
 
+class ExportQuery(TableQuery):
+    format: str | None = Field(
+        None, description="As `--format`. The default is the backend's own."
+    )
+
+
+class MergedTable(BaseModel):
+    name: str
+    base64: str
+
+
+class ExportBody(BaseModel):
+    merge: list[MergedTable] = Field(default=[], max_length=MOST_MERGED_TABLES)
+
+
+_MERGE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "merge": {
+            "type": "array",
+            "items": MergedTable.model_json_schema(),
+            "description": "Tables whose rows fill other keys, each with its `name` and `base64`.",
+        }
+    },
+}
+
+
 def export_routes() -> APIRouter:
     """The list of files, and a route for each format that the installed backends have."""
     router = APIRouter(prefix=PREFIX, tags=["exports"], responses=documented(401, 403, 404, 422))
     router.get("")(list_exports)
+    router.post(
+        "",
+        response_class=Response,
+        responses={200: {"content": {"application/zip": {}}}, **documented(413)},
+        openapi_extra=request_body("application/json", _MERGE_SCHEMA, {"plain": {"merge": []}}),
+    )(export_with_notes)
     for format_name, name in file_names().items():
         route = _download_route(format_name, name)
         router.head(f"/{name}", include_in_schema=False)(route)
@@ -91,6 +128,29 @@ def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list
     return listed
 
 
+def export_with_notes(
+    query: Annotated[ExportQuery, Query()], content: RawBody, service: ServiceOf
+) -> Response:
+    """All that `moetune export` writes and says, with tables merged in, as one zip archive.
+
+    `export.json` in it has the install line and every warning, and the files lie under `files/`.
+    """
+    try:
+        merge = [
+            (t.name, b64decode(t.base64, validate=True)) for t in parsed(ExportBody, content).merge
+        ]
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError("has a table that is not in base64", "merge") from None
+    written = service.operations.export(
+        query.format, query.selection(), merge, query.patched, not query.no_shipped
+    )
+    spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the response closes it)
+    envelope.pack(written, spool)
+    return StreamingResponse(_read(spool), media_type="application/zip")
+
+
 def _answers(name: str) -> dict[int | str, Any]:
     headers = {
         header: {"description": text, "schema": {"type": "string"}}
@@ -108,14 +168,15 @@ def _download_route(format_name: str, name: str) -> Callable[..., Response]:
     def table(
         query: Annotated[TableQuery, Query()], service: ServiceOf, request: Request
     ) -> Response:
-        options = {"patched": query.patched, "shipped": not query.no_shipped}
-        written = export(service.database, format_name, query.selection(), merge=(), **options)
+        written = service.operations.export(
+            format_name, query.selection(), (), query.patched, not query.no_shipped
+        )
         return _download(request, name, written)
 
     def records(
         query: Annotated[Filters, Query()], service: ServiceOf, request: Request
     ) -> Response:
-        return _download(request, name, export(service.database, format_name, query.selection()))
+        return _download(request, name, service.operations.export(format_name, query.selection()))
 
     return records if format_name in DATABASE_FORMATS else table
 
@@ -158,5 +219,5 @@ def _encoded(text: str) -> str:
 def _read(spool: IO[bytes]) -> Iterator[bytes]:
     with spool:
         spool.seek(0)
-        while piece := spool.read(PIECE_BYTES):
+        while piece := spool.read(envelope.PIECE_BYTES):
             yield piece

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import os
 from collections import Counter
 from urllib.parse import urlsplit
@@ -11,6 +10,7 @@ from fastapi import HTTPException, Request, Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from moetune.api.hosts import is_loopback
 from moetune.api.http.errors import problem
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import MAX_DOCUMENT_BYTES
@@ -23,14 +23,6 @@ _SAFETY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
-
-
-def is_loopback(host: str) -> bool:
-    """By the name alone: what DNS says of a name is up to whoever owns it."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().removesuffix(".") == "localhost"
 
 
 class Guard:

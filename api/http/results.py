@@ -1,47 +1,89 @@
-"""Winners: asking for one, and importing more."""
+"""Winners: asking for one, listing those that serve, comparing, and importing more."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
-from moetune.api import views
-from moetune.api.http.errors import Problem, documented
+from moetune.api.http.errors import documented
 from moetune.api.http.requests import (
     TABLE_EXAMPLE,
-    ImportQuery,
+    Filters,
     MoeQuery,
     RouterQuery,
     request_body,
 )
 from moetune.api.http.service import RawBody, ServiceOf
+from moetune.api.result_views import (
+    ChangeView,
+    FilterChoices,
+    ImportView,
+    StoredImport,
+    WinnerList,
+)
 from moetune.api.views import WinnerView
-from moetune.tuner.results.best import find_best
-from moetune.tuner.results.imports import import_table
+from moetune.db import Selection
+from moetune.kernels.errors import InputError
+from moetune.kernels.text import decode, unpacked
+
+MOST_WINNERS = 10**6
 
 router = APIRouter(prefix="/v1", tags=["results"], responses=documented(401, 403, 404, 422))
+
+Patched = Annotated[bool, Field(description="The best for a patched engine, not for a stock one.")]
+
+
+class WinnersQuery(Filters):
+    patched: Patched = False
+    limit: int = Field(1000, ge=1, le=MOST_WINNERS)
+
+
+class DiffQuery(BaseModel):
+    old: str = Field(description="`sweep:ID` or `label:L`.", examples=["label:prod"])
+    new: str = Field(description="Likewise.", examples=["sweep:1"])
+    backend: str | None = None
+    device: str | None = None
+    patched: Patched = False
+
+
+class ImportQuery(BaseModel):
+    name: str = Field("body", max_length=4096, description="What messages call the file.")
+    dry_run: bool = Field(False, description="Report on a table, and store nothing.")
+
+
+class Decoded(BaseModel):
+    text: str
 
 
 @router.get("/best")
 def best_moe(query: Annotated[MoeQuery, Query()], service: ServiceOf) -> WinnerView:
     """The winner of a token count's bucket. 404 says what is tuned nearby; 422 lists matches."""
-    filters = query.selection("moe")
-    winner = find_best(service.database, filters, query.call(), patched=query.patched)
-    return views.winner_view(winner)
+    return service.operations.best(query.selection("moe"), query.call(), query.patched)
 
 
 @router.get("/routers/best")
 def best_router(query: Annotated[RouterQuery, Query()], service: ServiceOf) -> WinnerView:
     """The same for a router size."""
-    return views.winner_view(find_best(service.database, query.selection("router"), query.call()))
+    return service.operations.best(query.selection("router"), query.call())
 
 
-class ImportView(BaseModel):
-    rows: int = Field(description="The sound rows, which are stored.")
-    is_new: bool = Field(description="False if the same table was stored before.")
-    devices: list[str] = Field(examples=[["gfx950/256"]])
-    skipped: list[Problem] = Field(description="One for each damaged row.")
-    warnings: list[str]
+@router.get("/winners")
+def list_winners(query: Annotated[WinnersQuery, Query()], service: ServiceOf) -> WinnerList:
+    """What serves now: the measured winners, newest first, and then the imported ones."""
+    return service.operations.winners(query.selection(), query.limit, query.patched)
+
+
+@router.get("/filters")
+def list_filters(service: ServiceOf) -> FilterChoices:
+    """The values that each filter can take, and the sweeps that each label serves."""
+    return service.operations.filter_choices()
+
+
+@router.get("/diff")
+def diff(query: Annotated[DiffQuery, Query()], service: ServiceOf) -> list[ChangeView]:
+    """The keys whose winners differ between two sweeps or labels."""
+    filters = Selection(query.backend, query.device)
+    return service.operations.diff(query.old, query.new, filters, query.patched)
 
 
 @router.post(
@@ -50,15 +92,30 @@ class ImportView(BaseModel):
     response_model_exclude_unset=True,
     openapi_extra=request_body("text/csv", {"type": "string"}, {"table": TABLE_EXAMPLE}),
 )
-def import_tuned_table(
+def import_file(
     query: Annotated[ImportQuery, Query()], content: RawBody, service: ServiceOf
 ) -> ImportView:
-    """Store the tuned table that is the body. A damaged row is skipped, and the rest load."""
-    imported = import_table(service.database, query.name, content)
-    return ImportView(
-        rows=imported.rows,
-        is_new=imported.is_new,
-        devices=list(imported.devices),
-        skipped=[Problem(detail=str(e), field=e.field, line=e.line) for e in imported.skipped],
-        warnings=[*imported.warnings, *map(str, imported.errors)],
-    )
+    """Store the tuned table or the bundle that is the body, which may be gzipped.
+
+    A table's damaged rows are skipped, and the rest load. A damaged bundle is refused whole.
+    """
+    return service.operations.store(query.name, content, query.dry_run)
+
+
+@router.get("/imports")
+def list_imports(service: ServiceOf) -> list[StoredImport]:
+    """The imported tables, newest first."""
+    return service.operations.imports()
+
+
+@router.post(
+    "/text",
+    responses=documented(413),
+    openapi_extra=request_body("text/plain", {"type": "string"}, {"file": "token;expert"}),
+)
+def decode_file(content: RawBody) -> Decoded:
+    """A file's text as the command line reads it, whatever its encoding. It may be gzipped."""
+    try:
+        return Decoded(text=decode(unpacked(content)))
+    except InputError as error:
+        raise error.at(source="the file") from None

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import uvicorn
 
+from moetune.api.hosts import is_loopback
 from moetune.api.http.app import create_app
-from moetune.api.http.guards import is_loopback
 from moetune.api.http.service import Service
 from moetune.db import Database
 from moetune.kernels.errors import InputError, MoetuneError

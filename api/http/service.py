@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 
 from moetune.api.http.guards import limited_body
+from moetune.api.operations import Operations
 from moetune.db import Database
 from moetune.tuner.pools import Pool
 from moetune.tuner.sweep import SweepQueue
@@ -27,6 +28,10 @@ class Service:
     queue: SweepQueue
     planning: asyncio.Lock = field(default_factory=asyncio.Lock)
     _admission: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def operations(self) -> Operations:
+        return Operations(self.database)
 
     def require_room(self) -> None:
         if len(self.database.sweeps.unfinished()) >= MAX_UNFINISHED_SWEEPS:

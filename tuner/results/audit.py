@@ -1,5 +1,6 @@
 """Audits a tuned table of any backend for rows that do not do what they say."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moetune.kernels import backends
@@ -20,9 +21,25 @@ class Finding:
 
 def audit(name: str, content: bytes) -> list[Finding]:
     """The findings in line order. Raises InputError if this is no tuned table at all."""
-    file = TableFile(name, content)
+    return audit_file(TableFile(name, content))
+
+
+def audit_file(file: TableFile) -> list[Finding]:
     _, table_format = next(backends.formats_of(file))
     return _findings(file, table_format)
+
+
+def audit_together(files: Sequence[TableFile]) -> list[Finding]:
+    """What shows only where an engine reads several of these files at once."""
+    groups: dict[tuple[str, str], tuple[Format, list[TableFile]]] = {}
+    for file in files:
+        dialect, table_format = next(backends.formats_of(file))
+        groups.setdefault((dialect.name, table_format.name), (table_format, []))[1].append(file)
+    return [
+        Finding(name, *fault)
+        for table_format, own in groups.values()
+        for name, fault in table_format.audit_together(own)
+    ]
 
 
 def errors(file: TableFile, table_format: Format) -> list[Finding]:

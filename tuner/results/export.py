@@ -80,7 +80,7 @@ def export(
     imported = database.winners.imported_rows(filters)
     request = export_request(database, filters, winners, imported, shipped=shipped)
     tables = [TableFile(name, content) for name, content in merge]
-    written = table_format.write(replace(request, merge=tables, patched=patched))
+    written = _written(table_format, replace(request, merge=tables, patched=patched))
     warnings = (
         *cautions.of_sweep(database, filters.sweep_id),
         *cautions.failed_checks(winners, imported),
@@ -185,6 +185,19 @@ def _nothing_to_export(database: Database, filters: Selection) -> str:
         "sweep some with --with-router" if kind == "router" else "run a sweep or import a table"
     )
     return f"there are no {kind} winners yet; {remedy}"
+
+
+def _written(table_format: Format, request: ExportRequest) -> Export:
+    """A format may be a plug-in's, and the notes that it reads may have come in a bundle."""
+    try:
+        return table_format.write(request)
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise MoetuneError(
+            f"these winners cannot be written as {table_format.name}: {reason}"
+        ) from error
 
 
 def _require_merge(table_format: Format | None) -> Format:

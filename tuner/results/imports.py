@@ -1,6 +1,6 @@
 """Stores a tuned table, so that `best` answers from it and `export` writes it again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moetune.db import Database, ImportedRow
 from moetune.kernels import backends
@@ -20,7 +20,7 @@ class Imported:
     `errors` are what else `check` calls an error; those rows are stored all the same.
     """
 
-    id: int
+    id: int | None
     name: str
     rows: int
     devices: tuple[str, ...]
@@ -32,28 +32,40 @@ class Imported:
     def __str__(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows != 1)} for {', '.join(self.devices)}"
         stored = f"imported {rows}" if self.is_new else f"its {rows} had been imported before"
+        stored = stored if self.id else f"has {rows}, which were not stored"
         skipped = f"; skipped {len(self.skipped)} damaged" if self.skipped else ""
         return f"{self.name}: {stored}{skipped}"
 
 
-def import_table(database: Database, name: str, content: bytes | str) -> Imported:
+def import_table(
+    database: Database, name: str, content: bytes | str, *, dry_run: bool = False
+) -> Imported:
     """Stores every sound row, ahead of all earlier imports. Raises InputError if there is none."""
     file = TableFile(name, content)
     dialect, reader = next(pair for pair in backends.formats_of(file) if pair[1].imports)
     table = reader.importable(file)
     if not table.rows:
         raise table.skipped[0] if table.skipped else InputError(NO_ROWS, source=name)
-    stored = [_stored(row, serves=at not in table.idle) for at, row in enumerate(table.rows)]
     damaged = {fault.line for fault in table.skipped}
-    faulty = [found for found in errors(file, reader) if found.line not in damaged]
-    record, is_new = database.imports.add(dialect.name, name, stored)
-    devices = sorted({row.device_name or f"{row.gfx or 'any'}/{row.cu_num}" for row in table.rows})
-    skipped, warnings = tuple(table.skipped), tuple(table.warnings)
-    if record.withdrawn:
-        warnings += (f"{name} is withdrawn; `moetune restore import:{record.id}` makes it serve",)
-    return Imported(
-        record.id, name, len(stored), tuple(devices), skipped, warnings, is_new, tuple(faulty)
+    report = Imported(
+        id=None,
+        name=name,
+        rows=len(table.rows),
+        devices=tuple(
+            sorted({r.device_name or f"{r.gfx or 'any'}/{r.cu_num}" for r in table.rows})
+        ),
+        skipped=tuple(table.skipped),
+        warnings=tuple(table.warnings),
+        is_new=True,
+        errors=tuple(found for found in errors(file, reader) if found.line not in damaged),
     )
+    if dry_run:
+        return report
+    stored = [_stored(row, serves=at not in table.idle) for at, row in enumerate(table.rows)]
+    record, is_new = database.imports.add(dialect.name, name, stored)
+    withdrawn = f"{name} is withdrawn; `moetune restore import:{record.id}` makes it serve"
+    warnings = (*report.warnings, *[withdrawn] * record.withdrawn)
+    return replace(report, id=record.id, is_new=is_new, warnings=warnings)
 
 
 def _stored(row: TableRow, *, serves: bool) -> ImportedRow:

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from moetune.kernels import backends
+from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import read_document
 
@@ -44,12 +45,24 @@ def keep(path: Path) -> Path:
 
 
 def _keys(path: Path, name: str) -> set[Hashable] | None:
-    """A tuned table's keys, each with its backend. A damaged row counts as a key of its own."""
+    """A tuned table's keys, each with its backend. A damaged row counts as a key of its own.
+
+    A file in a folder spells the engine's defaults out, so there a key stands with its config.
+    """
     try:
-        rows, damaged = backends.read_tuned(read_document(path), name).tuned_rows()
+        file = TableFile(name, read_document(path))
+        _, table_format = next(backends.formats_of(file))
+        rows, damaged = table_format.read(file).tuned_rows()
     except InputError:
         return None
     if rows and "status" in rows[0].cells:  # Trials have a table's columns too.
         return None
-    keys = {(backends.dialect_of(row).name, row.device_name, row.lookup_key()) for row in rows}
+    keys = {
+        (
+            backends.dialect_of(row).name,
+            row.lookup_key(),
+            table_format.writes_folder and row.candidate,
+        )
+        for row in rows
+    }
     return {*keys, *damaged}

@@ -1,9 +1,9 @@
 """Which stored decision serves a key. Every answer and every export asks here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from moetune.db import Origin, Selection, Winner
+from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
 
 
@@ -24,6 +24,16 @@ def serving(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
             continue
         chosen.setdefault((key, by_card and card), winner)
     return list(chosen.values())
+
+
+def successors(database: Database, winners: Sequence[Winner]) -> list[Winner | None]:
+    """For each of one sweep's winners, the measured one that serves its key now, if any."""
+    if not winners or winners[0].sweep_id is None:
+        return [None] * len(winners)
+    patched = any(winner.patched for winner in winners)
+    rivals = serving(database.winners.rivals(winners[0].sweep_id, patched=patched))
+    by_key = {(row_key(rival), rival.target.device.name): rival for rival in rivals}
+    return [by_key.get((row_key(winner), winner.target.device.name)) for winner in winners]
 
 
 def row_key(winner: Winner) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ class Ran:
 def moetune(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, in an empty folder. A string is split at its spaces."""
     monkeypatch.chdir(tmp_path)
-    for name in ("MOETUNE_DB", "MOETUNE_TOKEN"):
+    for name in ("MOETUNE_DB", "MOETUNE_TOKEN", "MOETUNE_URL"):
         monkeypatch.delenv(name, raising=False)
 
     def run(words, *more):

@@ -55,6 +55,9 @@ def test_vllms_files_go_into_a_folder(moetune, database):
     stock.store_vllm_sweep(database)
     assert "VLLM_TUNED_CONFIG_FOLDER=" in moetune("export -o configs").err
     assert json.loads(Path("configs", stock.VLLM_FILE).read_text())["16"]["BLOCK_SIZE_N"] == 128
+    file = Path("configs", stock.VLLM_FILE)
+    file.write_text(file.read_text().replace('"BLOCK_SIZE_N": 32', '"BLOCK_SIZE_N": 64', 1))
+    assert f"kept as {file.absolute()}.kept-1" in moetune("export -o configs").err
 
 
 def test_an_import_skips_a_damaged_row_and_then_answers(moetune):
@@ -141,6 +144,21 @@ def test_import_and_export_report_each_row_that_check_calls_an_error(moetune):
     for error in errors:
         assert error in imported
         assert error.replace("t.csv", "tuned_fmoe.csv") in exported
+
+
+@pytest.mark.parametrize(
+    ("cell", "written", "field"),
+    [
+        ("gfx950", "gfx9;touch pwn", "gfx"),
+        ("moe1", "\x1b[2J", "kernelName1"),
+        ("moe2", "\0", "kernelName2"),
+    ],
+)
+def test_a_row_with_hostile_text_is_not_stored(moetune, cell, written, field):
+    header, row = AITER_TABLE.splitlines()
+    Path("t.csv").write_text(f"gfx,{header}\n" + f"gfx950,{row}\n".replace(cell, written))
+    ran = moetune("import t.csv")
+    assert (ran.status, f"line 2: {field}" in ran.err) == (2, True)
 
 
 def test_listed_filters_can_be_pasted_into_a_shell(moetune, database):

@@ -1,0 +1,45 @@
+"""`--server`: whether a command asks a server or opens a database."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Context, Option
+
+from moetune.api.cli.terminal import notice
+from moetune.api.connecting import connect
+from moetune.kernels.errors import InputError
+
+if TYPE_CHECKING:
+    from moetune.api.connecting import AnyOperations
+
+Server = Annotated[
+    str | None,
+    Option(envvar="MOETUNE_URL", metavar="URL", help="Ask this server, with MOETUNE_TOKEN."),
+]
+
+
+def chosen_server(context: Context, server: str | None) -> str | None:
+    """An option outranks a variable, and MOETUNE_URL outranks MOETUNE_DB."""
+
+    def is_typed(name: str) -> bool:
+        return getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+
+    if server and is_typed("server") and is_typed("db"):
+        raise InputError("give --server or --db, not both")
+    return None if is_typed("db") else server or None
+
+
+@contextmanager
+def connected(
+    context: Context, server: str | None, db: Path, *, create: bool = False
+) -> Iterator[AnyOperations]:
+    url = chosen_server(context, server)
+    # A mistyped path reads as an empty database, which would be a puzzle without a word.
+    if not (url or create or db.exists()):
+        notice(f"warning: there is no database at {db}; --db or MOETUNE_DB names another")
+    with closing(connect(url, db, create=create)) as operations:
+        yield operations

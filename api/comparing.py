@@ -1,0 +1,73 @@
+"""`diff` between any two sides: files on this machine, or sweeps and labels wherever they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from moetune.api.result_views import change_of
+from moetune.db import Selection
+from moetune.kernels.backends.formats import TableFile
+from moetune.kernels.matches import NothingFound
+from moetune.kernels.table import TableRow
+from moetune.tuner.results import diff, files
+from moetune.tuner.results.table_files import read_tables
+
+if TYPE_CHECKING:
+    from moetune.api.connecting import AnyOperations
+
+
+def compare(
+    connect: Callable[[], AnyOperations],
+    old: str,
+    new: str,
+    filters: Selection,
+    notice: Callable[[str], None],
+    patched: bool = False,
+) -> list[diff.Change]:
+    """Each side is a table, a folder of them, `sweep:ID` or `label:L`.
+
+    Beside a file, a sweep or a label stands for the file that exporting it would give. Two
+    files need no database, so `connect` is then never called.
+    """
+    stored = {side: diff.stored_selection(side, filters) for side in (old, new)}
+    rows = {side: _rows(read_tables([side]), notice) for side in stored if not stored[side]}
+    if len(rows) == len(stored):
+        return diff.changes(rows[old], rows[new])
+    with closing(connect()) as operations:
+        if not rows:
+            return [change_of(view) for view in operations.diff(old, new, filters, patched)]
+        (like,) = rows.values()
+        for side, selection in stored.items():
+            if selection:
+                operations.diff(side, side, filters, patched)  # Refuses one that does not exist.
+                rows[side] = _exported(operations, selection, like, patched, notice)
+    return diff.changes(rows[old], rows[new])
+
+
+def _exported(
+    operations: AnyOperations,
+    selection: Selection,
+    like: Sequence[TableRow],
+    patched: bool,
+    notice: Callable[[str], None],
+) -> list[TableRow]:
+    """Only the kinds of shape that the file has, since routers have a table of their own."""
+    rows = []
+    for kind in sorted({row.shape.kind for row in like} or {"moe"}):
+        try:
+            is_router = kind == "router"
+            written = operations.export(
+                "router" if is_router else None, selection, (), patched and not is_router
+            )
+        except NothingFound:
+            continue
+        if written.is_table:
+            contents = [(name, b"".join(files.pieces(c))) for name, c in written.files.items()]
+            rows += _rows(contents, notice)
+    return rows
+
+
+def _rows(tables: Sequence[tuple[str, bytes]], notice: Callable[[str], None]) -> list[TableRow]:
+    return diff.file_rows([TableFile(*table) for table in tables], notice)

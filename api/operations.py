@@ -1,0 +1,140 @@
+"""What can be asked of a database, with answers that are ready for JSON.
+
+The HTTP routes call these, and so do the command line and `Client`. On a server, those two reach
+them through `RemoteOperations`, which has the same methods.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moetune.api import result_views, views
+from moetune.api.result_views import (
+    ChangeView,
+    EventView,
+    FilterChoices,
+    ImportView,
+    Problem,
+    StoredImport,
+    WinnerList,
+)
+from moetune.api.views import SweepView, WinnerView
+from moetune.db import Database, Selection
+from moetune.kernels.backends.formats import Export
+from moetune.kernels.errors import InputError
+from moetune.kernels.text import unpacked
+from moetune.tuner.results import bundle, diff
+from moetune.tuner.results.best import find_best
+from moetune.tuner.results.export import export
+from moetune.tuner.results.imports import import_table
+from moetune.tuner.results.serving import check_filters, serving
+
+LONGEST_LABEL = 200
+
+
+class Operations:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def close(self) -> None:
+        self.database.close()
+
+    def sweep(self, sweep_id: int) -> SweepView:
+        found = self.database.sweeps.get(sweep_id)
+        return views.sweep_view(self.database, found, progress=True, winners=True)
+
+    def best(
+        self, filters: Selection, call: Mapping[str, Any], patched: bool = False
+    ) -> WinnerView:
+        return views.winner_view(find_best(self.database, filters, call, patched=patched))
+
+    def winners(self, filters: Selection, limit: int, patched: bool = False) -> WinnerList:
+        """What serves now: measured winners, newest first, and then imported ones."""
+        check_filters(filters)
+        found = self.database.winners.find(filters, patched=patched, limit=limit + 1)
+        listed = [views.winner_view(winner) for winner in serving(found[:limit])]
+        return WinnerList(winners=listed, more=len(found) > limit)
+
+    def filter_choices(self) -> FilterChoices:
+        targets = {tally.target for tally in self.database.winners.tallies(Selection())}
+        devices = [target.device for target in targets]
+        return FilterChoices(
+            backend=sorted({target.backend for target in targets}),
+            device=sorted({name for d in devices for name in (d.arch, d.name) if name}),
+            cu_num=sorted({device.cu_num for device in devices}),
+            software=sorted({device.software for device in devices} - {""}),
+            label=self.database.history.labels(),
+        )
+
+    def export(
+        self,
+        format_name: str | None,
+        filters: Selection,
+        merge: Sequence[tuple[str, bytes]] = (),
+        patched: bool = False,
+        shipped: bool = True,
+    ) -> Export:
+        return export(
+            self.database, format_name, filters, merge=merge, patched=patched, shipped=shipped
+        )
+
+    def diff(
+        self, old: str, new: str, filters: Selection, patched: bool = False
+    ) -> list[ChangeView]:
+        """Between two stored sides, each `sweep:ID` or `label:L`."""
+        sides = []
+        for field, reference in (("old", old), ("new", new)):
+            if (selection := diff.stored_selection(reference, filters)) is None:
+                raise InputError("must be sweep:ID or label:L", field)
+            sides.append(diff.stored_rows(self.database, selection, patched=patched))
+        return [result_views.change_view(change) for change in diff.changes(*sides)]
+
+    def store(self, name: str, content: bytes, dry_run: bool = False) -> ImportView:
+        """Import a table or a bundle, gzipped or not."""
+        if bundle.is_bundle(content):
+            if dry_run:
+                raise InputError("is for tables, and this is a bundle", "dry_run")
+            return self._store_bundle(name, content)
+        table = import_table(self.database, name, unpacked(content), dry_run=dry_run)
+        return ImportView(
+            summary=str(table),
+            id=table.id,
+            rows=table.rows,
+            sweeps=[],
+            is_new=table.is_new,
+            devices=list(table.devices),
+            skipped=[Problem.of(fault) for fault in table.skipped],
+            warnings=[*table.warnings, *map(str, table.errors)],
+        )
+
+    def imports(self) -> list[StoredImport]:
+        return [StoredImport(**vars(stored)) for stored in self.database.imports.newest_first()]
+
+    def promote(self, sweep_id: int, label: str) -> SweepView:
+        if not (0 < len(label) <= LONGEST_LABEL and label.strip() and label.isprintable()):
+            raise InputError(f"must be 1 to {LONGEST_LABEL} printable characters", "to")
+        self.database.history.promote(sweep_id, label)
+        return self.sweep(sweep_id)
+
+    def withdraw_sweep(self, sweep_id: int, withdrawn: bool = True) -> SweepView:
+        self.database.history.set_withdrawn(sweep_id, withdrawn)
+        return self.sweep(sweep_id)
+
+    def withdraw_import(self, import_id: int, withdrawn: bool = True) -> StoredImport:
+        self.database.history.set_withdrawn(import_id, withdrawn, is_import=True)
+        return next(stored for stored in self.imports() if stored.id == import_id)
+
+    def history(self) -> list[EventView]:
+        return [EventView(**vars(event)) for event in self.database.history.events()]
+
+    def _store_bundle(self, name: str, content: bytes) -> ImportView:
+        arrival = bundle.import_bundle(self.database, name, content)
+        return ImportView(
+            summary=f"{name}: {bundle.describe(arrival)}",
+            id=None,
+            rows=0,
+            sweeps=list(arrival.sweeps.values()),
+            is_new=bool(arrival.sweeps or arrival.imports),
+            devices=[],
+            skipped=[],
+            warnings=[],
+        )

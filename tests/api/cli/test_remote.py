@@ -1,0 +1,116 @@
+"""The contract of `--server`: every command prints and exits as it does on a database."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from moetune.db import Database
+from tests.api.servers import served
+from tests.tuner import stock
+from tests.tuner.stock import AITER_TABLE, MI355, ROUTER, SHAPE, store_sweep
+
+TOKEN = "secret"
+BEST = "best --token 9 --model-dim 256 --expert 8"
+BEST_MOE = f"{BEST} --inter-dim 128 --topk 2"
+# In order, each with its exit status.
+RESULTS = {
+    f"{BEST_MOE} --sweep 1 --json": 0,
+    f"{BEST_MOE} --device gfx950 --act-type silu": 0,
+    f"{BEST} --router --json": 0,
+    BEST_MOE: 2,
+    f"{BEST_MOE} --label absent": 1,
+    f"{BEST_MOE} --quant int3": 2,
+    "export --backend triton": 0,
+    "export": 2,
+    "export --format xml": 2,
+    "export --sweep 1 -o old.csv": 0,
+    "export --sweep 2 --merge old.csv": 0,
+    "export --sweep 2 --merge aiter.csv": 2,
+    "export --sweep 2 -o old.csv": 0,
+    "export --format vllm -o configs": 0,
+    "export --format trials --backend vllm": 0,
+    "export --format router --label absent": 1,
+    "import aiter.csv notes.csv": 2,
+    "import aiter.csv": 0,
+    "import away.jsonl away.jsonl": 0,
+    "import cut.jsonl": 2,
+    "withdraw import:1": 0,
+    "imports": 0,
+    "restore import:1": 0,
+    "withdraw import:9": 2,
+    "promote 1 --to prod": 0,
+    "promote 9 --to prod": 2,
+    "diff label:prod sweep:2": 0,
+    "diff old.csv label:prod --json": 0,
+    "diff old.csv label:absent": 2,
+    "diff sweep:1 sweep:9": 2,
+    "withdraw 1": 0,
+    "promote 1 --to canary": 2,
+    "restore 1": 0,
+    "history --json": 0,
+}
+
+
+def stock_folder(folder, bundle):
+    folder.mkdir()
+    with Database(folder / "moetune.db") as database:
+        store_sweep(database, [SHAPE, SHAPE.with_token(64), ROUTER], label="café & co")
+        store_sweep(database, target=MI355, us=25.0)
+        stock.store_vllm_sweep(database)
+    files = {"aiter.csv": AITER_TABLE + stock.DAMAGED_ROW, "notes.csv": "nothing here"}
+    for name, text in {**files, "away.jsonl": bundle, "cut.jsonl": bundle[:-9]}.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def transcript(moetune, commands, folder):
+    """What each command printed and what it left in the folder, less times and paths."""
+
+    def general(text):
+        return re.sub(r"\d{4}-\d\d-\d\d[T ][\d:.]+Z?", "TIME", text.replace(str(folder), ""))
+
+    ran = {command: moetune(command) for command in commands}
+    assert {command: each.status for command, each in ran.items()} == commands
+    files = [
+        path for path in folder.rglob("*") if path.is_file() and "moetune.db" not in str(path)
+    ]
+    written = {path.relative_to(folder): path.read_bytes() for path in files}
+    return {command: (general(r.out), general(r.err)) for command, r in ran.items()}, written
+
+
+def test_results_are_the_same_on_a_server(moetune, database, tmp_path, monkeypatch):
+    store_sweep(database, [SHAPE.with_token(512)])
+    bundle = moetune("export --format bundle").out
+    monkeypatch.chdir(here := stock_folder(tmp_path / "here", bundle))
+    local = transcript(moetune, RESULTS, here)
+
+    monkeypatch.chdir(laptop := stock_folder(tmp_path / "laptop", bundle))
+    with served(Path("moetune.db").rename(tmp_path / "server.db"), token=TOKEN) as url:
+        monkeypatch.setenv("MOETUNE_URL", url)
+        monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
+        assert transcript(moetune, RESULTS, laptop) == local
+    assert not Path("moetune.db").exists()
+
+
+def test_a_missing_token_or_server_is_named_and_db_outranks_the_variable(
+    moetune, database, monkeypatch
+):
+    with served(database.path, token=TOKEN) as url:
+        monkeypatch.setenv("MOETUNE_URL", url)
+        refused = moetune("imports")
+        assert (refused.status, "set MOETUNE_TOKEN" in refused.err) == (2, True)
+        assert moetune("imports --db moetune.db").status == 0
+        assert moetune("imports --db moetune.db --server", url).status == 2
+    monkeypatch.setattr("moetune.api.remote.RETRY_PAUSES_S", ())
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        ran = moetune(f"imports --server http://127.0.0.1:{unheard.getsockname()[1]}")
+    assert (ran.status, "does not answer" in ran.err) == (1, True)
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "ftp://127.0.0.1", "http://", "http://[::1"])
+def test_what_is_no_url_is_bad_input(moetune, url):
+    ran = moetune("imports --server", url)
+    assert (ran.status, "must be a URL" in ran.err) == (2, True)

@@ -1,0 +1,105 @@
+"""The rows that differ between two tables, sweeps or labels."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from moetune.db import Database, Selection, UnknownSweep
+from moetune.kernels import backends
+from moetune.kernels.backends.formats import TableFile
+from moetune.kernels.errors import InputError
+from moetune.kernels.matches import SeveralMatches
+from moetune.kernels.table import TableRow
+from moetune.tuner.results.export import table_row
+from moetune.tuner.results.serving import check_filters, serving
+
+
+@dataclass(frozen=True)
+class Change:
+    """One key that differs. A side is None where it has no row for the key."""
+
+    old: TableRow | None
+    new: TableRow | None
+
+    @property
+    def kind(self) -> Literal["added", "removed", "changed"]:
+        return "added" if self.old is None else "removed" if self.new is None else "changed"
+
+    @property
+    def row(self) -> TableRow:
+        """The row that gives the change its shape and device."""
+        row = self.new or self.old
+        assert row is not None
+        return row
+
+
+def changes(old: Iterable[TableRow], new: Iterable[TableRow]) -> list[Change]:
+    """The keys whose candidates differ, by device, layer and token count. Times do not count."""
+    before, after = _by_key(old), _by_key(new)
+    pairs = (Change(before.get(key), after.get(key)) for key in {**before, **after})
+    differing = [c for c in pairs if not (c.old and c.new and c.old.candidate == c.new.candidate)]
+    return sorted(differing, key=_order)
+
+
+def stored_selection(reference: str, filters: Selection) -> Selection | None:
+    """What `sweep:ID` or `label:L` selects. None for anything else, such as a path."""
+    kind, _, name = reference.partition(":")
+    if kind == "label" and name:
+        return replace(filters, label=name)
+    if kind == "sweep" and name:
+        if not re.fullmatch(r"[0-9]{1,18}", name):
+            raise InputError(f"{reference[:40]!r} names no sweep; ids are whole numbers")
+        return replace(filters, sweep_id=int(name))
+    return None
+
+
+def stored_rows(database: Database, selection: Selection, *, patched: bool) -> list[TableRow]:
+    """The winners of a sweep or a label, as rows."""
+    check_filters(selection)
+    if selection.sweep_id is not None:
+        database.sweeps.get(selection.sweep_id)
+    elif selection.label not in database.history.labels():
+        raise UnknownSweep(f"the label {selection.label!r} serves no sweep")
+    rows = [table_row(w) for w in serving(database.winners.find(selection, patched=patched))]
+    owners = sorted({row.backend for row in rows if row.shape.kind == "moe"})
+    if len(owners) > 1:
+        reason = "a side of a diff holds one backend's winners"
+        raise SeveralMatches(reason, [{"backend": name} for name in owners])
+    by_card = {
+        name: any(each.names_cards for each in backends.dialect(name).formats())
+        for name in {row.backend for row in rows}
+    }
+    return [row if by_card[row.backend] else replace(row, device_name="") for row in rows]
+
+
+def file_rows(files: Sequence[TableFile], notice: Callable[[str], None]) -> list[TableRow]:
+    """The rows of some files that an engine would use. Each damaged one gets a warning."""
+    rows: list[TableRow] = []
+    for file in files:
+        dialect, table_format = next(backends.formats_of(file))
+        if table_format.imports:
+            table = table_format.importable(file)
+            live = [row for at, row in enumerate(table.rows) if at not in table.idle]
+            rows += [replace(row, backend=dialect.name) for row in live]
+            damaged = table.skipped
+        else:
+            live, damaged = table_format.read(file).tuned_rows()
+            rows += [replace(row, backend=backends.dialect_of(row).name) for row in live]
+        for fault in damaged:
+            notice(f"warning: not compared: {fault}")
+    return rows
+
+
+def _by_key(rows: Iterable[TableRow]) -> dict[tuple[Any, ...], TableRow]:
+    """The first row of each key, as in an engine."""
+    first: dict[tuple[Any, ...], TableRow] = {}
+    for row in rows:
+        first.setdefault((row.device_name, row.lookup_key()), row)
+    return first
+
+
+def _order(change: Change) -> tuple[Any, ...]:
+    row = change.row
+    token, *layer = row.shape.key().values()
+    return row.gfx, row.cu_num, row.device_name, row.shape.kind, layer, token
