@@ -1,6 +1,6 @@
 """Whole models in real vLLM on one GPU, with and without the plug-in: speed, memory, accuracy.
 
-    python -m tests.bench.whole_model OUT.csv [MODEL...] [--table TABLE] [--layers N]
+    python -m tests.bench.whole_model OUT.csv [MODEL...] [--table TABLE] [--skip ENTRANT...]
 
 moetune must be installed, since vLLM finds the plug-in by its entry point. The weights are
 seeded, so nothing is downloaded. Entrants that fit on the card together take turns.
@@ -140,11 +140,13 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--table", default="", help="a tuned_fmoe.csv; else the shipped rows run")
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick trial")
+    parser.add_argument("--skip", nargs="+", default=[], choices=list(ENVIRONMENTS)[1:])
     given = parser.parse_args()
     by_model = {
         model: [
             Entrant(model, name, given.table)
             for name in ENVIRONMENTS
+            if name not in given.skip
             if name != SECOND_BACKEND or "quantization_config" in MODELS[model]
         ]
         for model in given.models
