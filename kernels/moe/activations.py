@@ -9,10 +9,11 @@ from torch import Tensor
 from moetune.kernels import quant, reference
 from moetune.kernels.launching import await_previous_kernel, kernel
 from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.microscaling import round_to_mx, store_mx
 
 
 class Rows(NamedTuple):
-    """A GEMM's input. FP8 has scales. MXFP4 is kept in 16 bits, which hold it exactly."""
+    """A GEMM's input. FP8 has scales, and so has MX if packed; else MX is kept in 16 bits."""
 
     data: Tensor
     scales: Tensor | None = None
@@ -69,19 +70,6 @@ def _sigmoid(x: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def round_to_mxfp4(values: tl.tensor) -> tl.tensor:
-    """The twin of `quant.round_activations`, on fp32 `[rows, columns]`."""
-    blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
-    amax = tl.max(tl.abs(blocks), 2, keep_dims=True).to(tl.int32, bitcast=True)
-    exponent = tl.maximum((amax + 0x3FFFFF >> 23) - 2, 1)  # of amax / 6, rounded up
-    # Adding 1.5 * 2^23 steps rounds to a whole step, ties to even. E2M1's step is half the
-    # value's power of two, and never below half the scale.
-    power = tl.maximum(blocks.to(tl.int32, bitcast=True) >> 23 & 0xFF, exponent)
-    shifter = (tl.minimum(power + 22, 254) << 23 | 0x400000).to(tl.float32, bitcast=True)
-    return (blocks + shifter - shifter).reshape(values.shape)
-
-
-@triton.jit
 def fp8_scale(amax: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     return tl.maximum(amax, quant.SMALLEST_AMAX) / (448.0 if tl.float8e4nv == FP8 else 240.0)
 
@@ -117,6 +105,7 @@ def quantise_row(
     QUANT: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
+    PACKED: tl.constexpr = TARGET.scales is not None and (QUANT == "mxfp4" or QUANT == "mxfp4_a8")
     row = row.to(tl.int64) + tl.zeros((1, 1), tl.int64)
     if QUANT == "fp8_token":
         scale = fp8_scale(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), DTYPE)
@@ -130,10 +119,13 @@ def quantise_row(
             values, scales = to_fp8_blocks(values, DTYPE)
             blocks = first // 128 + tl.arange(0, STEP // 128)[None, :]
             tl.store(TARGET.scales + row * (WIDTH // 128) + blocks, scales, blocks < WIDTH // 128)
+        elif not PACKED:
+            values = round_to_mx(values, QUANT)
+        if PACKED:
+            store_mx(TARGET, values, row, True, first, WIDTH, QUANT)
         else:
-            values = round_to_mxfp4(values)
-        values = values.reshape(1, STEP).to(DTYPE)
-        tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
+            values = values.reshape(1, STEP).to(DTYPE)
+            tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
 
 
 @kernel()

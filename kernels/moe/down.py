@@ -63,7 +63,7 @@ def _down_block(
     # Where one step spans K, the rows stay on chip and only weights stream by.
     RESIDENT: tl.constexpr = GEMM.k <= TILE.block_k
     if RESIDENT:
-        x = load_inputs(HIDDEN, bands, 0, GEMM, TILE)
+        x = load_inputs(HIDDEN, bands, 0, GEMM, TILE, CHIP)
     remaining = tl.cdiv(GEMM.n, TILE.block_n) - first_tile
     count = 1 if TILE.repeat == 1 else tl.minimum(repeat, remaining)
     for tile in tl.range(count, num_stages=TILE.num_stages):
@@ -73,7 +73,7 @@ def _down_block(
             tiles = accumulate(tiles, x, W, W_TMA, expert, n, 0, GEMM, TILE, CHIP)
         else:
             for k in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.num_stages):
-                inputs = load_inputs(HIDDEN, bands, k, GEMM, TILE)
+                inputs = load_inputs(HIDDEN, bands, k, GEMM, TILE, CHIP)
                 tiles = accumulate(tiles, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
         for nth in tl.static_range(len(bands)):
             _store_band(

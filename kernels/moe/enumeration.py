@@ -10,7 +10,7 @@ from triton import next_power_of_2
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.rules import refusal
 from moetune.kernels.moe.specs import GemmSpec
-from moetune.kernels.moe.variants import GEMV, SWAP, TILE, GemmVariant
+from moetune.kernels.moe.variants import GEMV, SCALED, SWAP, TILE, GemmVariant
 
 # A group this large is the whole column, so the sums that it adds to stay in L2.
 WHOLE_COLUMN = 1024
@@ -22,9 +22,10 @@ WARPGROUP_ROWS = 64
 
 @lru_cache(256)
 def sorted_variants(
-    stage: int, block_m: int, gemm: GemmSpec, chip: Chip
+    stage: int, block_m: int, gemm: GemmSpec, chip: Chip, scaled: bool = False
 ) -> tuple[GemmVariant, ...]:
-    tiles = (tile for tile in _tiles(stage, block_m, gemm, chip) if _fits(tile, gemm, chip))
+    """The `tile` and `swap` variants, or else the `scaled` ones."""
+    tiles = (t for t in _tiles(stage, block_m, gemm, chip, scaled) if _fits(t, gemm, chip))
     variants = (variant for tile in tiles for variant in _schedules(tile, gemm, chip))
     return tuple(variant for variant in variants if refusal(variant, gemm, chip) is None)
 
@@ -57,20 +58,24 @@ def shared_bytes(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
     weights = gemm.halves * tile.block_n * tile.block_k
     # Hopper's tensor cores still read one buffer while the next fills.
     buffers = tile.num_stages if chip.hopper else max(tile.num_stages - 1, 1)
-    if gemm.mxfp4 and not gemm.arranged:
+    if tile.scaled:
+        rows //= 4 if gemm.quant == "mxfp4" else 2
+    if gemm.mxfp4 and not gemm.arranged and not tile.scaled:
         weights_total = weights * (2 + tile.num_stages * gemm.weight_bytes)
     else:
         weights_total = weights * gemm.weight_bytes * (buffers - gemm.arranged)
     return weights_total + rows * (1 if gemm.k <= tile.block_k else buffers)
 
 
-def _tiles(stage: int, block_m: int, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
+def _tiles(
+    stage: int, block_m: int, gemm: GemmSpec, chip: Chip, scaled: bool
+) -> Iterator[GemmVariant]:
     widths = _up_to((32, 64, 128) if gemm.gated else (64, 128, 256), gemm.n)
     depths = (64, 128, 256) if gemm.weight_bytes == 2 else (128, 256, 512)
     for family, block_n, block_k, warps, stages in product(
-        (TILE, SWAP),
+        (SCALED,) if scaled else (TILE, SWAP),
         widths,
-        _up_to(depths if chip.hopper else (64, 128, 256), max(gemm.k, 128)),
+        _up_to(depths if chip.hopper or scaled else (64, 128, 256), max(gemm.k, 128)),
         (4, 8),
         (2, 3, 4, 5) if chip.hopper else (2, 3),
     ):

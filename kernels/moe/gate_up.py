@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.launching import await_previous_kernel, below, kernel
-from moetune.kernels.moe.activations import Rows, activate, adjust, round_to_mxfp4, to_fp8_blocks
+from moetune.kernels.moe.activations import Rows, activate, adjust, to_fp8_blocks
 from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.microscaling import round_to_mx, store_mx
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile
 from moetune.kernels.moe.tiles import (
     accumulate,
@@ -82,7 +83,7 @@ def _gate_up_block(
     tiles = empty_tiles(bands, GEMM, TILE)
     for step in tl.range(first_step, last_step, num_stages=TILE.num_stages):
         k = step * TILE.block_k
-        x = load_inputs(X, gathered, k, GEMM, TILE)
+        x = load_inputs(X, gathered, k, GEMM, TILE, CHIP)
         tiles = accumulate(tiles, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
     for band in tl.static_range(len(bands)):
         _finish_band(data, bands[band], slots[band], tiles[band], LAYER, GEMM, TILE, CHIP)
@@ -170,15 +171,19 @@ def _store_hidden(
     WIDTH: tl.constexpr = hidden.shape[1]
     STORED: tl.constexpr = HIDDEN.data.dtype.element_ty
     hidden = hidden.to(tl.float16 if LAYER.fp16 else tl.bfloat16)
-    if HIDDEN.scales is not None:
-        tl.static_assert(WIDTH == 128)
-        blocks, scales = to_fp8_blocks(hidden.to(tl.float32), STORED)
-        pointers = HIDDEN.scales + positions * (LAYER.inter_dim // 128) + n // 128
-        tl.store(pointers, scales.reshape(positions.shape), live)
-        hidden = blocks.reshape(positions.shape[0], WIDTH)
-    elif LAYER.quant == "mxfp4":
-        tl.static_assert(WIDTH % 32 == 0)
-        hidden = round_to_mxfp4(hidden.to(tl.float32)).to(STORED)
-    columns = n + tl.arange(0, WIDTH)[None, :]
-    mask = live[:, None] & below(columns, LAYER.inter_dim, WIDTH)
-    tl.store(HIDDEN.data + positions[:, None] * LAYER.inter_dim + columns, hidden, mask)
+    if LAYER.mx_activations and HIDDEN.scales is not None:
+        rows, values = positions[:, None], hidden.to(tl.float32)
+        store_mx(HIDDEN, values, rows, live[:, None], n, LAYER.inter_dim, LAYER.quant)
+    else:
+        if HIDDEN.scales is not None:
+            tl.static_assert(WIDTH == 128)
+            blocks, scales = to_fp8_blocks(hidden.to(tl.float32), STORED)
+            pointers = HIDDEN.scales + positions * (LAYER.inter_dim // 128) + n // 128
+            tl.store(pointers, scales.reshape(positions.shape), live)
+            hidden = blocks.reshape(positions.shape[0], WIDTH)
+        elif LAYER.mx_activations:
+            tl.static_assert(WIDTH % 32 == 0)
+            hidden = round_to_mx(hidden.to(tl.float32), LAYER.quant).to(STORED)
+        columns = n + tl.arange(0, WIDTH)[None, :]
+        mask = live[:, None] & below(columns, LAYER.inter_dim, WIDTH)
+        tl.store(HIDDEN.data + positions[:, None] * LAYER.inter_dim + columns, hidden, mask)

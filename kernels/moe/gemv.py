@@ -12,11 +12,11 @@ from moetune.kernels.moe.activations import (
     activate,
     adjust,
     fp8_scale,
-    round_to_mxfp4,
     row_amax,
     to_fp8_blocks,
 )
 from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.microscaling import round_to_mx
 from moetune.kernels.moe.sort import Routes, local_experts
 from moetune.kernels.moe.weights import block_scale_row, load_weights
 
@@ -134,8 +134,8 @@ def _row_dots(
             x = (values.to(tl.float32) * (scales * w_scales)[:, :, None]).reshape(S, DEPTH)
         elif GEMM.quant == "fp8_token":
             x = (x / row_scale).to(FP8).to(tl.float32) * row_scale
-        elif GEMM.quant == "mxfp4":
-            x = round_to_mxfp4(x)
+        elif GEMM.mx_activations:
+            x = round_to_mx(x, GEMM.quant)
         products = w.to(tl.float32).reshape(S, N, DEPTH) * x[:, None, :]
         acc += tl.sum(products.reshape(S, N, DEPTH // RUN, RUN), 3)
     dots = tl.sum(acc, 2)

@@ -70,17 +70,23 @@ _PORTABLE: Starts = {
         ("swap_t{}x32x128_w4_s2", "swap_t{}x64x128_w4_s2"),
     ),
 }
+# Not measured either: the tiles that AITER's own MXFP4 kernels use most.
+_SCALED: Starts = {160: (("scaled_t{}x64x256_w4_s2", "scaled_t{}x128x256_w4_s2"),)}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One call's work: a layer on a chip, with its weights `arranged` or plain."""
+    """One call's work: a layer on a chip, with its weights `arranged` or plain.
+
+    With `scaled`, it is done by the kernels of that family.
+    """
 
     layer: LayerSpec
     chip: Chip
     arranged: bool
     tokens: int
     global_experts: int
+    scaled: bool = False
 
     @property
     def tokens_per_expert(self) -> float:
@@ -90,7 +96,7 @@ class Workload:
         gemm = self.layer.gemm(stage, self.arranged)
         if block_m == 1:
             return gemv_variants(stage, self.layer.topk, gemm, self.chip)
-        return sorted_variants(stage, block_m, gemm, self.chip)
+        return sorted_variants(stage, block_m, gemm, self.chip, self.scaled)
 
 
 def default_plan(workload: Workload) -> MoePlan:
@@ -109,7 +115,9 @@ def default_block_m(workload: Workload) -> int:
 
 def starting_plans(workload: Workload, block_m: int, *, atomic: bool) -> list[MoePlan]:
     gemm = workload.layer.gemm(1, workload.arranged)
-    if not workload.chip.hopper or (gemm.mxfp4 and not gemm.arranged):
+    if workload.scaled:
+        starts = _SCALED
+    elif not workload.chip.hopper or (gemm.mxfp4 and not gemm.arranged):
         starts = _PORTABLE
     else:
         starts = {2: _SIXTEEN_BIT, 1: _FP8}.get(int(gemm.weight_bytes), _ARRANGED)

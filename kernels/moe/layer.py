@@ -18,7 +18,7 @@ from moetune.kernels.moe.routed_sort import routed_sort_kernel
 from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
 from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
-from moetune.kernels.quant import FP8_BLOCK
+from moetune.kernels.quant import FP8_BLOCK, MX_BLOCK
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.router.launch import select
 from moetune.kernels.router.selection import Choices, Scores
@@ -204,6 +204,11 @@ class MoeLaunch:
         )
 
     def _rows(self, count: int, width: int, *, quantised: bool = True) -> Rows:
+        if self.plan.gate_up.scaled:
+            scales = self.x.new_empty((count, width // MX_BLOCK), dtype=torch.uint8)
+            if self.layer.quant == "mxfp4":
+                return Rows(scales.new_empty((count, width // 2)), scales)
+            return Rows(scales.new_empty((count, width), dtype=torch.float8_e4m3fn), scales)
         if not quantised or self.layer.quant not in FP8_QUANTS:
             return Rows(self.x.new_empty((count, width)))
         blocks = width // FP8_BLOCK if self.layer.quant == "fp8_block" else 1

@@ -3,7 +3,7 @@
 from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
-from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
+from moetune.kernels.moe.variants import GEMV, SCALED, GemmVariant, MoePlan
 
 MAX_KSPLIT = 64
 TMA_BOX = 256
@@ -18,8 +18,15 @@ def require_runnable(plan: MoePlan, layer: LayerSpec, chip: Chip) -> None:
             raise InvalidCandidate(f"{tile.name}: {reason}")
 
 
+def has_scaled_mma(gemm: GemmSpec, chip: Chip) -> bool:
+    """Whether the chip multiplies this GEMM's operands without unpacking them."""
+    return chip.arch == "gfx950" and gemm.mx_activations
+
+
 def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
-    if tile.block_k < (CHUNK if gemm.chunked or tile.family == GEMV else 32):
+    if tile.scaled and not has_scaled_mma(gemm, chip):
+        return "scaled kernels need gfx950, and mxfp4 or mxfp4_a8"
+    if tile.block_k < (CHUNK if gemm.chunked or tile.family in (GEMV, SCALED) else 32):
         return "its depth is below the quantisation's block"
     if gemm.quant == "fp8_block" and tile.block_n > CHUNK:
         return "its columns would span several scales"
@@ -32,7 +39,7 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
         return "only a stage 2 whose depth spans K repeats"
     if gemm.chunked and -(-gemm.k // CHUNK) % (tile.block_k // CHUNK):
         return f"its depth does not divide {gemm.k}"
-    is_low = tile.block_m % 8 or (tile.tail and tile.block_m < 64)
+    is_low = tile.block_m % (16 if tile.scaled else 8) or (tile.tail and tile.block_m < 64)
     if is_low or tile.block_n < (32 if gemm.mxfp4 else 16):
         return "the tile is too small"
     return None

@@ -1,5 +1,6 @@
 """The search space of one MoE shape: every candidate that a sweep may try."""
 
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
@@ -7,8 +8,9 @@ from moetune.kernels.candidates import Group, Option, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.enumeration import accumulators, shared_bytes
 from moetune.kernels.moe.heuristics import Workload, default_block_m, default_plan, starting_plans
+from moetune.kernels.moe.rules import has_scaled_mma
 from moetune.kernels.moe.specs import GemmSpec, LayerSpec
-from moetune.kernels.moe.variants import GEMV, SWAP, GemmVariant
+from moetune.kernels.moe.variants import GEMV, SCALED, SWAP, GemmVariant
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
@@ -25,13 +27,19 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     layer = LayerSpec.of(shape)
     workload = Workload(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
     blocks_m = _blocks_m(workload)
-    groups = [group for block_m in blocks_m for group in _groups(workload, block_m, deterministic)]
     usual = default_block_m(workload)
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
+    groups = [
+        group
+        for block_m in blocks_m
+        for each in _ways(workload, block_m)
+        for group in _groups(each, block_m, deterministic)
+    ]
     starts = [
         plan
         for block_m in nearby[:3]
-        for plan in starting_plans(workload, block_m, atomic=not deterministic)
+        for each in _ways(workload, block_m)
+        for plan in starting_plans(each, block_m, atomic=not deterministic)
     ]
     return Space(
         tuple(groups),
@@ -48,6 +56,12 @@ def _blocks_m(workload: Workload) -> list[int]:
     if workload.arranged:
         blocks_m += [tall for tall in TALL_BLOCKS_M if tall <= workload.tokens_per_expert]
     return [1] * (workload.tokens <= MOST_GEMV_TOKENS) + blocks_m
+
+
+def _ways(workload: Workload, block_m: int) -> list[Workload]:
+    """The workload for the scaled kernels, where they can run, and for the others."""
+    can_scale = block_m > 1 and has_scaled_mma(workload.layer.gemm(1), workload.chip)
+    return [replace(workload, scaled=True)] * can_scale + [workload]
 
 
 def _groups(workload: Workload, block_m: int, deterministic: bool) -> list[Group]:
@@ -73,7 +87,8 @@ def _groups(workload: Workload, block_m: int, deterministic: bool) -> list[Group
             )
             for stage in (1, 2)
         )
-        groups.append(Group(GEMV if is_gemv else "sorted", block_m, stages, ksplit, non_temporal))
+        family = GEMV if is_gemv else SCALED if workload.scaled else "sorted"
+        groups.append(Group(family, block_m, stages, ksplit, non_temporal))
     return groups
 
 
@@ -107,6 +122,7 @@ def _features(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> dict[str, float]
             knob: float(getattr(tile, knob)) for knob in (*knobs, "group", "tma", "tail", "atomic")
         },
         "swap": float(tile.family == SWAP),
+        **({"scaled": 1.0} if tile.scaled else {}),
         "accumulators": accumulators(tile, gemm, chip),
         "shared_bytes": shared_bytes(tile, gemm, chip),
     }

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from moetune.kernels.chips import Chip
-from moetune.kernels.shapes import ACTIVATIONS, BF16, FP16, MoeShape, quant_columns
+from moetune.kernels.shapes import ACTIVATIONS, BF16, FP16, MXFP4_QUANTS, MoeShape, quant_columns
 
 # The columns that share a block-FP8 scale, or a word of arranged MXFP4 scales.
 CHUNK = 128
-MXFP4_QUANTS = ("mxfp4", "mxfp4_w")
+# The quantisations of MXFP4 weights whose activations are MX too: FP4, or FP8.
+MX_ACTIVATIONS = ("mxfp4", "mxfp4_a8")
 FP8_QUANTS = ("fp8_block", "fp8_token")
 ACT_TYPES = {name: act_type for act_type, name in ACTIVATIONS.items() if name != "situv2"}
 
@@ -51,7 +52,11 @@ class LayerSpec:
 
     @property
     def quantises_activations(self) -> bool:
-        return self.quant in ("mxfp4", *FP8_QUANTS)
+        return self.quant in (*MX_ACTIVATIONS, *FP8_QUANTS)
+
+    @property
+    def mx_activations(self) -> bool:
+        return self.quant in MX_ACTIVATIONS
 
     def arranges(self, chip: Chip) -> bool:
         return arranges(self.quant, chip)
@@ -86,6 +91,10 @@ class GemmSpec:
     @property
     def mxfp4(self) -> bool:
         return self.quant in MXFP4_QUANTS
+
+    @property
+    def mx_activations(self) -> bool:
+        return self.quant in MX_ACTIVATIONS
 
     @property
     def weight_bytes(self) -> float:

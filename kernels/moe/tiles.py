@@ -11,6 +11,7 @@ import triton.language as tl
 from moetune.kernels.launching import below
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.microscaling import load_mx, scaled_dot
 from moetune.kernels.moe.weights import block_scale_row, load_weights
 
 
@@ -55,7 +56,12 @@ def empty_tiles(bands: tl.tuple, GEMM: tl.constexpr, TILE: tl.constexpr) -> tl.t
 
 @triton.jit
 def load_inputs(
-    X: Rows, bands: tl.tuple, k: tl.tensor, GEMM: tl.constexpr, TILE: tl.constexpr
+    X: Rows,
+    bands: tl.tuple,
+    k: tl.tensor,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHIP: tl.constexpr,
 ) -> tl.tuple:
     """`block_k` columns of each band's (rows, live), as (values, block scales) by dot and band."""
     DEPTH: tl.constexpr = 128 if GEMM.chunked else TILE.block_k
@@ -63,7 +69,11 @@ def load_inputs(
     for offset in tl.static_range(0, TILE.block_k, DEPTH):
         columns, part = offset + tl.arange(0, DEPTH)[None, :], ()
         for band in tl.static_range(len(bands)):
-            part += (_load_band(X, bands[band], columns, k, (k + offset) // 128, GEMM),)
+            if TILE.scaled:
+                rows, live = bands[band][0][:, None], bands[band][1][:, None]
+                part += (load_mx(X.data, X.scales, rows, live, k, DEPTH, GEMM.k, False, CHIP),)
+            else:
+                part += (_load_band(X, bands[band], columns, k, (k + offset) // 128, GEMM),)
         parts += (part,)
     return parts
 
@@ -102,6 +112,12 @@ def accumulate(
         column = k + part * DEPTH
         if TILE.tma:
             w = W_TMA.load([expert.to(tl.int32) * GEMM.halves, n, column]).reshape(WIDTH, DEPTH)
+        elif TILE.scaled:
+            rows = expert * GEMM.rows + _weight_rows(tl.arange(0, WIDTH), n, GEMM, TILE)[:, None]
+            STREAMED: tl.constexpr = GEMM.non_temporal
+            w = load_mx(
+                W.data, W.block_scales, rows, True, k, TILE.block_k, GEMM.k, STREAMED, CHIP
+            )
         elif GEMM.arranged and WIDTH >= 16 * TILE.warps:
             # A load deals out rows eight to a warp, and the tensor cores want sixteen. Asking
             # for them in that order spares the decoded weights a trip through shared memory.
@@ -133,7 +149,9 @@ def _dot(
 ) -> tl.tensor:
     x, x_scales = inputs
     SWAP: tl.constexpr = x.shape[0] < TILE.swapped_below
-    if GEMM.quant == "fp8_block":
+    if TILE.scaled:
+        return scaled_dot(inputs, w, acc)
+    elif GEMM.quant == "fp8_block":
         # As a vector, since Triton pipelines no scalar load.
         first = block_scale_row(W, expert, n, GEMM) + tl.zeros(x_scales.shape, tl.int32)
         scales = tl.expand_dims(x_scales * tl.load(first + k // 128), 1 - SWAP)

@@ -8,10 +8,11 @@ from moetune.kernels.errors import InvalidCandidate
 
 TILE = "tile"  # a grouped GEMM with tokens on the MMA's M axis
 SWAP = "swap"  # weights on the M axis, which suits few tokens and dequantised weights
+SCALED = "scaled"  # as `tile`, but on gfx950's matrix instructions for packed MX values
 GEMV = "gemv"  # no sort and no MMA: a program serves one token
 
 _NAME = re.compile(
-    r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|gemv)"
+    r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|gemv)"
     r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<stages>\d+)"
     r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?"
     r"(?:_(?P<sum>atomic|reduce))?"
@@ -60,9 +61,13 @@ class GemmVariant:
         return 1 << self.block_m.bit_length() - 1
 
     @property
+    def scaled(self) -> bool:
+        return self.family == SCALED
+
+    @property
     def swapped_below(self) -> int:
         """The band height below which the operands are swapped, so that weights are MMA's M."""
-        return self.main_band + (self.family == SWAP)
+        return 0 if self.scaled else self.main_band + (self.family == SWAP)
 
     def compiled(self) -> "GemmVariant":
         """The variant without its run-time arguments. Equal ones share machine code."""
@@ -112,6 +117,8 @@ class MoePlan:
             raise InvalidCandidate(f"block_m {candidate.block_m} contradicts the kernels' tiles")
         if (gate_up.family == GEMV) != (down.family == GEMV):
             raise InvalidCandidate("a gemv stage pairs only with another, since they do not sort")
+        if gate_up.scaled != down.scaled:
+            raise InvalidCandidate("a scaled stage pairs only with another, since they pack rows")
         if gate_up.family == GEMV and candidate.ksplit > 1:
             raise InvalidCandidate("gemv kernels do not split K")
         return cls(gate_up, down, candidate.ksplit, candidate.use_non_temporal_load)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.moe.layouts import Operand, arrange_mxfp4, plain_operand
-from moetune.kernels.moe.specs import FP8_QUANTS, MXFP4_QUANTS, arranges
+from moetune.kernels.moe.specs import FP8_QUANTS, arranges
 from moetune.kernels.quant import FP8_BLOCK, MX_BLOCK, scale_size
 from moetune.kernels.runtime.tensors import HALVES, chip_of, require, require_contiguous
+from moetune.kernels.shapes import MXFP4_QUANTS
 
 
 def _known(*names: str) -> tuple[torch.dtype, ...]:
@@ -87,7 +88,7 @@ def _checked(
     if isinstance(weight, PreparedWeight):
         if quant is None or quant == weight.quant:
             return weight
-        # The two kinds of MXFP4 differ only in their activations.
+        # The kinds of MXFP4 differ only in their activations.
         if quant in MXFP4_QUANTS and weight.quant in MXFP4_QUANTS:
             return weight._replace(quant=quant)
         raise InputError(f"was prepared as {weight.quant}, not as {quant}", name)

@@ -7,7 +7,7 @@ from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
 
-QUANTS = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
+QUANTS = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w", "mxfp4_a8")
 
 
 def plan(first, second, ksplit=0, non_temporal=False):

@@ -12,7 +12,7 @@ class TritonDialect(Dialect):
     runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
     kinds = ("moe", "router")
     activations = ("silu", "gelu", "swiglu", "relu2")
-    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
+    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_a8", "mxfp4_w")
     compiles_stages = True
     environment = ("MOETUNE_CONFIG_",)
 
@@ -31,7 +31,8 @@ class TritonDialect(Dialect):
         return is_named or row.gfx.startswith("sm_") or not isinstance(row.shape, MoeShape)
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
-        if isinstance(shape, MoeShape) and arch is not None:
+        # Our MXFP8 activations are E4M3 on every chip, as the MX standard has them.
+        if isinstance(shape, MoeShape) and arch is not None and shape.quant != "mxfp4_a8":
             shape = shape.with_fp8_of(arch)
         return super().engine_shape(shape, arch)
 

@@ -17,7 +17,7 @@ from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.reference import route_reference
 from moetune.kernels.router.selection import Scores
 from moetune.kernels.runtime.tensors import chip_of
-from moetune.kernels.shapes import FP16, GELU, RELU2, SWIGLU, MoeShape
+from moetune.kernels.shapes import FP16, GELU, MXFP4_QUANTS, RELU2, SWIGLU, MoeShape
 from tests.kernels.layers import QUANTS, Layer, plan
 
 SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
@@ -47,7 +47,7 @@ def run(layer, chosen, arranged=False, scores=None):
 
 def ragged(quant, token=3, **changes):
     """Widths that no tile divides, as far as the quantisation allows."""
-    widths = {"fp8_block": (256, 256), "mxfp4": (160, 160), "mxfp4_w": (160, 160)}
+    widths = {"fp8_block": (256, 256), **dict.fromkeys(MXFP4_QUANTS, (160, 160))}
     return replace(
         MoeShape(token, *widths.get(quant, (200, 136)), 3, 2).with_quant(quant), **changes
     )

@@ -17,10 +17,10 @@ CHIPS = [H100, Chip("sm_89", 128), Chip("gfx942", 304), MI355X, Chip("cpu", 0)]
 R1 = MoeShape(16, 7168, 256, 257, 9).with_quant("mxfp4")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(35))
 def test_any_shape_has_a_runnable_default_and_starts(seed):
-    chance, chip, quant = random.Random(seed), CHIPS[seed % 5], QUANTS[seed % 6]
-    step = {"fp8_block": 128, "mxfp4": 32, "mxfp4_w": 32}.get(quant, 1)
+    chance, chip, quant = random.Random(seed), CHIPS[seed % 5], QUANTS[seed % len(QUANTS)]
+    step = {"fp8_block": 128, "mxfp4": 32, "mxfp4_w": 32, "mxfp4_a8": 32}.get(quant, 1)
     widths = (step * -(-chance.choice([1, 24, 192, 2880, 7168]) // step) for _ in range(2))
     token, expert = 2 ** chance.randrange(16), chance.choice([1, 8, 257])
     shape = MoeShape(token, *widths, expert, min(expert, 9), use_g1u1=chance.randrange(2))

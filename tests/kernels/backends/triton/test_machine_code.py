@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.router.space import router_space
@@ -40,7 +41,8 @@ def fits(kernels, chip):
 @pytest.mark.parametrize("chip", [H100, MI300X, MI355X], ids=lambda chip: chip.arch)
 @pytest.mark.parametrize("quant", QUANTS)
 def test_every_quantisation_compiles(build, quant, chip):
-    shape = SHAPE.with_quant(quant).with_fp8_of(chip.arch)
+    shape = SHAPE.with_quant(quant)
+    shape = DIALECT.engine_shape(shape, chip.arch)
     kernels = build(chip, shape, moe_space(shape, chip).default)
     assert fits(kernels, chip)
     assert ("v_mfma" if chip.amd else "wgmma") in kernels["gate_up_kernel"][0]
@@ -59,6 +61,15 @@ def test_routing_compiles_into_the_sort_of_few_tokens(compiler, token, kernels):
     assert compiler.submit(routing, *call).result() == [
         f"moetune_{name}" for name in (*kernels, "moe_gate_up")
     ]
+
+
+@pytest.mark.parametrize("quant", ["mxfp4", "mxfp4_a8"])
+def test_the_scaled_kernels_compile_to_scaled_matrix_instructions(build, quant):
+    shape = SHAPE.with_quant(quant)
+    kernels = build(MI355X, shape, moe_space(shape, MI355X).starts[0])
+    used = [set(re.findall(r"v_mfma_[a-z]+", code)) for code, _ in kernels.values()]
+    assert [found for found in used if found] == [{"v_mfma_scale"}] * 2
+    assert fits(kernels, MI355X)
 
 
 def test_processes_share_the_cache_whichever_kernel_they_run_first():
