@@ -60,7 +60,7 @@ _ARRANGED: Starts = {
         ("swap_t{}x64x128_w8_s4_tail", "swap_t{}x128x128_w4_s3_g8_tail"),
         ("swap_t{}x64x128_w4_s3_tail", "swap_t{}x128x512_w8_s3_r8_tail"),
     ),
-    256: (("swap_t{}x64x128_w8_s4_g8", "swap_t{}x128x128_w8_s4_g8_tail"),),
+    256: (("swap_t{}x64x128_w8_s4_g8_tail", "swap_t{}x128x128_w8_s4_g8_tail"),),
 }
 # Not measured: small tiles that fit every chip.
 _PORTABLE: Starts = {

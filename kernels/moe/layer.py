@@ -27,8 +27,9 @@ SHORT_SCAN, LONG_SCAN = 512, 2048
 # Slots times experts. Above it, one program's histogram takes longer than another launch.
 QUICK_HISTOGRAM = 2**17
 MERGE_ROWS = 8
-# The sort routes up to so many tokens, and scores. Beyond, a launch of its own is faster.
-ROUTED_TILES, MOST_ROUTED_SCORES = (8, 32), 4096
+# Every program of the sort repeats the routing, so beyond these a launch of its own is faster.
+MOST_ROUTED_EXPERTS, MOST_ROUTED_SLOTS = 32, 512
+ROUTED_TILES = (8, 32, 128)
 
 
 class MoeLaunch:
@@ -121,7 +122,9 @@ class MoeLaunch:
 
     def _routed_tile(self) -> int | None:
         """The tile of tokens with which the sort should route them itself, if it should."""
-        most = MOST_ROUTED_SCORES // next_power_of_2(self.global_experts)
+        if self.global_experts > MOST_ROUTED_EXPERTS:
+            return None
+        most = MOST_ROUTED_SLOTS // self.layer.topk
         return next((height for height in ROUTED_TILES if self.tokens <= height <= most), None)
 
     def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:

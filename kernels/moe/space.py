@@ -29,6 +29,7 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     blocks_m = _blocks_m(workload)
     usual = default_block_m(workload)
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
+    tall = [block_m for block_m in blocks_m if block_m in TALL_BLOCKS_M]
     groups = [
         group
         for block_m in blocks_m
@@ -37,7 +38,7 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     ]
     starts = [
         plan
-        for block_m in nearby[:3]
+        for block_m in ([usual, *tall] if tall else nearby[:3])
         for each in _ways(workload, block_m)
         for plan in starting_plans(each, block_m, atomic=not deterministic)
     ]

@@ -30,6 +30,7 @@ LAYERS = {
     "gpt-oss-20b": MoeShape(1, 2880, 2880, 32, 4, SWIGLU).with_quant("mxfp4_w"),
 }
 TOKENS, CYCLE = (1, 4, 8, 16, 32, 128), 8
+UNLIMITED = {"MOST_ROUTED_EXPERTS": 1024, "MOST_ROUTED_SLOTS": 1024}
 
 
 def call(served, weights, gate, x, by_vllm):
@@ -50,7 +51,7 @@ def rows():
             cycle, entrants = gate.new_empty(CYCLE, tokens, shape.model_dim).normal_(), {}
             for place, tiles in {"vllm": (), "own_launch": (), "in_sort": (8, 32, 128)}.items():
                 run = partial(call, served, weights, gate, by_vllm=place == "vllm")
-                with patch.multiple(host, ROUTED_TILES=tiles, MOST_ROUTED_SCORES=2**20):
+                with patch.multiple(host, ROUTED_TILES=tiles, **UNLIMITED):
                     entrants[f"{place}_us"] = graphs.capture([partial(run, x) for x in cycle])
             yield {"layer": name, "tokens": tokens, **graphs.race(entrants)}
 

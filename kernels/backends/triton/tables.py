@@ -23,6 +23,7 @@ from moetune.kernels.table.row_audit import (
 INSTALL = {
     MoeShape.kind: (
         "moetune.kernels.runtime.fused_moe reads this table; AITER cannot. "
+        "vLLM runs those kernels under MOETUNE_VLLM=1. "
         "Install it with: export MOETUNE_CONFIG_FMOE={path}"
     ),
     RouterShape.kind: (

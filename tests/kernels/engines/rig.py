@@ -81,6 +81,8 @@ class VllmLayer:
         self.config = stock.server_config(device, expert_parallel=ep, scheduler_config=batches)
         if server:
             server(self.config)
+        with torch.device(device):
+            torch.empty(0)  # torch lists its factories on first use, which must precede the poison
         with set_current_vllm_config(self.config), torch.device(device), poisoned_allocations():
             self.runner = stock.build_layer(shape, ranks, rank, reduce_results=False, **options)
             record_metadata_for_reloading(self.runner)  # as a model's loader does

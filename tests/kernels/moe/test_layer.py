@@ -113,7 +113,7 @@ def test_what_real_models_need(device, changes, chosen):
         ("gemv", "bf16", 2, 1, torch.bfloat16),
         ("split", "fp8_block", 5, 1, torch.bfloat16),
         ("tile", "bf16", 19, 2, torch.float32),
-        ("tile", "bf16", 40, 2, torch.float16),
+        ("tile", "bf16", 9, 7, torch.float16),
     ],
     ids=["before gemv", "in the sort", "in the sort, on one rank", "before the sort"],
 )

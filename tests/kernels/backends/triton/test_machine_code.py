@@ -54,7 +54,7 @@ def test_the_router_compiles(build, chip):
 
 
 @pytest.mark.parametrize(
-    ("token", "kernels"), [(16, ["moe_routed_sort"]), (64, ["router_select", "moe_sort"])]
+    ("token", "kernels"), [(16, ["moe_routed_sort"]), (200, ["router_select", "moe_sort"])]
 )
 def test_routing_compiles_into_the_sort_of_few_tokens(compiler, token, kernels):
     call = H100, SHAPE.with_token(token), moe_space(SHAPE, H100).default
