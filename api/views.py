@@ -53,7 +53,7 @@ class WinnerView(CandidateView):
     peer: str | None = Field(description="The serving engine's own kernels, if they were timed.")
     peer_us: float | None = Field(description="From the same re-timing.")
     failure: str | None = Field(description="Why it no longer serves, if a later check failed.")
-    patched: bool = Field(description="The best for an AITER with moetune's patches.")
+    patched: bool = Field(description="The best for an engine with moetune's patches.")
     sweep: int | None
     label: str | None
 

@@ -11,17 +11,18 @@ from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
-from moetune.kernels.results import Device, Outcome, TrialStatus
+from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
-from moetune.tuner.measure.station import Station
-from moetune.tuner.measure.worker import WorkerLost
+from moetune.tuner.measure.session import DeviceSession, WorkerLost
 from moetune.tuner.pools import Pool
-from moetune.tuner.pools.survey import Finding, describe, first_idle, on_device, survey
+from moetune.tuner.pools.probe import DeviceInfo, describe, first_idle, on_device, probe, shortages
+from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import Proposal
+from moetune.tuner.sweep.table_rows import is_for, named_rows
 
 ROUNDS = 9
-HEATS = 3  # a row is slower only if it loses every one
+HEATS = 3  # a row is slower only if it is still losing after this many
 # Repeat timings differ by about 1% on a GPU, and by far more on a CPU that has other work.
 GPU_TOLERANCE = 0.02
 CPU_TOLERANCE = 0.10
@@ -57,7 +58,7 @@ class RowVerdict:
 
 
 @dataclass(frozen=True)
-class _Claim:
+class _Entry:
     """A row, with what it asks for and the workload that it was tuned on."""
 
     row: TableRow
@@ -82,27 +83,23 @@ def verify(
     A table holds no workloads, so a row that `database` has tuned is given the one it had.
     Without `patched`, a row that needs a patched engine counts as ignored.
     """
-    rows, faults = table.tuned_rows()
-    claims: defaultdict[Dialect, list[_Claim]] = defaultdict(list)
-    for row in rows:
+    named, faults = named_rows(table)
+    entries: defaultdict[Dialect, list[_Entry]] = defaultdict(list)
+    for row, candidate in named:
         backend = dialect_of(row)
-        try:
-            if candidate := backend.candidate_of(row):
-                claims[backend].append(_Claim(row, _workload(row, backend, database), candidate))
-        except InputError as error:
-            faults.append(error.at(source=table.source, line=row.line))
-    if not claims:
+        entries[backend].append(_Entry(row, _workload(row, backend, database), candidate))
+    if not entries:
         raise faults[0] if faults else InputError("has no rows", source=table.source)
 
     verdicts, unavailable = [], None
     settings = {"patched": True} if patched else {}
-    for backend, own in claims.items():
+    for backend, own in entries.items():
         try:
             verdicts += _verify_backend(own, backend, settings, pool, device, notice)
         except BackendUnavailable as error:
             reason = f"{backend.name} cannot run here: {error.reason}"
             unavailable = BackendUnavailable(reason, source=table.source)
-            verdicts += [claim.judged(Verdict.SKIPPED, reason) for claim in own]
+            verdicts += [entry.judged(Verdict.SKIPPED, reason) for entry in own]
     if all(each.verdict is Verdict.SKIPPED for each in verdicts):
         raise unavailable or MoetuneError(f"every row would be ignored: {verdicts[0].reason}")
     for fault in faults:
@@ -120,52 +117,50 @@ def _workload(row: TableRow, backend: Dialect, database: Database | None) -> Sha
 
 
 def _verify_backend(
-    claims: Sequence[_Claim],
+    entries: Sequence[_Entry],
     backend: Dialect,
     settings: Settings,
     pool: Pool,
     device: str | None,
     notice: Callable[[str], None],
 ) -> list[RowVerdict]:
-    with survey(pool, backend, settings, insist=True) as findings:
-        findings = on_device(findings, device)
-        served = [f for f in findings if any(_is_for(claim.row, f.device) for claim in claims)]
-        finding = first_idle(served) if served else findings[0]
-        notice(f"verifying on {describe(finding.device)} with {finding.device.software}")
-        verdicts, live = _sift(claims, backend, finding)
-        return [*verdicts, *_measure(live, backend, finding.station)]
-
-
-def _is_for(row: TableRow, device: Device) -> bool:
-    return row.gfx in ("", device.arch) and row.cu_num == device.cu_num
+    with probe(pool, backend, settings, insist=True) as found:
+        found = on_device(found, device)
+        served = [f for f in found if any(is_for(entry.row, f.device) for entry in entries)]
+        info = first_idle(served) if served else found[0]
+        notice(f"verifying on {describe(info.device)} with {info.device.software}")
+        verdicts, live = _sift(entries, backend, info)
+        return [*verdicts, *_measure(live, backend, info.session)]
 
 
 def _sift(
-    claims: Sequence[_Claim], backend: Dialect, finding: Finding
-) -> tuple[list[RowVerdict], list[_Claim]]:
+    entries: Sequence[_Entry], backend: Dialect, info: DeviceInfo
+) -> tuple[list[RowVerdict], list[_Entry]]:
     """The verdicts that need no measuring, and the rows that are left."""
-    verdicts, device = [], finding.device
-    live: dict[tuple[object, ...], _Claim] = {}
-    for claim in claims:
-        row, key = claim.row, tuple(claim.shape.key().values())
-        if not _is_for(row, device):
+    verdicts, device = [], info.device
+    live: dict[tuple[object, ...], _Entry] = {}
+    for entry in entries:
+        row, key = entry.row, tuple(entry.shape.key().values())
+        if not is_for(row, device):
             theirs = f"{row.gfx or 'a device'} with {row.cu_num} CUs"
             reason = f"it is for {theirs}, and this is {device.arch} with {device.cu_num}"
-            verdicts.append(claim.judged(Verdict.SKIPPED, reason))
+            verdicts.append(entry.judged(Verdict.SKIPPED, reason))
         elif key in live:
             reason = f"line {live[key].row.line} has the same key"
-            verdicts.append(claim.judged(Verdict.IGNORED, reason))
-        elif unreachable := _why_unreachable(claim.shape, backend, device.arch):
-            verdicts.append(claim.judged(Verdict.IGNORED, unreachable))
+            verdicts.append(entry.judged(Verdict.IGNORED, reason))
+        elif unreachable := _why_unreachable(entry.shape, backend, device.arch):
+            verdicts.append(entry.judged(Verdict.IGNORED, unreachable))
         else:
-            live[key] = claim
-    lacking = finding.station.shortages([claim.shape for claim in live.values()])
+            live[key] = entry
+    if not live:
+        return verdicts, []
+    lacking = shortages(info.session, device, [entry.shape for entry in live.values()])
     verdicts += [
-        claim.judged(Verdict.FAILED, lacking[claim.shape])
-        for claim in live.values()
-        if claim.shape in lacking
+        entry.judged(Verdict.FAILED, lacking[entry.shape])
+        for entry in live.values()
+        if entry.shape in lacking
     ]
-    return verdicts, [claim for claim in live.values() if claim.shape not in lacking]
+    return verdicts, [entry for entry in live.values() if entry.shape not in lacking]
 
 
 def _why_unreachable(shape: Shape, backend: Dialect, arch: str) -> str | None:
@@ -176,56 +171,53 @@ def _why_unreachable(shape: Shape, backend: Dialect, arch: str) -> str | None:
     return backend.refusal(shape)
 
 
-def _measure(claims: Sequence[_Claim], backend: Dialect, station: Station) -> Iterator[RowVerdict]:
+def _measure(
+    entries: Sequence[_Entry], backend: Dialect, session: DeviceSession
+) -> Iterator[RowVerdict]:
     tolerance = GPU_TOLERANCE if backend.needs_gpu else CPU_TOLERANCE
-    by_layer: defaultdict[Shape, list[_Claim]] = defaultdict(list)
-    for claim in claims:
-        by_layer[claim.shape.layer()].append(claim)
+    by_layer: defaultdict[Shape, list[_Entry]] = defaultdict(list)
+    for entry in entries:
+        by_layer[entry.shape.layer()].append(entry)
     contests = []
-    for claim in (claim for layer in by_layer.values() for claim in layer):
+    for entry in (entry for layer in by_layer.values() for entry in layer):
         try:
-            default = station.space(claim.shape).default
+            default = session.space(entry.shape).default
         except WorkerLost:
             raise
         except MoetuneError as error:
-            yield claim.judged(Verdict.FAILED, str(error))
+            yield entry.judged(Verdict.FAILED, str(error))
             continue
-        pair = [Proposal(claim.shape, each) for each in dict.fromkeys([claim.candidate, default])]
-        station.compile_ahead(pair)
-        contests.append((claim, pair))
-    for claim, pair in contests:
-        yield _judge(claim, pair, station, tolerance)
+        pair = [Proposal(entry.shape, each) for each in dict.fromkeys([entry.candidate, default])]
+        session.compile_ahead(pair)
+        contests.append((entry, pair))
+    for entry, pair in contests:
+        yield _judge(entry, pair, session, tolerance)
 
 
 def _judge(
-    claim: _Claim, pair: Sequence[Proposal], station: Station, tolerance: float
+    entry: _Entry, pair: Sequence[Proposal], session: DeviceSession, tolerance: float
 ) -> RowVerdict:
     """`pair` is the row's candidate, then the default if that is another."""
-    if not (outcome := station.confirm(pair[0])).ok:
-        return _failed(claim, outcome)
-    if len(pair) > 1 and not (baseline := station.confirm(pair[1])).ok:
+    if not (outcome := session.confirm(pair[0])).ok:
+        return _failed(entry, outcome)
+    if len(pair) > 1 and not (baseline := session.confirm(pair[1])).ok:
         note, pair = f"the default is {baseline.status.value}: {baseline.reason}", pair[:1]
     else:
         note = ""
+    heats = []
     for _ in range(HEATS):
-        outcomes = station.retime(pair, ROUNDS)
-        own, default = outcomes[0], outcomes[-1]
-        if own.us is None:
-            return _failed(claim, own)
-        default_us = None if note else default.us
-        verdict = replace(claim.judged(Verdict.OK, note), us=own.us, default_us=default_us)
-        if default_us is None:
+        heats.append(session.retime(pair, ROUNDS))
+        if not heats[-1][0].ok:
+            return _failed(entry, heats[-1][0])
+        if note or not heats[-1][-1].ok:
+            return replace(entry.judged(Verdict.OK, note), us=heats[-1][0].us)
+        own, default = (pooled(heat[place] for heat in heats) for place in (0, -1))
+        verdict = replace(entry.judged(Verdict.OK), us=own.us, default_us=default.us)
+        if not (loss := compare(own, default)).shows(tolerance):
             return verdict
-        loss = own.us / default_us - 1
-        # Other work only ever adds time, so a real loss shows in the fastest timings too.
-        if min(loss, _fastest(own) / _fastest(default) - 1) <= tolerance:
-            return verdict
-    return replace(verdict, verdict=Verdict.SLOWER, reason=f"{loss:.0%} slower than the default")
+    reason = f"{loss.gain:.0%} slower than the default"
+    return replace(verdict, verdict=Verdict.SLOWER, reason=reason)
 
 
-def _fastest(outcome: Outcome) -> float:
-    return min(timing.us for timing in outcome.timings)
-
-
-def _failed(claim: _Claim, outcome: Outcome) -> RowVerdict:
-    return claim.judged(_VERDICTS.get(outcome.status, Verdict.FAILED), outcome.reason)
+def _failed(entry: _Entry, outcome: Outcome) -> RowVerdict:
+    return entry.judged(_VERDICTS.get(outcome.status, Verdict.FAILED), outcome.reason)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -12,10 +11,6 @@ from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.shapes import RouterShape
-
-if TYPE_CHECKING:
-    from moetune.api.launch import ShapesFor
-    from moetune.tuner.sources import ShapeOptions
 
 
 def print_shapes(
@@ -53,20 +48,6 @@ def print_shapes(
         other = next(each for each in backends.dialects() if RouterShape.kind in each.kinds)
         shapes = keys.shapes + reading.engine_shapes(keys.routers, other, device, notice)
     print(reading.shapes_csv(shapes), end="")
-
-
-def open_sources(
-    sources: Sequence[str], wanted: ShapeOptions, backend: str | None
-) -> tuple[ShapesFor, dict[str, Any]]:
-    """The sources' shapes, and the settings that their runner needs."""
-    from moetune.api.notices import once_each
-    from moetune.tuner.sources import read_sources
-
-    read, say = read_sources(sources, notice, _named(backend)), once_each(notice)
-    if read.own_inputs:
-        read.shapes(wanted, None, say)  # A bad option is the first thing to name.
-    settings = read.own_inputs()[1] if read.own_inputs else {}
-    return lambda dialect: read.shapes(wanted, dialect, say), dict(settings)
 
 
 def _named(backend: str | None) -> Dialect | None:

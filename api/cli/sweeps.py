@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from moetune.api.cli import options, outputs, terminal
-from moetune.api.cli.shapes import open_sources
+from moetune.api.cli.summary import print_winners
 from moetune.api.cli.tables import named_table
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels import backends
-from moetune.tuner.request import SweepRequest
-from moetune.tuner.search.protocol import DEFAULT_BUDGET
+from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
 if TYPE_CHECKING:
     from moetune.db import Database, Sweep
@@ -27,16 +26,22 @@ Output = Annotated[
         help=f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}.",
     ),
 ]
+Merge = Annotated[
+    list[str] | None,
+    Option(metavar="TABLE", help="With -o, keep this table's other rows too. May be repeated."),
+]
 
 
 def run_sweep(
     sources: options.Sources,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    redundant_experts: options.RedundantExperts = None,
     tokens: options.Tokens = None,
     quant: options.Quant = None,
     fuse_shared: options.FuseShared = False,
     with_router: options.WithRouter = False,
+    engine: options.Engine = None,
     backend: Annotated[
         str, Option(metavar="B", help=f"One of auto, {', '.join(backends.BACKENDS)}.")
     ] = "auto",
@@ -52,50 +57,70 @@ def run_sweep(
         list[str] | None,
         Option("--try", metavar="TABLE", help="Also try this table's rows. May be repeated."),
     ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="TABLE", help="The table that runs today, for winners to beat.")
+    ] = None,
+    min_gain: Annotated[
+        float, Option(metavar="PERCENT", help="Keep what serves now unless it loses by this much.")
+    ] = 0.0,
+    sampler: Annotated[
+        str, Option(metavar="NAME", help=f"What chooses candidates: {', '.join(SAMPLERS)}.")
+    ] = SAMPLERS[0],
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Only kernels that sum in a fixed order.")
+    ] = False,
     fresh: Annotated[bool, Option("--fresh", help="Reuse no stored trial.")] = False,
     label: Annotated[str | None, Option(metavar="L", help="A name to filter by later.")] = None,
     patched: Annotated[
-        bool, Option("--patched", help="Also sweep what only a patched AITER can run.")
+        bool, Option("--patched", help="Also sweep what only a patched engine can run.")
     ] = False,
     ray: options.Ray = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the keys and devices, and measure nothing.")
     ] = False,
     output: Output = None,
+    merge: Merge = None,
     json: options.Json = False,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
-    from moetune.api import launch
     from moetune.db import Database
     from moetune.tuner import sweep
     from moetune.tuner.pools import open_pool
-    from moetune.tuner.sources import ShapeOptions, parse_tokens
+    from moetune.tuner.request import AUTO, SweepRequest, parse_budget
+    from moetune.tuner.sources import ShapeOptions, parse_tokens, read_sources
 
-    place = outputs.destination(output, db)
-    wanted = ShapeOptions(tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router)
-    shapes_for, settings = open_sources(sources, wanted, backend)
-    tables = [named_table(name) for name in tries or ()]
+    place = outputs.destination(output, db, merge or ())
+    wanted = ShapeOptions(
+        tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router, engine, redundant_experts
+    )
     request = SweepRequest(
-        shapes=(),
+        read_sources(sources, notice, None if backend == AUTO else backends.dialect(backend)),
+        shape_options=wanted,
         backend=backend,
         device=device,
-        budget=launch.parse_budget(budget),
+        budget=parse_budget(budget),
         time_limit_s=time_limit,
         seed=seed,
-        tries=launch.rows_to_try(tables, notice),
+        tries=[named_table(name) for name in tries or ()],
+        baseline=None if baseline is None else named_table(baseline),
+        min_gain=min_gain,
+        sampler=sampler,
+        deterministic=deterministic,
         fresh=fresh,
         label=label,
-        settings={**settings, "patched": True} if patched else settings,
+        patched=patched,
     )
     Database(db, create=False).close()  # Refuse a wrong file before any worker starts.
     skip = place.unfit_backends if place else ()
     with terminal.stoppable(), open_pool(ray) as pool:
-        plan = launch.plan_sweep(request, shapes_for, pool, notice, skip)
+        plan = sweep.plan(request, pool, notice, skip=skip, dry_run=dry_run)
         if place:
             outputs.check_for_plan(place, plan)
         if dry_run:
             _print_plan(plan, json)
+            for warning in plan.warnings:
+                notice(f"warning: {warning}")
             return
         with Database(db) as database:
             with terminal.progress_display(request.budget) as show:
@@ -107,15 +132,16 @@ def resume_sweep(
     sweep_id: options.SweepId,
     ray: options.Ray = None,
     output: Output = None,
+    merge: Merge = None,
     json: options.Json = False,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
-    """Go on with a stopped sweep, repeating no stored trial."""
+    """Go on with a stopped sweep, and try its failed shapes again."""
     from moetune.db import Database
     from moetune.tuner import sweep
     from moetune.tuner.pools import open_pool
 
-    place = outputs.destination(output, db)
+    place = outputs.destination(output, db, merge or ())
     with Database(db, create=False) as database:
         budget = database.sweeps.options(sweep_id).get("budget")
         with (
@@ -160,7 +186,7 @@ def list_sweeps(json: options.Json = False, db: options.Db = options.DEFAULT_DB)
                 *(sweep.id, sweep.status.value, f"{sweep.done_shapes}/{sweep.shapes}"),
                 *(sweep.failed_shapes, sweep.trials),
                 f"{sweep.created_at.astimezone():%Y-%m-%d %H:%M}",
-                *(sweep.label or "", sweep.message),
+                *(sweep.label or "", sweep.message or "; ".join(sweep.warnings)),
             )
             for sweep in sweeps
         )
@@ -185,21 +211,26 @@ def _report(
 ) -> None:
     from moetune.api import views
     from moetune.db import ShapeState, SweepStatus
+    from moetune.tuner.sweep.options import Options
 
     winners = views.sweep_winners(database, sweep.id)
-    # A reader that leaves early, as `head` does, must not cost the sweep its files.
-    with terminal.unless_unread():
-        if as_json:
-            view = views.sweep_view(database, sweep, progress=True, winners=True)
-            print_json(views.as_json(view))
-        elif winners:
-            terminal.print_winners(winners)
-    for part in database.sweeps.progress(sweep.id):
-        if part.state is ShapeState.FAILED:
-            notice(f"failed: {part.shape}: {part.reason}")
+    if as_json:
+        print_json(views.as_json(views.sweep_view(database, sweep, progress=True, winners=True)))
+    elif winners:
+        print_winners(winners)
+    stored = Options.from_json(database.sweeps.options(sweep.id))
+    failed = [p for p in database.sweeps.progress(sweep.id) if p.state is ShapeState.FAILED]
+    for part in failed:
+        notice(f"failed: {part.shape}: {part.reason}")
     counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned in {sweep.trials} trials"
     notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
-    if output and sweep.status is SweepStatus.DONE:
-        outputs.write_sweep(database, sweep.id, winners, output)
-    if sweep.status is not SweepStatus.DONE or sweep.failed_shapes:
+    try:
+        if output and sweep.status is SweepStatus.DONE:
+            keep = stored.baseline_rows(part.shape for part in failed)
+            outputs.write_sweep(database, sweep.id, winners, output, keep)
+    finally:
+        # The earliest, such as a fall to the CPU, limits the results most, and so comes last.
+        for warning in reversed(sweep.warnings):
+            notice(f"warning: {warning}")
+    if sweep.status is not SweepStatus.DONE or sweep.failed_shapes or stored.left_out:
         raise Exit(1)

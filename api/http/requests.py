@@ -7,12 +7,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from moetune.api.http.errors import input_error
 from moetune.db import Selection
-from moetune.kernels.backends import AUTO_ORDER
+from moetune.kernels.backends import AUTO_ORDER, dialect, read_tuned
+from moetune.kernels.engine_rules import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, QUANTS
 from moetune.kernels.text import parse_json
-from moetune.tuner.search.protocol import DEFAULT_BUDGET
-from moetune.tuner.sources import PRESETS
+from moetune.tuner.request import AUTO, SweepRequest, parse_budget
+from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
+from moetune.tuner.sources import PRESETS, Notice, ShapeOptions, parse_tokens, read_content
 
 MAX_PAGE = 10_000
 SOURCES = ("shapes", "routers", "model", "preset", "text")
@@ -89,18 +91,26 @@ class SweepBody(_Closed):
     quant: Quant = None
     fuse_shared: bool = Field(False, description="Count shared experts among the routed ones.")
     with_router: bool = Field(False, description="Add each MoE shape's router.")
+    engine: str | None = Field(
+        None, description="The server that will call the kernels.", examples=[*ENGINE_NAMES]
+    )
+    redundant_experts: int | None = Field(None, description="Spare experts, over all ranks.")
 
     backend: str = Field(
-        "auto", description="Not replay, which reads files.", examples=["auto", *AUTO_ORDER]
+        AUTO, description="Not one that reads files of its own.", examples=[AUTO, *AUTO_ORDER]
     )
     device: Device = None
     budget: int | str = Field(DEFAULT_BUDGET, description='Trials per shape, or "all".')
     time_limit: float | None = Field(None, description="Seconds until the best so far is taken.")
     seed: int = 0
     tries: str | None = Field(None, alias="try", description="The content of a table to try.")
+    baseline: str | None = Field(None, description="The content of the table that runs today.")
+    min_gain: float = Field(0, description="The percent by which what serves now must lose.")
+    sampler: str = Field(SAMPLERS[0], description="What chooses candidates.", examples=[*SAMPLERS])
+    deterministic: bool = Field(False, description="Only kernels that sum in a fixed order.")
     fresh: bool = Field(False, description="Reuse no stored trial.")
     label: str | None = Field(None, description="A name to filter by later.")
-    patched: bool = Field(False, description="Also sweep what only a patched AITER can run.")
+    patched: bool = Field(False, description="Also sweep what only a patched engine can run.")
     dry_run: bool = Field(False, description="Answer with the plan, and queue nothing.")
 
     @model_validator(mode="before")
@@ -121,9 +131,27 @@ class SweepBody(_Closed):
         given = tuple(name for name in SOURCES if name in parsed.model_fields_set)
         if len(given) > 1 and given not in SOURCE_PAIRS:
             raise InputError(f"give one source, not {' and '.join(given)}")
-        if parsed.backend == "replay":
-            raise InputError("replay reads files, so it runs from the command line", "backend")
+        if parsed.backend != AUTO and dialect(parsed.backend).has_own_inputs:
+            reason = f"{parsed.backend} reads files, so it runs from the command line"
+            raise InputError(reason, "backend")
         return parsed
+
+    def request(self, notice: Notice) -> SweepRequest:
+        """Reads the source and the tables. Raises InputError."""
+        shape_options = ShapeOptions(
+            *(self.tp, self.ep, parse_tokens(self.tokens), self.quant),
+            *(self.fuse_shared, self.with_router, self.engine, self.redundant_experts),
+        )
+        same = ("backend", "device", "seed", "min_gain", "sampler", "deterministic", "fresh")
+        return SweepRequest(
+            read_content(notice, **{name: getattr(self, name) for name in SOURCES}),
+            shape_options=shape_options,
+            budget=parse_budget(self.budget),
+            time_limit_s=self.time_limit,
+            tries=[] if self.tries is None else [read_tuned(self.tries, "try")],
+            baseline=None if self.baseline is None else read_tuned(self.baseline, "baseline"),
+            **{name: getattr(self, name) for name in (*same, "label", "patched")},
+        )
 
 
 class Filters(_Closed):
@@ -145,8 +173,8 @@ class Filters(_Closed):
 
 
 class TableQuery(Filters):
-    patched: bool = Field(False, description="The best for an AITER with moetune's patches.")
-    no_shipped: bool = Field(False, description="Leave out the rows that came with AITER.")
+    patched: bool = Field(False, description="The best for an engine with moetune's patches.")
+    no_shipped: bool = Field(False, description="Leave out the rows that came with the engine.")
 
 
 class RouterQuery(Filters):
@@ -177,7 +205,7 @@ class MoeQuery(Filters):
     hidden_pad: Column = None
     intermediate_pad: Column = None
     gate_mode: Column = None
-    patched: bool = Field(False, description="The best for an AITER with moetune's patches.")
+    patched: bool = Field(False, description="The best for an engine with moetune's patches.")
 
 
 class ImportQuery(_Closed):

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -21,12 +22,19 @@ RETRY_AFTER_S = 60
 
 @dataclass(frozen=True)
 class Service:
-    """Requests take turns at `planning`, since side by side each would start a worker."""
+    """The server's database, pool and queue.
+
+    Launches take turns at `parsing`, which can take much memory. They take turns at `planning`
+    too, since side by side each would start a worker: those that need a GPU apart from the rest.
+    """
 
     database: Database
     pool: Pool
     queue: SweepQueue
-    planning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    parsing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    planning: Mapping[bool, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
     _admission: threading.Lock = field(default_factory=threading.Lock)
 
     @property

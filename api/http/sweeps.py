@@ -7,19 +7,16 @@ from fastapi import APIRouter, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from moetune.api import launch, views
+from moetune.api import views
 from moetune.api.http.errors import documented, json_response
 from moetune.api.http.requests import SWEEP_EXAMPLES, SweepBody, TrialsQuery, request_body
 from moetune.api.http.service import RawBody, Service, ServiceOf
-from moetune.api.notices import once_each
 from moetune.api.views import PlanView, SweepView, TrialView
 from moetune.db import Selection, ShapeProgress, Sweep
+from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
-from moetune.kernels.table import read_table
 from moetune.tuner import sweep
-from moetune.tuner.pools import Pool
 from moetune.tuner.request import SweepRequest
-from moetune.tuner.sources import Notice, ShapeOptions, parse_tokens, read_content
 
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"], responses=documented(401, 403, 422))
 
@@ -53,8 +50,12 @@ class TrialPage(BaseModel):
 )
 async def launch_sweep(content: RawBody, service: ServiceOf) -> Response:
     """Queue a sweep. Sources come as content: the server opens no path and fetches no URL."""
-    async with service.planning:
-        return await run_in_threadpool(_launch, content, service)
+    notices: list[str] = []
+    async with service.parsing:
+        body = await run_in_threadpool(SweepBody.parse, content)
+        request = await run_in_threadpool(body.request, notices.append)
+    async with service.planning[any(dialect(name).needs_gpu for name in request.backends())]:
+        return await run_in_threadpool(_launch, body, request, notices, service)
 
 
 @router.get("", response_model_exclude_unset=True)
@@ -83,7 +84,7 @@ def cancel_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
 
 @router.post("/{id}/resume", status_code=202, responses=documented(404, 409, 429))
 def resume_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
-    """Queue a stopped sweep again. It repeats no stored trial."""
+    """Queue a stopped sweep again, or a finished one's failed shapes."""
     service.database.sweeps.get(sweep_id)
     with service.place_in_queue():
         service.queue.resume(sweep_id)
@@ -112,12 +113,12 @@ def list_trials(
     return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
 
 
-def _launch(content: bytes, service: Service) -> Response:
-    body = SweepBody.parse(content)
+def _launch(
+    body: SweepBody, request: SweepRequest, notices: list[str], service: Service
+) -> Response:
     if not body.dry_run:
         service.require_room()
-    notices: list[str] = []
-    plan = _plan(body, service.pool, once_each(notices.append))
+    plan = sweep.plan(request, service.pool, notices.append, dry_run=body.dry_run)
     if body.dry_run:
         return json_response(200, {**views.as_json(views.plan_view(plan)), "notices": notices})
     with service.place_in_queue():
@@ -125,33 +126,3 @@ def _launch(content: bytes, service: Service) -> Response:
     view = views.sweep_view(service.database, queued, progress=True, winners=True)
     place = {"Location": f"{router.prefix}/{queued.id}"}
     return json_response(202, {**views.as_json(view), "notices": notices}, place)
-
-
-def _plan(body: SweepBody, pool: Pool, notice: Notice) -> sweep.Plan:
-    wanted = ShapeOptions(
-        body.tp, body.ep, parse_tokens(body.tokens), body.quant, body.fuse_shared, body.with_router
-    )
-    source = read_content(
-        notice,
-        shapes=body.shapes,
-        routers=body.routers,
-        model=body.model,
-        preset=body.preset,
-        text=body.text,
-    )
-    tables = [] if body.tries is None else [read_table(body.tries, "try")]
-    request = SweepRequest(
-        shapes=(),
-        backend=body.backend,
-        device=body.device,
-        budget=launch.parse_budget(body.budget),
-        time_limit_s=body.time_limit,
-        seed=body.seed,
-        tries=launch.rows_to_try(tables, notice),
-        fresh=body.fresh,
-        label=body.label,
-        settings={"patched": True} if body.patched else {},
-    )
-    return launch.plan_sweep(
-        request, lambda dialect: source.shapes(wanted, dialect, notice), pool, notice
-    )

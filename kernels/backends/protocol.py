@@ -24,7 +24,8 @@ class Runner(ABC):
     """Measures on the first visible device. Its constructor leaves that device alone.
 
     `compile`, `check` and `time` raise InvalidCandidate for a candidate that cannot run.
-    Shapes arrive layer by layer, so a runner keeps only the newest layer's weights.
+    Unless `hold` has agreed to several, shapes arrive layer by layer, so a runner keeps only
+    the newest layer's weights.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -64,6 +65,20 @@ class Runner(ABC):
         """Like `compile`, for the kernels of stage 1 or 2 alone. See `Dialect.compiles_stages`."""
         raise NotImplementedError
 
+    def early_compiles(self, shapes: Sequence[Shape]) -> Sequence[tuple[Device, Shape, Candidate]]:
+        """Arguments for `compile` that a sweep of these shapes is sure to need.
+
+        It is called before `device`, so that they compile while the worker imports its engine.
+        """
+        return ()
+
+    def hold(self, shapes: Sequence[Shape]) -> bool:
+        """Keep the weights of all these shapes' layers at once, and say whether that is done.
+
+        A sweep then times one of those layers while another waits for its compiles.
+        """
+        return False
+
     def memory_needed(self, shape: Shape) -> int:
         """The device bytes that measuring takes, found without allocating them."""
         return 0
@@ -97,6 +112,8 @@ class Dialect:
     export_format: ClassVar[str] = "tuned_fmoe"
     # Whether it also sweeps candidates that only a patched engine can run, when asked to.
     has_patched_tier: ClassVar[bool] = False
+    # Whether, when asked to, it offers only kernels that sum in a fixed order.
+    can_be_deterministic: ClassVar[bool] = False
     # How the names start of the environment variables that change what its engine launches.
     environment: ClassVar[tuple[str, ...]] = ()
     # The serving engines that call its kernels unasked. Where there is one, it is implied.

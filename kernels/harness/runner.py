@@ -1,7 +1,7 @@
 """The part of a runner that is the same for every engine that takes torch tensors."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
@@ -21,6 +21,8 @@ from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
 
 KEPT_REFERENCES = 24
 KEPT_STOPWATCHES = 16
+# Several layers stay loaded only while they need at most this share of the free memory.
+HELD_MEMORY_SHARE = 0.5
 
 
 class Launcher(NamedTuple):
@@ -34,6 +36,17 @@ class Launcher(NamedTuple):
     first_stage: Callable[[Any, Any], object] | None = None
 
 
+class _LoadedLayer(NamedTuple):
+    """A layer's weights on the device, and the caches of all that is made from them."""
+
+    plain: Any
+    copies: list[Any]
+    case: Callable[[Shape, int, Routing, Numerics], tuple[Any, Callable[[Any], float]]]
+    cycle: Callable[[Shape], list[tuple[Any, Any]]]
+    timed_judge: Callable[[Shape, Numerics], Callable[[Any], float]]
+    stopwatches: Callable[[Shape, Candidate], list[Stopwatch]]
+
+
 class TorchRunner(Runner):
     """Owns the data, the accuracy rules and the clock. A backend adds how to launch."""
 
@@ -41,12 +54,9 @@ class TorchRunner(Runner):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._layer: Shape | None = None
-        self._plain: Any = None
-        self._copies: list[Any] = []
-        self._case = lru_cache(KEPT_REFERENCES)(self._make_case)
-        self._cycle = lru_cache(KEPT_REFERENCES)(self._make_cycle)
-        self._stopwatches = lru_cache(KEPT_STOPWATCHES)(self._make_stopwatches)
+        self._loaded: dict[Shape, _LoadedLayer] = {}
+        self._held: set[Shape] = set()
+        self._layer: _LoadedLayer
         self._numerics_of = lru_cache(Numerics.of)
 
     @abstractmethod
@@ -81,6 +91,14 @@ class TorchRunner(Runner):
         problem = problem_for(shape, self.torch_device)
         return 2 * problem.weight_bytes() + problem.working_bytes(shape.token)
 
+    def hold(self, shapes: Sequence[Shape]) -> bool:
+        needs: dict[Shape, int] = {}
+        for shape in shapes:
+            needs[shape.layer()] = max(needs.get(shape.layer(), 0), self.memory_needed(shape))
+        room = HELD_MEMORY_SHARE * self.device().memory_bytes
+        self._held = set(needs) if sum(needs.values()) <= room else set()
+        return bool(self._held)
+
     def foreign_load(self) -> str | None:
         return foreign_gpu_load() if self.torch_device == "cuda" else None
 
@@ -92,66 +110,96 @@ class TorchRunner(Runner):
         errors = []
         with self.launcher(shape, candidate) as launcher:
             for token, routing in cases:
-                inputs, judge = self._case(shape, token, routing, self.numerics(shape, candidate))
+                numerics = self.numerics(shape, candidate)
+                inputs, judge = self._layer.case(shape, token, routing, numerics)
                 with poisoned_allocations():
                     out = launcher.run(self._copies[0], inputs)
-                try:
-                    errors.append(judge(out))
-                except WrongResult as error:
-                    raise WrongResult(f"{error} ({token} tokens, {routing.value})") from None
+                errors.append(_judged(judge, f"{token} tokens, {routing.value}", out))
         return max(errors)
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
         self._load(shape)
         if self.torch_device == "cuda":  # a graph replays whatever was selected at its capture
-            return [_timing(*self._stopwatches(shape, candidate)) for _ in range(count)]
+            return [_timing(*self._layer.stopwatches(shape, candidate)) for _ in range(count)]
         with self.launcher(shape, candidate) as launcher:
-            return [_timing(*self._stopwatches_of(shape, launcher)) for _ in range(count)]
+            stopwatches = self._stopwatches_of(shape, candidate, launcher)
+            return [_timing(*stopwatches) for _ in range(count)]
 
     @cached_property
     def _clock(self) -> Clock:
         return GraphClock() if self.torch_device == "cuda" else WallClock()
 
+    @property
+    def _copies(self) -> list[Any]:
+        return self._layer.copies
+
     def _load(self, shape: Shape) -> None:
-        if shape.layer() == self._layer:
-            return
-        self._layer, self._plain, self._copies = None, None, []
-        for cache in (self._stopwatches, self._cycle, self._case):
-            cache.cache_clear()
-        if self.torch_device == "cuda":
-            self.__dict__.pop("_clock", None)  # and with it the last layer's graph memory
-            torch.cuda.empty_cache()
+        """Make the shape's layer the present one. Loading one frees those that are not held."""
+        if (layer := shape.layer()) not in self._loaded:
+            self.__dict__.pop("_layer", None)
+            kept = self._held if layer in self._held else ()
+            self._loaded = {name: each for name, each in self._loaded.items() if name in kept}
+            if self.torch_device == "cuda" and not self._loaded:
+                self.__dict__.pop("_clock", None)  # and with it the last layer's graph memory
+                torch.cuda.empty_cache()
+            self._loaded[layer] = self._new_layer(shape)
+        self._layer = self._loaded[layer]
+
+    def _new_layer(self, shape: Shape) -> _LoadedLayer:
         problem = problem_for(shape, self.torch_device)
-        self._plain = problem.weights()
+        plain = problem.weights()
         # Weights that fit in the cache are copied, so that a cycle's calls do not warm it.
         wanted = -(-3 * self._clock.cache_bytes // max(problem.weight_bytes(), 1))
         copies = min(max(wanted, 1), self._clock.cycle)
-        self._copies = [self.arrange(shape, self._plain) for _ in range(copies)]
-        self._layer = shape.layer()
+        return _LoadedLayer(
+            plain,
+            [self.arrange(shape, plain) for _ in range(copies)],
+            lru_cache(KEPT_REFERENCES)(self._make_case),
+            lru_cache(KEPT_REFERENCES)(self._make_cycle),
+            lru_cache(KEPT_REFERENCES)(self._make_timed_judge),
+            lru_cache(KEPT_STOPWATCHES)(self._make_stopwatches),
+        )
 
     def _make_case(
         self, shape: Shape, token: int, routing: Routing, numerics: Numerics
     ) -> tuple[Any, Callable[[Any], float]]:
         problem = problem_for(shape, self.torch_device)
         inputs = problem.inputs(token, routing)
-        return inputs, problem.judge(self._plain, inputs, numerics)
+        return inputs, problem.judge(self._layer.plain, inputs, numerics)
 
     def _make_cycle(self, shape: Shape) -> list[tuple[Any, Any]]:
         calls = problem_for(shape, self.torch_device).timing_inputs(shape.token, self._clock.cycle)
         return [(self._copies[i % len(self._copies)], inputs) for i, inputs in enumerate(calls)]
 
+    def _make_timed_judge(self, shape: Shape, numerics: Numerics) -> Callable[[Any], float]:
+        _, inputs = self._layer.cycle(shape)[-1]
+        judge = problem_for(shape, self.torch_device).judge(self._layer.plain, inputs, numerics)
+        return partial(_judged, judge, "as timed")
+
     def _make_stopwatches(self, shape: Shape, candidate: Candidate) -> list[Stopwatch]:
         with self.launcher(shape, candidate) as launcher:
-            stopwatches = self._stopwatches_of(shape, launcher)
+            stopwatches = self._stopwatches_of(shape, candidate, launcher)
         # A graph holds addresses, not tensors, so its inputs must outlive it.
-        return [partial(_holding, self._cycle(shape), stopwatch) for stopwatch in stopwatches]
+        return [partial(_holding, self._layer.cycle(shape), each) for each in stopwatches]
 
-    def _stopwatches_of(self, shape: Shape, launcher: Launcher) -> list[Stopwatch]:
+    def _stopwatches_of(
+        self, shape: Shape, candidate: Candidate, launcher: Launcher
+    ) -> list[Stopwatch]:
+        judges = self._layer.timed_judge(shape, self.numerics(shape, candidate)), None
         return [
-            self._clock.stopwatch([partial(run, *call) for call in self._cycle(shape)])
-            for run in launcher
+            self._clock.stopwatch(
+                [partial(run, *call) for call in self._layer.cycle(shape)], judge
+            )
+            for run, judge in zip(launcher, judges, strict=True)
             if run is not None
         ]
+
+
+def _judged(judge: Callable[[Any], float], case: str, output: Any) -> float:
+    try:
+        return judge(output)
+    except WrongResult as error:
+        raise WrongResult(f"{error} ({case})") from None
 
 
 def _holding(data: object, stopwatch: Stopwatch) -> float:

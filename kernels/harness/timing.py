@@ -2,31 +2,36 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 Call = Callable[[], object]
 Stopwatch = Callable[[], float]
+# Takes the output of a cycle's last call, and raises if that is wrong.
+Judge = Callable[[Any], object] | None
 
 
 class Clock(Protocol):
     cycle: int  # calls in one timing
     cache_bytes: int
 
-    def stopwatch(self, calls: Sequence[Call]) -> Stopwatch: ...
+    def stopwatch(self, calls: Sequence[Call], judge: Judge = None) -> Stopwatch: ...
 
 
 class WallClock:
     cycle = 2
     cache_bytes = 0
 
-    def stopwatch(self, calls: Sequence[Call]) -> Stopwatch:
+    def stopwatch(self, calls: Sequence[Call], judge: Judge = None) -> Stopwatch:
         def time_once() -> float:
             start = time.perf_counter()
             for call in calls:
-                call()
-            return (time.perf_counter() - start) * 1e6 / len(calls)
+                output = call()
+            us = (time.perf_counter() - start) * 1e6 / len(calls)
+            if judge:
+                judge(output)
+            return us
 
         return time_once
 
@@ -44,11 +49,15 @@ class GraphClock:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         # A memory pool lives only as long as one of its graphs.
-        self._pool_keeper = self._capture([self._evictor.sum])
+        self._pool_keeper = self._capture([self._evictor.sum])[0]
 
-    def stopwatch(self, calls: Sequence[Call]) -> Stopwatch:
-        graph = self._capture(calls)
+    def stopwatch(self, calls: Sequence[Call], judge: Judge = None) -> Stopwatch:
+        graph, output = self._capture(calls)
         graph.replay()
+        # Launches overlap in a graph as they do not in a check. The pool's graphs share their
+        # memory, so the output is this graph's only until another is replayed.
+        if judge:
+            judge(output)
 
         def time_once() -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -63,7 +72,7 @@ class GraphClock:
 
         return time_once
 
-    def _capture(self, calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    def _capture(self, calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, object]:
         # Not torch.cuda.graph, whose emptying of the allocator costs more than a timing.
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -72,8 +81,9 @@ class GraphClock:
             self._stream.synchronize()
             graph.capture_begin(self._pool)
             try:
-                for call in calls:
+                for call in calls[:-1]:
                     call()
+                output = calls[-1]()
             finally:
                 graph.capture_end()
-        return graph
+        return graph, output

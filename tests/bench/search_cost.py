@@ -2,7 +2,7 @@
 
     python -m tests.bench.search_cost
 
-The time is all that `tune_layer` takes, the made-up kernels' arithmetic included. Random search
+The time is all that the search takes, the made-up kernels' arithmetic included. Random search
 over the same space, from the same first guesses, is the peer for the loss.
 """
 
@@ -10,7 +10,7 @@ import random
 import time
 from statistics import geometric_mean
 
-from tests.tuner.search.labs import tune
+from tests.tuner.search.driver import tune
 from tests.tuner.search.synthetic import OWN_KERNELS, SyntheticRunner, layer
 
 LIBRARIES = 8
@@ -45,11 +45,11 @@ def main():
                     random_search_us(runner, shape, budget, chance) / runner.best_us(shape)
                 )
             start = time.process_time()
-            lab = tune(runner, shapes, budget, seed)
-            seconds.append((time.process_time() - start) * 20 / len(lab.proposals))
+            run = tune(runner, shapes, budget, seed)
+            seconds.append((time.process_time() - start) * 20 / len(run.proposals))
             ours += [
                 runner.true_us(d.shape, d.candidate) / runner.best_us(d.shape)
-                for d in lab.decisions
+                for d in run.decisions
             ]
         print(
             f"{name:26}{len(shapes):7}{budget:8}{max(seconds):21.2f}"

@@ -25,7 +25,7 @@ import optuna
 
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS
 from moetune.kernels.backends.replay.runner import config_of
-from tests.tuner.search.labs import tune
+from tests.tuner.search.driver import tune
 from tests.tuner.search.recorded import LANDSCAPES, Recorded, without_estimates
 
 MOETUNE = (sys.executable, "-m", "moetune.api.cli")
@@ -64,9 +64,9 @@ def moetune(landscape, budget, seed):
 
 
 def moetune_without_roofline(landscape, budget, seed):
-    lab = tune(without_estimates(landscape.runner()), landscape.shapes, budget, seed)
+    run = tune(without_estimates(landscape.runner()), landscape.shapes, budget, seed)
     return Run(
-        [landscape.ratio(d.shape, config_of(d.candidate)) for d in lab.decisions], len(lab.keys)
+        [landscape.ratio(d.shape, config_of(d.candidate)) for d in run.decisions], len(run.keys)
     )
 
 

@@ -24,7 +24,7 @@ from statistics import geometric_mean, mean, median, stdev
 
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS, read_landscape
 from moetune.kernels.backends.vllm import DIALECT, TOKENS
-from moetune.tuner.measure.compilers import usable_cores
+from moetune.tuner.measure.compile_pool import usable_cores
 
 LANDSCAPE = Path(__file__).parents[1] / "data/landscapes/qwen3-30b.csv.gz"
 MOETUNE = (sys.executable, "-m", "moetune.api.cli")
@@ -87,7 +87,7 @@ def _alone(part, bench):
 def warm_up(bench):
     """Leaves Python's bytecode and the disk's cache as on a machine in use. Compiles nothing."""
     bench.use_cache("unused")
-    coordinator = "import moetune.api.cli, moetune.api.launch, moetune.api.views"
+    coordinator = "import moetune.api.cli, moetune.tuner.sweep.scheduler, moetune.api.views"
     with subprocess.Popen([sys.executable, "-c", coordinator]):
         runner = DIALECT.runner({})
         device, untuned = runner.device(), runner.engine.untuned(bench.layer)

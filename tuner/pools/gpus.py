@@ -1,6 +1,7 @@
 """Finds this machine's GPUs without torch, and without starting a GPU runtime."""
 
 import ctypes
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +9,10 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
+from moetune.tuner.measure.session import Gpu
+
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+NO_CORE_DUMPS = "HSA_DISABLE_COREDUMP_ON_EXCEPTION"
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:
@@ -25,9 +29,19 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     return [str(index) for index in range(count)]
 
 
-def showing_only(gpu: str | None) -> dict[str, str]:
-    """The environment of a worker for one of `visible_gpus`, or of one that needs no GPU."""
-    return {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu, "HIP_VISIBLE_DEVICES": gpu}
+def described(gpu: str | None, machine: str) -> Gpu:
+    """How a session reaches one of `visible_gpus`, or needs none."""
+    if gpu is None:
+        return Gpu({}, machine)
+    environment = {
+        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), gpu),
+        # ROCm would write gigabytes for each kernel that faults.
+        NO_CORE_DUMPS: os.environ.get(NO_CORE_DUMPS, "1"),
+    }
+    unhidden = _listed(os.environ.get("ROCR_VISIBLE_DEVICES", "")) if not nvidia_gpus() else []
+    index = unhidden[int(gpu)] if gpu.isdigit() and int(gpu) < len(unhidden) else gpu
+    ids = amd_gpu_ids()
+    return Gpu(environment, f"{machine}-{index}", f"-{index}" * (len(set(ids)) < len(ids)))
 
 
 @cache
@@ -41,13 +55,20 @@ def nvidia_gpus() -> int:
     return len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
-@cache
 def amd_gpus() -> int:
-    count = 0
-    for node in KFD_NODES.glob("*/properties"):
+    return len(amd_gpu_ids())
+
+
+@cache
+def amd_gpu_ids() -> tuple[str, ...]:
+    """Each AMD GPU's serial number. The partitions of one card may share it."""
+    ids = []
+    for node in KFD_NODES.glob("*/properties") if Path("/dev/kfd").exists() else ():
         with suppress(OSError):  # A container may not read the GPUs that it was not given.
-            count += bool(re.search(r"^simd_count [1-9]", node.read_text(), re.MULTILINE))
-    return count if Path("/dev/kfd").exists() else 0
+            properties = dict(re.findall(r"^(\w+) (\d+)$", node.read_text(), re.MULTILINE))
+            if int(properties.get("simd_count", 0)):
+                ids.append(properties.get("unique_id", str(node)))
+    return tuple(ids)
 
 
 def _listed(value: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster: one actor for each GPU, around the same station as at home."""
+"""Workers on a Ray cluster: one actor for each GPU, around the same session as a local pool's."""
 
 import logging
 import os
@@ -14,11 +14,10 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.tuner.measure.compilers import SharedCompilers, usable_cores
-from moetune.tuner.measure.station import Station
-from moetune.tuner.measure.worker import WorkerLost
+from moetune.tuner.measure.compile_pool import CompilePools, usable_cores
+from moetune.tuner.measure.session import DeviceSession, WorkerLost
 from moetune.tuner.pools.base import Pool, Slot
-from moetune.tuner.pools.gpus import showing_only, visible_gpus
+from moetune.tuner.pools.gpus import described, visible_gpus
 
 CONNECT_TIMEOUT_S = 5.0
 PLACEMENT_PATIENCE_S = 10.0
@@ -49,14 +48,14 @@ class RayPool(Pool):
             for index in range(count)
         ]
 
-    def scouts(self, gpu: bool) -> list[Slot]:
+    def probe_slots(self, gpu: bool) -> list[Slot]:
         """One for each node's GPUs, which a sweep or another job may have reserved."""
         if not gpu:
             return self.slots(gpu)
-        return [Slot(name, "0", node, stands_for=count) for node, name, count in _nodes("GPU")]
+        return [Slot(name, "0", node, represents=count) for node, name, count in _nodes("GPU")]
 
-    def delay(self, station: Station) -> str | None:
-        if cast(_Remote, station).is_placed():
+    def delay(self, session: DeviceSession) -> str | None:
+        if cast(_RemoteSession, session).is_placed():
             return None
         return "Ray has not started its worker; another job may hold the GPU"
 
@@ -65,40 +64,40 @@ class RayPool(Pool):
         if self._connected_here:
             ray.shutdown()
 
-    def _open(self, slot: Slot) -> Station:
+    def _open(self, slot: Slot) -> DeviceSession:
         placement: dict[str, Any] = {
             "scheduling_strategy": NodeAffinitySchedulingStrategy(slot.node, soft=False),
             "num_cpus": 0,
-            "num_gpus": int(slot.gpu is not None and not slot.stands_for),
+            "num_gpus": int(slot.gpu is not None and not slot.represents),
         }
-        if slot.stands_for:
+        if slot.represents:
             placement["runtime_env"] = {"env_vars": SEEING_ALL_GPUS}
-        actor = _StationActor.options(**placement).remote(bool(slot.stands_for))
-        return cast(Station, _Remote(actor))
+        actor = _SessionActor.options(**placement).remote()
+        return cast(DeviceSession, _RemoteSession(actor))
 
 
-class _Host:
-    """Runs on a node. When it dies, for whatever reason, so do its child processes."""
+class _SessionHost:
+    """The actor: a session on a node. When it dies, so do its child processes."""
 
-    def __init__(self, is_scout: bool) -> None:
+    def __init__(self) -> None:
         gpus = visible_gpus(os.environ)
-        shown = showing_only(gpus[0]) if is_scout and gpus else {}
         node = ray.get_runtime_context().get_node_id()
         neighbours = next((count for other, _, count in _nodes("GPU") if other == node), 1)
-        self._station = Station(shown, SharedCompilers(usable_cores() // neighbours - 1))
+        gpu = described(gpus[0] if gpus else None, node)
+        self._session = DeviceSession(gpu, CompilePools(usable_cores() // neighbours))
 
     def answer(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         try:
-            return getattr(self._station, name)(*arguments, **keywords)
+            return getattr(self._session, name)(*arguments, **keywords)
         except MoetuneError as error:
             return error  # Raised, it would arrive wrapped in a traceback.
 
 
-_StationActor: Any = ray.remote(_Host)
+_SessionActor: Any = ray.remote(_SessionHost)
 
 
-class _Remote:
-    """Stands in for the station inside an actor."""
+class _RemoteSession:
+    """A proxy that forwards a session's methods to its actor."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor

@@ -19,7 +19,8 @@ class DatabaseFormat:
 
 TRIALS = DatabaseFormat("trials", "trials.csv", "moetune.tuner.results.trials_csv:write_trials")
 BUNDLE = DatabaseFormat("bundle", "bundle.jsonl", "moetune.tuner.results.bundle:write_bundle")
-DATABASE_FORMATS = {each.name: each for each in (TRIALS, BUNDLE)}
+OPTUNA = DatabaseFormat("optuna", "optuna.db", "moetune.tuner.results.optuna_db:write_studies")
+DATABASE_FORMATS = {each.name: each for each in (TRIALS, BUNDLE, OPTUNA)}
 
 
 def file_names(*, plugins: bool = True) -> dict[str, str]:

@@ -29,14 +29,19 @@ ROWS_PER_PIECE = 5000
 SPELLED_VALUES = 4096
 
 
+def selected_targets(database: Database, filters: Selection) -> list[Target]:
+    """The targets of the selected trials. Raises NothingFound if there are none."""
+    if not (targets := database.trials.targets(filters)):
+        named = named_filters(filters)
+        raise NothingFound(f"there are no trials {f'with {spelled(named)}' if named else 'yet'}")
+    return targets
+
+
 def write_trials(database: Database, filters: Selection) -> Export:
-    present = sorted({target.backend for target in database.trials.targets(filters)})
+    present = sorted({target.backend for target in selected_targets(database, filters)})
     if len(present) > 1:
         reason = "an export holds one backend's trials"
         raise SeveralMatches(reason, [{"backend": name} for name in present])
-    if not present:
-        named = named_filters(filters)
-        raise NothingFound(f"there are no trials {f'with {spelled(named)}' if named else 'yet'}")
     install = "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install."
     rare = tuple(name for name in MoeShape.SPARSE_COLUMNS if _is_used(database, filters, name))
     return Export({"trials.csv": _pieces(database.trials.summaries(filters), rare)}, install)

@@ -1,99 +1,240 @@
-"""Decides a shape: its fastest trials race its incumbents, and the winner is confirmed."""
+"""The finals of one shape: which candidate wins, and on which timings.
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from math import inf, log, sqrt
-from statistics import mean
+The fastest trials are re-timed to pick one challenger. That challenger then meets the holder in
+a fresh heat, since the timings that picked it flatter it. The holder is the stored winner that
+serves now, or else the baseline. Whoever wins must pass the thorough check.
+"""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from math import inf
+from typing import NamedTuple, TypeVar
 
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.results import Decision, Outcome
-from moetune.tuner.search.protocol import Lab, ShapeTask
+from moetune.kernels.errors import MoetuneError
+from moetune.kernels.results import Baseline, BaselineKind, Decision, Outcome, TrialStatus
+from moetune.tuner.search.comparison import LEAST_GAIN, compare, pooled
+from moetune.tuner.search.protocol import ShapeTask
 
 FINALISTS = 5
-FINALIST_RANGE = 0.03  # beyond the noise; a trial further behind the best is no finalist
-HEAT_ROUNDS = 5
-# A race has a second heat if the first left it open, and more only while noise is all that
-# keeps an incumbent from losing by OPEN_GAIN.
-MOST_HEATS = 6
-OPEN_GAIN = 0.005
-LEAST_GAIN = 0.002  # timers drift by this much even where their samples agree
-STANDARD_ERRORS = 2.0
-
-Times = Mapping[Candidate, Outcome]
+FINALIST_RANGE = 0.03  # a trial further behind the best, beyond the noise, is no finalist
+QUALIFYING_ROUNDS = 5
+DECIDING_ROUNDS = 10
+# The deciding heat is extended while the challenger leads by OPEN_GAIN, but not significantly.
+MOST_DECIDING_HEATS = 3
+OPEN_GAIN = 0.003
+BUCKET_TOLERANCE = 0.01  # how much slower a challenger may be at its bucket's other counts
+MOST_BUCKET_LOSSES = 3  # after this many challengers have lost there, the holder stays
 
 
-def incumbents(task: ShapeTask) -> list[Candidate]:
-    """What runs without this sweep. Of two that tie, the earlier stays."""
-    known = (task.space.shipped, task.space.default, *task.requested)
-    return list(dict.fromkeys(candidate for candidate in known if candidate is not None))
+class Heat(NamedTuple):
+    """A request to time candidates in turns, at another `token` count of the bucket if given."""
+
+    candidates: tuple[Candidate, ...]
+    rounds: int
+    token: int | None = None
+
+
+class Confirmation(NamedTuple):
+    """A request for the thorough check. `control` must still be right after the candidate."""
+
+    candidate: Candidate
+    control: Candidate | None
+
+
+class NoWinner(MoetuneError):
+    """No winner can be shown to be safe, so what serves now is left alone."""
+
+
+_T = TypeVar("_T")
+Times = dict[Candidate, Outcome]
+# Yields requests, and is sent an outcome for each candidate in them.
+Steps = Generator[Heat | Confirmation, Sequence[Outcome], _T]
 
 
 class Finals:
-    """One shape's races. What fails in one of them is out of the next as well."""
+    """Decides one shape from its `trials`, to which the caller adds each failure that it sees.
 
-    def __init__(self, task: ShapeTask, trials: Times, lab: Lab) -> None:
-        self._task, self._lab = task, lab
-        self._standing = {c: outcome for c, outcome in trials.items() if outcome.ok and outcome.us}
-        self._confirmed: set[Candidate] = set()
+    The holder stays unless it is beaten by more than the noise, and by `min_gain`.
+    """
 
-    def decide(
-        self, barred: Collection[Candidate] = (), holder: Candidate | None = None
-    ) -> Decision | None:
-        """The winner among the trials that are not `barred`. `holder` wins any tie."""
+    def __init__(
+        self, task: ShapeTask, trials: Mapping[Candidate, Outcome], min_gain: float = 0.0
+    ) -> None:
+        self._task, self._trials, self._min_gain = task, trials, min_gain
+        self._latest: Times = {}
+        self._confirmed: list[Candidate] = []
+        self._slower_in_bucket: set[Candidate] = set()
+        self._peer = task.space.peer
+
+    def run(self, is_stock: Callable[[Candidate], bool]) -> Steps[list[Decision]]:
+        """The stock tier's decision, then the patched tier's if there is one. Raises NoWinner."""
         task = self._task
-        seniority = [*filter(None, [holder]), *incumbents(task)]
-        second_chances = 1
-        while field := {c: o for c, o in self._standing.items() if c not in barred}:
-            seniors = [candidate for candidate in seniority if candidate in field]
-            finalists = list(dict.fromkeys([*seniors, *_fastest(field)]))
-            if not (times := self._race(finalists, seniors)):
+        for candidate in task.serving:
+            yield from self._confirm(candidate)
+        for candidate in task.baselines.values():
+            if (yield from self._confirm(candidate)):
+                break
+        stock = yield from self._decide(is_stock, task.serving, patched=False)
+        decisions = [stock] if stock else []
+        if not all(group.stock for group in task.space.groups):
+            holders = [c for c in task.serving if not is_stock(c)]
+            holders += [decision.candidate for decision in decisions]
+            if overall := (yield from self._decide(lambda _: True, holders, patched=True)):
+                decisions.append(overall)
+        return decisions
+
+    def _decide(
+        self, eligible: Callable[[Candidate], bool], holders: Sequence[Candidate], patched: bool
+    ) -> Steps[Decision | None]:
+        task, second_chances = self._task, 1
+        while field := {c: o for c, o in self._standing().items() if eligible(c)}:
+            kind, baseline = self._baseline()
+            holder = next((c for c in (*holders, *task.baselines.values()) if c in field), None)
+            rivals = {c: o for c, o in field.items() if c not in (holder, *self._slower_in_bucket)}
+            if holder and len(self._slower_in_bucket) >= MOST_BUCKET_LOSSES:
+                rivals = {}
+            # A baseline is in the deciding heat anyway, so it qualifies on merit alone.
+            seeded = [c for c in (*task.serving, *task.requested) if c in rivals]
+            finalists = list(dict.fromkeys([*seeded, *_fastest(rivals)]))
+            challenger = (yield from self._qualify(finalists)) if finalists else holder
+            if challenger is None:
                 continue
-            winner = _winner(times, seniors)
+            references = [c for c in (baseline, task.space.default) if c and self._is_standing(c)]
+            times = yield from self._deciding_heats(holder or challenger, challenger, references)
+            if times is None:
+                continue
+            holder = holder or challenger
+            # No threshold keeps a stored winner that is slower than what runs today.
+            if baseline in field and compare(times[holder], times[baseline]).shows():
+                holder = baseline
+            outcome = compare(times[holder], times[challenger])
+            winner = challenger if outcome.shows(self._min_gain) else holder
             # Finalists that got there by luck may have kept a better candidate out.
-            outsider = min((_us(o) for c, o in field.items() if c not in finalists), default=inf)
-            if second_chances and outsider * (1 + FINALIST_RANGE) < _us(times[winner]):
+            outsider = min((_us(o) for c, o in rivals.items() if c not in finalists), default=inf)
+            if second_chances and outsider * (1 + FINALIST_RANGE) < _us(times[challenger]):
                 second_chances -= 1
-                continue
-            if winner in self._confirmed or self._lab.confirm(task.shape, winner):
-                self._confirmed.add(winner)
-                default = times.get(task.space.default)
-                return Decision(
-                    task.shape,
-                    winner,
-                    us=_us(times[winner]),
-                    default_us=default.us if default else None,
-                    is_default=winner == task.space.default,
-                    stage_us=times[winner].stage_us,
-                )
-            del self._standing[winner]
+            elif (yield from self._is_safe(winner, holder, baseline)):
+                return self._decision(winner, times, kind, baseline, patched)
         return None
 
-    def _race(self, finalists: Sequence[Candidate], seniors: Sequence[Candidate]) -> Times | None:
-        """New timings, all from the same heats. None if a finalist failed in one."""
-        times = self._heat(finalists)
-        for heats in range(1, MOST_HEATS):
-            if times is None or len(close := _within_noise(times, LEAST_GAIN)) == 1:
+    def _baseline(self) -> tuple[BaselineKind, Candidate] | tuple[None, None]:
+        """What runs today, if it can be timed. Raises NoWinner where it must not be replaced."""
+        rows = [(f"the {kind.value} baseline", c) for kind, c in self._task.baselines.items()]
+        for role, candidate in [*(("the serving winner", c) for c in self._task.serving), *rows]:
+            outcome = self._trials.get(candidate)
+            if outcome and outcome.transient and candidate != self._task.space.default:
+                raise NoWinner(f"{role}, {candidate}, could not be timed: {outcome.reason}")
+            if candidate in self._task.baselines.values() and self._is_standing(candidate):
                 break
-            at_stake = _us(times[_winner(times, seniors)]) / min(map(_us, times.values())) - 1
-            if heats > 1 and at_stake < OPEN_GAIN:
+        for kind, candidate in self._task.baselines.items():
+            outcome = self._trials.get(candidate)
+            if outcome is None or outcome.status is TrialStatus.INVALID:
+                continue  # The engine would not launch it, so it is not what runs.
+            if outcome.status is TrialStatus.WRONG:
+                raise NoWinner(
+                    f"the {kind.value} baseline, {candidate}, fails the accuracy check "
+                    f"({outcome.reason}). Either it or moetune's reference is wrong"
+                )
+            return (kind, candidate) if outcome.ok else (None, None)
+        return None, None
+
+    def _qualify(self, finalists: Sequence[Candidate]) -> Steps[Candidate | None]:
+        """The fastest finalist, or an incumbent that ties with it. None if one of them failed."""
+        if len(finalists) == 1:
+            return finalists[0]
+        times = yield from self._heat(finalists, QUALIFYING_ROUNDS)
+        if times and len(close := _within_noise(times, LEAST_GAIN)) > 1:
+            times = yield from self._heat(close, QUALIFYING_ROUNDS, earlier=times)
+        if times is None:
+            return None
+        fastest = min(times, key=lambda candidate: _us(times[candidate]))
+        ties = (c for c in times if _us(times[c]) <= _us(times[fastest]) * (1 + OPEN_GAIN))
+        incumbents = self._task.incumbents
+        return min((c for c in ties if c in incumbents), key=incumbents.index, default=fastest)
+
+    def _deciding_heats(
+        self, holder: Candidate, challenger: Candidate, references: Sequence[Candidate]
+    ) -> Steps[Times | None]:
+        racers = list(dict.fromkeys([holder, challenger, *references]))
+        times = None
+        for _ in range(MOST_DECIDING_HEATS):
+            peer = [self._peer] if self._peer else []
+            times = yield from self._heat([*racers, *peer], DECIDING_ROUNDS, earlier=times)
+            if times is None:
                 break
-            more = self._heat([each for each in times if each in close or each in seniors])
-            times = more and {
-                candidate: replace(outcome, timings=times[candidate].timings + outcome.timings)
-                for candidate, outcome in more.items()
-            }
+            lead = compare(times[holder], times[challenger])
+            if lead.shows() or lead.gain < max(OPEN_GAIN, self._min_gain):
+                break
         return times
 
-    def _heat(self, runners: Sequence[Candidate]) -> Times | None:
-        outcomes = self._lab.retime(self._task.shape, runners, HEAT_ROUNDS)
-        times = dict(zip(runners, outcomes, strict=True))
-        failed = [c for c, outcome in times.items() if not (outcome.ok and outcome.us)]
-        for candidate in failed:
-            del self._standing[candidate]
-        if failed:
+    def _is_safe(
+        self, winner: Candidate, holder: Candidate, baseline: Candidate | None
+    ) -> Steps[bool]:
+        """Whether a winner is right, and holds its lead over the rest of its bucket."""
+        if not (yield from self._confirm(winner)):
+            return False
+        rivals = [c for c in dict.fromkeys([holder, baseline]) if c and winner not in (holder, c)]
+        for token in self._task.space.bucket_tokens if rivals else ():
+            own, *others = yield Heat((winner, *rivals), DECIDING_ROUNDS, token)
+            if not all(map(self._is_standing, (winner, *rivals))):
+                return False
+            if any(compare(own, other).shows(BUCKET_TOLERANCE) for other in others):
+                self._slower_in_bucket.add(winner)
+                return False
+        return True
+
+    def _heat(
+        self, racers: Sequence[Candidate], rounds: int, earlier: Times | None = None
+    ) -> Steps[Times | None]:
+        """New timings, pooled with the `earlier` ones. None if a candidate failed."""
+        times = dict(zip(racers, (yield Heat(tuple(racers), rounds)), strict=True))
+        if self._peer in times and not times[self._peer].ok:
+            del times[self._peer]
+            self._peer = None
+        if not all(self._is_standing(c) for c in times if c != self._peer):
             return None
-        self._standing.update(times)
+        if earlier:
+            times = {c: pooled([earlier[c], outcome]) for c, outcome in times.items()}
+        self._latest.update(times)
         return times
+
+    def _confirm(self, candidate: Candidate) -> Steps[bool]:
+        if self._is_standing(candidate) and candidate not in self._confirmed:
+            yield Confirmation(candidate, next(filter(self._is_standing, self._confirmed), None))
+            self._confirmed.append(candidate)
+        return self._is_standing(candidate)
+
+    def _decision(
+        self,
+        winner: Candidate,
+        times: Times,
+        kind: BaselineKind | None,
+        baseline: Candidate | None,
+        patched: bool,
+    ) -> Decision:
+        default, peer = self._task.space.default, self._peer
+        return Decision(
+            self._task.shape,
+            winner,
+            us=_us(times[winner]),
+            default_us=times[default].us if default in times else None,
+            is_default=winner == default,
+            stage_us=times[winner].stage_us,
+            patched=patched,
+            baseline=Baseline(kind, baseline, _us(times[baseline])) if kind and baseline else None,
+            noise=compare(times[baseline or winner], times[winner]).noise,
+            peer=peer.kernel_name1 if peer else None,
+            peer_us=times[peer].us if peer else None,
+        )
+
+    def _is_standing(self, candidate: Candidate) -> bool:
+        outcome = self._trials.get(candidate)
+        return bool(outcome and outcome.ok and outcome.us)
+
+    def _standing(self) -> Times:
+        """Each candidate that has not failed, with its newest timings."""
+        standing = filter(self._is_standing, list(self._trials))
+        return {c: self._latest.get(c, self._trials[c]) for c in standing}
 
 
 def _fastest(trials: Times) -> list[Candidate]:
@@ -101,36 +242,12 @@ def _fastest(trials: Times) -> list[Candidate]:
     return _within_noise({candidate: trials[candidate] for candidate in ranked}, FINALIST_RANGE)
 
 
-def _winner(times: Times, seniors: Sequence[Candidate]) -> Candidate:
-    """Each challenger in turn, the fastest last, has to beat the holder by more than the noise."""
-    fastest = min(times, key=lambda candidate: _us(times[candidate]))
-    holder, *challengers = (*seniors, fastest)
-    for challenger in challengers:
-        margin = max(_noise([times[holder], times[challenger]]), LEAST_GAIN)
-        if _us(times[holder]) > _us(times[challenger]) * (1 + margin):
-            holder = challenger
-    return holder
-
-
 def _within_noise(times: Times, slack: float) -> list[Candidate]:
-    limit = min(map(_us, times.values())) * (1 + slack + _noise(times.values()))
-    return [candidate for candidate, outcome in times.items() if _us(outcome) <= limit]
-
-
-def _noise(outcomes: Collection[Outcome]) -> float:
-    """The relative gap that chance can open between two of these medians."""
-    deviations = []
-    for outcome in outcomes:
-        own = sorted(abs(log(timing.us / _us(outcome))) for timing in outcome.timings)
-        # The sample at the median says nothing, and a stall must not pass for noise.
-        deviations += own[len(own) % 2 : len(own) - len(own) // 5]
-    if not deviations:
-        return 0.0
-    # For normal noise, those deviations average about 0.6 sigma, and a median's standard
-    # error is 1.25 times a mean's.
-    sigma = mean(deviations) / 0.6
-    count = mean(len(outcome.timings) for outcome in outcomes)
-    return STANDARD_ERRORS * 1.25 * sigma * sqrt(2 / count)
+    """The candidates that may be no more than `slack` behind the fastest."""
+    best = min(times.values(), key=_us, default=None)
+    gaps = {candidate: compare(outcome, best or outcome) for candidate, outcome in times.items()}
+    # A clear loser has one timing only, and so no noise to its credit.
+    return [c for c, (gap, noise) in gaps.items() if gap <= slack + (noise < inf and noise)]
 
 
 def _us(outcome: Outcome) -> float:

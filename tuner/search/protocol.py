@@ -1,23 +1,24 @@
-"""What the search is given, and the lab through which it measures."""
+"""The values that go into a search and come out of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.results import Decision, Outcome
+from moetune.kernels.results import BaselineKind, Outcome
 from moetune.kernels.shapes import Shape
 
 DEFAULT_BUDGET = 20
+SAMPLERS = ("gp", "tpe", "random")
 
 
 @dataclass(frozen=True)
 class ShapeTask:
-    """One token count of a layer.
+    """One token count of a layer, with all that is known of it before the search.
 
-    `spent` holds this sweep's stored trials, which count against the budget; `reused`
-    holds earlier sweeps' trials, which do not. Neither is tried again. `requested` are the
-    user's own rows, and `hints` the winners of similar shapes, nearest first.
+    `spent` trials count against the budget, and `reused` ones do not; neither is tried again.
+    `table_row` is the row of a `--baseline` table, and `serving` are the stored winners, in
+    order of precedence. `requested` candidates are always tried. `hints` are the winners of
+    similar shapes, nearest first.
     """
 
     shape: Shape
@@ -26,6 +27,20 @@ class ShapeTask:
     reused: Mapping[Candidate, Outcome] = field(default_factory=dict)
     requested: tuple[Candidate, ...] = ()
     hints: tuple[Candidate, ...] = ()
+    table_row: Candidate | None = None
+    serving: tuple[Candidate, ...] = ()
+
+    @property
+    def baselines(self) -> dict[BaselineKind, Candidate]:
+        """What would run without this sweep. The first that the engine can launch does."""
+        rows = (self.table_row, self.space.shipped, self.space.default)
+        known = zip(BaselineKind, rows, strict=True)
+        return {kind: candidate for kind, candidate in known if candidate is not None}
+
+    @property
+    def incumbents(self) -> list[Candidate]:
+        """The candidates that are raced whatever the budget. Of two that tie, the earlier wins."""
+        return list(dict.fromkeys([*self.serving, *self.baselines.values(), *self.requested]))
 
 
 @dataclass(frozen=True)
@@ -36,25 +51,3 @@ class Proposal:
     candidate: Candidate
     compile_keys: tuple[str, ...] = ()
     give_up_above_us: float | None = None
-
-
-class Lab(Protocol):
-    """Measures and records for the search. A cancelled sweep raises out of any method."""
-
-    def compile_ahead(self, proposals: Sequence[Proposal]) -> None:
-        """Start compiling, and return at once."""
-
-    def try_out(self, proposals: Sequence[Proposal]) -> list[Outcome]:
-        """Check, time and store each as its compile ends. Outcomes are in proposal order."""
-
-    def retime(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[Outcome]:
-        """Time tried candidates again, interleaved. Each outcome has the new timings only."""
-
-    def confirm(self, shape: Shape, candidate: Candidate) -> bool:
-        """Run the checks that a winner must pass. A failure is stored on its trial."""
-
-    def decide(self, decision: Decision) -> None:
-        """Store a winner. A shape that gets none has failed."""
-
-    def out_of_time(self) -> bool:
-        """Whether to stop exploring, and decide among what has been tried."""

@@ -5,11 +5,11 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from moetune.db import (
     Claim,
     Database,
-    Selection,
     ShapeProgress,
     ShapeState,
     StorageError,
@@ -18,16 +18,17 @@ from moetune.db import (
     Target,
 )
 from moetune.kernels.errors import MoetuneError
+from moetune.tuner.measure.ledger import GPU_WAIT, WALL
 from moetune.tuner.pools import Pool
-from moetune.tuner.sweep.backlog import Backlog, divide
-from moetune.tuner.sweep.crew import Crew
-from moetune.tuner.sweep.hints import Hints
-from moetune.tuner.sweep.lab import Assignment
-from moetune.tuner.sweep.options import Notice, Options
+from moetune.tuner.sources import Notice
+from moetune.tuner.sweep.options import Options
+from moetune.tuner.sweep.recorder import Recorder
+
+if TYPE_CHECKING:
+    from moetune.tuner.sweep.scheduler import Scheduler
 
 TICK_S = 0.2
 SECONDS_INTERVAL_S = 5.0
-WALL = "wall"
 
 OnProgress = Callable[[Sweep], None]
 
@@ -40,7 +41,10 @@ class _Stopped(Exception):
 
 
 class Coordinator:
-    """Once `leaving` is set, it stops and leaves the sweep queued for the next server."""
+    """Runs one sweep, a target at a time, and keeps its status in the database.
+
+    Once `leaving` is set, it stops and leaves the sweep queued for the next server.
+    """
 
     def __init__(
         self,
@@ -72,8 +76,6 @@ class Coordinator:
             if not sweep.done_shapes:
                 raise MoetuneError("no shape has a winner")
             self._end(SweepStatus.DONE)
-            seconds = self._database.sweeps.get(self._id).seconds
-            self._notice(f"sweep {self._id} took {_breakdown(seconds)}")
         except _Stopped as stop:
             self._end(stop.status)
         except MoetuneError as error:
@@ -85,7 +87,10 @@ class Coordinator:
         except Exception as error:
             self._end(SweepStatus.FAILED, f"{type(error).__name__}: {error}")
             raise
-        return self._database.sweeps.get(self._id)
+        sweep = self._database.sweeps.get(self._id)
+        if sweep.status is SweepStatus.DONE:
+            self._notice(f"sweep {self._id} took {_breakdown(sweep.seconds)}")
+        return sweep
 
     def _tune_all(self) -> None:
         by_target: defaultdict[Target, list[ShapeProgress]] = defaultdict(list)
@@ -94,41 +99,34 @@ class Coordinator:
         left = sum(_pending(parts) for parts in by_target.values())
         for target, parts in by_target.items():
             if own := _pending(parts):
-                self._tune(target, parts, self._deadline(own / left), hand_over=own < left)
+                self._tune(target, parts, own / left * self._seconds_left(), hand_over=own < left)
                 left -= own
 
     def _tune(
-        self, target: Target, parts: Sequence[ShapeProgress], deadline: float, hand_over: bool
+        self, target: Target, parts: Sequence[ShapeProgress], limit_s: float, hand_over: bool
     ) -> None:
-        states = {part.shape: part.state for part in parts}
-        jobs = divide(states, self._options.workers[target.backend])
-        backlog = Backlog(
-            [job for job in jobs if any(states[shape] is ShapeState.PENDING for shape in job)],
-            deadline,
-        )
-        hints = self._hints(target)
-        work = Assignment(
-            self._database, self._id, target, self._options, states, hints, self._notice
-        )
-        crew = Crew(work, backlog, self._pool, hand_over)
-        try:
-            self._tick(crew)
-            while not backlog.wait_until_done(TICK_S):
-                self._tick(crew)
-        finally:
-            crew.dismiss()
-            self._seconds.update(crew.seconds())
+        # Commands that only queue or cancel a sweep should not wait for Optuna and SciPy.
+        from moetune.tuner.sweep.scheduler import Scheduler
 
-    def _tick(self, crew: Crew) -> None:
+        recorder = Recorder(self._database, self._id, target, self._options, self._notice)
+        scheduler = Scheduler(recorder, parts, self._pool, limit_s, hand_over)
+        try:
+            while not scheduler.done:
+                self._tick(scheduler)
+        finally:
+            scheduler.stop()
+            self._seconds.update(scheduler.seconds())
+
+    def _tick(self, scheduler: "Scheduler") -> None:
         self._check_for_stop()
-        if (message := crew.muster()) != self._message:
+        if (message := scheduler.poll(TICK_S)) != self._message:
             self._message = message
             self._database.sweeps.set_status(self._id, SweepStatus.RUNNING, message)
             if message:
                 self._notice(f"sweep {self._id} is {message}")
         if time.monotonic() >= self._seconds_due:
             self._seconds_due = time.monotonic() + SECONDS_INTERVAL_S
-            self._seconds.update(crew.seconds())
+            self._seconds.update(scheduler.seconds())
             self._store_seconds()
         if self._on_progress is not None:
             self._on_progress(self._database.sweeps.get(self._id))
@@ -139,17 +137,10 @@ class Coordinator:
         if self._leaving.is_set():
             raise _Stopped(SweepStatus.QUEUED)
 
-    def _deadline(self, share: float) -> float:
-        """When a share of the time that is left runs out. Earlier runs count against it."""
-        if self._options.time_limit_s is None:
-            return math.inf
-        now = time.monotonic()
-        return now + share * (self._began + self._options.time_limit_s - now)
-
-    def _hints(self, target: Target) -> Hints:
-        similar = Selection(backend=target.backend, device=target.device.arch)
-        winners = () if self._options.fresh else self._database.winners.find(similar)
-        return Hints(target.device, winners)
+    def _seconds_left(self) -> float:
+        """What remains of the time limit. Earlier runs count, and waiting for a GPU does not."""
+        used_s = time.monotonic() - self._began - self._seconds[GPU_WAIT]
+        return (self._options.time_limit_s or math.inf) - used_s
 
     def _store_seconds(self) -> None:
         seconds = {**self._seconds, WALL: time.monotonic() - self._began}

@@ -1,7 +1,8 @@
-"""The winners of similar shapes, from which a search starts."""
+"""Warm starts for a search: the winners of similar shapes."""
 
 import heapq
 import threading
+from bisect import bisect, insort
 from collections.abc import Iterable, Sequence
 from math import log2
 
@@ -11,35 +12,46 @@ from moetune.kernels.results import Device
 from moetune.kernels.shapes import Shape
 
 NEAREST_LAYERS = 4
+# Only this many layers on each side in order of size are measured, however many there are.
+WINDOW = 64
 # Distances count doublings of a size; these are what other differences count as.
 OTHER_COLUMN = 2.0
 OTHER_DEVICE = 1.0
 
+_Place = tuple[Shape, Device]
+
 
 class Hints:
-    """One backend's winners on one architecture, by layer. Threads may share it."""
+    """One backend's best candidates on one architecture, by layer. Threads may share it."""
 
     def __init__(self, device: Device, winners: Iterable[Winner]) -> None:
         """`winners` come in order of precedence."""
         self._device = device
         self._state = threading.Lock()
-        self._layers: dict[tuple[Shape, Device], dict[int, Candidate]] = {}
+        self._layers: dict[_Place, dict[int, Candidate]] = {}
         for winner in winners:
             by_token = self._layers.setdefault((winner.shape.layer(), winner.target.device), {})
             by_token.setdefault(winner.shape.token, winner.candidate)
+        self._by_size = sorted(self._layers, key=_size)
 
     def add(self, shape: Shape, candidate: Candidate) -> None:
+        place = (shape.layer(), self._device)
         with self._state:
-            self._layers.setdefault((shape.layer(), self._device), {})[shape.token] = candidate
+            if place not in self._layers:
+                insort(self._by_size, place, key=_size)
+            self._layers.setdefault(place, {})[shape.token] = candidate
 
-    def near(self, shapes: Sequence[Shape]) -> dict[Shape, tuple[Candidate, ...]]:
+    def near(
+        self, shapes: Sequence[Shape], *, others_only: bool = False
+    ) -> dict[Shape, tuple[Candidate, ...]]:
         """For each shape of one layer, a winner of each nearby layer, nearest first."""
-        layer = shapes[0].layer()
+        own = (layer := shapes[0].layer(), self._device)
         with self._state:
+            middle = bisect(self._by_size, _size(own), key=_size)
             distances = (
-                (_distance(layer, other) + OTHER_DEVICE * (device != self._device), by_token)
-                for (other, device), by_token in self._layers.items()
-                if other.kind == layer.kind
+                (_distance(own, other), self._layers[other])
+                for other in self._by_size[max(middle - WINDOW, 0) : middle + WINDOW]
+                if other[0].kind == layer.kind and not (others_only and other == own)
             )
             nearest = heapq.nsmallest(NEAREST_LAYERS, distances, key=lambda pair: pair[0])
             return {shape: _winners_near(shape.token, nearest) for shape in shapes}
@@ -56,11 +68,15 @@ def _winners_near(
     return tuple(dict.fromkeys(candidate for _, candidate in ranked))
 
 
-def _distance(layer: Shape, other: Shape) -> float:
-    theirs, sizes = other.columns(), layer.sizes()
-    return sum(
+def _size(place: _Place) -> tuple[str | int, ...]:
+    return place[0].kind, *place[0].sizes().values()
+
+
+def _distance(place: _Place, other: _Place) -> float:
+    theirs, sizes = vars(other[0]), place[0].sizes()
+    return OTHER_DEVICE * (place[1] != other[1]) + sum(
         abs(log2(value / theirs[name]))
         if name in sizes
         else OTHER_COLUMN * (value != theirs[name])
-        for name, value in layer.columns().items()
+        for name, value in vars(place[0]).items()
     )

@@ -3,11 +3,11 @@
 import time
 from contextlib import suppress
 
-from moetune.db import Claim, Database, Sweep, SweepBusy, SweepStatus
-from moetune.tuner.measure.worker import START_UP
+from moetune.db import Claim, Database, StorageError, Sweep, SweepBusy, SweepStatus
+from moetune.tuner.measure.ledger import START_UP, WALL
 from moetune.tuner.pools import Pool
-from moetune.tuner.sweep.coordinator import WALL, Coordinator, OnProgress
-from moetune.tuner.sweep.options import Notice
+from moetune.tuner.sources import Notice
+from moetune.tuner.sweep.coordinator import Coordinator, OnProgress
 from moetune.tuner.sweep.planning import Plan
 
 CANCEL_PATIENCE_S = 5.0
@@ -17,7 +17,17 @@ CANCEL_POLL_S = 0.05
 def enter(database: Database, plan: Plan) -> Claim:
     """Store a planned sweep as queued."""
     seconds = dict.fromkeys((WALL, START_UP), round(plan.planning_s, 3))
-    return database.sweeps.add(plan.targets, plan.options.to_json(), plan.label, seconds)
+    options = plan.options.to_json()
+    return database.sweeps.add(plan.targets, options, plan.label, seconds, plan.warnings)
+
+
+def requeue(database: Database, claim: Claim) -> bool:
+    """Queue a claimed sweep again. False if it is done, and no shape of it has failed."""
+    try:
+        return database.sweeps.requeue(claim.sweep_id)
+    except StorageError as error:  # Claiming it has wiped the note of why it stopped.
+        claim.note_failure(str(error))
+        raise
 
 
 def run(
@@ -41,9 +51,9 @@ def resume(
     *,
     on_progress: OnProgress | None = None,
 ) -> Sweep:
-    """Go on with a sweep in this process, unless it is done. Raises SweepBusy."""
+    """Go on with a sweep in this process, its failed shapes included. Raises SweepBusy."""
     with database.sweeps.claim(sweep_id) as claim:
-        if not database.sweeps.requeue(sweep_id):
+        if not requeue(database, claim):
             return database.sweeps.get(sweep_id)
         return Coordinator(database, claim, pool, notice, on_progress=on_progress).run()
 

@@ -1,43 +1,63 @@
-"""What a sweep keeps of its request, so that any process can carry on with it."""
+"""What a sweep stores of its request, so that any process can carry on with it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import Shape, shape_of
+from moetune.kernels.table import TableRow, parse_row
+from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
-Notice = Callable[[str], None]
+Rows = Mapping[Shape, tuple[Candidate, ...]]
+_ROWS = ("requested", "baseline")
 
 
 @dataclass(frozen=True)
 class Options:
-    """`workers` is each backend's number of devices when the sweep was planned.
+    """A request's options, with its tables reduced to the planned shapes' rows.
 
-    It fixes how layers are divided, and with that the shapes that share a budget.
+    `baseline_cells` are the baseline's rows as written, for an export to keep where a shape
+    fails. `left_out` names each row of the sources that the backend lacks.
     """
 
-    budget: int | None
-    time_limit_s: float | None
-    seed: int
-    fresh: bool
-    settings: Settings
-    workers: Mapping[str, int]
-    requested: Mapping[Shape, tuple[Candidate, ...]]
+    budget: int | None = DEFAULT_BUDGET
+    time_limit_s: float | None = None
+    seed: int = 0
+    fresh: bool = False
+    settings: Settings = field(default_factory=dict)
+    requested: Rows = field(default_factory=dict)
+    baseline: Rows = field(default_factory=dict)
+    baseline_cells: tuple[Mapping[str, str], ...] = ()
+    min_gain: float = 0.0
+    sampler: str = SAMPLERS[0]
+    left_out: tuple[str, ...] = ()
+    origin: Mapping[str, Any] = field(default_factory=dict)
+
+    def baseline_rows(self, shapes: Iterable[Shape]) -> list[TableRow]:
+        """The baseline's rows that have these shapes' keys."""
+        keys = {tuple(shape.key().items()) for shape in shapes}
+        rows = (parse_row(cells, line=0) for cells in self.baseline_cells if keys)
+        return [row for row in rows if tuple(row.shape.key().items()) in keys]
 
     def to_json(self) -> dict[str, Any]:
-        requested = [
-            [shape.kind, shape.columns(), [candidate.columns() for candidate in candidates]]
-            for shape, candidates in self.requested.items()
-        ]
-        plain = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {**plain, "settings": dict(self.settings), "requested": requested}
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        for name in _ROWS:
+            stored[name] = [
+                [shape.kind, shape.columns(), [candidate.columns() for candidate in candidates]]
+                for shape, candidates in stored[name].items()
+            ]
+        return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Options":
-        requested = {
-            shape_of(kind, columns): tuple(map(Candidate.from_columns, candidates))
-            for kind, columns, candidates in stored["requested"]
-        }
-        return cls(**{**stored, "requested": requested})
+        """Reads every release's options: one that is missing takes its default."""
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        for name in _ROWS:
+            known[name] = {
+                shape_of(kind, columns): tuple(map(Candidate.from_columns, candidates))
+                for kind, columns, candidates in stored.get(name, ())
+            }
+        known.update({n: tuple(value) for n, value in known.items() if isinstance(value, list)})
+        return cls(**known)

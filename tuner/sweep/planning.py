@@ -1,30 +1,24 @@
 """From a request to a plan: which backend, on which devices, for which keys."""
 
-import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib import import_module
 
 from moetune.db import Target
-from moetune.kernels.backends import AUTO_ORDER, dialect
+from moetune.kernels import backends
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import RouterShape, Shape
 from moetune.tuner.pools import Pool
-from moetune.tuner.pools.survey import Finding, describe, on_device, survey
-from moetune.tuner.request import SweepRequest
-from moetune.tuner.sources import engine_shapes
-from moetune.tuner.sweep.options import Notice, Options
-
-AUTO = "auto"
-ROUTER_BACKENDS = ("triton", "cpu")
-LARGEST_SEED = 2**32 - 1
-LONGEST_LABEL = 200
-
-ShapesFor = Callable[[Dialect], Sequence[Shape]]
+from moetune.tuner.pools.probe import DeviceInfo, describe, on_device, probe, shortages
+from moetune.tuner.request import AUTO, SweepRequest
+from moetune.tuner.sources import PRESETS, Keys, Notice, ShapeOptions, Sources
+from moetune.tuner.sources.options import once_each
+from moetune.tuner.sources.rows import Row
+from moetune.tuner.sweep import table_rows
+from moetune.tuner.sweep.options import Options
 
 
 @dataclass(frozen=True)
@@ -40,14 +34,16 @@ class Plan:
     label: str | None
     options: Options
     planning_s: float
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class _Placement:
+    """One backend's share of a sweep."""
+
     target: Target
-    shapes: Sequence[Shape]
-    devices: Sequence[str]
-    workers: int
+    keys: Keys
+    devices: Sequence[DeviceInfo]
 
 
 def plan(
@@ -56,33 +52,38 @@ def plan(
     notice: Notice,
     *,
     skip: Collection[str] = (),
-    shapes_for: ShapesFor | None = None,
+    dry_run: bool = False,
 ) -> Plan:
     """Raises InputError if the request cannot be met here.
 
-    `auto` passes over the backends in `skip`. Where the shapes depend on the backend, as a
-    model's default token counts do, `shapes_for` gives them in place of the request's.
+    `auto` passes over the backends in `skip`. A `dry_run` starts no compile.
     """
-    start = time.perf_counter()
-    _check_options(request)
-    backends = [name for name in AUTO_ORDER if name not in skip]
-    if request.backend != AUTO:
-        backends = [request.backend]
-    planner = _Planner(request, pool, notice, shapes_for or (lambda _: request.shapes))
-    placements = planner.place_all(backends)
-    targets = {shape: placed.target for placed in placements for shape in placed.shapes}
+    start, notice = time.perf_counter(), once_each(notice)
+    tries = table_rows.read_tries(request.tries, notice)
+    baseline_rows = table_rows.read_baseline(request.baseline)
+    placements = _Planner(request, pool, notice, dry_run).place_all(skip)
+    first = placements[0]
+    targets = {shape: placed.target for placed in placements for shape in placed.keys.shapes}
+    baseline = table_rows.serving_rows(baseline_rows, targets)
+    if request.baseline and (without := len(targets) - len(baseline)):
+        lack = f"has no row on this device for {without} of the {len(targets)} shapes"
+        notice(f"warning: {request.baseline.source} {lack}, so the engine's own is their baseline")
     options = Options(
-        request.budget,
-        request.time_limit_s,
-        request.seed,
-        request.fresh,
-        request.settings,
-        workers={placed.target.backend: placed.workers for placed in placements},
-        requested=_requested(request.tries, targets, notice),
+        *(request.budget, request.time_limit_s, request.seed, request.fresh),
+        settings={**first.keys.settings, **request.runner_settings},
+        requested=table_rows.requested_rows(tries, targets, notice),
+        baseline={shape: (each.candidate,) for shape, each in baseline.items()},
+        baseline_cells=tuple(dict(row.cells) for row, _ in baseline.values() if not row.backend),
+        min_gain=request.min_gain,
+        sampler=request.sampler,
+        left_out=tuple(sentence for placed in placements for sentence in placed.keys.left_out),
+        origin=request.origin,
     )
-    devices = tuple(dict.fromkeys(name for placed in placements for name in placed.devices))
-    backend = placements[0].target.backend
-    return Plan(backend, targets, devices, request.label, options, time.perf_counter() - start)
+    found = (info for placed in placements for info in placed.devices)
+    devices = tuple(dict.fromkeys(f"{info.slot.name}: {describe(info.device)}" for info in found))
+    warnings = _cpu_warning(request, first.target.backend, targets)
+    seconds = time.perf_counter() - start
+    return Plan(first.target.backend, targets, devices, request.label, options, seconds, warnings)
 
 
 @dataclass(frozen=True)
@@ -90,40 +91,50 @@ class _Planner:
     request: SweepRequest
     pool: Pool
     notice: Notice
-    shapes_for: ShapesFor
+    dry_run: bool
 
-    def place_all(self, backends: Sequence[str]) -> list[_Placement]:
-        """One backend for all the shapes, and a second for routers if the first tunes none."""
-        named = self.request.backend != AUTO
-        if all(isinstance(shape, RouterShape) for shape in self.request.shapes):
-            if named and RouterShape.kind in dialect(backends[0]).kinds:
-                return [self._choose(backends, self.shapes_for, named)]
-            return [self._choose(ROUTER_BACKENDS, self.shapes_for, what="the routers")]
-        first = self._choose(backends, self._own_shapes, named)
-        chosen = dialect(first.target.backend)
-        routers = [shape for shape in self.shapes_for(chosen) if shape.kind not in chosen.kinds]
+    def place_all(self, skip: Collection[str]) -> list[_Placement]:
+        """One backend for the MoE shapes, and another for the routers if that one tunes none."""
+        request, named = self.request, self.request.backend != AUTO
+        given = request.shapes
+        sources = given if isinstance(given, Sources) else _listed(given)
+        names = [name for name in request.backends() if named or name not in skip]
+        names.sort(key=lambda name: name != sources.logged_backend)
+        placed, routers = self._choose(names, sources, request.shape_options, named)
         if not routers:
-            return [first]
-        return [first, self._choose(ROUTER_BACKENDS, lambda _: routers, what="the routers")]
-
-    def _own_shapes(self, backend: Dialect) -> list[Shape]:
-        """All but the routers that this backend leaves to another."""
-        return [
-            shape
-            for shape in self.shapes_for(backend)
-            if shape.kind in backend.kinds or not isinstance(shape, RouterShape)
-        ]
+            return placed
+        names = [n for n in backends.AUTO_ORDER if RouterShape.kind in backends.dialect(n).kinds]
+        others, _ = self._choose(names, _listed(routers), ShapeOptions(), what="the routers")
+        return placed + others
 
     def _choose(
-        self, backends: Sequence[str], shapes_for: ShapesFor, named: bool = False, what: str = ""
-    ) -> _Placement:
-        """The first of `backends` that can run its shapes here."""
+        self,
+        names: Sequence[str],
+        sources: Sources,
+        options: ShapeOptions,
+        named: bool = False,
+        what: str = "",
+    ) -> tuple[list[_Placement], Sequence[Shape]]:
+        """The backend that runs here and leaves out the fewest rows, and the routers it leaves."""
         passed_over: defaultdict[str, list[str]] = defaultdict(list)
-        for name in backends:
-            backend, remarks = dialect(name), list[str]()
-            shapes = shapes_for(backend)
+        previews: dict[str, Keys | InputError] = {}
+        for name in names:
+            try:  # A refusal needs no worker.
+                previews[name] = sources.keys(options, backends.dialect(name), None, _silent)
+            except InputError as error:
+                previews[name] = error
+        refusals = [each for each in previews.values() if isinstance(each, InputError)]
+        if len(refusals) == len(names) and len({each.args for each in refusals}) == 1:
+            raise refusals[0]
+        for name in sorted(names, key=lambda name: _rank(name, previews[name])):
+            preview, remarks = previews[name], list[str]()
             try:
-                placement = self._place(backend, shapes, remarks.append, insist=named)
+                if isinstance(preview, InputError):
+                    raise preview
+                if not preview.shapes:
+                    return [], preview.routers
+                backend = backends.dialect(name)
+                placed = self._place(backend, sources, options, preview, remarks.append, named)
             except InputError as error:
                 if not named:
                     passed_over[error.reason].append(name)
@@ -132,85 +143,85 @@ class _Planner:
                     reason = f"{name} cannot run here: {error.reason}"
                     raise BackendUnavailable(reason, "backend") from error
                 raise
-            choice = f"using the {name} backend{what and ' for '}{what} on {_count(placement)}"
+            choice = f"using the {name} backend{what and ' for '}{what} on {_count(placed)}"
             self.notice(f"{choice} ({_reasons(passed_over)})" if passed_over else choice)
             for remark in remarks:
                 self.notice(remark)
-            return placement
+            return [placed], placed.keys.routers
         raise InputError(f"no backend can tune {what or 'this'} here ({_reasons(passed_over)})")
 
     def _place(
-        self, backend: Dialect, shapes: Sequence[Shape], remark: Notice, *, insist: bool
+        self,
+        backend: Dialect,
+        sources: Sources,
+        options: ShapeOptions,
+        preview: Keys,
+        remark: Notice,
+        insist: bool,
     ) -> _Placement:
-        engine_shapes(shapes, backend, None, lambda _: None)  # A refusal needs no worker.
-        with survey(
-            self.pool, backend, self.request.settings, insist=insist, meanwhile=_import_search
-        ) as findings:
-            fitting = self._on_one_device(findings, remark)
-            roomiest = max(fitting, key=lambda finding: finding.device.memory_bytes)
-            keys = engine_shapes(shapes, backend, roomiest.device.arch, remark)
-            lacking = roomiest.station.shortages(keys)
+        settings = {**preview.settings, **self.request.runner_settings}
+        upcoming = () if self.dry_run else preview.shapes
+        with probe(
+            self.pool,
+            backend,
+            settings,
+            insist=insist,
+            upcoming=upcoming,
+            meanwhile=_import_search,
+        ) as found:
+            fitting = _on_one_device(on_device(found, self.request.device), remark)
+            roomiest = max(fitting, key=lambda info: info.device.memory_bytes)
+            session, device = roomiest.session, roomiest.device
+            keys = sources.keys(options, backend, device.arch, remark)
             # What another sweep holds will be free by the time that this one runs.
-            if lacking and roomiest.station.reserve() is None:
-                shape, shortage = next(iter(lacking.items()))
-                raise InputError(f"{shape} {shortage}")
-        return _Placement(
-            Target(backend.name, roomiest.device),
-            keys,
-            [f"{finding.slot.name}: {describe(finding.device)}" for finding in fitting],
-            workers=sum(finding.slot.stands_for or 1 for finding in fitting),
-        )
+            if not roomiest.is_timing and session.reserve() is None:
+                for shape, shortage in shortages(session, device, keys.shapes).items():
+                    raise InputError(f"{shape} {shortage}")
+        return _Placement(Target(backend.name, device), keys, fitting)
 
-    def _on_one_device(self, findings: Sequence[Finding], remark: Notice) -> list[Finding]:
-        """The findings of the device that was asked for, or else of the first."""
-        matching = on_device(findings, self.request.device)
-        for other in matching:
-            if other.device != matching[0].device:
-                unlike = f"{describe(other.device)} with {other.device.software}"
-                remark(f"leaving out {other.slot.name}, as times would not compare: {unlike}")
-        return [finding for finding in matching if finding.device == matching[0].device]
+
+def _on_one_device(found: Sequence[DeviceInfo], remark: Notice) -> list[DeviceInfo]:
+    """The devices that are like the first, since times on others would not compare."""
+    first, fitting = found[0].device, []
+    for info in found:
+        device = replace(info.device, software=first.software) if info.is_timing else info.device
+        if device == first:
+            fitting.append(info)
+        else:
+            unlike = f"{describe(device)} with {device.software}"
+            remark(f"leaving out {info.slot.name}, as times would not compare: {unlike}")
+    return fitting
+
+
+def _rank(name: str, preview: Keys | InputError) -> tuple[bool, int]:
+    """A GPU backend that lacks some rows is still a better choice than the CPU."""
+    left_out = 0 if isinstance(preview, InputError) else len(preview.left_out)
+    return not backends.dialect(name).needs_gpu, left_out
+
+
+def _cpu_warning(request: SweepRequest, name: str, shapes: Collection[Shape]) -> tuple[str, ...]:
+    chose_cpu = request.backend == AUTO and not backends.dialect(name).needs_gpu
+    is_demo = {shape.layer() for shape in shapes} <= {shape.layer() for shape in PRESETS["demo"]}
+    warning = "`auto` fell back to the CPU: these winners are for the CPU, and of no use on a GPU"
+    return (warning,) if chose_cpu and not is_demo else ()
+
+
+def _listed(shapes: Sequence[Shape]) -> Sources:
+    return Sources(([Row(shape, "", checkpoint=None) for shape in shapes],))
+
+
+def _silent(_: str) -> None:
+    return None
 
 
 def _import_search() -> None:
     """Optuna and SciPy take over a second, which the first compiles should not wait for."""
-    import_module("moetune.tuner.search.layer")
+    import_module("moetune.tuner.sweep.scheduler")
 
 
-def _check_options(request: SweepRequest) -> None:
-    if not request.shapes:
-        raise InputError("there are no shapes to tune")
-    if request.budget is not None and request.budget < 1:
-        raise InputError(f"must be at least 1, not {request.budget}", "budget")
-    if request.time_limit_s is not None and not 0 < request.time_limit_s < math.inf:
-        raise InputError(f"must be above 0 seconds, not {request.time_limit_s}", "time_limit")
-    if not 0 <= request.seed <= LARGEST_SEED:
-        raise InputError(f"must be from 0 to {LARGEST_SEED}, not {request.seed}", "seed")
-    if request.label is not None and len(request.label) > LONGEST_LABEL:
-        raise InputError(f"must have at most {LONGEST_LABEL} characters", "label")
-    if request.backend != AUTO:
-        dialect(request.backend)
-
-
-def _requested(
-    tries: Sequence[tuple[Shape, Candidate]], targets: Mapping[Shape, Target], notice: Notice
-) -> dict[Shape, tuple[Candidate, ...]]:
-    """Each planned shape's rows of the `--try` tables, which know keys and no workloads."""
-    by_key = defaultdict(list)
-    for shape, candidate in tries:
-        by_key[tuple(shape.key().items())].append(candidate)
-    requested = {
-        shape: tuple(dict.fromkeys(candidates))
-        for shape in targets
-        if (candidates := by_key.get(tuple(shape.key().items())))
-    }
-    if tries and not requested:
-        notice("none of the rows to try is for a shape of this sweep")
-    return requested
-
-
-def _count(placement: _Placement) -> str:
-    device = describe(placement.target.device)
-    return device if placement.workers == 1 else f"{placement.workers} x {device}"
+def _count(placed: _Placement) -> str:
+    count = sum(info.slot.represents or 1 for info in placed.devices)
+    return f"{count} x " * (count > 1) + describe(placed.target.device)
 
 
 def _reasons(backends_by_reason: Mapping[str, Sequence[str]]) -> str:

@@ -5,11 +5,10 @@ import traceback
 from contextlib import ExitStack, suppress
 
 from moetune.db import Claim, Database, Sweep, SweepBusy
-from moetune.kernels.errors import MoetuneError
 from moetune.tuner.pools import Pool
+from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.coordinator import Coordinator
-from moetune.tuner.sweep.lifecycle import enter
-from moetune.tuner.sweep.options import Notice
+from moetune.tuner.sweep.lifecycle import enter, requeue
 from moetune.tuner.sweep.planning import Plan
 
 POLL_S = 1.0
@@ -28,6 +27,13 @@ class SweepQueue:
         self._leaving = threading.Event()
         self._dispatcher = threading.Thread(target=self._dispatch, name="queue", daemon=True)
         self._running: dict[int, tuple[threading.Thread, set[str]]] = {}
+        self._held_up: str | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why queued sweeps would not start, if they would not."""
+        has_died = self._dispatcher.ident is not None and not self._dispatcher.is_alive()
+        return "the queue has stopped" if has_died else self._held_up
 
     def start(self) -> None:
         self._dispatcher.start()
@@ -48,23 +54,22 @@ class SweepQueue:
         return queued
 
     def resume(self, sweep_id: int) -> Sweep:
-        """Queue a stopped sweep again, unless it is done. Raises SweepBusy."""
-        with self._database.sweeps.claim(sweep_id):
-            self._database.sweeps.requeue(sweep_id)
+        """Queue a stopped sweep again, its failed shapes included. Raises SweepBusy."""
+        with self._database.sweeps.claim(sweep_id) as claim:
+            requeue(self._database, claim)
         self._changed.set()
         return self._database.sweeps.get(sweep_id)
 
     def _dispatch(self) -> None:
-        trouble = ""
         while not self._leaving.is_set():
             self._changed.clear()
             try:
                 self._start_what_can_run()
-                trouble = ""
-            except MoetuneError as error:
-                if trouble != str(error):
-                    trouble = str(error)
-                    self._notice(f"the queue is held up: {trouble}")
+                self._held_up = None
+            except Exception as error:  # Whatever it is, the next look may go better.
+                if self._held_up != (reason := f"the queue is held up: {error}"):
+                    self._held_up = reason
+                    self._notice(reason)
             self._changed.wait(POLL_S)
 
     def _start_what_can_run(self) -> None:

@@ -7,6 +7,7 @@ from moetune.kernels.table import TableRow
 
 class CpuDialect(Dialect):
     name = "cpu"
+    can_be_deterministic = True
     runner_path = "moetune.kernels.backends.cpu.runner:CpuRunner"
     quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
     activations = (*Dialect.activations, "relu2")

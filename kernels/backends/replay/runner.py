@@ -10,14 +10,16 @@ from moetune.kernels.backends.replay.landscape import (
     Samples,
     read_landscape,
 )
-from moetune.kernels.backends.vllm.roofline import with_estimates
+from moetune.kernels.backends.vllm.configs import least_shared_memory
+from moetune.kernels.backends.vllm.roofline import fastest, with_estimates
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
+from moetune.kernels.chips import SHARED_BYTES
 from moetune.kernels.errors import InputError, InvalidCandidate
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.shapes import UNQUANTISED, MoeShape, Shape
+from moetune.kernels.shapes import MoeShape, Shape
 
 KERNEL = "fused_moe_kernel"
-H100_SHARED_BYTES = 227 * 1024
+ARCH = "sm_90"
 
 
 class ReplayRunner(Runner):
@@ -39,14 +41,15 @@ class ReplayRunner(Runner):
         """
         assert isinstance(shape, MoeShape)
         recording = self._recording(shape)
-        too_big = {c for c in recording.samples if _shared_bytes(shape, c) > H100_SHARED_BYTES}
+        too_big = {c for c in recording.samples if _shared_bytes(shape, c) > SHARED_BYTES[ARCH]}
         if any(recording.samples[config].runs for config in too_big):
             too_big.clear()
         by_block_m = defaultdict(list)
         for config in sorted(recording.samples.keys() - too_big):
             by_block_m[config[0]].append(_option(shape, config))
         groups = (Group(KERNEL, m, (tuple(options),)) for m, options in by_block_m.items())
-        return Space(with_estimates(shape, groups), candidate_of(recording.default))
+        estimated = with_estimates(shape, groups)
+        return Space(estimated, candidate_of(recording.default), starts=fastest(estimated))
 
     def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> None:
         self._samples(shape, candidate)
@@ -89,7 +92,4 @@ def _option(shape: MoeShape, config: Config) -> Option:
 
 
 def _shared_bytes(shape: MoeShape, config: Config) -> int:
-    """Triton's pipeline buffers. Hopper's asynchronous MMA, from 64 rows up, needs one more."""
-    block_m, block_n, block_k, _, _, stages = config
-    width = 2 if shape.q_type == UNQUANTISED else 1
-    return (block_m + block_n) * block_k * width * (stages - (block_m < 64))
+    return least_shared_memory(dict(zip(CONFIG_COLUMNS, config, strict=True)), shape, ARCH)

@@ -9,6 +9,7 @@ from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
 class TritonDialect(Dialect):
     name = "triton"
+    can_be_deterministic = True
     runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
     kinds = ("moe", "router")
     activations = ("silu", "gelu", "swiglu", "relu2")

@@ -22,6 +22,7 @@ MOST_EXPERTS = 992
 
 class VllmDialect(Dialect):
     name = "vllm"
+    can_be_deterministic = True
     runner_path = "moetune.kernels.backends.vllm.runner:VllmRunner"
     quants = (
         *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),

@@ -6,6 +6,7 @@ between configs are used, and the search learns from its trials how far to trust
 
 from collections.abc import Iterable
 from dataclasses import replace
+from heapq import nsmallest
 from math import ceil, floor, sqrt
 
 import numpy as np
@@ -18,7 +19,7 @@ from moetune.kernels.backends.vllm.configs import (
     least_shared_memory,
     weight_bytes,
 )
-from moetune.kernels.candidates import Group, Option
+from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.kernels.shapes import MoeShape
 
 Floats = NDArray[np.floating]
@@ -40,11 +41,19 @@ REGISTERS_PER_WEIGHT = 2
 SM_DEQUANTISED_PER_US = 128 * 1750 / 16
 
 _AXES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages")
+STARTS = 2
 
 
 def with_estimates(shape: MoeShape, groups: Iterable[Group]) -> tuple[Group, ...]:
     """The groups, with the feature `estimate_us` added to options whose features are a config."""
     return tuple(replace(g, stages=(_estimated(shape, g.stages[0]),)) for g in groups if len(g))
+
+
+def fastest(groups: Iterable[Group]) -> tuple[Candidate, ...]:
+    """The candidates with the lowest estimates, as starts for a search."""
+    options = ((group, option) for group in groups for option in group.stages[0])
+    best = nsmallest(STARTS, options, key=lambda pair: pair[1].features["estimate_us"])
+    return tuple(group.candidate(option) for group, option in best)
 
 
 def _estimated(shape: MoeShape, options: tuple[Option, ...]) -> tuple[Option, ...]:

@@ -1,7 +1,7 @@
 """Lists, compiles and launches the configs of vLLM's Triton MoE."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -14,7 +14,7 @@ from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.backends.vllm import TOKENS, configs
 from moetune.kernels.backends.vllm.engine import Engine
 from moetune.kernels.backends.vllm.precompile import precompile, specialisation
-from moetune.kernels.backends.vllm.roofline import with_estimates
+from moetune.kernels.backends.vllm.roofline import fastest, with_estimates
 from moetune.kernels.backends.vllm.weights import ServedWeights
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
@@ -37,6 +37,7 @@ class VllmRunner(TorchRunner):
         super().__init__(settings)
         self._group = lru_cache(KEPT_GROUPS)(self._make_group)
         self._peer = StockPeer()
+        self._groups = lru_cache(KEPT_GROUPS)(self._make_groups)
         self._numerics = lru_cache(self._make_numerics)
 
     @cached_property
@@ -47,18 +48,23 @@ class VllmRunner(TorchRunner):
         device = describe_gpu("triton")
         return replace(device, software=f"{device.software} vllm={self.engine.version}")
 
+    def early_compiles(self, shapes: Sequence[Shape]) -> list[tuple[Device, Shape, Candidate]]:
+        """The roofline's starts, which take no vLLM to find."""
+        gpu = describe_gpu("triton")
+        self._arch, first = gpu.arch, shapes[0].layer()
+        own = [_moe(shape) for shape in shapes if shape.layer() == first and self._has_roofline]
+        return [(gpu, shape, start) for shape in own for start in fastest(self._groups(shape))]
+
     def space(self, shape: Shape) -> Space:
         shape = _moe(shape)
-        groups = [
-            self._group(shape.layer(), block_m, self._code_name(shape, block_m))
-            for block_m in configs.BLOCKS_M
-        ]
-        shipped, on_nvidia = self.engine.shipped(shape), self._arch.startswith("sm_")
+        groups, shipped = self._groups(shape), self.engine.shipped(shape)
+        starts = [*map(configs.candidate_of, self.engine.borrowed(shape))]
+        starts += fastest(groups) if self._has_roofline else ()
         return Space(
-            with_estimates(shape, groups) if on_nvidia else tuple(filter(len, groups)),
+            groups,
             configs.candidate_of(self.engine.default(shape)),
             configs.candidate_of(shipped) if shipped else None,
-            starts=tuple(dict.fromkeys(map(configs.candidate_of, self.engine.borrowed(shape)))),
+            starts=tuple(dict.fromkeys(starts)),
             peer=self._peer.candidate(shape) if self.torch_device == "cuda" else None,
         )
 
@@ -107,6 +113,10 @@ class VllmRunner(TorchRunner):
     def _arch(self) -> str:
         return self.device().arch
 
+    @property
+    def _has_roofline(self) -> bool:
+        return self._arch.startswith("sm_")
+
     @cached_property
     def _shared_memory(self) -> int:
         return triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"]
@@ -118,6 +128,13 @@ class VllmRunner(TorchRunner):
 
     def _code_names(self, shape: MoeShape) -> list[str]:
         return [self._code_name(shape, block_m) for block_m in configs.BLOCKS_M]
+
+    def _make_groups(self, shape: MoeShape) -> tuple[Group, ...]:
+        groups = [
+            self._group(shape.layer(), block_m, self._code_name(shape, block_m))
+            for block_m in configs.BLOCKS_M
+        ]
+        return with_estimates(shape, groups) if self._has_roofline else tuple(filter(len, groups))
 
     def _make_group(self, layer: MoeShape, block_m: int, code_name: str) -> Group:
         options = tuple(

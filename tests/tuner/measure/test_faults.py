@@ -6,7 +6,7 @@ import pytest
 
 from moetune.db import SweepStatus
 from moetune.kernels.results import TrialStatus
-from tests.tuner.simulated.backend import kernel
+from tests.tuner.simulated.backend import DEFAULT, kernel
 from tests.tuner.simulated.rig import alive, eventually, layer
 
 (SHAPE,) = layer(4)
@@ -31,12 +31,28 @@ def test_each_failure_is_stored_as_what_it_is_and_none_wins(rig, pool):
 
 
 @pytest.mark.parametrize("harm", ["poison", "scribble"])
-def test_the_victim_of_an_earlier_kernel_is_not_blamed(rig, pool, harm):
-    rig.sweep(pool, (SHAPE,), {"faults": {"default": harm, "k4": harm}})
+def test_a_kernel_that_corrupts_its_worker_is_found_and_its_victim_is_not_blamed(rig, pool, harm):
+    rig.sweep(pool, (SHAPE,), {"faults": {"k0": harm}})
 
-    assert all(outcome.ok for outcome in rig.outcomes().values())
-    assert len({call["pid"] for call in rig.calls("check")}) > 1
+    failed = {name: outcome for name, outcome in rig.outcomes().items() if not outcome.ok}
+    assert list(failed) == ["k0"]
+    assert "corrupts its worker" in failed["k0"].reason
+    assert rig.winners() == {SHAPE: kernel(1)}
+    assert any("before that ran k0" in outcome.reason for outcome in rig.outcomes().values())
+
+
+def test_a_culprit_with_no_victim_after_it_is_found_by_its_confirmation(rig, pool):
+    rig.sweep(pool, (SHAPE,), {"kernels": 1, "faults": {"k0": "scribble"}})
+
+    assert rig.outcomes()["k0"].status is TrialStatus.CRASHED
+    assert rig.winners() == {SHAPE: DEFAULT}
+
+
+def test_a_default_that_corrupts_its_worker_is_replaced_with_a_warning(rig, pool):
+    ended = rig.sweep(pool, (SHAPE,), {"faults": {"default": "poison"}})
+
     assert rig.winners() == {SHAPE: kernel(0)}
+    assert "some baselines could not be timed" in ended.warnings[0]
 
 
 def test_a_winner_that_fails_the_thorough_check_is_overturned(rig, pool):
@@ -76,7 +92,7 @@ def test_a_kernel_compiles_once_for_a_layer_off_the_gpu_and_beside_the_timing(ri
 
 
 def test_a_worker_is_replaced_before_it_has_loaded_too_many_kernels(rig, pool, monkeypatch):
-    monkeypatch.setattr("moetune.tuner.measure.station.TRIALS_PER_PROCESS", 4)
+    monkeypatch.setattr("moetune.tuner.measure.session.TRIALS_PER_PROCESS", 4)
     ended = rig.sweep(pool, (SHAPE,))
 
     assert (ended.trials, ended.failed_trials) == (7, 0)

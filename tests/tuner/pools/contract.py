@@ -24,14 +24,14 @@ def gpus_by(calls, column):
 
 
 class PoolContract:
-    def test_one_layer_is_dealt_out_in_ranges_of_token_counts(self, rig, pool):
+    def test_one_layer_is_shared_out_and_each_shape_stays_on_one_gpu(self, rig, pool):
         shapes = layer(1, 2, 4, 8)
         with rig.sweeping(pool, shapes, ENDLESS, budget=None):
             eventually(lambda: len(gpus_by(rig.calls("check"), "token")) == 4)
 
         gpus = gpus_by(rig.calls("check"), "token")
-        assert gpus[1] == gpus[2] != gpus[4] == gpus[8]
-        assert len(gpus[1]) == len(gpus[4]) == 1
+        assert gpus[1] == gpus[4] != gpus[2] == gpus[8]
+        assert len(gpus[1]) == len(gpus[2]) == 1
 
     def test_failures_come_back_as_values(self, rig, pool):
         faults = {"k0": "wrong", "k1": "crash", "k2": "invalid", "2": "unlisted"}

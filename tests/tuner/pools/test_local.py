@@ -54,7 +54,7 @@ def test_a_busy_gpu_is_skipped(rig, machine):
 
     assert (ended.status, ended.done_shapes) == (SweepStatus.DONE, 2)
     assert {call["gpu"] for call in rig.calls("check")} == {"1"}
-    assert "leaving out GPU 0: another process keeps it 90% busy" in rig.notices
+    assert any("leaving out GPU 0: another process keeps it 90%" in line for line in rig.notices)
 
 
 def test_with_every_gpu_busy_the_sweep_fails_and_says_why(rig, pool):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moetune.kernels.backends.replay.landscape import read_landscape
 from moetune.kernels.backends.replay.runner import ReplayRunner
-from moetune.tuner.search.catalog import ESTIMATE
+from moetune.tuner.search.encoding import ESTIMATE
 
 LANDSCAPES = sorted((Path(__file__).parents[2] / "data/landscapes").glob("*.csv.gz"))
 
@@ -40,7 +40,7 @@ def without_estimates(runner):
     def space(shape):
         whole = runner.space(shape)
         groups = (replace(g, stages=(tuple(map(plain, g.stages[0])),)) for g in whole.groups)
-        return replace(whole, groups=tuple(groups))
+        return replace(whole, groups=tuple(groups), starts=())
 
     stripped = copy(runner)
     stripped.space = space

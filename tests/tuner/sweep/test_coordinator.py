@@ -4,7 +4,7 @@ import pytest
 
 from moetune.db import Selection, ShapeState, SweepBusy, SweepStatus
 from moetune.tuner import sweep
-from moetune.tuner.sweep import lab
+from moetune.tuner.sweep import recorder
 from tests.tuner.pools.contract import ENDLESS
 from tests.tuner.simulated.backend import DEFAULT, PATCHED, kernel
 from tests.tuner.simulated.rig import eventually, layer
@@ -13,7 +13,7 @@ WIDE = {"kernels": 40}
 
 
 def tried(trials):
-    return Counter((trial.shape, trial.candidate) for trial in trials)
+    return Counter((trial.shape, trial.candidate) for trial in trials if not trial.reused)
 
 
 def test_a_sweep_stores_winners_and_what_exports_need(rig, pool):
@@ -35,6 +35,7 @@ def test_a_repeat_reuses_trials_and_a_larger_budget_adds_the_difference(rig, poo
     assert counts == [8, 0, 4]
     assert set(tried(rig.trials()).values()) == {1}
     assert rig.winners(2) == rig.winners(1)
+    assert rig.winners(2).items() <= {(trial.shape, trial.candidate) for trial in rig.trials(2)}
 
 
 def test_a_new_token_count_has_its_own_budget(rig, pool):
@@ -42,13 +43,12 @@ def test_a_new_token_count_has_its_own_budget(rig, pool):
     assert rig.sweep(pool, layer(1, 2), WIDE, budget=4).trials == 4
 
 
-def test_fresh_repeats_a_sweep_exactly_and_new_software_reuses_nothing(rig, pool):
+def test_fresh_and_new_software_reuse_no_trial(rig, pool):
     rig.sweep(pool, layer(1), WIDE, budget=4)
-    rig.sweep(pool, layer(1), WIDE, budget=4, fresh=True)
+    fresh = rig.sweep(pool, layer(1), WIDE, budget=4, fresh=True)
     upgraded = rig.sweep(pool, layer(1), {**WIDE, "software": "simulator=2"}, budget=4)
 
-    assert tried(rig.trials(2)) == tried(rig.trials(1))
-    assert upgraded.trials == 4
+    assert [(each.trials, each.reused_trials) for each in (fresh, upgraded)] == [(4, 0)] * 2
 
 
 def test_what_failed_on_a_broken_machine_is_tried_again(rig, pool):
@@ -56,7 +56,7 @@ def test_what_failed_on_a_broken_machine_is_tried_again(rig, pool):
     rig.sweep(pool, layer(1), {"faults": {"default": "invalid", "k0": "invalid"}})
     rig.sweep(pool, layer(1))
 
-    assert [trial.candidate for trial in rig.trials(3)] == [DEFAULT]
+    assert [candidate for _, candidate in tried(rig.trials(3))] == [DEFAULT]
     assert list(rig.winners(2).values()) == list(rig.winners(3).values()) == [kernel(1)]
 
 
@@ -85,7 +85,7 @@ def test_failed_shapes_are_reported_and_the_others_finish(rig, pool):
     assert (ended.status, ended.failed_shapes) == (SweepStatus.DONE, 3)
     assert wrong.reason == "none of 7 candidates passed; 7 wrong: relative error 100%"
     assert unlisted.reason == "no kernel takes this shape"
-    assert crashing.trials == lab.HOPELESS_FAILURES
+    assert crashing.trials == recorder.HOPELESS_FAILURES
     assert sound.state is ShapeState.DONE
 
 
@@ -100,6 +100,8 @@ def test_a_time_limit_leaves_no_shape_without_a_winner(rig, pool):
 
     assert (ended.status, ended.trials) == (SweepStatus.DONE, 3)
     assert rig.winners() == dict.fromkeys(shapes, DEFAULT)
+    assert "cut the search short" in ended.warnings[0]
+    assert rig.sweep(pool, layer(4), time_limit_s=600).warnings == ()
 
 
 def test_resume_spends_what_is_left_of_the_budget(rig, pool):
@@ -114,15 +116,15 @@ def test_resume_spends_what_is_left_of_the_budget(rig, pool):
 
 
 def test_an_interruption_in_the_finals_buys_no_more_trials(rig, pool, monkeypatch):
-    decide = lab.StationLab.decide
+    decide = recorder.Recorder.decide
 
-    def decide_then_stop(self, decision):
-        decide(self, decision)
+    def decide_then_stop(self, task, decisions):
+        decide(self, task, decisions)
         rig.database.sweeps.request_cancel(1)
-        self._work.stopping.wait()
+        self.stopping.wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr(lab.StationLab, "decide", decide_then_stop)
+        patch.setattr(recorder.Recorder, "decide", decide_then_stop)
         stopped = rig.sweep(pool, layer(1, 2, 4), WIDE, budget=5)
     ended = rig.resume(pool, 1)
 
@@ -131,7 +133,7 @@ def test_an_interruption_in_the_finals_buys_no_more_trials(rig, pool, monkeypatc
 
 
 def test_cancel_does_not_wait_for_a_hung_kernel(rig, pool, monkeypatch):
-    monkeypatch.setattr("moetune.tuner.measure.station.FIRST_CALL_ALLOWANCE", 600)
+    monkeypatch.setattr("moetune.tuner.measure.session.FIRST_CALL_ALLOWANCE", 600)
     with rig.sweeping(pool, layer(1), {"faults": {"1": "hang"}}):
         eventually(lambda: rig.calls("check"))
         cancelled = sweep.cancel(rig.database, 1)

@@ -17,6 +17,11 @@ from tests.tuner.simulated.rig import layer
         ("time_limit", {"time_limit_s": 0}),
         ("time_limit", {"time_limit_s": float("nan")}),
         ("seed", {"seed": -1}),
+        ("min_gain", {"min_gain": -1}),
+        ("min_gain", {"min_gain": float("nan")}),
+        ("sampler", {"sampler": "cmaes"}),
+        ("patched", {"patched": True}),
+        ("deterministic", {"deterministic": True}),
         ("label", {"label": "x" * 201}),
         ("backend", {"backend": "tpu"}),
     ],
@@ -46,13 +51,12 @@ def test_a_named_backend_is_never_swapped_for_another(rig, machine):
 
 
 def test_auto_says_what_it_passed_over_and_routers_get_their_own_backend(rig, pool, monkeypatch):
-    monkeypatch.setattr("moetune.tuner.sweep.planning.AUTO_ORDER", ("replay", "simulated"))
-    monkeypatch.setattr("moetune.tuner.sweep.planning.ROUTER_BACKENDS", ("cpu",))
+    monkeypatch.setattr("moetune.kernels.backends.AUTO_ORDER", ("aiter", "simulated", "cpu"))
     router = RouterShape(4, 32, 8)
     ended = rig.sweep(pool, (*layer(1), router), backend="auto", budget=3)
 
     assert rig.notices[0].startswith("using the simulated backend on Simulated GPU")
-    assert "replay: the replay backend needs a landscape" in rig.notices[0]
+    assert "aiter: " in rig.notices[0]
     assert rig.notices[1].startswith("using the cpu backend for the routers")
     backends = {part.shape: part.target.backend for part in rig.database.sweeps.progress(ended.id)}
     assert backends == {layer(1)[0]: "simulated", router: "cpu"}
@@ -61,7 +65,7 @@ def test_auto_says_what_it_passed_over_and_routers_get_their_own_backend(rig, po
 
 def test_auto_with_no_fitting_backend_gives_each_ones_reason(rig, machine):
     int8 = layer(1)[0].with_quant("int8_token")
-    with pytest.raises(InputError, match=r"aiter: no GPU is visible.*cpu backend lacks int8"):
+    with pytest.raises(InputError, match=r"aiter.*: no GPU is visible.*cpu backend lacks int8"):
         rig.plan(machine(0), (int8,), backend="auto")
 
 

@@ -59,7 +59,7 @@ def test_two_servers_never_run_the_same_sweep(rig, machine):
 def test_a_fault_in_moetune_fails_one_sweep_and_not_the_queue(rig, pool, monkeypatch):
     with serving(rig, pool) as queue:
         with monkeypatch.context() as patch:
-            patch.setattr("moetune.tuner.search.tune_layer", lambda *_, **__: 1 / 0)
+            patch.setattr("moetune.tuner.search.layer.LayerSearch.ask", lambda *_, **__: 1 / 0)
             queue.submit(rig.plan(pool, layer(1)))
             eventually(lambda: statuses(rig) == ["failed"])
         queue.submit(rig.plan(pool, layer(1)))

@@ -9,7 +9,7 @@ from moetune.kernels.backends.replay.runner import ReplayRunner, candidate_of, c
 from moetune.kernels.errors import InputError, InvalidCandidate
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.backends.contract import BackendContract
-from tests.tuner.search.labs import tune
+from tests.tuner.search.driver import tune
 from tests.tuner.search.recorded import LANDSCAPES
 
 HEADER = (

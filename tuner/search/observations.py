@@ -1,4 +1,4 @@
-"""What the trials so far say, on the scale that the model works in."""
+"""The trials so far as training data: losses against each shape's best, in warped units."""
 
 from collections.abc import Mapping
 from math import inf
@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moetune.tuner.search.catalog import (
+from moetune.tuner.search.encoding import (
     ABSENT,
     FIRST,
     SECOND,
-    Catalog,
+    Encoding,
     Floats,
     Ints,
     Point,
@@ -24,7 +24,7 @@ ANY_TIME = 2.0  # the value to beat for a shape on which nothing has run yet
 MOST_OBSERVATIONS = 700
 
 
-class Reading(NamedTuple):
+class TrialTime(NamedTuple):
     """A trial's time. `stage_us` is empty where the backend cannot tell the stages apart."""
 
     us: float
@@ -40,23 +40,23 @@ class Reading(NamedTuple):
 
 
 # None stands for a trial that failed.
-Readings = Mapping[Point, Reading | None]
+Times = Mapping[Point, TrialTime | None]
 
 
-class Evidence:
-    """`values` are the losses of `points` against the best that their shape has shown.
+class Observations:
+    """The training data: `values` are the losses of `points` against their shape's best.
 
     A trial with stage times gives two points, each of one stage. `to_beat[task, stock]` is
     the value of a shape's best trial, overall (0) or among the stock groups (1). It counts
     the `recombined` points as tried: untried pairs of stages that have been timed.
     """
 
-    def __init__(self, catalog: Catalog, readings: Readings) -> None:
-        self._catalog, self.readings = catalog, readings
-        by_task: list[dict[Point, Reading]] = [{} for _ in catalog.tasks]
+    def __init__(self, encoding: Encoding, readings: Times) -> None:
+        self._encoding, self.readings = encoding, readings
+        by_task: list[dict[Point, TrialTime]] = [{} for _ in encoding.tasks]
         for point, reading in readings.items():
             if reading is not None:
-                by_task[catalog.task_of(point)][point] = reading
+                by_task[encoding.task_of(point)][point] = reading
         self.to_beat = np.full((len(by_task), 2), ANY_TIME)
         self.recombined: list[Point] = []
         observed: dict[Point, list[float]] = {}
@@ -78,12 +78,12 @@ class Evidence:
         return point.parts if self.has_stage_times else [point]
 
     def _lower_the_bar(self, task: int, point: Point, value: float) -> None:
-        rivals = self.to_beat[task, : 1 + int(self._catalog.stock[max(point)])]
+        rivals = self.to_beat[task, : 1 + int(self._encoding.stock[max(point)])]
         np.minimum(rivals, value, out=rivals)
 
-    def _recombine(self, readings: Mapping[Point, Reading]) -> list[Point]:
+    def _recombine(self, readings: Mapping[Point, TrialTime]) -> list[Point]:
         """The untried pair of measured stages that should beat a shape's best, if one does."""
-        catalog = self._catalog
+        encoding = self._encoding
         times: dict[int, list[float]] = {}
         for point, reading in readings.items():
             if point.whole == ABSENT and (shares := reading.shares()):
@@ -91,7 +91,7 @@ class Evidence:
                     times.setdefault(entry, []).append(share)
         fastest: dict[tuple[int, int], tuple[float, int]] = {}
         for entry, repeats in times.items():
-            place = (int(catalog.block[entry]), int(catalog.role[entry]))
+            place = (int(encoding.block[entry]), int(encoding.role[entry]))
             fastest[place] = min(fastest.get(place, (inf, entry)), (median(repeats), entry))
         pairs = [
             (us + fastest[block, SECOND][0], Point(ABSENT, entry, fastest[block, SECOND][1]))
@@ -100,7 +100,7 @@ class Evidence:
         ]
         found = []
         for stock_only in (False, True):
-            eligible = catalog.stock | (not stock_only)
+            eligible = encoding.stock | (not stock_only)
             best = min((r.us for p, r in readings.items() if eligible[max(p)]), default=inf)
             found += sorted(
                 (us, point)
@@ -110,7 +110,7 @@ class Evidence:
         return list(dict.fromkeys(point for _, point in found))
 
 
-def _losses(readings: Mapping[Point, Reading]) -> dict[Point, dict[Point, float]]:
+def _losses(readings: Mapping[Point, TrialTime]) -> dict[Point, dict[Point, float]]:
     """For each trial of one shape, the value of each part of it that was timed."""
     shares = {p: s for p, r in readings.items() if p.whole == ABSENT and (s := r.shares())}
     floor = min((reading.us for reading in readings.values()), default=inf)

@@ -1,4 +1,4 @@
-"""The parent's handle on a child process: call it, outwait it, kill it."""
+"""The parent's handle on a worker or a compiler: start it, call it with a time-out, kill it."""
 
 import os
 import select
@@ -12,17 +12,18 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psutil
 
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
-from moetune.tuner.measure.child import Reply
+from moetune.tuner.measure.rpc_server import Reply, RpcServer
 
 # Not multiprocessing's spawn, which would import the caller's main module again.
 BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[3:]; from moetune.tuner.measure.child import main; "
+    "import sys; sys.path[:] = sys.argv[3:]; from moetune.tuner.measure.rpc_server import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]))"
 )
 START_TIMEOUT_S = 600.0  # importing an engine from a cold network disk
@@ -30,8 +31,11 @@ LIVENESS_INTERVAL_S = 0.5
 EXIT_PATIENCE_S = 2.0
 LOG_TAIL_BYTES = 4096
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
-class ChildFailed(MoetuneError):
+
+class ProcessFailed(MoetuneError):
     """A child died, hung, or raised what it should not have. It has been killed."""
 
     def __init__(self, status: TrialStatus, reason: str, raised: bool = False) -> None:
@@ -43,10 +47,11 @@ class ChildFailed(MoetuneError):
         return self.outcome.reason
 
 
-class Child:
-    """A process in a group of its own, which ends when this object is killed or its owner dies.
+class RpcClient:
+    """A child process that runs an RpcServer.
 
-    One thread calls it; any thread may kill it.
+    It has a process group of its own, which ends on `kill` or when its owner dies. One thread
+    calls it; any thread may kill it.
     """
 
     def __init__(self, start: Callable[[int, int, int], subprocess.Popen[bytes] | int]) -> None:
@@ -72,12 +77,13 @@ class Child:
             self._process = psutil.Process(self.pid)
 
     @classmethod
-    def spawn(cls, environment: Mapping[str, str]) -> "Child":
+    def spawn(cls, environment: Mapping[str, str]) -> "RpcClient":
         """A new interpreter, with `environment` added to this one's."""
         return cls(
             lambda calls, lifeline, log: subprocess.Popen(
                 [sys.executable, "-c", BOOTSTRAP, str(calls), str(lifeline), *map(str, sys.path)],
                 env={**os.environ, **environment},
+                cwd=_working_folder(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -86,13 +92,20 @@ class Child:
             )
         )
 
-    def fork(self) -> "Child":
+    def fork(self) -> "RpcClient":
         """A copy of this child, which is spared its imports."""
-        return Child(lambda *descriptors: self._exchange("fork", (), START_TIMEOUT_S, descriptors))
+        call: tuple[str, Any, Any] = (RpcServer.fork.__name__, (), {})
+        return RpcClient(lambda *descriptors: self._exchange(call, START_TIMEOUT_S, descriptors))
 
-    def call(self, name: str, *arguments: Any, timeout_s: float = START_TIMEOUT_S) -> Any:
-        """Raises the MoetuneError that the call raised, or ChildFailed."""
-        return self._exchange(name, arguments, timeout_s)
+    def call(
+        self,
+        timeout_s: float,
+        method: Callable[Concatenate[Any, _P], _R],
+        *arguments: _P.args,
+        **keywords: _P.kwargs,
+    ) -> _R:
+        """Run a method of Runner or RpcServer. Raises its MoetuneError, or ProcessFailed."""
+        return self._exchange((method.__name__, arguments, keywords), timeout_s)
 
     @property
     def killed(self) -> bool:
@@ -118,27 +131,23 @@ class Child:
                 getattr(self, name).close()
 
     def _exchange(
-        self,
-        name: str,
-        arguments: tuple[Any, ...],
-        timeout_s: float,
-        descriptors: tuple[int, ...] = (),
+        self, call: tuple[str, Any, Any], timeout_s: float, descriptors: tuple[int, ...] = ()
     ) -> Any:
         try:
             self._log.truncate(0)
-            self._connection.send((name, arguments))
+            self._connection.send(call)
             if descriptors:
                 socket.send_fds(self._socket, [b"\0"], descriptors)
             self._await_reply(timeout_s)
             reply, value = self._connection.recv()
         except (EOFError, OSError):
             self.kill()
-            raise ChildFailed(TrialStatus.CRASHED, self._cause_of_death()) from None
+            raise ProcessFailed(TrialStatus.CRASHED, self._cause_of_death()) from None
         if reply is Reply.RAISED:
             raise value
         if reply is Reply.FAULTED:
             self.kill()
-            raise ChildFailed(TrialStatus.CRASHED, value, raised=True)
+            raise ProcessFailed(TrialStatus.CRASHED, value, raised=True)
         return value
 
     def _await_reply(self, timeout_s: float) -> None:
@@ -149,7 +158,7 @@ class Child:
                 raise EOFError
             if time.monotonic() > deadline:
                 self.kill()
-                raise ChildFailed(TrialStatus.TIMEOUT, f"no answer within {timeout_s:.0f} s")
+                raise ProcessFailed(TrialStatus.TIMEOUT, f"no answer within {timeout_s:.0f} s")
 
     def _alive(self) -> bool:
         try:
@@ -165,3 +174,11 @@ class Child:
         tail = os.pread(self._log.fileno(), LOG_TAIL_BYTES, max(size - LOG_TAIL_BYTES, 0))
         last_words = tail.decode(errors="replace").strip().rpartition("\n")[2]
         return f"{cause}: {last_words}" if last_words else cause
+
+
+def _working_folder() -> Path:
+    """Ours, unless it has been deleted: some libraries cannot be imported without one."""
+    try:
+        return Path.cwd()
+    except OSError:
+        return Path("/")

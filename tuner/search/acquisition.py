@@ -4,50 +4,52 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moetune.tuner.search.catalog import ABSENT, Catalog, Mask, Point, as_array
-from moetune.tuner.search.evidence import Evidence
-from moetune.tuner.search.process import Belief, Posterior, improvement
+from moetune.tuner.search.encoding import ABSENT, Encoding, Mask, Point, as_array
+from moetune.tuner.search.gp import BatchPosterior, Posterior, expected_improvement
+from moetune.tuner.search.observations import Observations
 from moetune.tuner.search.shortlist import Shortlist
 
 # A shape's gains are divided by this power of its trials. The model has one scale for the whole
 # layer, so it would spend on flat landscapes what the steep ones need.
-FATIGUE = 2.0
+TRIAL_COUNT_EXPONENT = 2.0
 
 
-class Batch:
-    """Each pick is the best given that the earlier ones, and the `pending`, will be measured.
+class BatchAcquisition:
+    """A greedy choice of several trials, by the kriging believer heuristic.
 
-    The picks compile at most `new_keys` keys outside `compiled`.
+    Each pick has the highest expected improvement, given that the `pending` trials and the
+    earlier picks will turn out as predicted. The picks compile at most `new_keys` keys outside
+    `compiled`.
     """
 
     def __init__(
         self,
-        catalog: Catalog,
-        evidence: Evidence,
+        encoding: Encoding,
+        observations: Observations,
         posterior: Posterior,
         shortlist: Shortlist,
         pending: Sequence[Point],
         compiled: Mask,
         new_keys: int,
     ) -> None:
-        self._evidence, self._new_keys = evidence, new_keys
+        self._observations, self._new_keys = observations, new_keys
         listed = [*pending, *shortlist.points]
         # The stages that can be timed apart come last, and are never picked themselves.
-        parts = (part for point in listed for part in evidence.parts_of(point))
+        parts = (part for point in listed for part in observations.parts_of(point))
         self._rows = {point: row for row, point in enumerate(dict.fromkeys([*listed, *parts]))}
         self._points = points = as_array(self._rows)
-        self._belief = Belief(posterior, points)
-        self._chance = shortlist.worth[points].prod(1)
-        self._tasks = catalog.task[points.max(1)]
-        self._stock = catalog.stock[points.max(1)].astype(int)
-        self._to_beat = evidence.to_beat.copy()
+        self._posterior = BatchPosterior(posterior, points)
+        self._chance = shortlist.weight[points].prod(1)
+        self._tasks = encoding.task[points.max(1)]
+        self._stock = encoding.stock[points.max(1)].astype(int)
+        self._to_beat = observations.to_beat.copy()
         # The last element of `_compiled` and of `_timed` serves ABSENT.
-        self._keys = np.where(points == ABSENT, ABSENT, catalog.key[points])
+        self._keys = np.where(points == ABSENT, ABSENT, encoding.key[points])
         self._compiled = np.append(compiled, True)
-        self._timed = np.zeros(len(catalog) + 1, bool)
-        self._timed[evidence.points] = self._timed[ABSENT] = True
-        tried = catalog.task[as_array(evidence.readings).max(1)]
-        self._tried = np.bincount(tried, minlength=len(catalog.tasks))
+        self._timed = np.zeros(len(encoding) + 1, bool)
+        self._timed[observations.points] = self._timed[ABSENT] = True
+        tried = encoding.task[as_array(observations.readings).max(1)]
+        self._tried = np.bincount(tried, minlength=len(encoding.tasks))
         self._open = np.arange(len(points)) < len(listed)
         for index in range(len(pending)):
             self._take(index)
@@ -60,11 +62,11 @@ class Batch:
             allowed = self._open & (needed <= self._new_keys)
             if not allowed.any():
                 break
-            margin = self._to_beat[self._tasks, self._stock] - self._belief.mean
-            gain = self._chance * improvement(margin, self._belief.variance)
-            gain /= (1 + self._tried[self._tasks]) ** FATIGUE
+            margin = self._to_beat[self._tasks, self._stock] - self._posterior.mean
+            gain = self._chance * expected_improvement(margin, self._posterior.variance)
+            gain /= (1 + self._tried[self._tasks]) ** TRIAL_COUNT_EXPONENT
             index = int(np.where(allowed, gain, -1).argmax())
-            if self._evidence.has_stage_times and not last:
+            if self._observations.has_stage_times and not last:
                 untimed = allowed & self._with_untimed_partner(index)
                 index = int(np.where(untimed, gain, -1).argmax()) if untimed.any() else index
             self._new_keys -= needed[index]
@@ -73,7 +75,7 @@ class Batch:
         return picked
 
     def _with_untimed_partner(self, index: int) -> Mask:
-        """The points that teach all that this one does, and the time of another stage too."""
+        """The pairs that share this pair's untimed kernel, and whose other is untimed too."""
         is_new = ~self._timed[self._points]
         same = (self._points == self._points[index])[:, is_new[index]].all(1)
         return same & (is_new.sum(1) == 2) & (is_new[index].sum() == 1)
@@ -84,7 +86,7 @@ class Batch:
         self._tried[self._tasks[index]] += 1
         self._compiled[self._keys[index]] = True
         self._timed[point.entries] = True
-        for part in self._evidence.parts_of(point):
-            self._belief.expect_result(self._rows[part])
+        for part in self._observations.parts_of(point):
+            self._posterior.condition_on(self._rows[part])
         rivals = self._to_beat[self._tasks[index], : 1 + self._stock[index]]
-        np.minimum(rivals, self._belief.mean[index], out=rivals)
+        np.minimum(rivals, self._posterior.mean[index], out=rivals)

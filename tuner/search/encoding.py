@@ -1,7 +1,7 @@
 """A layer's spaces as arrays: one entry for each shape, group, stage and option."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, product
 from typing import NamedTuple
@@ -24,7 +24,7 @@ ABSENT = -1
 WIDEST_OCTAVES = 4.0
 # The feature in which a backend may guess a stage's time. Only its ratios are used.
 ESTIMATE = "estimate_us"
-HANDICAP_OCTAVES = 2.0  # how far apart a step of 1 in the foretold loss sets two entries
+PRIOR_LOSS_OCTAVES = 2.0  # how far apart a step of 1 in the predicted loss sets two entries
 # Losses count in full up to about this fraction, and by their logarithm beyond it: the model
 # has to tell 1% from 2%, and need not tell twice as slow from three times.
 KNEE = 0.1
@@ -59,12 +59,17 @@ class Block(NamedTuple):
     def point(self, entries: Sequence[int]) -> Point:
         return Point(entries[0]) if len(self.stages) == 1 else Point(ABSENT, *entries)
 
+    def point_with(self, stage: int, entry: int) -> Point:
+        """A point that has this entry in one stage, and the first entry in any other."""
+        return self.point([entry if i == stage else s.start for i, s in enumerate(self.stages)])
 
-class Catalog:
-    """Pairs are never listed, so its size is the sum of the stages' lengths.
 
-    Each array has one row an entry. Entries with equal `variant` are the same option at one
-    block_m, whatever the token count and other settings; those with equal `key` share code.
+class Encoding:
+    """The feature matrix of a layer's spaces, and the way from its rows back to candidates.
+
+    Pairs are never listed, so its size is the sum of the stages' lengths. Each array has one
+    row an entry. Entries with equal `variant` are the same option at one block_m, whatever
+    the token count and other settings; those with equal `key` share code.
     """
 
     def __init__(self, tasks: Sequence[ShapeTask]) -> None:
@@ -93,7 +98,7 @@ class Catalog:
         self.key_count, self.variant_count = len(keys), len(variants)
         self.stock = np.array([block.group.stock for block in self.blocks], bool)[self.block]
         self.log_tokens = np.log2([float(task.shape.token) for task in tasks])
-        self.estimated, self.handicap = self._handicaps()
+        self.estimated, self.prior_loss = self._prior_losses()
         self.features = self._feature_matrix()
 
     def __len__(self) -> int:
@@ -108,6 +113,14 @@ class Catalog:
 
     def compile_keys(self, point: Point) -> tuple[str, ...]:
         return tuple(self._options[entry].compile_key for entry in point.entries)
+
+    def covering_points(self) -> Iterator[Point]:
+        """A few points that, between them, hold every option and every group's settings."""
+        entries = {*np.unique(self.variant, return_index=True)[1].tolist()}
+        entries |= {block.stages[0].start for block in self.blocks}
+        for entry in entries:
+            stage = int(self.role[entry] == SECOND)
+            yield self.blocks[self.block[entry]].point_with(stage, entry)
 
     def locate(self, task: int, candidate: Candidate) -> Point | None:
         """Where a candidate lies in a shape's space, if it does."""
@@ -141,16 +154,16 @@ class Catalog:
             for entries, name in zip(block.stages, names, strict=True)
         ]
 
-    def _handicaps(self) -> tuple[Mask, Floats]:
-        """Which entries have an estimate, and the loss that it foretells for them."""
+    def _prior_losses(self) -> tuple[Mask, Floats]:
+        """Which entries have an estimate, and the loss that it predicts for them."""
         us = np.array([option.features.get(ESTIMATE, np.nan) for option in self._options], float)
         estimated = np.isfinite(us) & (us > 0)
         rivals = (self.task * len(ROLES) + self.role)[estimated]
         least = np.full(len(self.tasks) * len(ROLES), np.inf)
         np.minimum.at(least, rivals, us[estimated])
-        handicap = np.zeros(len(self))
-        handicap[estimated] = warp(us[estimated] / least[rivals] - 1)
-        return estimated, handicap
+        prior_loss = np.zeros(len(self))
+        prior_loss[estimated] = warp(us[estimated] / least[rivals] - 1)
+        return estimated, prior_loss
 
     def _feature_matrix(self) -> Floats:
         columns: dict[str, Floats] = defaultdict(lambda: np.full(len(self), np.nan))
@@ -161,13 +174,13 @@ class Catalog:
             for name, value in option.features.items():
                 columns[name][entry] = value
         scaled = [_in_octaves(name, columns[name]) for name in sorted(columns.keys() - {ESTIMATE})]
-        scaled.append(HANDICAP_OCTAVES * self.handicap)
+        scaled.append(PRIOR_LOSS_OCTAVES * self.prior_loss)
         distinct = {column.tobytes(): column for column in scaled if _varies(column)}
         return np.array(list(distinct.values()), np.float32).reshape(len(distinct), len(self)).T
 
 
 def warp(loss: ArrayLike) -> Floats:
-    """A relative loss, on the scale that the model works in."""
+    """A relative loss in the model's warped units: linear up to KNEE, logarithmic beyond."""
     return np.log1p(np.log1p(loss) / KNEE)
 
 

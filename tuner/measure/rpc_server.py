@@ -1,4 +1,4 @@
-"""What runs inside a worker, a compiler or a searcher, answering one call at a time."""
+"""The main loop of a worker or a compiler: it holds a runner, and answers calls to it."""
 
 import fcntl
 import gc
@@ -8,23 +8,19 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from moetune.kernels.backends import dialect
 from moetune.kernels.backends.protocol import Runner, Settings
-from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.shapes import Shape
-from moetune.tuner.search import tune_layer
-from moetune.tuner.search.protocol import ShapeTask
 
-# Compilers and searchers yield to the measuring process, whose launches must not be kept waiting.
+# Compilers yield to the measuring process, whose launches must not be kept waiting.
 FORK_NICENESS = 5
 
 
@@ -34,23 +30,8 @@ class Reply(Enum):
     FAULTED = auto()  # anything else, after which it may not be
 
 
-class _ParentsLab:
-    """A Lab whose every call is the reply to the parent's last, and is answered by its next."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        def ask(*arguments: Any) -> Any:
-            self._connection.send((Reply.RETURNED, (method, arguments)))
-            _, (answer,) = self._connection.recv()
-            return answer
-
-        return ask
-
-
-class Host:
-    """The calls that a child answers: these, and those of its runner."""
+class RpcServer:
+    """Answers an RpcClient, one call at a time: with its own methods, or else its runner's."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -67,28 +48,16 @@ class Host:
             reason = f"{error.name} is not installed" if missing else str(error)
             raise BackendUnavailable(reason) from error
 
-    def memory_needed(self, shapes: Sequence[Shape]) -> list[int]:
+    def memory_needs(self, shapes: Sequence[Shape]) -> list[int]:
         assert self._runner is not None
         return [self._runner.memory_needed(shape) for shape in shapes]
-
-    def check_thoroughly(self, shape: Shape, candidate: Candidate) -> float | None:
-        assert self._runner is not None
-        return self._runner.check(shape, candidate, thorough=True)
 
     def foreign_load(self) -> str | None:
         assert self._runner is not None
         try:
             return self._runner.foreign_load()
-        except Exception:  # Vendors' management libraries fail in MIG slices and sandboxes.
-            traceback.print_exc()
-            return None
-
-    def prepare_to_search(self) -> None:
-        import_module("moetune.tuner.search.layer")
-        gc.freeze()  # A collection in a fork would copy every page that it visits.
-
-    def search(self, tasks: Sequence[ShapeTask], budget: int | None, seed: int) -> None:
-        tune_layer(tasks, _ParentsLab(self._connection), budget=budget, seed=seed)
+        except Exception as error:  # Vendors' management libraries fail in MIG and sandboxes.
+            raise MoetuneError(f"{type(error).__name__}: {error}") from error
 
     def fork(self) -> int:
         """Start a copy of this process, with all that it has imported, and return its id."""
@@ -116,13 +85,14 @@ class Host:
     def serve(self) -> None:
         with suppress(EOFError, ConnectionError):
             while True:
-                name, arguments = self._connection.recv()
-                self._connection.send(self._answer(name, arguments))
+                self._connection.send(self._answer(*self._connection.recv()))
 
-    def _answer(self, name: str, arguments: Sequence[Any]) -> tuple[Reply, Any]:
+    def _answer(
+        self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Reply, Any]:
         try:
             method: Callable[..., Any] = getattr(self, name, None) or getattr(self._runner, name)
-            return Reply.RETURNED, method(*arguments)
+            return Reply.RETURNED, method(*arguments, **keywords)
         except MoetuneError as error:
             return Reply.RAISED, error
         except Exception as error:
@@ -135,7 +105,7 @@ class Host:
 
 def main(calls: int, lifeline: int) -> None:
     _end_with_parent(lifeline)
-    Host(_open(calls)).serve()
+    RpcServer(_open(calls)).serve()
     os._exit(0)
 
 

@@ -5,26 +5,35 @@ from dataclasses import dataclass, field
 from math import ceil, sqrt
 from typing import NamedTuple
 
-from moetune.tuner.search.catalog import Catalog
+from moetune.tuner.search.encoding import Encoding
 from moetune.tuner.search.protocol import DEFAULT_BUDGET
 
 # A compile costs about ten timings, so a layer's token counts share their compiles: it gets
 # this many keys a stage for each trial that one shape gets.
 KEYS_PER_BUDGET = 5
 WAVE_KEYS = 16  # keys that compile side by side on a typical GPU host
-FEWEST_WAVES, MOST_WAVES = 2, 6  # after the first guesses; each waits for its slowest compile
-GUESS_SHARE = 0.5  # of the trials, at most, for starts and hints
+FEWEST_WAVES, MOST_WAVES = 2, 6  # after the warm starts; each waits for its slowest compile
+WARM_START_SHARE = 0.5  # of the trials, at most, for starts and hints
 BLIND_SHARE = 0.4  # of the trials, up to which a small first wave is filled by the sampler
 COMPILING_SHARE = 2 / 3  # of a wave's trials; the others follow up on what those teach
 CLOSING_ROUNDS = 3
+# From this many shapes on, a batch is chosen while the one before it runs, which keeps GPUs and
+# compilers busy. With fewer, each batch holds too much of what the next one needs to know.
+OVERLAPPING_SHAPES = 10
 
 
 class Order(NamedTuple):
-    """What to ask the sampler for. No trial is sure to follow one that is `last`."""
+    """The size of one batch: its trials, and the keys that it may compile.
+
+    No trial is sure to follow a batch that is `last`. It is chosen while the `overlap` batches
+    before it may still be running.
+    """
 
     trials: int
     new_keys: int = 0
     last: bool = False
+    overlap: int = 0
+    takes_hints: bool = False
 
 
 @dataclass
@@ -36,33 +45,37 @@ class Spending:
     stored_keys: set[str] = field(default_factory=set)
 
 
-class Pacing:
-    """Reads `spending` anew for each order, so what one leaves unused goes to the next."""
+class Budget:
+    """A layer's limits on trials and compiles, and the sizes of the batches that spend them.
 
-    def __init__(self, catalog: Catalog, budget: int, spending: Spending) -> None:
+    It reads `spending` anew for each order, so what one leaves unused goes to the next.
+    """
+
+    def __init__(self, encoding: Encoding, budget: int, spending: Spending) -> None:
         self._spending = spending
-        self._trials = budget * len(catalog.tasks)
-        self._stages = max((len(block.stages) for block in catalog.blocks), default=1)
+        self._trials = budget * len(encoding.tasks)
+        self._stages = max((len(block.stages) for block in encoding.blocks), default=1)
         # Small budgets keep more of their keys: too few cannot span a layer's token counts.
         keys = KEYS_PER_BUDGET * max(budget, sqrt(budget * DEFAULT_BUDGET))
         # An option that compiles anew for some token counts or settings needs more of them.
-        keys *= sqrt(max(catalog.key_count / max(catalog.variant_count, 1), 1))
+        keys *= sqrt(max(encoding.key_count / max(encoding.variant_count, 1), 1))
         self._keys = self._stages * min(int(keys), self._trials)
         # Token counts that are new to a stored layer get their share, whatever the others used.
-        new = sum(not (task.spent or task.reused) for task in catalog.tasks)
-        share = self._keys * new // len(catalog.tasks)
+        new = sum(not (task.spent or task.reused) for task in encoding.tasks)
+        share = self._keys * new // len(encoding.tasks)
         self._keys = max(self._keys, len(spending.keys - spending.stored_keys) + share)
-        self._compiles_matter = catalog.key_count > WAVE_KEYS
+        self._overlap = int(len(encoding.tasks) >= OVERLAPPING_SHAPES)
+        self._compiles_matter = encoding.key_count > WAVE_KEYS
         # One trial for each decision is kept back, to pair the best stages up.
-        decisions = len(catalog.tasks) * (1 if catalog.stock.all() else 2)
+        decisions = len(encoding.tasks) * (1 if encoding.stock.all() else 2)
         self._reserve = min(decisions * (self._stages - 1), self._trials // 4)
 
-    def guesses(self) -> int:
+    def warm_starts(self) -> int:
         """How many starts and hints can be afforded."""
-        return min(int(GUESS_SHARE * self._trials), self._trials_left)
+        return min(int(WARM_START_SHARE * self._trials), self._trials_left)
 
     def first_wave(self) -> Order:
-        """What else to compile with the first guesses, on cores that would stand idle."""
+        """What else to compile with the warm starts, on cores that would stand idle."""
         keys = min(WAVE_KEYS - len(self._spending.keys), self._keys_left) * self._compiles_matter
         room = int(BLIND_SHARE * self._trials) - self._spending.trials
         return Order(min(keys // self._stages, room), keys)
@@ -75,10 +88,11 @@ class Pacing:
             share = round(left / (waves_left + 0.5))
             wanted = max(share * COMPILING_SHARE, keys / self._stages)
             compiling = ceil(min(wanted, left / waves_left))
-            yield Order(compiling, keys)
-            yield Order(share - compiling)
+            yield Order(compiling, keys, overlap=self._overlap, takes_hints=waves_left == 1)
+            yield Order(share - compiling, overlap=self._overlap)
         for rounds_left in range(CLOSING_ROUNDS, 0, -1):
-            yield Order(ceil(self._trials_to_explore / rounds_left))
+            trials = ceil(self._trials_to_explore / rounds_left)
+            yield Order(trials, overlap=self._overlap * (rounds_left > 1))
         # First without compiling, then with, for as long as the sampler finds anything.
         yield Order(self._trials_left, last=True)
         while left := self._trials_left:

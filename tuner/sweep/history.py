@@ -1,0 +1,88 @@
+"""What stored trials and winners mean for a new search: what is reused, retried or defended."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from moetune.db import Database, Origin, Selection, Target, Trial
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.results import Outcome, TrialStatus
+from moetune.kernels.shapes import Shape
+from moetune.tuner.search.protocol import ShapeTask
+
+# A crash or a hang may be the machine's, so it is believed only once two sweeps have seen it.
+SWEEPS_TO_BELIEVE_A_CRASH = 2
+FATAL = (TrialStatus.CRASHED, TrialStatus.TIMEOUT)
+
+
+class Recalled(NamedTuple):
+    """A shape's stored trials: the outcomes that stand, and the failures to try again."""
+
+    outcomes: dict[Candidate, Outcome]
+    retries: list[Candidate]
+
+
+def recall(trials: Sequence[Trial], incumbents: Collection[Candidate], sweep_id: int) -> Recalled:
+    """Each candidate's newest outcome, unless it is a failure that may have been the machine's.
+
+    `trials` are one shape's, oldest first. The outcomes of sweep `sweep_id` come before others.
+    """
+    by_candidate: defaultdict[Candidate, list[Trial]] = defaultdict(list)
+    for trial in sorted(trials, key=lambda trial: trial.sweep_id == sweep_id):
+        by_candidate[trial.candidate].append(trial)
+    working_sweeps = {trial.sweep_id for trial in trials if trial.outcome.ok}
+    recalled = Recalled({}, [])
+    for candidate, own in by_candidate.items():
+        newest, outcome = own[-1], own[-1].outcome
+        is_earlier = newest.sweep_id != sweep_id
+        if outcome.ok:
+            recalled.outcomes[candidate] = outcome
+        elif is_earlier and any(trial.outcome.ok for trial in own):
+            recalled.retries.insert(0, candidate)
+        elif candidate in incumbents or newest.sweep_id not in working_sweeps:
+            continue  # The search proposes it again if it wants to.
+        elif outcome.transient or (
+            is_earlier and outcome.status in FATAL and len(own) < SWEEPS_TO_BELIEVE_A_CRASH
+        ):
+            recalled.retries.append(candidate)
+        else:
+            recalled.outcomes[candidate] = outcome
+    return recalled
+
+
+def charged(tasks: Sequence[ShapeTask], budget: int | None) -> list[ShapeTask]:
+    """Counts earlier sweeps' trials as spent, so that a repeated sweep only holds its finals.
+
+    They use up the budget of their own shapes at most, and none of a new token count's.
+    """
+    owed = (budget or 0) * sum(bool(task.reused) for task in tasks)
+    charged = []
+    for task in tasks:
+        earlier = list(task.reused.items())
+        counted, free = dict(earlier[:owed]), dict(earlier[owed:])
+        owed -= len(counted)
+        charged.append(replace(task, spent={**counted, **task.spent}, reused=free))
+    return charged
+
+
+def serving_candidates(
+    database: Database, target: Target, shape: Shape, *, patched: bool, own_software: bool
+) -> tuple[Candidate, ...]:
+    """The stored winners that a new one would displace, the one that serves now first.
+
+    Those are this software's and, unless `own_software`, any other's or an import's that serves.
+    """
+    device = target.device
+    key = Selection(target.backend, None, device.cu_num, kind=shape.kind, columns=shape.key())
+    candidates = []
+    for tier in {False, patched}:
+        winners = [
+            winner
+            for winner in database.winners.find(key, patched=tier)
+            if winner.target.device.arch in (device.arch, "")
+            and (winner.target.device.name == device.name or winner.origin is Origin.IMPORTED)
+        ]
+        same = [winner for winner in winners if winner.target == target]
+        candidates += [winner.candidate for winner in winners[: not own_software] + same[:1]]
+    return tuple(dict.fromkeys(candidates))

@@ -1,0 +1,217 @@
+"""One layer of a sweep: its search, the proposals that wait for a GPU, and its shapes' finals."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from queue import SimpleQueue
+
+from moetune.db import StorageError
+from moetune.kernels.backends import dialect
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import MoetuneError
+from moetune.kernels.results import Outcome, TrialStatus
+from moetune.kernels.shapes import Shape
+from moetune.tuner.measure.session import DeviceSession, WorkerLost
+from moetune.tuner.pools.probe import shortages
+from moetune.tuner.search.finals import Confirmation, Finals, Heat, NoWinner
+from moetune.tuner.search.layer import LayerSearch
+from moetune.tuner.search.protocol import Proposal, ShapeTask
+from moetune.tuner.sweep import history
+from moetune.tuner.sweep.recorder import Recorder
+
+NOT_TRIED = Outcome(TrialStatus.INVALID, reason="not tried")
+CUT_SHORT = "the time limit cut the search short, so faster candidates may not have been tried"
+ROWS_LEFT_ALONE = "some baselines are wrong or could not be built, so their keys get no new row"
+
+
+class LayerJob:
+    """A layer's work, from listing its spaces to storing its winners.
+
+    The scheduler's own thread calls `advance`, and is the only one to ask or tell the search.
+    Each shape's GPU thread takes that shape's proposals from `waiting`, and then runs its
+    finals. `deadline` is on the scheduler's clock.
+    """
+
+    def __init__(self, shapes: Sequence[Shape], recorder: Recorder, was_searched: bool) -> None:
+        self.undecided = sorted(shapes, key=lambda shape: shape.token)
+        self.deadline = math.inf
+        self.searched = False
+        self._recorder, self._was_searched = recorder, was_searched
+        self._tasks: dict[Shape, ShapeTask] = {}
+        self._search: LayerSearch | None = None
+        self._waiting: dict[Shape, list[Proposal]] = {}
+        self._results: SimpleQueue[tuple[Proposal, Outcome]] = SimpleQueue()
+        self._seen: set[Proposal] = set()
+        self._outstanding = 0
+        self._asked = self._cut_short = False
+
+    @property
+    def is_listed(self) -> bool:
+        return self._search is not None
+
+    def list_spaces(self, session: DeviceSession) -> None:
+        """Make the search. What the backend refuses fails those shapes, and the sweep goes on."""
+        recorder, options = self._recorder, self._recorder.options
+        layer, hints = self.undecided[0].layer(), recorder.hints.near(self.undecided)
+        with self._failing(self.undecided):
+            if dialect(recorder.target.backend).needs_gpu:  # Planning may have found it in use.
+                lacking = shortages(session, recorder.target.device, self.undecided)
+                for shape, shortage in lacking.items():
+                    self._fail(shape, shortage)
+            if (notes := session.layer_notes(layer)) is not None:
+                recorder.database.sweeps.keep_layer_notes(recorder.target, layer, notes)
+        tasks = []
+        for shape in list(self.undecided):
+            with self._failing([shape]):
+                tasks.append(recorder.task(shape, session.space(shape), hints[shape]))
+        self._report_spaces(tasks)
+        # A layer that was interrupted in its finals has spent its budget.
+        is_spent = self._was_searched and all(recorder.records[t.shape].best_us for t in tasks)
+        self._tasks = {task.shape: task for task in history.charged(tasks, options.budget)}
+        self._waiting = {shape: [] for shape in self._tasks}
+        self._search = LayerSearch(
+            list(self._tasks.values()),
+            budget=0 if is_spent else options.budget,
+            seed=options.seed,
+            sampler=options.sampler,
+        )
+
+    def advance(self, now: float) -> bool:
+        """Tell the search what was measured, and ask for one batch. False if nothing is new."""
+        if (search := self._search) is None or self.searched:
+            return False
+        while not self._results.empty():
+            search.tell(*self._results.get())
+            self._outstanding -= 1
+        if self._tasks and not (self._cut_short or search.finished):
+            batch = search.ask()
+            if batch and self._asked and now >= self.deadline:
+                self._cut_short = True
+            elif batch:
+                self._asked = True
+                search.update_hints(self._recorder.hints.near([*self._tasks], others_only=True))
+                self._outstanding += len(batch)
+                for proposal in batch:
+                    self._waiting[proposal.shape].append(proposal)
+                return True
+        self.searched = not self._outstanding
+        if self.searched and self._cut_short:
+            self._recorder.warn(CUT_SHORT)
+        return self.searched
+
+    def waiting(self, shape: Shape, now: float) -> list[Proposal]:
+        """A shape's proposals, less those that are no longer worth a trial."""
+        record, queued = self._recorder.records.get(shape), self._waiting.get(shape, [])
+        if record and (record.is_hopeless or (record.best_us and now >= self.deadline)):
+            for proposal in list(queued):
+                if proposal.candidate not in self._tasks[shape].incumbents:
+                    if not record.is_hopeless:
+                        self._cut_short = True
+                    self._finish(proposal, NOT_TRIED)
+        return list(queued)
+
+    def has_waiting(self, shapes: Sequence[Shape]) -> bool:
+        return any(self._waiting.get(shape) for shape in shapes)
+
+    def first_seen(self, proposals: Sequence[Proposal]) -> list[Proposal]:
+        """Those whose compiles have not been started yet."""
+        new = [proposal for proposal in proposals if proposal not in self._seen]
+        self._seen.update(new)
+        return new
+
+    def add_trial(self, proposal: Proposal, outcome: Outcome) -> None:
+        self._recorder.add_trial(proposal.shape, proposal.candidate, outcome)
+        self._finish(proposal, outcome)
+
+    def decide(self, shape: Shape, session: DeviceSession, settle: Callable[[], None]) -> None:
+        """Run a shape's finals on its GPU. `settle` takes in the session's report."""
+        search, recorder, record = self._search, self._recorder, self._recorder.records[shape]
+        assert search is not None
+        task = self._tasks[shape]
+        # Another sweep may have stored a winner since the search began.
+        task = replace(task, serving=recorder.serving(shape, task.space))
+        for candidate in task.serving:
+            if candidate not in record.outcomes:
+                outcome = session.try_one(search.proposal_for(shape, candidate))
+                recorder.add_trial(shape, candidate, outcome)
+        # An earlier sweep may have had other settings, and with them other candidates.
+        offered = {*record.trial_ids, *task.incumbents, *task.space.starts}
+        for candidate in record.outcomes.keys() - offered:
+            if not search.is_listed(shape, candidate):
+                del record.outcomes[candidate]
+        finals = Finals(task, record.outcomes, recorder.options.min_gain / 100)
+        steps = finals.run(lambda candidate: search.is_stock(shape, candidate))
+        try:
+            request = next(steps)
+            while True:
+                outcomes = self._measure(task, request, session)
+                settle()
+                request = steps.send(outcomes)
+        except NoWinner as error:
+            recorder.notice(f"warning: {shape} gets no new row: {error}")
+            recorder.warn(ROWS_LEFT_ALONE)
+            self._fail(shape, str(error))
+        except StopIteration as end:
+            if end.value:
+                recorder.decide(task, end.value)
+                self.undecided.remove(shape)
+            else:
+                self._fail(shape, record.why_no_winner())
+
+    @contextmanager
+    def _failing(self, shapes: Sequence[Shape]) -> Iterator[None]:
+        """An error of the backend's fails these shapes."""
+        try:
+            yield
+        except (WorkerLost, StorageError):
+            raise
+        except MoetuneError as error:
+            for shape in [shape for shape in shapes if shape in self.undecided]:
+                self._fail(shape, str(error))
+
+    def _measure(
+        self, task: ShapeTask, request: Heat | Confirmation, session: DeviceSession
+    ) -> Sequence[Outcome]:
+        recorder, shape, peer = self._recorder, task.shape, task.space.peer
+
+        def proposal(candidate: Candidate, token: int | None = None) -> Proposal:
+            assert self._search is not None
+            own = self._search.proposal_for(shape, candidate)
+            return replace(own, shape=shape.with_token(token)) if token else own
+
+        if isinstance(request, Confirmation):
+            candidate, control = request
+            outcome = session.confirm(proposal(candidate), proposal(control) if control else None)
+            recorder.records[shape].errors[candidate] = outcome.error
+            if not outcome.ok:
+                recorder.add_trial(shape, candidate, outcome)
+            return [outcome]
+        racers = [proposal(candidate, request.token) for candidate in request.candidates]
+        outcomes = session.retime(racers, request.rounds, peer)
+        # Of another token count, only a failure says something of this shape's row.
+        pairs = zip(request.candidates, outcomes, strict=True)
+        own = {c: each for c, each in pairs if c != peer and not (request.token and each.ok)}
+        recorder.add_retimings(shape, own)
+        return outcomes
+
+    def _finish(self, proposal: Proposal, outcome: Outcome) -> None:
+        self._waiting[proposal.shape].remove(proposal)
+        self._seen.discard(proposal)
+        self._results.put((proposal, outcome))
+
+    def _fail(self, shape: Shape, reason: str) -> None:
+        self._recorder.fail(shape, reason)
+        self.undecided.remove(shape)
+
+    def _report_spaces(self, tasks: Sequence[ShapeTask]) -> None:
+        for warning in (warning for task in tasks for warning in task.space.warnings):
+            self._recorder.say_once(f"warning: {warning}")
+        if tasks:
+            widest = max(tasks, key=lambda task: len(task.space))
+            counts: Counter[str] = Counter()
+            for group in widest.space.groups:
+                counts[group.family] += len(group)
+            listed = ", ".join(f"{count:,} {family}" for family, count in counts.most_common())
+            self._recorder.notice(f"candidates for {widest.shape}: {listed or 'none'}")

@@ -1,0 +1,163 @@
+"""Writes one sweep's trials and decisions on one target, and remembers them for its searches."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from moetune.db import Database, Selection, Target
+from moetune.kernels.candidates import Candidate, Space
+from moetune.kernels.results import Decision, Outcome, TrialStatus
+from moetune.kernels.shapes import Shape
+from moetune.tuner.measure.session import WorkerLost
+from moetune.tuner.search.protocol import ShapeTask
+from moetune.tuner.sources import Notice
+from moetune.tuner.sweep import history
+from moetune.tuner.sweep.hints import Hints
+from moetune.tuner.sweep.options import Options
+
+# Each crash or hang costs two workers. This many alike, with no success, are the shape's fault.
+HOPELESS_FAILURES = 4
+REASONS_SHOWN = 3
+
+
+@dataclass
+class ShapeRecord:
+    """What is known of one shape. `trial_ids` are this sweep's; other `outcomes` are reused."""
+
+    outcomes: dict[Candidate, Outcome]
+    trial_ids: dict[Candidate, int]
+    errors: dict[Candidate, float | None] = field(default_factory=dict)
+    fatal_reasons: Counter[str] = field(default_factory=Counter)
+    best_us: float | None = None
+
+    @property
+    def is_hopeless(self) -> bool:
+        most = max(self.fatal_reasons.values(), default=0)
+        return self.best_us is None and most >= HOPELESS_FAILURES
+
+    def why_no_winner(self) -> str:
+        failures = Counter(
+            f"{outcome.status.value}: {outcome.reason}"
+            for outcome in self.outcomes.values()
+            if not outcome.ok
+        )
+        reasons = [f"{count} {reason}" for reason, count in failures.most_common(REASONS_SHOWN)]
+        return "; ".join([f"none of {len(self.outcomes)} candidates passed", *reasons])
+
+
+class Recorder:
+    """The only writer of trials. Threads share it, each with shapes of its own.
+
+    Once `stopping` is set it writes nothing more, and raises WorkerLost.
+    """
+
+    def __init__(
+        self, database: Database, sweep_id: int, target: Target, options: Options, notice: Notice
+    ) -> None:
+        self.database, self.sweep_id, self.target = database, sweep_id, target
+        self.options, self.notice = options, notice
+        self.stopping = threading.Event()
+        self.records: dict[Shape, ShapeRecord] = {}
+        similar = Selection(backend=target.backend, device=target.device.arch)
+        self.hints = Hints(target.device, () if options.fresh else database.winners.find(similar))
+        self._said: set[str] = set()
+
+    def task(self, shape: Shape, space: Space, hints: tuple[Candidate, ...]) -> ShapeTask:
+        """A shape with all that the database knows of it."""
+        options = self.options
+        table_row = next(iter(options.baseline.get(shape, ())), None)
+        requested = options.requested.get(shape, ())
+        task = ShapeTask(
+            shape, space, {}, {}, requested, hints, table_row, self.serving(shape, space)
+        )
+        trials = self.database.trials.of_shape(self.target, shape)
+        own = [trial for trial in trials if trial.sweep_id == self.sweep_id]
+        outcomes, retries = history.recall(
+            own if options.fresh else trials, task.incumbents, self.sweep_id
+        )
+        times = [outcome.us for outcome in outcomes.values() if outcome.ok and outcome.us]
+        trial_ids = {trial.candidate: trial.id for trial in own}
+        self.records[shape] = ShapeRecord(outcomes, trial_ids, best_us=min(times, default=None))
+        paid = {trial.candidate for trial in own if not trial.reused}
+        return replace(
+            task,
+            spent={c: outcome for c, outcome in outcomes.items() if c in paid},
+            reused={c: outcome for c, outcome in outcomes.items() if c not in paid},
+            requested=(*requested, *retries[: options.budget]),
+        )
+
+    def serving(self, shape: Shape, space: Space) -> tuple[Candidate, ...]:
+        return history.serving_candidates(
+            *(self.database, self.target, shape),
+            patched=not all(group.stock for group in space.groups),
+            own_software=bool(self.options.settings.get("deterministic")),
+        )
+
+    def add_trial(
+        self, shape: Shape, candidate: Candidate, outcome: Outcome, *, reused: bool = False
+    ) -> None:
+        """Store a trial, or a re-check that overturns one."""
+        self._require_running()
+        record = self.records[shape]
+        record.trial_ids[candidate] = self.database.trials.add(
+            self.sweep_id, self.target, shape, candidate, outcome, reused=reused
+        )
+        record.outcomes[candidate] = outcome
+        if outcome.ok and outcome.us and outcome.us < (record.best_us or float("inf")):
+            record.best_us = outcome.us
+            self.hints.add(shape, candidate)
+        elif outcome.status in history.FATAL:
+            record.fatal_reasons[outcome.reason] += 1
+            self.notice(f"{outcome.status.value}: {candidate} on {shape}: {outcome.reason}")
+        elif outcome.transient:
+            self.say_once(f"warning: a build failed, and will be tried again: {outcome.reason}")
+
+    def add_retimings(self, shape: Shape, outcomes: Mapping[Candidate, Outcome]) -> None:
+        """Store a heat. An earlier sweep's candidate gets a row of this sweep's own."""
+        record, timings = self.records[shape], {}
+        for candidate, outcome in outcomes.items():
+            if not outcome.ok:
+                self.add_trial(shape, candidate, outcome)
+            elif candidate in record.trial_ids:
+                timings[record.trial_ids[candidate]] = outcome.timings
+            elif (earlier := record.outcomes[candidate]).ok:
+                self.add_trial(
+                    shape, candidate, replace(outcome, error=earlier.error), reused=True
+                )
+        self._require_running()
+        self.database.trials.add_retimings(timings)
+
+    def decide(self, task: ShapeTask, decisions: Sequence[Decision]) -> None:
+        self._require_running()
+        record = self.records[task.shape]
+        for kind, candidate in task.baselines.items():
+            if (outcome := record.outcomes.get(candidate)) is None or outcome.ok:
+                break
+            failure = f"{outcome.status.value}: {outcome.reason}"
+            self.notice(f"warning: the {kind.value} baseline of {task.shape} is {failure}")
+            self.warn("some baselines could not be timed, so their gains are over another or none")
+            if outcome.status is not TrialStatus.INVALID:
+                break
+        errors = {each: record.errors.get(each.candidate) for each in decisions}
+        self.database.winners.add_together(self.sweep_id, self.target, errors)
+        self.hints.add(task.shape, decisions[0].candidate)
+
+    def fail(self, shape: Shape, reason: str) -> None:
+        self._require_running()
+        self.database.sweeps.fail_shape(self.sweep_id, shape, reason)
+
+    def warn(self, warning: str) -> None:
+        """Add a warning to the sweep, which its summary and its JSON then show."""
+        if warning not in self._said:
+            self._said.add(warning)
+            self.database.sweeps.warn(self.sweep_id, warning)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.notice(text)
+
+    def _require_running(self) -> None:
+        if self.stopping.is_set():
+            raise WorkerLost("the sweep was stopped")
