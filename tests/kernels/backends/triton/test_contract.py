@@ -1,6 +1,7 @@
 import pytest
 
 from moetune.kernels.backends.triton.runner import TritonRunner
+from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, RouterShape
 from tests.kernels.backends.contract import BackendContract
@@ -27,3 +28,24 @@ class TestTriton(BackendContract):
     @pytest.fixture(params=[MoeShape(16, 64, 32, 2, 1), RouterShape(16, 64, 8)], ids=str)
     def shape(self, request):
         return request.param
+
+
+class H100Runner(InterpretedRunner):
+    def device(self):
+        return Device("sm_90", 132, "H100", "triton")
+
+
+def test_a_deterministic_runner_races_the_shipped_tiles_without_their_atomic_sum():
+    shape, runner = MoeShape(16, 2048, 768, 128, 8), H100Runner({"deterministic": True})
+    usual, fixed = (each.space(shape).shipped for each in (H100Runner({}), runner))
+    assert (
+        fixed.kernel_name2 == usual.kernel_name2.replace("atomic", "reduce") != usual.kernel_name2
+    )
+    with pytest.raises(InvalidCandidate, match="sums atomically"), runner.launcher(shape, usual):
+        pass
+
+
+@pytest.mark.parametrize(("engine", "batches"), [("vllm", (72, 96)), ("none", ())])
+def test_only_a_sweep_for_vllm_checks_the_other_batches_of_a_bucket(engine, batches):
+    space = InterpretedRunner({"engine": engine}).space(MoeShape(128, 64, 32, 2, 1))
+    assert space.bucket_tokens == batches
