@@ -1,7 +1,7 @@
 """Measures moetune's own kernels, through the same host code that `runtime` launches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from torch import Tensor
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.digest import source_version
-from moetune.kernels.engines.vllm.peer import StockPeer, is_peer
+from moetune.kernels.engines.vllm.peer import StockPeer, is_peer, may_have_peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
@@ -38,6 +38,18 @@ class TritonRunner(TorchRunner):
     def device(self) -> Device:
         gpu = describe_gpu("triton")
         return replace(gpu, software=f"{gpu.software} {source_version(*KERNEL_SOURCES)}")
+
+    def early_compiles(self, shapes: Sequence[Shape]) -> Sequence[tuple[Device, Shape, Candidate]]:
+        """The first layer's starts, if `space` will take many seconds to import vLLM."""
+        layer = shapes[0].layer()
+        if self.torch_device != "cuda" or not may_have_peer(layer):
+            return []
+        device, early = self.device(), []
+        for shape in shapes:
+            if isinstance(shape, MoeShape) and shape.layer() == layer:
+                space = moe_space(shape, self._chip, deterministic=self._deterministic)
+                early += [(device, shape, start) for start in (space.default, *space.starts)]
+        return early
 
     def space(self, shape: Shape) -> Space:
         chip = self._chip

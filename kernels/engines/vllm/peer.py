@@ -26,10 +26,19 @@ QUANTS = (
 )
 # Other kernels round differently. This only shows that the peer computes the same layer.
 ERROR_LIMIT = 0.15
+# The peer loads only where this many copies of the weights fit beside the sweep's own.
+SPARE_COPIES = 4
 
 
 def is_peer(candidate: Candidate) -> bool:
     return candidate.kernel_name1.startswith(PREFIX)
+
+
+def may_have_peer(shape: Shape) -> bool:
+    """Whether vLLM is installed and has such layers. Naming the peer then imports it."""
+    if not isinstance(shape, MoeShape) or shape.shared_experts or shape.doweight_stage1:
+        return False
+    return shape.quant in QUANTS and find_spec("vllm") is not None
 
 
 class StockPeer:
@@ -44,11 +53,7 @@ class StockPeer:
 
     def candidate(self, shape: Shape) -> Candidate | None:
         """The class's name as a candidate, or None where vLLM is absent or has no such layer."""
-        if not isinstance(shape, MoeShape) or shape.quant not in QUANTS:
-            return None
-        if shape.shared_experts or shape.doweight_stage1 or find_spec("vllm") is None:
-            return None
-        name = self._name(shape.layer())
+        name = self._name(shape.layer()) if may_have_peer(shape) else None
         return Candidate(PREFIX + name) if name else None
 
     def time(self, shape: Shape, count: int) -> list[Timing]:
@@ -111,7 +116,12 @@ class StockPeer:
 
         if not workspace.is_workspace_manager_initialized():
             workspace.init_workspace_manager(torch.device(self._device))
-        self._layer, self._copies, plain = None, [], problem.weights()
+        self._layer, self._copies = None, []
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+            if torch.cuda.mem_get_info()[0] < SPARE_COPIES * problem.weight_bytes():
+                raise MemoryError("its weights would leave the sweep too little memory")
+        plain = problem.weights()
         # Weights that fit in the cache are copied, so that a cycle's calls do not warm it.
         wanted = -(-3 * self._clock.cache_bytes // problem.weight_bytes())
         for _ in range(min(max(wanted, 1), self._clock.cycle)):

@@ -49,3 +49,13 @@ def test_a_deterministic_runner_races_the_shipped_tiles_without_their_atomic_sum
 def test_only_a_sweep_for_vllm_checks_the_other_batches_of_a_bucket(engine, batches):
     space = InterpretedRunner({"engine": engine}).space(MoeShape(128, 64, 32, 2, 1))
     assert space.bucket_tokens == batches
+
+
+def test_the_first_layers_starts_compile_while_vllm_is_imported(monkeypatch):
+    first, second = MoeShape(16, 64, 32, 2, 1), MoeShape(16, 128, 32, 2, 1)
+    runner = H100Runner({})
+    space = runner.space(first)
+    monkeypatch.setattr(runner, "torch_device", "cuda")
+    monkeypatch.setattr("moetune.kernels.engines.vllm.peer.find_spec", lambda name: name)
+    early = [candidate for _, _, candidate in runner.early_compiles([first, second])]
+    assert early == [space.default, *space.starts]
