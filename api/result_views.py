@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from moetune import db
 from moetune.api.views import WinnerView
+from moetune.kernels.backends import dialect_of
 from moetune.kernels.candidates import Candidate, ParamValue
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
@@ -96,9 +97,9 @@ class ChangeView(BaseModel):
 
     kind: str = Field(examples=["moe", "router"])
     token: int
-    model_dim: int
+    model_dim: int | None = Field(description="Null, like topk, where a file does not say.")
     expert: int
-    topk: int
+    topk: int | None
     device: str = Field(description="The architecture.")
     cu_num: int
     device_name: str = Field(description="Empty unless the engine's files tell cards apart.")
@@ -112,9 +113,11 @@ def change_view(change: Change) -> ChangeView:
         return RowView(backend=row.backend, us=row.us, **row.candidate.columns()) if row else None
 
     row = change.row
+    backend = dialect_of(row)
+    unstated = backend.unstated_columns if backend.table_key(row.shape) == row.shape else ()
     return ChangeView(
         kind=row.shape.kind,
-        **row.shape.columns(),
+        **{**row.shape.columns(), **dict.fromkeys(unstated)},
         device=row.gfx,
         cu_num=row.cu_num,
         device_name=row.device_name,

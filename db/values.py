@@ -88,9 +88,9 @@ def selected(selection: Selection, table: Table) -> list[ColumnElement[bool]]:
     conditions = [column == value for column, value in wanted if value is not None]
     if selection.device is not None:
         device = func.lower(selection.device)
-        conditions.append(
-            or_(func.lower(target.arch) == device, func.lower(target.name) == device)
-        )
+        # File names spell a card with underscores.
+        name, wanted_name = (func.replace(n, "_", " ") for n in (func.lower(target.name), device))
+        conditions.append(or_(func.lower(target.arch) == device, name == wanted_name))
     if selection.label is not None:
         conditions.append(table.c.sweep_id.in_(sweeps_of_label(selection.label)))
     if selection.columns:

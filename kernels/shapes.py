@@ -245,6 +245,8 @@ class MoeShape(_Shape):
     def __str__(self) -> str:
         quant = self.quant or f"{self.q_dtype_a} x {self.q_dtype_w}"
         sizes = f"{self.model_dim}x{self.inter_dim}, top {self.topk} of {self.expert}"
+        if self.model_dim == self.topk == 1:  # as read from a file that states neither
+            sizes = f"{self.expert} experts of width {self.inter_dim}"
         return f"{self.token} tokens, {sizes}, {quant}"
 
 

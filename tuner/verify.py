@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from pathlib import PurePath
 
-from moetune.db import Database, Selection
+from moetune.db import Database
 from moetune.kernels.backends import dialect_of
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect, Settings
@@ -17,9 +18,12 @@ from moetune.kernels.table import TableRow
 from moetune.tuner.measure.session import DeviceSession, WorkerLost
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, first_idle, on_device, probe, shortages
+from moetune.tuner.results.workloads import workload
 from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import Proposal
-from moetune.tuner.sweep.table_rows import is_for, named_rows
+from moetune.tuner.sources import Sources
+from moetune.tuner.sources.options import once_each
+from moetune.tuner.sweep.table_rows import named_rows
 
 ROUNDS = 9
 HEATS = 3  # a row is slower only if it is still losing after this many
@@ -51,6 +55,7 @@ class RowVerdict:
     reason: str = ""
     us: float | None = None
     default_us: float | None = None
+    file: str = ""  # where the table is a folder's files
 
     @property
     def is_fault(self) -> bool:
@@ -66,7 +71,9 @@ class _Entry:
     candidate: Candidate
 
     def judged(self, verdict: Verdict, reason: str = "") -> RowVerdict:
-        return RowVerdict(self.row.line, self.shape, verdict, reason)
+        return RowVerdict(
+            self.row.line, self.shape, verdict, reason, file=self.row.cells.get("file", "")
+        )
 
 
 def verify(
@@ -77,17 +84,20 @@ def verify(
     device: str | None = None,
     patched: bool = False,
     database: Database | None = None,
+    model: Sources | None = None,
 ) -> list[RowVerdict]:
     """A verdict on each row, by line. Raises MoetuneError if no row is for this machine.
 
     A table holds no workloads, so a row that `database` has tuned is given the one it had.
+    A `model` gives the sizes that some backends' files leave out.
     Without `patched`, a row that needs a patched engine counts as ignored.
     """
-    named, faults = named_rows(table)
+    (named, faults), notice = named_rows(table), once_each(notice)
     entries: defaultdict[Dialect, list[_Entry]] = defaultdict(list)
     for row, candidate in named:
         backend = dialect_of(row)
-        entries[backend].append(_Entry(row, _workload(row, backend, database), candidate))
+        shape = workload(row.shape, backend, database, model, notice)
+        entries[backend].append(_Entry(row, shape, candidate))
     if not entries:
         raise faults[0] if faults else InputError("has no rows", source=table.source)
 
@@ -104,16 +114,9 @@ def verify(
         raise unavailable or MoetuneError(f"every row would be ignored: {verdicts[0].reason}")
     for fault in faults:
         reason = str(InputError(fault.reason, fault.field))
-        verdicts.append(RowVerdict(fault.line or 0, None, Verdict.DAMAGED, reason))
-    return sorted(verdicts, key=lambda each: each.line)
-
-
-def _workload(row: TableRow, backend: Dialect, database: Database | None) -> Shape:
-    if database is None:
-        return row.shape
-    same_key = Selection(backend.name, kind=row.shape.kind, columns=row.shape.key())
-    measured = (winner for winner in database.winners.find(same_key) if winner.sweep_id)
-    return next((winner.shape for winner in measured), row.shape)
+        file = "" if fault.source == table.source else PurePath(fault.source or "").name
+        verdicts.append(RowVerdict(fault.line or 0, None, Verdict.DAMAGED, reason, file=file))
+    return sorted(verdicts, key=lambda each: (each.file, each.line))
 
 
 def _verify_backend(
@@ -126,7 +129,9 @@ def _verify_backend(
 ) -> list[RowVerdict]:
     with probe(pool, backend, settings, insist=True) as found:
         found = on_device(found, device)
-        served = [f for f in found if any(is_for(entry.row, f.device) for entry in entries)]
+        served = [
+            f for f in found if any(backend.is_for(entry.row, f.device) for entry in entries)
+        ]
         info = first_idle(served) if served else found[0]
         notice(f"verifying on {describe(info.device)} with {info.device.software}")
         verdicts, live = _sift(entries, backend, info)
@@ -141,9 +146,10 @@ def _sift(
     live: dict[tuple[object, ...], _Entry] = {}
     for entry in entries:
         row, key = entry.row, tuple(entry.shape.key().values())
-        if not is_for(row, device):
+        if not backend.is_for(row, device):
             theirs = f"{row.gfx or 'a device'} with {row.cu_num} CUs"
-            reason = f"it is for {theirs}, and this is {device.arch} with {device.cu_num}"
+            ours = device.name if row.device_name else f"{device.arch} with {device.cu_num}"
+            reason = f"it is for {row.device_name or theirs}, and this is {ours}"
             verdicts.append(entry.judged(Verdict.SKIPPED, reason))
         elif key in live:
             reason = f"line {live[key].row.line} has the same key"

@@ -94,7 +94,13 @@ def check_tables(
 
 
 def verify_table(
-    table: Annotated[str, Argument(metavar="TABLE", help="A tuned table (- for stdin).")],
+    table: Annotated[
+        str, Argument(metavar="TABLE", help="A tuned table or folder (- for stdin).")
+    ],
+    model: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="The model, for files that name no hidden size or top-k."),
+    ] = None,
     device: options.Device = None,
     patched: Annotated[
         bool, Option("--patched", help="Run the rows on an engine with moetune's patches.")
@@ -105,18 +111,25 @@ def verify_table(
     """Dispatch, check and re-time each row of a table on this machine."""
     from moetune.db import Database
     from moetune.tuner.pools import open_pool
+    from moetune.tuner.sources import read_sources
     from moetune.tuner.verify import verify
 
-    rows = named_table(table)
+    rows, layers = named_table(table), read_sources([model], notice) if model else None
     with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
-        verdicts = verify(rows, pool, notice, device=device, patched=patched, database=database)
+        verdicts = verify(
+            rows, pool, notice, device=device, patched=patched, database=database, model=layers
+        )
     if json:
         print_json([{**vars(row), "shape": row.shape and row.shape.columns()} for row in verdicts])
     else:
         header = ("line", "shape", "default us", "row us", "verdict", "reason")
         cells = (
             (
-                *(row.line, row.shape or "-", *map(terminal.micros, (row.default_us, row.us))),
+                *(
+                    row.line,
+                    row.shape or row.file or "-",
+                    *map(terminal.micros, (row.default_us, row.us)),
+                ),
                 *(row.verdict.value, row.reason),
             )
             for row in verdicts
@@ -143,7 +156,7 @@ def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
 
 
 def named_table(name: str) -> "TunedTable":
-    from moetune.kernels.backends import read_tuned
+    """A file, or a folder's files together."""
+    from moetune.kernels.backends import read_tuned_files
 
-    source, content = read_file(name)
-    return read_tuned(content, source)
+    return read_tuned_files(dict(map(read_file, files_of(name))), name)

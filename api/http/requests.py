@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from moetune.api.http.errors import input_error
 from moetune.db import Selection
-from moetune.kernels.backends import AUTO_ORDER, dialect, read_tuned
+from moetune.kernels.backends import AUTO_ORDER, dialect, read_tuned_files
+from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.engine_rules import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, QUANTS
@@ -67,6 +68,10 @@ def request_body(
     return {"requestBody": {"required": True, "content": content}}
 
 
+TableContent = str | dict[str, str]
+_CONTENT = "Its content, or an object of file names and contents."
+
+
 class _Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
@@ -103,8 +108,10 @@ class SweepBody(_Closed):
     budget: int | str = Field(DEFAULT_BUDGET, description='Trials per shape, or "all".')
     time_limit: float | None = Field(None, description="Seconds until the best so far is taken.")
     seed: int = 0
-    tries: str | None = Field(None, alias="try", description="The content of a table to try.")
-    baseline: str | None = Field(None, description="The content of the table that runs today.")
+    tries: TableContent | None = Field(
+        None, alias="try", description=f"A table to try. {_CONTENT}"
+    )
+    baseline: TableContent | None = Field(None, description=f"What runs today. {_CONTENT}")
     min_gain: float = Field(0, description="The percent by which what serves now must lose.")
     sampler: str = Field(SAMPLERS[0], description="What chooses candidates.", examples=[*SAMPLERS])
     deterministic: bool = Field(False, description="Only kernels that sum in a fixed order.")
@@ -148,10 +155,14 @@ class SweepBody(_Closed):
             shape_options=shape_options,
             budget=parse_budget(self.budget),
             time_limit_s=self.time_limit,
-            tries=[] if self.tries is None else [read_tuned(self.tries, "try")],
-            baseline=None if self.baseline is None else read_tuned(self.baseline, "baseline"),
+            tries=[] if self.tries is None else [_table(self.tries, "try")],
+            baseline=None if self.baseline is None else _table(self.baseline, "baseline"),
             **{name: getattr(self, name) for name in (*same, "label", "patched")},
         )
+
+
+def _table(content: TableContent, name: str) -> TunedTable:
+    return read_tuned_files({name: content} if isinstance(content, str) else content, name)
 
 
 class Filters(_Closed):

@@ -1,8 +1,9 @@
 """The backends, by name. Each package's `DIALECT` leads to its runner."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -73,6 +74,22 @@ def read_tuned(content: bytes | str, name: str) -> TunedTable:
     file = TableFile(name, content)
     _, table_format = next(formats_of(file))
     return table_format.read(file)
+
+
+def read_tuned_files(files: Mapping[str, bytes | str], name: str) -> TunedTable:
+    """Several files, by their names, as one table. Some engines read a file for each layer."""
+    tables = [read_tuned(content, file_name) for file_name, content in files.items()]
+    return tables[0] if len(tables) == 1 else _Joined(name, tables)
+
+
+@dataclass(frozen=True)
+class _Joined:
+    source: str
+    tables: Sequence[TunedTable]
+
+    def tuned_rows(self) -> tuple[list[TableRow], list[InputError]]:
+        read = [table.tuned_rows() for table in self.tables]
+        return [row for rows, _ in read for row in rows], [f for _, faults in read for f in faults]
 
 
 # Both are cached by the search path, since that decides which packages are seen.

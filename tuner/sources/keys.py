@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moetune.kernels import backends
-from moetune.kernels.backends.logs import Log
+from moetune.kernels.backends.logs import Log, MissingFile
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.engine_rules import ENGINES, NO_ENGINE
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.tuner.sources.expansion import Expansion, Part
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
+from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions, once_each
 from moetune.tuner.sources.rows import Row, Server
 from moetune.tuner.sources.shape_lists import distinct
@@ -99,6 +100,23 @@ class Sources:
         settings = dict(self.own_inputs()[1]) if self.own_inputs else {}
         settings.update({"engine": server.engine.name} if server.engine else {})
         return Keys(distinct(shapes), distinct(routers), left_out, settings)
+
+    def layer_behind(self, key: MoeShape, dialect: Dialect, notice: Notice) -> Shape:
+        """The layer of these models that asks for a row whose file leaves sizes out.
+
+        Raises InputError if none does.
+        """
+        models = tuple(part for part in self.parts if isinstance(part, Model))
+        if not models:
+            raise InputError("must be a model's config.json, its folder or its id", "model")
+        sharing = (q for q in dialect.quants if dialect.table_key(key.with_quant(q)) == key)
+        quants, block = tuple(sharing), key.quant_block * (key.quant == "fp8_block")
+        engine = ENGINES[dialect.engines[0]].title if dialect.engines else dialect.name
+        file = MissingFile(
+            engine, key.expert, key.inter_dim, quants, quants[0], block, dialect.name
+        )
+        log = Log("the table", missing_files={file: None})
+        return Sources((log, *models)).shapes(ShapeOptions(tokens=(1,)), dialect, notice)[0]
 
     def _rows(
         self, options: ShapeOptions, dialect: Dialect | None, arch: str | None, notice: Notice

@@ -9,11 +9,12 @@ from moetune.kernels import backends
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.results import Device
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.options import Rows
+
+Tried = Sequence[tuple[Shape, Candidate]]
 
 
 class NamedRow(NamedTuple):
@@ -36,23 +37,23 @@ def named_rows(table: TunedTable) -> tuple[list[NamedRow], list[InputError]]:
     return named, faults
 
 
-def is_for(row: TableRow, device: Device) -> bool:
-    return row.gfx in ("", device.arch) and row.cu_num == device.cu_num
-
-
 def read_tries(
     tries: Sequence[TunedTable | tuple[Shape, Candidate]], notice: Notice
-) -> list[tuple[Shape, Candidate]]:
-    """Each shape and candidate to try. A damaged row is passed over, with a warning."""
-    pairs = [each for each in tries if isinstance(each, tuple)]
-    for table in (each for each in tries if not isinstance(each, tuple)):
+) -> list[Tried]:
+    """The candidates of each table and card. A damaged row is passed over, with a warning."""
+    groups: defaultdict[Hashable, list[tuple[Shape, Candidate]]] = defaultdict(list)
+    for place, table in enumerate(tries):
+        if isinstance(table, tuple):
+            groups[None].append(table)
+            continue
         named, faults = named_rows(table)
         if not named:
             raise faults[0] if faults else InputError("has no rows to try", source=table.source)
         for fault in faults:
             notice(f"warning: not tried: {fault}")
-        pairs += [(row.shape, candidate) for row, candidate in named]
-    return pairs
+        for row, candidate in named:
+            groups[place, row.device_name].append((row.shape, candidate))
+    return list(groups.values())
 
 
 def read_baseline(table: TunedTable | None) -> list[NamedRow]:
@@ -64,20 +65,27 @@ def read_baseline(table: TunedTable | None) -> list[NamedRow]:
 
 
 def requested_rows(
-    tries: Sequence[tuple[Shape, Candidate]], targets: Mapping[Shape, Target], notice: Notice
+    tries: Sequence[Tried], targets: Mapping[Shape, Target], notice: Notice
 ) -> Rows:
     """Each planned shape's rows to try, whatever device they are for."""
-    by_key = defaultdict(list)
-    for shape, candidate in tries:
-        by_key[_layer_key(shape), shape.token].append(candidate)
-    requested = {
-        shape: tuple(dict.fromkeys(candidates))
-        for shape in targets
-        if (candidates := by_key.get((_layer_key(shape), shape.token)))
-    }
+    requested: defaultdict[Shape, dict[Candidate, None]] = defaultdict(dict)
+    for pairs in tries:
+        layers: defaultdict[Hashable, dict[int, list[Candidate]]] = defaultdict(dict)
+        for shape, candidate in pairs:
+            layers[_layer_key(shape)].setdefault(shape.token, []).append(candidate)
+        for shape, target in targets.items():
+            backend = backends.dialect(target.backend)
+            found = layers[_layer_key(shape)].get(shape.token, [])
+            if backend.unstated_columns:  # Such a file has an entry for every token count.
+                by_token = layers[_layer_key(backend.table_key(shape))]
+                found = found + by_token.get(
+                    backend.serving_bucket(shape.token, by_token) or 0, []
+                )
+            for candidate in found:
+                requested[shape][candidate] = None
     if tries and not requested:
         notice("none of the rows to try is for a shape of this sweep")
-    return requested
+    return {shape: tuple(candidates) for shape, candidates in requested.items()}
 
 
 def serving_rows(
@@ -89,9 +97,11 @@ def serving_rows(
         by_layer[_layer_key(each.row.shape)].append(each)
     serving = {}
     for shape, target in targets.items():
-        own = [each for each in by_layer[_layer_key(shape)] if is_for(each.row, target.device)]
+        backend = backends.dialect(target.backend)
+        layer = by_layer[_layer_key(backend.table_key(shape))]
+        own = [each for each in layer if backend.is_for(each.row, target.device)]
         by_token = {each.row.shape.token: each for each in reversed(own)}  # The first row wins.
-        if token := backends.dialect(target.backend).serving_bucket(shape.token, by_token):
+        if token := backend.serving_bucket(shape.token, by_token):
             serving[shape] = by_token[token]
     return serving
 

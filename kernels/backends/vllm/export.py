@@ -1,7 +1,7 @@
 """The format of the JSON files that vLLM's loader asks for, and what an export puts in them."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -26,9 +26,10 @@ from moetune.kernels.backends.vllm.table import ConfigFile, is_config_file
 from moetune.kernels.backends.vllm.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.errors import MoetuneError
+from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.table import TableRow
 from moetune.kernels.table.faults import Fault
 
 INSTALL = (
@@ -52,9 +53,10 @@ class VllmFormat(Format):
     writes_folder = True
     names_cards = True
     imports = True
+    takes_merge = True
 
     def write(self, request: ExportRequest) -> Export:
-        """An imported file is written as it came, unless winners have been measured for it."""
+        """A merged or imported file is written as it came, but for any measured winners."""
         imported = _imported_files(request)
         tables = dict(imported)
         owners: dict[str, Tuned] = {}
@@ -124,12 +126,21 @@ def _measured_layers(request: ExportRequest) -> dict[Tuned, tuple[dict[int, Conf
 
 
 def _imported_files(request: ExportRequest) -> dict[str, dict[int, Config]]:
-    """The newest import of each file. vLLM never mixes two files of one name."""
+    """Of each name, the merged file or else the newest import. vLLM never mixes two."""
     files: dict[str, dict[int, Config]] = {}
-    for rows in request.imports:
+    for rows in filter(None, [*map(_merged_rows, request.merge), *request.imports]):
         table = {row.shape.token: json.loads(row.cells["entry"]) for row in rows}
         files.setdefault(rows[0].cells["file"], table)
     return files
+
+
+def _merged_rows(file: TableFile) -> Sequence[TableRow]:
+    if not is_config_file(file):
+        raise InputError(f"{file.name} is none of vLLM's JSON files", "merge")
+    rows, faults = ConfigFile(file).tuned_rows()
+    if faults:
+        raise faults[0]
+    return rows
 
 
 def _beneath(notes: str, imported: Mapping[str, Mapping[int, Config]]) -> Untuned:

@@ -28,6 +28,8 @@ from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape, Shape
 
 KEPT_GROUPS = 64
+# From here up, an entry serves counts so far from its own that another config may lead there.
+FIRST_WIDE_BUCKET = 64
 
 
 class VllmRunner(TorchRunner):
@@ -66,7 +68,11 @@ class VllmRunner(TorchRunner):
             configs.candidate_of(shipped) if shipped else None,
             starts=tuple(dict.fromkeys(starts)),
             peer=self._peer.candidate(shape) if self.torch_device == "cuda" else None,
+            bucket_tokens=self._bucket_ends(shape),
         )
+
+    def memory_needed(self, shape: Shape) -> int:
+        return super().memory_needed(shape.with_token(_bucket(shape.token)[-1]))
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
         if is_peer(candidate):
@@ -108,6 +114,21 @@ class VllmRunner(TorchRunner):
         code = self._code_names(shape)
         alike = (token for token in odd if self._code_names(shape.with_token(token)) == code)
         return next(alike, odd[0] if odd else shape.token)
+
+    def _bucket_ends(self, shape: MoeShape) -> tuple[int, ...]:
+        """The farthest counts that an entry serves, among those that compile nothing new."""
+        if shape.token < FIRST_WIDE_BUCKET:
+            return ()
+        code, served = self._code_names(shape), _bucket(shape.token)
+        ends = []
+        for inward in (served, served[::-1]):
+            alike = (
+                t
+                for t in inward[:32]
+                if t % 8 == 0 and self._code_names(shape.with_token(t)) == code
+            )
+            ends.append(next(alike, shape.token))
+        return tuple(token for token in ends if token != shape.token)
 
     @cached_property
     def _arch(self) -> str:
@@ -155,6 +176,14 @@ class VllmRunner(TorchRunner):
             torch_dtype(layer.dtype),
             _interleaved_swiglu if layer.activation == "swiglu" else None,
         )
+
+
+def _bucket(token: int) -> range:
+    """The counts that are nearer to `token` than to a usual one, up to twice the last of those."""
+    below = max((usual for usual in TOKENS if usual < token), default=0)
+    above = min((usual for usual in TOKENS if usual > token), default=None)
+    last = (token + above) // 2 if above else max(token, 2 * TOKENS[-1])
+    return range((below + token) // 2 + 1, last + 1)
 
 
 def _moe(shape: Shape) -> MoeShape:

@@ -39,13 +39,6 @@ class Entry(NamedTuple):
             return None
 
 
-class EntryRow(TableRow):
-    """An entry's row. Its cells hold the file's name, and the entry's JSON."""
-
-    def lookup_key(self) -> tuple[Any, ...]:
-        return self.cells["file"], self.shape.token
-
-
 def is_config_file(file: TableFile) -> bool:
     name = PurePath(file.name).name
     head = file.content[:_HEAD_BYTES]
@@ -103,6 +96,7 @@ class ConfigFile:
         return configs.launch_fault(entry.config, self.name.dtype, arch_of(self.name.device))
 
     def tuned_rows(self) -> tuple[list[TableRow], list[InputError]]:
+        """A row's cells hold the file's name, and the entry's JSON."""
         entries, name = self.entries, self.name
         if name is None or self.name_fault() or not name.quants:
             unusable = self.name_fault() or "no backend tunes the kernel that reads this file"
@@ -124,7 +118,7 @@ class ConfigFile:
                 candidate = configs.candidate_of(configs.as_read(entry.config, layer))
             cells = {"file": self.file_name, "entry": json.dumps(entry.config)}
             where = (arch_of(name.device), 0, None, entry.line, cells, "vllm", card)
-            rows[token] = EntryRow(layer.with_token(token), candidate, *where)
+            rows[token] = TableRow(layer.with_token(token), candidate, *where)
         return list(rows.values()), faults
 
 

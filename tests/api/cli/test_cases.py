@@ -209,6 +209,7 @@ def test_a_refusal_names_the_format_and_who_takes_it(moetune, arguments, words):
         ),
         ("check tuned_grouped_fmoe.csv", 2, "grouped"),
         ("import all-candidates.csv", 0, "the earlier row is slower"),
+        ("check pair-a.csv pair-b.csv", 0, "pair-a.csv"),
         ("import bad-time-cell.csv", 0, "#DIV/0!"),
     ],
 )
@@ -216,3 +217,26 @@ def test_a_tables_fault_is_named(moetune, command, status, words):
     ran = moetune(command)
     assert ran.status == status
     assert words in ran.out + ran.err
+
+
+def test_a_sweep_tunes_the_rest_of_a_list_and_exits_with_1(moetune, tmp_path):
+    header = "token,model_dim,inter_dim,expert,topk,quant"
+    (tmp_path / "list.csv").write_text(f"{header}\n1,64,32,4,2,int4_w\n1,64,32,4,2,bf16\n")
+    ran = moetune("sweep list.csv --backend cpu --budget 2 --json")
+    assert (ran.status, [winner["quant"] for winner in ran.json()["winners"]]) == (1, ["bf16"])
+    assert "left out list.csv: line 2: " in ran.err
+
+
+def test_vllms_files_are_compared_without_the_sizes_that_they_lack(moetune, tmp_path):
+    entry = (tmp_path / "E=128,N=768,device_name=NVIDIA_H200,dtype=bf16.json").read_text()
+    for folder, text in (
+        ("old", entry),
+        ("new", entry.replace('"num_stages": 3', '"num_stages": 4')),
+    ):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "E=128,N=768,device_name=NVIDIA_H200.json").write_text(text)
+    (change,) = moetune("diff old new --json").json()
+    assert [change[name] for name in ("change", "expert", "model_dim")] == ["changed", 128, None]
+    moetune("import old")
+    call = "--token 9 --model-dim 2048 --inter-dim 768 --expert 128 --topk 8"
+    assert moetune(f"best {call} --device NVIDIA_H200 --json").json()["params"]["num_stages"] == 3

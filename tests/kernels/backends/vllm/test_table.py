@@ -1,13 +1,15 @@
 """vLLM's JSON files as tuned tables: audited, imported, and answered from by `best`."""
 
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from moetune.db import Origin, Selection
-from moetune.kernels.backends import read_tuned
+from moetune.kernels.backends import read_tuned, read_tuned_files
+from moetune.kernels.backends.vllm import DIALECT
 from moetune.kernels.backends.vllm.configs import config_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound
@@ -15,7 +17,11 @@ from moetune.tuner.results.audit import audit
 from moetune.tuner.results.best import find_best
 from moetune.tuner.results.export import export
 from moetune.tuner.results.imports import import_table
+from moetune.tuner.results.workloads import workload
+from moetune.tuner.sources import read_sources
+from moetune.tuner.sweep import table_rows
 from tests.kernels.backends.vllm.test_export import (
+    H100,
     LAYER,
     NAME,
     UNTUNED,
@@ -24,6 +30,7 @@ from tests.kernels.backends.vllm.test_export import (
     served,
     store,
 )
+from tests.tuner.sources.samples import CASES
 
 TABLE = {"1": config(16), "64": config(32, group=8), "512": config(128, group=32)}
 TOKENS = [*range(1, 100), 255, 288, 289, 512, 513, 768, 769, 4096, 100_000]
@@ -177,3 +184,44 @@ def test_best_agrees_with_the_exported_file_at_every_token_count(database, impor
     assert (far.origin, far.is_default) == (
         (Origin.IMPORTED, False) if imports else (Origin.UNTUNED, True)
     )
+
+
+def test_a_merged_file_keeps_the_counts_that_were_not_swept(database):
+    store(database, LAYER.with_token(16), WINNER)
+    table = json.loads(export(database, None, Selection(), merge=[(NAME, written())]).files[NAME])
+    assert [served(table, token) for token in (1, 16, 64, 4096)] == [
+        *(TABLE["1"], WINNER, TABLE["64"], TABLE["512"])
+    ]
+
+
+def test_a_folder_gives_each_shape_its_nearest_entry_to_try_and_to_beat():
+    other_card = NAME.replace("H100_80GB_HBM3", "H200")
+    folder = read_tuned_files({NAME: written(), other_card: written({"1": WINNER})}, "tuned")
+    shapes = [LAYER.with_token(48), replace(LAYER, token=4096, topk=4).with_quant("int8_token")]
+    targets = dict.fromkeys([*shapes, LAYER.with_quant("fp8_token")], H100)
+    tried = table_rows.requested_rows(table_rows.read_tries([folder], print), targets, print)
+    assert {shape: list(map(config_of, each)) for shape, each in tried.items()} == {
+        shapes[0]: [TABLE["64"], WINNER],
+        shapes[1]: [TABLE["512"], WINNER],
+    }
+    serving = table_rows.serving_rows(table_rows.read_baseline(folder), targets)
+    assert {shape: config_of(each.candidate) for shape, each in serving.items()} == {
+        shapes[0]: TABLE["64"],
+        shapes[1]: TABLE["512"],
+    }
+
+
+def test_an_entry_is_run_on_the_models_layer_or_the_last_swept_one_or_a_guess(database):
+    (_, row, _), _ = read_tuned(written(), NAME).tuned_rows()
+    notices = []
+    guessed = workload(row.shape, DIALECT, database, None, notices.append)
+    assert guessed == replace(LAYER, token=64, model_dim=4096)
+    assert "assuming a hidden size of 4096" in notices[0]
+    swept = replace(LAYER, model_dim=1024, ep=2)
+    store(database, swept, WINNER)
+    assert workload(row.shape, DIALECT, database, None, print) == swept.with_token(64)
+    model = read_sources([CASES / "qwen3-30b-int8.json"], print)
+    modelled = workload(row.shape, DIALECT, database, model, print)
+    assert modelled == LAYER.with_token(64).with_quant("int8_token")
+    with pytest.raises(InputError, match="does not match the model"):
+        workload(row.shape, DIALECT, None, read_sources([CASES / "gpt-oss.json"], print), print)

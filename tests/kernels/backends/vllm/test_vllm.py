@@ -106,6 +106,13 @@ def test_a_winner_is_also_checked_on_an_odd_count_that_it_will_serve(runner, tok
     assert nearest_bucket(odd, {*TOKENS, token}) == token
 
 
+@pytest.mark.parametrize(
+    ("token", "ends"), [(16, ()), (64, (80,)), (256, (200, 384)), (4096, (3592, 8192))]
+)
+def test_a_winner_must_also_lead_at_the_ends_of_the_counts_that_it_serves(runner, token, ends):
+    assert runner.space(QWEN.with_token(token)).bucket_tokens == ends
+
+
 def test_probing_finds_each_step_of_the_old_choice():
     def lookup(token):
         return {"BLOCK_SIZE_M": 16 if token <= 32 else 32 if token < 16_513 else 64}

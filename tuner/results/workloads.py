@@ -1,0 +1,51 @@
+"""The call on which to run a table's row. A table holds keys, and says less than a shape does."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from moetune.db import Database, Selection
+from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.shapes import MoeShape, Shape
+from moetune.tuner.sources import Sources
+
+ASSUMED_HIDDEN_SIZE = 4096
+MOST_ASSUMED_TOPK = 8
+
+
+def workload(
+    key: Shape,
+    backend: Dialect,
+    database: Database | None,
+    model: Sources | None,
+    notice: Callable[[str], None],
+) -> Shape:
+    """A row's shape, completed from a `model`, or else from the sweep that last tuned it."""
+    found: Shape | None
+    if isinstance(key, MoeShape) and backend.unstated_columns and model:
+        found = model.layer_behind(key, backend, notice)
+    else:
+        found = _last_tuned(key, backend, database) if database else None
+    if found:
+        return found.with_token(key.token)
+    if not (isinstance(key, MoeShape) and backend.unstated_columns):
+        return key
+    topk = min(max(key.expert // 4, 1), MOST_ASSUMED_TOPK)
+    notice(
+        f"warning: assuming a hidden size of {ASSUMED_HIDDEN_SIZE} at top-{topk}, since the "
+        "file does not say. For times that hold, give --model"
+    )
+    return replace(key, model_dim=ASSUMED_HIDDEN_SIZE, topk=topk)
+
+
+def _last_tuned(key: Shape, backend: Dialect, database: Database) -> Shape | None:
+    columns = key.key()
+    if backend.unstated_columns:  # Its file serves the layer at every token count.
+        sizes = key.layer().sizes()
+        columns = {n: sizes[n] for n in sizes if n not in ("token", *backend.unstated_columns)}
+    winners = database.winners.find(Selection(backend.name, kind=key.kind, columns=columns))
+    tuned = (winner.shape for winner in winners if winner.sweep_id)
+    if not backend.unstated_columns:
+        return next(tuned, None)
+    return next(
+        (shape for shape in tuned if backend.table_key(shape.layer()) == key.layer()), None
+    )
