@@ -13,10 +13,17 @@ It needs `tinygrad==0.14.0`, `clang` on PATH, and TINYGRAD_CHECKOUT naming a che
 at a9069c177a9d, since no package of tinygrad has its folder `test/mockgpu`.
 """
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 needs_emulator = pytest.mark.skipif(
     not os.environ.get("TINYGRAD_CHECKOUT"), reason="TINYGRAD_CHECKOUT names no tinygrad checkout"
 )
+
+
+def new_child():
+    """A process in which Triton compiles, where the tests' own process interprets."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

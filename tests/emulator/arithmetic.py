@@ -13,6 +13,7 @@ from tests.emulator.wave import (
     bits,
 )
 
+SDWA = 249  # the operand code that announces a sub-dword source
 _BYTES = torch.arange(256, dtype=torch.uint8)
 TABLES = {
     "FP8": _BYTES.view(torch.float8_e4m3fn).double().numpy(),
@@ -82,6 +83,15 @@ def convert(name: str, word: int, wave: Wave) -> None:
     place = bits(word, 13, 2) if target == "FP4" else 2 * bits(word, 14, 1)
     merged[:, place : place + packed.shape[1]] = packed
     wave.write(result, merged)
+
+
+def convert_nibble(name: str, word: int, wave: Wave) -> None:
+    """A signed 4-bit integer over 16. tinygrad has no values for the table that defines it."""
+    source, shift = bits(word, 0, 9), 0
+    if source == SDWA:  # It selects one of four bytes, one of two halves, or the dword.
+        source, shift = VGPR + bits(word, 32, 8), (0, 8, 16, 24, 0, 16, 0)[bits(word, 48, 3)]
+    nibbles = (wave.read(source) >> shift & 15).astype(np.int32)
+    wave.write(VGPR + bits(word, 17, 8), (((nibbles ^ 8) - 8) / 16).astype(np.float32))
 
 
 def matrix(name: str, word: int, wave: Wave) -> None:

@@ -33,14 +33,17 @@ _LAUNCH = re.compile(
 @contextmanager
 def flydsl_on_emulator():
     """Inside, a FlyDSL function is compiled and then emulated."""
+    from flydsl._mlir import ir
     from flydsl.compiler.jit_function import JitFunction
 
     compile_function = JitFunction.__call__
 
-    def call(function, *arguments):
-        compile_function(function, *arguments)
-        (compiled,) = function._mem_cache.values()
-        _run_host_function(compiled._ir_text, arguments)
+    def call(function, *arguments, **options):
+        result = compile_function(function, *arguments, **options)
+        if ir.Context.current is None:  # Else it was only inlined into a kernel being compiled.
+            (compiled,) = function._mem_cache.values()
+            _run_host_function(compiled._ir_text, arguments)
+        return result
 
     with (
         mock.patch.dict(os.environ, COMPILE_ONLY="1"),

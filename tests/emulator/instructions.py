@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tests.emulator.arithmetic import convert, divide, matrix
+from tests.emulator.arithmetic import convert, convert_nibble, divide, matrix
 from tests.emulator.memory import buffer_access, global_access, lds_access, scalar_load
 from tests.emulator.wave import (
     EXEC,
@@ -141,6 +141,7 @@ SUPPLIED: dict[str, Callable[[str, int, Wave], None]] = {
     r"DS_": lds_access,
     r"V_MFMA_": matrix,
     r"V_DIV_FIXUP_F32": divide,
+    r"V_CVT_OFF_F32_I4_E32": convert_nibble,
     r"V_PERMLANE\d+_SWAP": _swap_rows,
     r"V_CVT_(SCALEF32_PK_\w*(FP8|BF8|FP4)|PK_(FP8|BF8)_F32)": convert,
 }

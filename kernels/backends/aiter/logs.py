@@ -25,6 +25,7 @@ class AiterLines(LogLines):
 
     def read(self, log: Log, text: bytes, end: int, lines_before: int) -> None:
         """A key's last line counts: a restart may find a row, or a row may be overridden."""
+        line, counted = lines_before + 1, 0
         for match in _LINE.finditer(text):
             if match.start() >= end:
                 break
@@ -33,13 +34,13 @@ class AiterLines(LogLines):
                 log.has_hits = True
                 if not isinstance(key, InputError):
                     log.misses.pop(key, None)
-            elif isinstance(key, InputError):
-                log.damaged += 1
-                if not log.first_damage:
-                    line = lines_before + text.count(b"\n", 0, match.start()) + 1
-                    log.first_damage = key.at(line=line)
-            else:
-                log.misses[key] = None
+            elif key not in log.misses:
+                line, counted = line + text.count(b"\n", counted, match.start()), match.start()
+                if isinstance(key, InputError):
+                    log.damaged += 1
+                    log.first_damage = log.first_damage or key.at(line=line)
+                else:
+                    log.misses[key] = line
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moetune.kernels.backends.aiter import calls, dispatch
@@ -61,11 +62,19 @@ def compile_stage(aiter: Aiter, shape: MoeShape, stage: int) -> None:
         with (
             patch.object(jit_function, "__call__", compile_if_wanted),
             dispatch.watching(aiter, shape, marked),
+            patch.object(torch, "empty", partial(_off_the_gpu, torch.empty)),
             _SkippedLaunches(),
         ):
             call(weights, inputs)
     except aiter.find("flydsl.compiler.jit_function", "DSLCompileError") as error:
         raise flydsl_verdict(error) from error
+
+
+def _off_the_gpu(empty: Callable[..., Tensor], *size: Any, **options: Any) -> Tensor:
+    """AITER makes placeholders on `cuda`, whichever device its tensors are on."""
+    if options.get("device") == "cuda":
+        options["device"] = "meta"
+    return empty(*size, **options)
 
 
 class _SkippedLaunches(TorchDispatchMode):

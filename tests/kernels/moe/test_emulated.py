@@ -1,8 +1,6 @@
 """Our kernels' AMD machine code, executed on the emulator."""
 
-import multiprocessing
 import random
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,7 +9,7 @@ from moetune.kernels.chips import Chip
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.router.space import router_space
 from moetune.kernels.shapes import FP16, GELU, SWIGLU, MoeShape, RouterShape
-from tests.emulator import needs_emulator, self_check
+from tests.emulator import needs_emulator, new_child, self_check
 from tests.kernels.layers import QUANTS, plan
 from tests.kernels.moe.emulated import checked
 
@@ -45,7 +43,7 @@ SCALED_CASES = {
 
 @pytest.fixture(scope="module")
 def child():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with new_child() as pool:
         yield lambda *call: pool.submit(*call).result()
 
 

@@ -133,13 +133,13 @@ def _dequantised(shuffled, scales):
     experts, rows, width = shuffled.shape
     if shuffled.dtype == torch.int4:
         return _dequantised_int4(shuffled, scales)
-    values = _unshuffled(shuffled, "aiter.ops.shuffle", "shuffle_weight")
+    values = unshuffled(shuffled, "aiter.ops.shuffle", "shuffle_weight")
     if scales is None:
         return values.float()
     if scales.element_size() == 1:
         columns = width // 16 if values.dtype in (FP4, torch.uint8) else width // 32
         exponents = scales.reshape(-1, math.ceil(columns / 8) * 8)
-        exponents = _unshuffled(exponents, "aiter.utility.fp4_utils", "e8m0_shuffle")
+        exponents = unshuffled(exponents, "aiter.utility.fp4_utils", "e8m0_shuffle")
         exponents = exponents.view(torch.uint8)[: experts * rows, :columns]
         dequantise = dequantize_mxfp4 if columns == width // 16 else dequantize_mxfp8
         return dequantise(values, exponents.reshape(experts, rows, -1))
@@ -153,11 +153,11 @@ def _dequantised_int4(packed, scales):
     quads = packed.view(torch.int8).view(experts, rows, -1, 4)
     integers = torch.cat([quads << 4 >> 4, quads >> 4], -1).flatten(-2)
     factors = scales.view(experts, -1, rows, 2).transpose(1, 2).flatten(-2).float()
-    values = _unshuffled(integers, "aiter.ops.shuffle", "shuffle_weight")
+    values = unshuffled(integers, "aiter.ops.shuffle", "shuffle_weight")
     return dequantize_blocks(values, factors, (1, 32))
 
 
-def _unshuffled(tensor, module, function):
+def unshuffled(tensor, module, function):
     raw = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
     plain = torch.empty_like(raw).flatten()
     plain[_origins(module, function, raw.shape, raw.dtype)] = raw.flatten()

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -43,18 +44,28 @@ def is_later():
     return CHECKOUT is not None and (CHECKOUT / LATER_MARK).exists()
 
 
+needs_flydsl = pytest.mark.skipif(
+    not (is_august() and not is_later() and find_spec("flydsl") and shutil.which("ld.lld")),
+    reason="needs AITER at e4048607 in AITER_DIR, the flydsl package, and ld.lld on PATH",
+)
+
+
 def aiter_variables():
     return {name: os.environ[name] for name in os.environ if name.startswith(("AITER", "GPTOSS"))}
 
 
 @contextmanager
-def rocm_machine():
-    """Inside, `import aiter` finds the checkout. Afterwards nothing does."""
+def rocm_machine(*, real_flydsl=False):
+    """Inside, `import aiter` finds the checkout. Afterwards nothing does.
+
+    The real FlyDSL links with the `ld.lld` on PATH. A process cannot change its mind about it.
+    """
     import torch._dynamo  # noqa: F401 (it must see Triton's own driver)
     import triton
     from triton.backends.compiler import GPUTarget
 
     from moetune.kernels.backends.aiter.installed import installed_aiter
+    from moetune.kernels.backends.aiter.precompile import without_gpu
 
     driver = mock.MagicMock()
     driver.get_current_target.return_value = GPUTarget("hip", GFX, 64)
@@ -63,9 +74,14 @@ def rocm_machine():
         if not isinstance(triton.language.cdiv, triton.JITFunction):
             os.environ["TRITON_INTERPRET"] = "1"  # as when Triton was imported, or Gluon refuses
         stack.enter_context(mock.patch.object(sys, "path", [str(CHECKOUT), *sys.path]))
-        stack.enter_context(mock.patch.object(sys, "meta_path", [_Flydsl(), *sys.meta_path]))
+        if real_flydsl:
+            os.environ.update(_flydsl_environment())
+        else:
+            stack.enter_context(mock.patch.object(sys, "meta_path", [_Flydsl(), *sys.meta_path]))
         stack.enter_context(mock.patch.object(sys, "dont_write_bytecode", True))
-        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
+        # With the real FlyDSL, AITER must import as it does in a compiler process.
+        absent = mock.patch.object(triton.runtime.driver, "_active", driver)
+        stack.enter_context(without_gpu(GFX) if real_flydsl else absent)
         stack.callback(_hide_modules)
         stack.callback(installed_aiter.cache_clear)
         sys.modules.update(_imported or _enum_modules())
@@ -92,6 +108,23 @@ def _environment():
         "ROCM_HOME": str(scratch),
         "AITER_JIT_DIR": str(scratch / "jit"),
         "FLYDSL_RUNTIME_CACHE_DIR": str(scratch / "flydsl"),
+    }
+
+
+@cache
+def _flydsl_environment():
+    """FlyDSL wants a ROCm folder with a linker, and device libraries, which Triton has too."""
+    rocm = Path(_environment()["ROCM_HOME"])
+    (rocm / "llvm/bin").mkdir(parents=True)
+    (rocm / "llvm/bin/ld.lld").symlink_to(shutil.which("ld.lld"))
+    (rocm / "amdgcn").mkdir()
+    (rocm / "amdgcn/bitcode").symlink_to(
+        Path(find_spec("triton").origin).parent / "backends/amd/lib"
+    )
+    cache_folder = os.environ.get("FLYDSL_TEST_CACHE", rocm / "flydsl")
+    return {
+        **{"ROCM_PATH": str(rocm), "FLYDSL_GPU_ARCH": GFX},
+        "FLYDSL_RUNTIME_CACHE_DIR": str(cache_folder),
     }
 
 
