@@ -1,27 +1,44 @@
-"""What this machine can tune, found by running one small shape through each backend."""
+"""What this machine can tune, found by running each backend's sample shapes.
 
+The report is meant to be pasted into a bug report, so it says all that a maintainer needs to
+repeat a failure, and names no host or user.
+"""
+
+import getpass
 import os
 import platform
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from moetune.kernels.backends import AUTO_ORDER, dialect, dialects, plugin_names
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.errors import BackendUnavailable, MoetuneError
-from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.kernels.candidates import Candidate, Group, Space
+from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
+from moetune.kernels.results import Outcome, TrialStatus
+from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.compile_pool import usable_cores
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import GIB, describe, first_idle, probe
 from moetune.tuner.search.protocol import Proposal
 
-SAMPLES = (MoeShape(16, 512, 256, 8, 2), RouterShape(16, 512, 8))
 GPU_VARIABLES = ("CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE")
+# A space may hold kernels that turn out too large, so a family gets several tries. These are
+# places in its list of options, from 0 to 1.
+PLACES_TRIED = (0.5, 0.0, 0.25)
+
+Progress = Callable[[str], None]
+# A line of the report, and whether it tells of no failure.
+Finding = tuple[str, bool]
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`works` is None for the machine itself, and for a backend that is not there."""
+    """One part of the report. `works` is None for the machine, and for an absent backend."""
 
     subject: str
     summary: str
@@ -29,11 +46,21 @@ class Diagnosis:
     works: bool | None = None
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.subject}: {self.summary}", *self.details])
+        return anonymous("\n  ".join([f"{self.subject}: {self.summary}", *self.details]))
 
 
-def doctor(pool: Pool, backends: Sequence[str] | None = None) -> Iterator[Diagnosis]:
-    """The machine, then each backend as soon as it has been tried, plug-ins included."""
+def doctor(
+    pool: Pool,
+    backends: Sequence[str] | None = None,
+    *,
+    full: bool = False,
+    progress: Progress = lambda line: None,
+) -> Iterator[Diagnosis]:
+    """The machine, then each backend as soon as it has been tried, plug-ins included.
+
+    Each shape runs its default. With `full`, it also runs its shipped row and one kernel of each
+    family, and each must pass a winner's checks.
+    """
     counts = f"{usable_cores()} cores, {len(pool.slots(gpu=True))} GPUs visible"
     prefixes = (*GPU_VARIABLES, *(prefix for each in dialects() for prefix in each.environment))
     variables = sorted(name for name in os.environ if name.startswith(prefixes))
@@ -44,36 +71,116 @@ def doctor(pool: Pool, backends: Sequence[str] | None = None) -> Iterator[Diagno
     )
     for name in backends or (*AUTO_ORDER, *plugin_names()):
         try:
-            yield _examine(pool, dialect(name))
+            yield _examine(pool, dialect(name), full, progress)
         except BackendUnavailable as error:
             yield Diagnosis(name, f"not available: {error.reason}")
         except MoetuneError as error:
             yield Diagnosis(name, f"failed: {error}", works=False)
 
 
-def _examine(pool: Pool, backend: Dialect) -> Diagnosis:
+def anonymous(text: str) -> str:
+    """The text without this machine's name, its user's name, or any home folder."""
+    host = platform.node()
+    names = dict.fromkeys((host, host.partition(".")[0]), "HOST")
+    with suppress(KeyError, OSError, RuntimeError):  # A container's user may have no entry.
+        names[str(Path.home())] = "~"
+        names[getpass.getuser()] = "USER"
+    for name in sorted(names.keys() - {"", "/", *AUTO_ORDER}, key=len, reverse=True):
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])", names[name], text)
+    return re.sub(r"/(home|Users)/[^/\s]+", "~", text)
+
+
+def _examine(pool: Pool, backend: Dialect, full: bool, progress: Progress) -> Diagnosis:
     with probe(pool, backend, {}, insist=True) as found:
         details = [
             f"{info.slot.name}: {describe(info.device)}, "
             f"{info.device.memory_bytes / GIB:.0f} GiB free, {info.device.software}"
             for info in found
         ]
-        details.append(f"tunes {', '.join(backend.quants)}")
         info = first_idle(found)
-        shapes = [backend.engine_shape(shape, info.device.arch) for shape in SAMPLES]
-        results = [_try(info.session, s) for s in shapes if backend.refusal(s) is None]
-    works = all(passed for passed, _ in results)
-    details += [report for _, report in results]
+        arch = info.device.arch
+        shapes = [backend.engine_shape(s, arch) for s in backend.doctor_shapes(full=full)]
+        shapes = [shape for shape in shapes if backend.refusal(shape) is None]
+        refusals = {shape: backend.arch_refusal(shape, arch) for shape in shapes}
+        details.append(f"tunes {', '.join(backend.quants)}")
+        details += dict.fromkeys(f"but {reason}" for reason in refusals.values() if reason)
+        shapes = [shape for shape in shapes if not refusals[shape]]
+        if backend.compiles_on_device:
+            progress(f"{backend.name}: a first launch builds its kernels, which can take minutes")
+        findings = []
+        for count, shape in enumerate(shapes, 1):
+
+            def say(step: str, place: str = f"{count} of {len(shapes)}, {shape}") -> None:
+                progress(f"{backend.name}: shape {place}: {step}")
+
+            findings += _try_shape(info.session, shape, full, say)
+        details += [line for line, _ in findings]
+        details += [f"warning: {warning}" for warning in info.session.report().warnings]
+    works = all(passed for _, passed in findings)
     return Diagnosis(backend.name, "works" if works else "failed", tuple(details), works)
 
 
-def _try(session: DeviceSession, shape: Shape) -> tuple[bool, str]:
+def _try_shape(session: DeviceSession, shape: Shape, full: bool, say: Progress) -> list[Finding]:
     try:
         space = session.space(shape)
-        outcome = session.try_one(Proposal(shape, space.default))
     except MoetuneError as error:
-        return False, f"{shape}: {error}"
-    if not outcome.ok:
-        return False, f"{shape}: {space.default} is {outcome.status.value}: {outcome.reason}"
-    error_text = "" if outcome.error is None else f", error {outcome.error:.2%}"
-    return True, f"{shape}: {outcome.us:.1f} us{error_text}, {len(space):,} candidates"
+        # With a field, it says that this version of the engine has no such key, which is no fault.
+        return [(f"{shape}: {error}", isinstance(error, InputError) and error.field is not None)]
+    tries = {"default": [space.default]}
+    if full:
+        tries |= {"shipped row": [space.shipped]} if space.shipped else {}
+        tries |= _members_by_family(space)
+    session.compile_ahead([Proposal(shape, candidates[0]) for candidates in tries.values()])
+    sizes = Counter[str]()
+    for group in space.groups:
+        sizes[group.family] += len(group)
+    families = ", ".join(f"{family} {size:,}" for family, size in sizes.items())
+    findings = [(f"{shape}: {len(space):,} candidates ({families or 'none'})", True)]
+    findings += [(f"  warning: {warning}", True) for warning in space.warnings]
+    for label, candidates in tries.items():
+        say(label)
+        findings += _try_in_turn(session, shape, label, candidates, thorough=full)
+    if not all(passed for _, passed in findings):
+        columns = " ".join(f"{name}={value}" for name, value in shape.columns().items())
+        findings.append((f"  the shape in full: {columns}", True))
+    return findings
+
+
+def _members_by_family(space: Space) -> dict[str, list[Candidate]]:
+    """For each family, and apart for its splits of K, candidates in the order to try them."""
+    first_groups: dict[str, Group] = {}
+    for group in space.groups:
+        first_groups.setdefault(group.family + ", split K" * (group.ksplit > 1), group)
+    members = {}
+    for label, group in first_groups.items():
+        picks = ([s[int(place * len(s))] for s in group.stages] for place in PLACES_TRIED)
+        members[label] = list(dict.fromkeys(group.candidate(*options) for options in picks))
+    return members
+
+
+def _try_in_turn(
+    session: DeviceSession,
+    shape: Shape,
+    label: str,
+    candidates: Sequence[Candidate],
+    *,
+    thorough: bool,
+) -> Iterator[Finding]:
+    """Builds, checks and times the first of the candidates that the engine can launch."""
+    for candidate in candidates:
+        outcome = _outcome(session, Proposal(shape, candidate), thorough)
+        if outcome.ok:
+            error = "" if outcome.error is None else f", error {outcome.error:.2%}"
+            yield f"  {label}: {outcome.us:.1f} us{error}: {candidate}", True
+            return
+        goes_on = outcome.status is TrialStatus.INVALID and not outcome.transient
+        goes_on &= candidate != candidates[-1]
+        yield f"  {label}: {candidate} is {outcome.status.value}: {outcome.reason}", goes_on
+        if not goes_on:
+            return
+
+
+def _outcome(session: DeviceSession, proposal: Proposal, thorough: bool) -> Outcome:
+    trial = session.try_one(proposal)
+    confirmed = session.confirm(proposal) if thorough and trial.ok else trial
+    return trial if confirmed.ok else confirmed

@@ -22,8 +22,13 @@ def serve(
     server.serve(db, host, port, ray, notice)
 
 
-def examine_machine(db: options.Db = options.DEFAULT_DB) -> None:
-    """Say what this machine can tune. Runs one small shape through each backend."""
+def examine_machine(
+    full: Annotated[
+        bool, Option("--full", help="Run a kernel of every family and quantisation.")
+    ] = False,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Say what this machine can tune, in a report that names no host or user."""
     from moetune.api.version import installed_version
     from moetune.tuner.doctor import doctor
     from moetune.tuner.pools import open_pool
@@ -31,7 +36,7 @@ def examine_machine(db: options.Db = options.DEFAULT_DB) -> None:
     print(f"moetune {installed_version()}")
     works = set()
     with stoppable(), open_pool() as pool:
-        for diagnosis in doctor(pool):
+        for diagnosis in doctor(pool, full=full, progress=notice):
             print(plain(diagnosis), flush=True)
             works.add(diagnosis.works)
     if False in works or True not in works:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from moetune.kernels import buckets
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.shapes import QUANTS, MoeShape, Shape
+from moetune.kernels.shapes import QUANTS, MoeShape, RouterShape, Shape
 from moetune.kernels.table import TableRow
 
 if TYPE_CHECKING:
@@ -183,6 +183,12 @@ class Dialect:
     def candidate_of(self, row: TableRow) -> Candidate | None:
         """What a table's row asks for; None for a row that only backs up another."""
         return row.candidate
+
+    def doctor_shapes(self, *, full: bool) -> Sequence[Shape]:
+        """What `doctor` runs, less what is refused. The `full` list reaches every family."""
+        small = MoeShape(8 if full else 16, 512, 256, 8, 2)
+        layers = [small.with_quant(quant) for quant in self.quants] if full else [small]
+        return [*layers, RouterShape(16, 512, 8)]
 
     def arch_refusal(self, shape: Shape, arch: str) -> str | None:
         """Why an architecture cannot run an engine shape that `refusal` admits, if it cannot."""

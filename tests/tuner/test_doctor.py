@@ -1,4 +1,9 @@
-from moetune.tuner.doctor import doctor
+import json
+import platform
+import re
+
+from moetune.kernels.backends import dialect
+from moetune.tuner.doctor import Diagnosis, doctor
 
 
 def test_a_working_backend_is_shown_with_its_devices_and_a_time(machine):
@@ -19,3 +24,39 @@ def test_a_broken_backend_differs_from_an_absent_one(machine, monkeypatch):
     assert (broken.works, absent.works) == (False, None)
     assert "is wrong: relative error 100%" in str(broken)
     assert str(absent) == "simulated: not available: no GPU is visible"
+
+
+def test_the_full_report_runs_every_quantisation_and_family_with_progress(machine):
+    steps = []
+    _, report = doctor(machine(1), ["simulated"], full=True, progress=steps.append)
+
+    assert report.works
+    quants = dialect("simulated").quants
+    assert all(f"top 2 of 8, {quant}: " in str(report) for quant in quants)
+    timed = [line for line in report.details if " us" in line]
+    assert len(timed) == len(steps) > len(quants)
+    assert re.match(r"simulated: shape 1 of \d+, 8 tokens, .*: default", steps[0])
+
+
+def test_a_family_that_fails_is_reported_with_its_kernel_and_whole_shape(machine, monkeypatch):
+    pool = machine(1)
+    monkeypatch.setattr(type(dialect("simulated")), "quants", ("bf16",))
+    _, sound = doctor(pool, ["simulated"], full=True)
+    kernel = re.search(r"us.*: (\S+)", sound.details[-1])[1]
+    monkeypatch.setenv("MOETUNE_SIMULATED", json.dumps({"faults": {kernel: "wrong"}}))
+    _, broken = doctor(machine(1), ["simulated"], full=True)
+
+    assert broken.works is False
+    assert re.search(rf"{kernel} .* is wrong: relative error", str(broken))
+    assert "token=8 model_dim=512 inter_dim=256 expert=8 topk=2 act_type=" in str(broken)
+
+
+def test_the_report_names_no_host_or_user(monkeypatch):
+    monkeypatch.setattr(platform, "node", lambda: "node7.corp.example")
+    monkeypatch.setenv("LOGNAME", "ada")
+    monkeypatch.setenv("HOME", "/nfs/ada")
+    said = "ada@node7 on node7.corp.example: /nfs/ada/t.csv /home/bob/x /tmp/jit_ada/adapter"
+
+    assert str(Diagnosis("aiter", said)) == (
+        "aiter: USER@HOST on HOST: ~/t.csv ~/x /tmp/jit_USER/adapter"
+    )

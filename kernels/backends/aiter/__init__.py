@@ -1,14 +1,19 @@
 """AMD's AITER: its own kernels, launched through its own `fused_moe`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from moetune.kernels.backends.aiter import keys, rows
 from moetune.kernels.backends.aiter.locate import require_aiter
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.shapes import QUANTS, MoeShape, Shape
+from moetune.kernels.shapes import QUANTS, SILU, SWIGLU, MoeShape, Shape
 from moetune.kernels.table import TableRow
 
+# mxmoe's sorter is built only for some models' sizes. These are DeepSeek-R1's on eight GPUs.
+MXMOE_SAMPLE = MoeShape(16, 7168, 256, 257, 9, shared_experts=1).with_quant("mxfp4")
 _MX_BY_MX = ("mxfp4", "mxfp4_a8", "mxfp8")
 _NO_MX_UNITS = ("gfx908", "gfx90a", "gfx942")
 
@@ -51,6 +56,18 @@ class AiterDialect(Dialect):
             shape = keys.looked_up(shape, arch)
         return super().engine_shape(shape, arch)
 
+    def doctor_shapes(self, *, full: bool) -> Sequence[Shape]:
+        """bf16 is only CK, so even the short list has the quantisations that people serve."""
+        small = MoeShape(128, 1024, 256, 8, 2)
+        quants = self.quants if full else ("bf16", "fp8_block", "mxfp4")
+        # 16-bit activations on MXFP4 weights have kernels to choose from only under SwiGLU.
+        shapes = [
+            replace(small.with_quant(quant), act_type=SWIGLU if quant == "mxfp4_w" else SILU)
+            for quant in quants
+        ]
+        expert_parallel = replace(small.with_quant("fp8_block"), ep=2)
+        return [*shapes, expert_parallel, MXMOE_SAMPLE] if full else shapes
+
     def refusal(self, shape: Shape) -> str | None:
         if isinstance(shape, MoeShape) and not shape.use_g1u1:
             return "AITER has no named kernels for an ungated layer, so there is no row to tune"
@@ -59,8 +76,8 @@ class AiterDialect(Dialect):
     def arch_refusal(self, shape: Shape, arch: str) -> str | None:
         if isinstance(shape, MoeShape) and shape.quant in _MX_BY_MX and arch in _NO_MX_UNITS:
             return (
-                f"{arch} has no matrix instruction for {shape.quant}, which needs gfx950 (MI350X, "
-                "MI355X); here, try --quant fp8_block, or mxfp4_w for 16-bit activations"
+                f"{arch} has no matrix instruction for {shape.quant}, so AITER runs it only on "
+                "gfx950 (MI350X and MI355X)"
             )
         return None
 

@@ -1,12 +1,16 @@
 """The real runner and the real AITER, on a CPU."""
 
+import os
+import time
 import zlib
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import torch
 
-from moetune.kernels.backends.aiter import DIALECT, rows
+from moetune.kernels.backends.aiter import DIALECT, precompile, rows
 from moetune.kernels.backends.aiter.runner import AiterRunner
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape
@@ -15,6 +19,7 @@ from tests.kernels.backends.aiter.machine import GFX, rocm_machine
 
 # At this token count nothing beats the heuristic, and at any other everything does.
 HEURISTIC_WINS_AT = 4
+COMPILE_S = 6
 
 
 @contextmanager
@@ -43,6 +48,10 @@ class ScriptedAiterRunner(CpuAiterRunner):
             ScriptedAiterRunner._machine.enter_context(pretend_gpu())
         self._launched = set()
 
+    def compile_stage(self, device, shape, candidate, stage):
+        with mock.patch.object(precompile, "compile_stage", _stand_in_compile):
+            super().compile_stage(device, shape, candidate, stage)
+
     def time(self, shape, candidate, count):
         if (shape, candidate) not in self._launched:
             super().time(shape, candidate, 1)
@@ -51,6 +60,15 @@ class ScriptedAiterRunner(CpuAiterRunner):
             return [Timing(10.0 if shape.token == HEURISTIC_WINS_AT else 1000.0)] * count
         us = 200.0 + zlib.crc32(f"{shape}{candidate}".encode()) % 100
         return [Timing(us / 2 if rows.needs_patch(candidate) else us)] * count
+
+
+def _stand_in_compile(aiter, shape, stage):
+    """In place of FlyDSL, takes a fixed time, and notes when in the file COMPILE_LOG."""
+    if log := os.environ.get("COMPILE_LOG"):
+        start = time.monotonic()
+        time.sleep(COMPILE_S)
+        with Path(log).open("a") as file:
+            print(start, time.monotonic(), os.environ["HIP_VISIBLE_DEVICES"] or "none", file=file)
 
 
 def r1_shapes():

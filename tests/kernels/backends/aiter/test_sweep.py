@@ -19,15 +19,27 @@ from moetune.kernels.backends.aiter import AiterDialect
 
 AiterDialect.runner_path = "tests.kernels.backends.aiter.rig:ScriptedAiterRunner"
 """
+# R1's own sizes are too large for the twins, so mxmoe's sample is a small one.
+SITE += """
+from moetune.kernels.backends import aiter
+from moetune.kernels.shapes import MoeShape
+
+aiter.MXMOE_SAMPLE = MoeShape(16, 1024, 256, 4, 2).with_quant("mxfp4")
+"""
+EIGHT_CORES = """
+from moetune.tuner.pools import local
+
+local.usable_cores = lambda: 8
+"""
 # The rig lets the heuristic win at 4 tokens, and nowhere else.
 TOKENS = (4, 100)
 QUANTS = {256: ("bf16", "fp8_block", "fp8_token", "int8_token", "mxfp4"), 304: ("fp8_token",)}
-QUANTS[256] += ("mxfp4_a8", "mxfp4_w") * is_august()
+QUANTS[256] += ("mxfp4_a8", "mxfp4_w", "mxfp8", "int4_w") * is_august()
 
 
-def moetune(folder, cu_num, *arguments, status=0):
-    variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT, CHECKOUT))),
+def moetune(folder, cu_num, *arguments, status=0, **variables):
+    variables |= {
+        "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT / ".dev", ROOT, CHECKOUT))),
         "PYTHONDONTWRITEBYTECODE": "1",
         "OMP_NUM_THREADS": "1",
         "HIP_VISIBLE_DEVICES": "0",
@@ -116,3 +128,38 @@ def test_the_patched_export_holds_the_other_decision(swept):
     assert any(row[column] != "0" for row in rows for column in extras)
     assert "aiter_patch.apply" in advice
     run("verify", "patched.csv", "--patched")
+
+
+def test_doctor_takes_each_family_and_quantisation_through_aiter(swept):
+    _, cu_num, _, run = swept
+    done = run("doctor", "--full")
+    report = done.stdout.partition("aiter: ")[2].partition("\nvllm: ")[0]
+    assert report.startswith("works")
+    timed = set(re.findall(r"^    (.*?): [\d.]+ us", report, re.MULTILINE))
+    assert timed >= {"default", "asm_1stage", "asm+ck", "ck+ck", "ck+ck, split K"}
+    if cu_num == 256 and is_august():
+        assert timed >= {"flydsl+flydsl", "flydsl+flydsl_v2", "opus+opus", "cktile, split K"}
+        assert all(f"{quant}: " in report for quant in QUANTS[cu_num])
+    assert ("but gfx942 has no matrix instruction for mxfp4" in report) == (cu_num == 304)
+    assert "aiter: shape 1 of " in done.stderr
+
+
+def test_mxfp4_on_gfx942_is_refused_before_the_sweep_begins(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SITE)
+    done = moetune(tmp_path, 304, "sweep", "r1-mxfp4", "--backend", "aiter", status=2)
+    assert "only on gfx950" in done.stderr
+    assert moetune(tmp_path, 304, "sweeps", "--json").stdout.strip() == "[]"
+
+
+@pytest.mark.skipif(not is_august(), reason="856b644b has few FlyDSL kernels")
+def test_a_sweep_runs_eight_flydsl_compiles_at_once_off_the_gpu(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SITE + EIGHT_CORES)
+    (tmp_path / "shapes.csv").write_text("token,model_dim,inter_dim,expert,topk\n16,1024,256,4,2")
+    arguments = ("sweep", "shapes.csv", "--quant", "mxfp4", "--backend", "aiter", "--budget", "16")
+    done = moetune(tmp_path, 256, *arguments, COMPILE_LOG=str(tmp_path / "log"))
+    compiles = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+    spans = [(float(start), float(end)) for start, end, _ in compiles]
+    assert max(sum(start <= at < end for start, end in spans) for at, _ in spans) == 8
+    assert {visible for *_, visible in compiles} == {"none"}
+    assert re.search(r"[\d,]+ flydsl\+flydsl", done.stderr)
+    assert "compile for itself" not in done.stderr
