@@ -23,7 +23,6 @@ from moetune.kernels.table.row_audit import (
 INSTALL = {
     MoeShape.kind: (
         "moetune.kernels.runtime.fused_moe reads this table; AITER cannot. "
-        "vLLM runs those kernels under MOETUNE_VLLM=1. "
         "Install it with: export MOETUNE_CONFIG_FMOE={path}"
     ),
     RouterShape.kind: (
@@ -31,6 +30,7 @@ INSTALL = {
         "Install it with: export MOETUNE_CONFIG_ROUTER={path}"
     ),
 }
+IN_VLLM = "MOETUNE_VLLM=1 makes vLLM serve with these kernels. "
 MIXED = "AITER's kernel names are mixed with moetune's, and neither engine can launch the other's"
 
 
@@ -38,6 +38,8 @@ class RuntimeTable(PlainTable):
     def __init__(self, dialect: Dialect, kind: str) -> None:
         super().__init__(dialect, kind)
         self.install, self.kernels = INSTALL[kind], "moetune's own kernels"
+        if dialect.needs_gpu and kind == MoeShape.kind:
+            self.install = IN_VLLM + self.install
 
     def owns(self, row: TableRow) -> bool:
         return row.shape.kind == RouterShape.kind or is_own(row.candidate.kernel_name1)

@@ -66,7 +66,8 @@ def test_weights_that_vllm_quantises_as_it_loads(device, launches, method, quant
 
     layer = RoutedLayer(SHAPE, device)
     online = OnlineQuantizationConfig(resolve_quantization_config(method, None))
-    out = served(layer, device, quant_config=online)(layer.x, layer.logits)
+    with torch.compiler.set_stance("force_eager"):  # vLLM would compile its quantiser
+        out = served(layer, device, quant_config=online)(layer.x, layer.logits)
     expected = moe_reference(layer.weights, layer.inputs)
     assert launches[-1].layer.quant == quant
     assert (out - expected).norm() < 0.1 * expected.norm()
