@@ -1,7 +1,9 @@
 """Compiles what a function would launch, for any GPU, on a machine that has none."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -47,6 +49,8 @@ def compile_only(arch: str, *, skip: float = 0) -> Iterator[list[Any]]:
         with invalid_if_triton_refuses():
             skipped = len(compiled) < skip
             compiled.append(None if skipped else run(kernel, *args, warmup=True, **kwargs))
+        if compiled[-1] is not None and arch.startswith("sm_"):
+            _build_launcher(compiled[-1])
         return compiled[-1]
 
     with (
@@ -54,6 +58,22 @@ def compile_only(arch: str, *, skip: float = 0) -> Iterator[list[Any]]:
         patch.object(JITFunction, "run", compile_instead),
     ):
         yield compiled
+
+
+def _build_launcher(kernel: Any) -> None:
+    """Fill the cache with a kernel's C launcher too, which a first launch would wait for."""
+    if launcher := _cuda_launcher():
+        with suppress(Exception):  # The launch itself then builds it, or says why it cannot.
+            launcher(kernel.src, kernel.metadata)
+
+
+@cache
+def _cuda_launcher() -> Any:
+    """Triton's class, if this machine has the driver library that a launcher links to."""
+    with suppress(Exception):
+        driver = import_module("triton.backends.nvidia.driver")
+        driver.library_dirs()
+        return driver.CudaLauncher
 
 
 @contextmanager

@@ -12,13 +12,14 @@ from typing import NamedTuple, TypeVar
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Baseline, BaselineKind, Decision, Outcome, TrialStatus
-from moetune.tuner.search.comparison import LEAST_GAIN, compare, pooled
+from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import ShapeTask
 
 FINALISTS = 5
 FINALIST_RANGE = 0.03  # a trial further behind the best, beyond the noise, is no finalist
+SCREENING_ROUNDS = 3
 QUALIFYING_ROUNDS = 5
-DECIDING_ROUNDS = 10
+DECIDING_ROUNDS = 8
 # The deciding heat is extended while the challenger leads by OPEN_GAIN, but not significantly.
 MOST_DECIDING_HEATS = 3
 OPEN_GAIN = 0.003
@@ -143,8 +144,6 @@ class Finals:
         if len(finalists) == 1:
             return finalists[0]
         times = yield from self._heat(finalists, QUALIFYING_ROUNDS)
-        if times and len(close := _within_noise(times, LEAST_GAIN)) > 1:
-            times = yield from self._heat(close, QUALIFYING_ROUNDS, earlier=times)
         if times is None:
             return None
         fastest = min(times, key=lambda candidate: _us(times[candidate]))
@@ -175,12 +174,18 @@ class Finals:
             return False
         rivals = [c for c in dict.fromkeys([holder, baseline]) if c and winner not in (holder, c)]
         for token in self._task.space.bucket_tokens if rivals else ():
-            own, *others = yield Heat((winner, *rivals), DECIDING_ROUNDS, token)
-            if not all(map(self._is_standing, (winner, *rivals))):
-                return False
-            if any(compare(own, other).shows(BUCKET_TOLERANCE) for other in others):
-                self._slower_in_bucket.add(winner)
-                return False
+            # Most challengers are cleared by a short heat.
+            for rounds in (SCREENING_ROUNDS, DECIDING_ROUNDS):
+                own, *others = yield Heat((winner, *rivals), rounds, token)
+                if not all(map(self._is_standing, (winner, *rivals))):
+                    return False
+                losses = [compare(own, other) for other in others]
+                if max(loss.gain for loss in losses) < BUCKET_TOLERANCE / 2:
+                    break
+            else:
+                if any(loss.shows(BUCKET_TOLERANCE) for loss in losses):
+                    self._slower_in_bucket.add(winner)
+                    return False
         return True
 
     def _heat(
@@ -238,16 +243,13 @@ class Finals:
 
 
 def _fastest(trials: Times) -> list[Candidate]:
+    """The fastest few, of those that may be within FINALIST_RANGE of the best."""
     ranked = sorted(trials, key=lambda candidate: _us(trials[candidate]))[:FINALISTS]
-    return _within_noise({candidate: trials[candidate] for candidate in ranked}, FINALIST_RANGE)
-
-
-def _within_noise(times: Times, slack: float) -> list[Candidate]:
-    """The candidates that may be no more than `slack` behind the fastest."""
-    best = min(times.values(), key=_us, default=None)
-    gaps = {candidate: compare(outcome, best or outcome) for candidate, outcome in times.items()}
+    gaps = {candidate: compare(trials[candidate], trials[ranked[0]]) for candidate in ranked}
     # A clear loser has one timing only, and so no noise to its credit.
-    return [c for c, (gap, noise) in gaps.items() if gap <= slack + (noise < inf and noise)]
+    return [
+        c for c, (gap, noise) in gaps.items() if gap <= FINALIST_RANGE + (noise < inf and noise)
+    ]
 
 
 def _us(outcome: Outcome) -> float:

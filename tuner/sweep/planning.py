@@ -167,7 +167,7 @@ class _Planner:
             settings,
             insist=insist,
             upcoming=upcoming,
-            meanwhile=_import_search,
+            meanwhile=_import_ahead,
         ) as found:
             fitting = _on_one_device(on_device(found, self.request.device), remark)
             roomiest = max(fitting, key=lambda info: info.device.memory_bytes)
@@ -214,9 +214,10 @@ def _silent(_: str) -> None:
     return None
 
 
-def _import_search() -> None:
-    """Optuna and SciPy take over a second, which the first compiles should not wait for."""
-    import_module("moetune.tuner.sweep.scheduler")
+def _import_ahead() -> None:
+    """Optuna, SciPy and Alembic take seconds, which can pass while a worker starts."""
+    for module in ("moetune.tuner.sweep.scheduler", "moetune.db.migrations"):
+        import_module(module)
 
 
 def _count(placed: _Placement) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -29,6 +30,9 @@ FOREIGN_LOAD_INTERVAL_S = 60.0
 # A device that is lost this often, with no trial stored in between, is given up.
 FRUITLESS_LOSSES = 5
 STOP_PATIENCE_S = 2.0
+# A GPU's thread takes the GIL anew after each call, and a search would keep it for Python's
+# default of 5 ms every time.
+SWITCH_INTERVAL_S = 0.0005
 
 
 class _Busy(MoetuneError):
@@ -67,6 +71,7 @@ class Scheduler:
         self._last_poll = self._last_usable = time.monotonic()
         self._next_device_poll = self._waited_s = 0.0
         self._deadline = self._now() + limit_s
+        sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_INTERVAL_S))
 
     @property
     def done(self) -> bool:

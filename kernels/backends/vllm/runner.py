@@ -28,6 +28,7 @@ from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape, Shape
 
 KEPT_GROUPS = 64
+TUNED_CLASSES = (":TritonExperts", ":TritonWNA16Experts")
 # From here up, an entry serves counts so far from its own that another config may lead there.
 FIRST_WIDE_BUCKET = 64
 
@@ -67,7 +68,7 @@ class VllmRunner(TorchRunner):
             configs.candidate_of(self.engine.default(shape)),
             configs.candidate_of(shipped) if shipped else None,
             starts=tuple(dict.fromkeys(starts)),
-            peer=self._peer.candidate(shape) if self.torch_device == "cuda" else None,
+            peer=self._other_kernels(shape),
             bucket_tokens=self._bucket_ends(shape),
         )
 
@@ -149,6 +150,11 @@ class VllmRunner(TorchRunner):
 
     def _code_names(self, shape: MoeShape) -> list[str]:
         return [self._code_name(shape, block_m) for block_m in configs.BLOCKS_M]
+
+    def _other_kernels(self, shape: MoeShape) -> Candidate | None:
+        """What stock vLLM runs, unless that is the kernel being tuned, and so the baseline."""
+        peer = self._peer.candidate(shape) if self.torch_device == "cuda" else None
+        return None if peer is None or peer.kernel_name1.endswith(TUNED_CLASSES) else peer
 
     def _make_groups(self, shape: MoeShape) -> tuple[Group, ...]:
         groups = [
