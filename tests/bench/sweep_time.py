@@ -92,10 +92,14 @@ def main():
     parser.add_argument("other", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--cases", nargs="+", choices=SOURCES, default=["triton", "vllm"])
+    parser.add_argument("--keep", type=Path, help="a folder for the databases and caches")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, arguments.out.open("w", buffering=1) as file:
         checkouts = {"this": ROOT, "other": arguments.other}
-        folders = [install(tree, Path(scratch, name)) for name, tree in checkouts.items()]
+        folders = [
+            install(tree, Path(arguments.keep or scratch, name))
+            for name, tree in checkouts.items()
+        ]
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["backend", "measure", *checkouts, "ratio"])
         for backend in arguments.cases:

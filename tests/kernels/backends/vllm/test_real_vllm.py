@@ -13,6 +13,7 @@ import torch
 
 from moetune.kernels.backends.vllm import DIALECT, configs
 from moetune.kernels.backends.vllm.export import entries
+from moetune.kernels.backends.vllm.roofline import fastest
 from moetune.kernels.shapes import GELU, PER_1X128, PER_32X32, PER_64X64, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import BackendContract
 from tests.kernels.backends.vllm.rig import CpuVllmRunner, pretend_gpu
@@ -90,7 +91,7 @@ def test_the_baselines_and_first_guesses_come_from_vllms_files(runner, pretended
     assert runner.space(MIXTRAL.with_token(5000)).shipped == entry(8, 7168)
     space = runner.space(QWEN.with_token(5000))
     assert space.shipped is None
-    assert set(space.starts) == {entry(128, 928), entry(128, 512)}
+    assert set(space.starts) == {entry(128, 928), entry(128, 512), *fastest(space.groups)}
 
 
 @without_a_gpu
