@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from moetune.api.result_views import change_of
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def compare(
-    connect: Callable[[], AnyOperations],
+    connect: Callable[[], AbstractContextManager[AnyOperations]],
     old: str,
     new: str,
     filters: Selection,
@@ -35,7 +35,7 @@ def compare(
     rows = {side: _rows(read_tables([side]), notice) for side in stored if not stored[side]}
     if len(rows) == len(stored):
         return diff.changes(rows[old], rows[new])
-    with closing(connect()) as operations:
+    with connect() as operations:
         if not rows:
             return [change_of(view) for view in operations.diff(old, new, filters, patched)]
         (like,) = rows.values()

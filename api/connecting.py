@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING
+
+from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from moetune.api.operations import Operations
@@ -13,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def connect(
-    url: str | None, db: str | os.PathLike[str], *, token: str | None = None, create: bool = False
+    url: str | None, db: str | os.PathLike[str], token: str | None = None
 ) -> AnyOperations:
-    """The server at `url`, or else the database. Without `create`, a missing one is empty."""
+    """The server at `url`, or else the database, which is created only when it is written to."""
     if url:
         from moetune.api.remote import RemoteOperations
 
@@ -23,4 +26,14 @@ def connect(
     from moetune.api.operations import Operations
     from moetune.db import Database
 
-    return Operations(Database(db, create=create))
+    return Operations(Database(db, create=False))
+
+
+def set_withdrawn(operations: AnyOperations, subject: str, withdrawn: bool) -> str:
+    """Withdraw or restore a sweep's id or `import:N`, and return its name in words."""
+    if not (match := re.fullmatch(r"(?:(sweep|import):)?([0-9]{1,30})", subject)):
+        raise InputError(f"must be a sweep's id or import:N, not {subject[:40]!r}", "ID")
+    kind, number = match[1] or "sweep", int(match[2])
+    change = operations.withdraw_import if kind == "import" else operations.withdraw_sweep
+    change(number, withdrawn)
+    return f"{kind} {number}"

@@ -5,9 +5,11 @@ them through `RemoteOperations`, which has the same methods.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from math import inf
+from typing import TYPE_CHECKING, Any
 
 from moetune.api import result_views, views
+from moetune.api.report import Report, report
 from moetune.api.result_views import (
     ChangeView,
     EventView,
@@ -22,25 +24,65 @@ from moetune.db import Database, Selection
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import unpacked
+from moetune.tuner.request import LONGEST_LABEL
 from moetune.tuner.results import bundle, diff
 from moetune.tuner.results.best import find_best
 from moetune.tuner.results.export import export
 from moetune.tuner.results.imports import import_table
 from moetune.tuner.results.serving import check_filters, serving
 
-LONGEST_LABEL = 200
+if TYPE_CHECKING:
+    from moetune.api.launchers import LocalLauncher
 
 
 class Operations:
     def __init__(self, database: Database) -> None:
-        self.database = database
+        self._database = database
+
+    @property
+    def database(self) -> Database:
+        """A missing file reads as empty until something creates it."""
+        if not self._database.is_stored and self._database.path.exists():
+            return self.created()
+        return self._database
+
+    def created(self) -> Database:
+        if not self._database.is_stored:
+            self._database.close()
+            self._database = Database(self._database.path)
+        return self._database
 
     def close(self) -> None:
-        self.database.close()
+        self._database.close()
+
+    def launcher(self, ray: str | None = None) -> "LocalLauncher":
+        from moetune.api.launchers import LocalLauncher
+
+        return LocalLauncher(self, ray)
+
+    def sweeps(
+        self, label: str | None = None, before: int | None = None, limit: int | None = None
+    ) -> list[SweepView]:
+        """Newest first. A `label` keeps those that were run under it, and those that it serves."""
+        served = self.database.history.labels().get(label, []) if label else []
+        found = [
+            sweep
+            for sweep in self.database.sweeps.newest_first()
+            if (label in (None, sweep.label) or sweep.id in served) and sweep.id < (before or inf)
+        ]
+        return views.sweep_views(self.database, found[:limit])
 
     def sweep(self, sweep_id: int) -> SweepView:
-        found = self.database.sweeps.get(sweep_id)
-        return views.sweep_view(self.database, found, progress=True, winners=True)
+        return views.whole_sweep_view(self.database, sweep_id)
+
+    def cancel(self, sweep_id: int) -> SweepView:
+        from moetune.tuner.sweep import cancel
+
+        cancel(self.database, sweep_id)
+        return self.sweep(sweep_id)
+
+    def report(self, sweep_id: int) -> Report:
+        return report(self.database, sweep_id)
 
     def best(
         self, filters: Selection, call: Mapping[str, Any], patched: bool = False
@@ -94,7 +136,9 @@ class Operations:
             if dry_run:
                 raise InputError("is for tables, and this is a bundle", "dry_run")
             return self._store_bundle(name, content)
-        table = import_table(self.database, name, unpacked(content), dry_run=dry_run)
+        table = import_table(
+            self.database if dry_run else self.created(), name, unpacked(content), dry_run=dry_run
+        )
         return ImportView(
             summary=str(table),
             id=table.id,
@@ -127,7 +171,7 @@ class Operations:
         return [EventView(**vars(event)) for event in self.database.history.events()]
 
     def _store_bundle(self, name: str, content: bytes) -> ImportView:
-        arrival = bundle.import_bundle(self.database, name, content)
+        arrival = bundle.import_bundle(self.created(), name, content)
         return ImportView(
             summary=f"{name}: {bundle.describe(arrival)}",
             id=None,

@@ -1,19 +1,20 @@
 """`Operations` on a server. Each method is one request, and raises the errors that it would."""
 
-import base64
 import gzip
 import io
+import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from moetune.api import envelope
 from moetune.api.hosts import is_loopback
+from moetune.api.report import Report
 from moetune.api.result_views import (
     ChangeView,
     EventView,
@@ -23,6 +24,7 @@ from moetune.api.result_views import (
     StoredImport,
     WinnerList,
 )
+from moetune.api.uploads import Upload
 from moetune.api.views import SweepView, WinnerView
 from moetune.db import Selection, SweepBusy, UnknownSweep
 from moetune.db.values import storable
@@ -33,11 +35,15 @@ from moetune.kernels.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.results.bundle import is_bundle
 from moetune.tuner.results.serving import named_filters
 
+if TYPE_CHECKING:
+    from moetune.api.launchers import RemoteLauncher
+
 # Planning a sweep may have to start workers, and an export is built before it is sent.
 TIMEOUT = httpx.Timeout(600.0, connect=10.0)
 RETRY_PAUSES_S = (0.5, 2.0)
 # What a proxy answers when it has lost the server.
 _GATEWAY_STATUSES = (502, 504)
+_STOPPING = b"the server is stopping"
 
 _T = TypeVar("_T")
 
@@ -65,22 +71,41 @@ class RemoteOperations:
     def close(self) -> None:
         self._http.close()
 
+    def launcher(self, ray: str | None = None) -> "RemoteLauncher":
+        from moetune.api.launchers import RemoteLauncher
+
+        if ray:
+            raise InputError("a server measures on its own cluster; give this to `serve`", "ray")
+        return RemoteLauncher(self)
+
+    def sweeps(
+        self, label: str | None = None, before: int | None = None, limit: int | None = None
+    ) -> list[SweepView]:
+        query = {"label": label, "before": before, "limit": limit, "progress": "false"}
+        return self.ask(list[SweepView], "GET", "sweeps", query)
+
     def sweep(self, sweep_id: int) -> SweepView:
-        return self._ask(SweepView, "GET", f"sweeps/{sweep_id}")
+        return self.ask(SweepView, "GET", f"sweeps/{sweep_id}")
+
+    def cancel(self, sweep_id: int) -> SweepView:
+        return self.ask(SweepView, "POST", f"sweeps/{sweep_id}/cancel")
+
+    def report(self, sweep_id: int) -> Report:
+        return self.ask(Report, "GET", f"sweeps/{sweep_id}/report")
 
     def best(
         self, filters: Selection, call: Mapping[str, Any], patched: bool = False
     ) -> WinnerView:
         route = "routers/best" if filters.kind == "router" else "best"
         query = {**named_filters(filters), **call, "patched": patched and route == "best"}
-        return self._ask(WinnerView, "GET", route, query)
+        return self.ask(WinnerView, "GET", route, query)
 
     def winners(self, filters: Selection, limit: int, patched: bool = False) -> WinnerList:
         query = {**named_filters(filters), "limit": limit, "patched": patched}
-        return self._ask(WinnerList, "GET", "winners", query)
+        return self.ask(WinnerList, "GET", "winners", query)
 
     def filter_choices(self) -> FilterChoices:
-        return self._ask(FilterChoices, "GET", "filters")
+        return self.ask(FilterChoices, "GET", "filters")
 
     def export(
         self,
@@ -91,10 +116,7 @@ class RemoteOperations:
         shipped: bool = True,
     ) -> Export:
         query = {"format": format_name, "patched": patched, "no_shipped": not shipped}
-        tables = [
-            {"name": storable(name), "base64": base64.b64encode(content).decode()}
-            for name, content in merge
-        ]
+        tables = [vars(Upload.of(*table)) for table in merge]
         answer = self._send(
             "POST", "export", query | named_filters(filters), json={"merge": tables}
         )
@@ -104,40 +126,39 @@ class RemoteOperations:
         self, old: str, new: str, filters: Selection, patched: bool = False
     ) -> list[ChangeView]:
         query = {"old": old, "new": new, "patched": patched, **named_filters(filters)}
-        return self._ask(list[ChangeView], "GET", "diff", query)
+        return self.ask(list[ChangeView], "GET", "diff", query)
 
     def store(self, name: str, content: bytes, dry_run: bool = False) -> ImportView:
         if is_bundle(content) or len(content) > MAX_DOCUMENT_BYTES:
             content = content if content.startswith(b"\x1f\x8b") else gzip.compress(content, 6)
         query = {"name": name, "dry_run": dry_run}
-        return self._ask(ImportView, "POST", "imports", query, content=content)
+        return self.ask(ImportView, "POST", "imports", query, content=content)
 
     def imports(self) -> list[StoredImport]:
-        return self._ask(list[StoredImport], "GET", "imports")
+        return self.ask(list[StoredImport], "GET", "imports")
 
     def promote(self, sweep_id: int, label: str) -> SweepView:
         body = {"to": storable(label)}
-        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/promote", json=body)
+        return self.ask(SweepView, "POST", f"sweeps/{sweep_id}/promote", json=body)
 
     def withdraw_sweep(self, sweep_id: int, withdrawn: bool = True) -> SweepView:
         action = "withdraw" if withdrawn else "restore"
-        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/{action}")
+        return self.ask(SweepView, "POST", f"sweeps/{sweep_id}/{action}")
 
     def withdraw_import(self, import_id: int, withdrawn: bool = True) -> StoredImport:
         action = "withdraw" if withdrawn else "restore"
-        return self._ask(StoredImport, "POST", f"imports/{import_id}/{action}")
+        return self.ask(StoredImport, "POST", f"imports/{import_id}/{action}")
 
     def history(self) -> list[EventView]:
-        return self._ask(list[EventView], "GET", "history")
+        return self.ask(list[EventView], "GET", "history")
 
-    def _ask(
+    def ask(
         self, kind: type[_T], method: str, route: str, query: Mapping[str, Any] = {}, **body: Any
     ) -> _T:
+        answer = self._send(method, route, query, **body)
         try:
-            return TypeAdapter(kind).validate_json(
-                self._send(method, route, query, **body).content
-            )
-        except ValidationError:
+            return TypeAdapter(kind).validate_python(answer.json())
+        except ValueError:
             reason = "its answer is not what this version of moetune expects"
             raise MoetuneError(f"{self.url}: {reason}") from None
 
@@ -149,6 +170,8 @@ class RemoteOperations:
             for name, value in query.items()
             if value is not None and value is not False
         }
+        if "json" in body:  # Escaped, since an argument may hold what UTF-8 cannot.
+            body["content"] = json.dumps(body.pop("json"))
         for pause in (*RETRY_PAUSES_S, 0):
             try:
                 answer = self._http.request(method, f"v1/{route}", params=params, **body)
@@ -157,7 +180,7 @@ class RemoteOperations:
             else:
                 if answer.is_success:
                     return answer
-                if answer.status_code not in _GATEWAY_STATUSES:
+                if answer.status_code not in _GATEWAY_STATUSES and _STOPPING not in answer.content:
                     raise self._error(answer)
                 cause = f"{answer.status_code} {answer.reason_phrase}"
             time.sleep(pause)

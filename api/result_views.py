@@ -1,19 +1,27 @@
 """What has been stored and released, as JSON: imports, labels, history and differences."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from moetune import db
 from moetune.api.views import WinnerView
-from moetune.kernels.backends import dialect_of
 from moetune.kernels.candidates import Candidate, ParamValue
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
 from moetune.kernels.table import TableRow
 from moetune.tuner.results.diff import Change
+
+MOST_WINNERS = 10**6
+
+
+class Invalid(Protocol):
+    """A validation error of pydantic's, or of FastAPI's."""
+
+    def errors(self) -> Sequence[Any]: ...
 
 
 class Problem(BaseModel):
@@ -28,6 +36,14 @@ class Problem(BaseModel):
     @classmethod
     def of(cls, error: InputError) -> "Problem":
         return cls(detail=str(error), field=error.field, line=error.line)
+
+
+def input_error(error: Invalid) -> InputError:
+    """Pydantic's first complaint, in the form of our own."""
+    first = error.errors()[0]
+    place = [str(part) for part in first["loc"] if part not in ("query", "path")]
+    reason = {"missing": "is needed", "extra_forbidden": "is not known here"}.get(first["type"])
+    return InputError(reason or first["msg"], place[0][:80] if place else None)
 
 
 class ImportView(BaseModel):
@@ -97,9 +113,9 @@ class ChangeView(BaseModel):
 
     kind: str = Field(examples=["moe", "router"])
     token: int
-    model_dim: int | None = Field(description="Null, like topk, where a file does not say.")
+    model_dim: int | None = Field(description="Null where a file does not say.")
     expert: int
-    topk: int | None
+    topk: int | None = Field(description="Likewise.")
     device: str = Field(description="The architecture.")
     cu_num: int
     device_name: str = Field(description="Empty unless the engine's files tell cards apart.")
@@ -113,11 +129,10 @@ def change_view(change: Change) -> ChangeView:
         return RowView(backend=row.backend, us=row.us, **row.candidate.columns()) if row else None
 
     row = change.row
-    backend = dialect_of(row)
-    unstated = backend.unstated_columns if backend.table_key(row.shape) == row.shape else ()
+    columns: dict[str, Any] = row.shape.columns() | dict.fromkeys(change.unstated)
     return ChangeView(
         kind=row.shape.kind,
-        **{**row.shape.columns(), **dict.fromkeys(unstated)},
+        **columns,
         device=row.gfx,
         cu_num=row.cu_num,
         device_name=row.device_name,

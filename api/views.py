@@ -1,20 +1,29 @@
 """Results as JSON. The command line prints the same values that HTTP answers with."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from moetune import db
 from moetune.kernels.candidates import ParamValue
 from moetune.kernels.results import BaselineKind, TrialStatus
 from moetune.kernels.shapes import Shape
+from moetune.tuner.results.serving import successors
 
 if TYPE_CHECKING:
     from moetune.tuner.sweep import Plan
 
 
-class ShapeView(BaseModel):
+class View(BaseModel):
+    """Its fields can be read as attributes, or by name as in the JSON."""
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self)[name]
+
+
+class ShapeView(View):
     """A shape's columns, on the device that it is tuned for. Its kind adds the other columns."""
 
     model_config = ConfigDict(extra="allow", protected_namespaces=())
@@ -55,7 +64,12 @@ class WinnerView(CandidateView):
     failure: str | None = Field(description="Why it no longer serves, if a later check failed.")
     patched: bool = Field(description="The best for an engine with moetune's patches.")
     sweep: int | None
+    import_id: int | None
     label: str | None
+
+
+class SweepWinner(WinnerView):
+    served_by: int | None = Field(description="The sweep whose winner serves this key now.")
 
 
 class TrialView(CandidateView):
@@ -71,11 +85,32 @@ class ProgressView(ShapeView):
     state: db.ShapeState
     trials: int
     failed_trials: int
+    reused_trials: int
     reason: str = Field(description="Why a failed shape has no winner.")
 
 
-class SweepView(BaseModel):
-    """`progress` and `winners` are left out where they were not asked for."""
+class ModelLayers(BaseModel):
+    """One kind of MoE layer in a model."""
+
+    model: str
+    layers: int | None = Field(
+        description="How many the model has. Null if its config does not say."
+    )
+    shapes: list[int] = Field(description="The places of its shapes in `progress`.")
+
+
+class Provenance(BaseModel):
+    """How a sweep was asked for. A sweep from the first release has no record of it."""
+
+    command: str = Field(default="", description="The command that asks for the same.")
+    source: list[str] = Field(default=[], description="The sources' names.")
+    options: dict[str, Any] = Field(default={}, description="Those that were not left as default.")
+    notices: list[str] = Field(default=[], description="What planning said on stderr.")
+    models: list[ModelLayers] = []
+
+
+class SweepView(Provenance, View):
+    """A sweep. In a list, it lacks its winners and how it was asked for."""
 
     id: int
     status: db.SweepStatus
@@ -91,17 +126,28 @@ class SweepView(BaseModel):
     seconds: dict[str, float] = Field(description="Time by activity, summed over workers.")
     reused_trials: int = Field(description="Earlier sweeps' trials that this one re-timed.")
     warnings: list[str] = Field(description="What limits the results, such as the time limit.")
+    backend: str = Field(description="That of its MoE shapes, if it has any.")
+    device: str = Field(description="The architecture.")
+    device_name: str
+    gain: float | None = Field(description="Geometric mean over the baseline, on a stock engine.")
+    labels: list[str] = Field(description="The labels that serve it now.")
+    withdrawn: bool
+    bundle: str | None = Field(description="The bundle that it came in, if any.")
+    left_out: list[str] = Field(
+        default=[], description="The sources' rows that the backend lacks."
+    )
     share_done: float = Field(0.0, description="An estimate from 0 to 1. Comes with `progress`.")
     progress: list[ProgressView] = []
-    winners: list[WinnerView] = []
+    winners: list[SweepWinner] = []
 
 
-class PlanView(BaseModel):
+class PlanView(View):
     """What a sweep would measure, and where."""
 
     backend: str
     devices: list[str]
     shapes: list[ShapeView]
+    warnings: list[str]
 
 
 def as_json(view: BaseModel) -> dict[str, Any]:
@@ -138,6 +184,7 @@ def winner_view(winner: db.Winner) -> WinnerView:
         failure=winner.failure,
         patched=winner.patched,
         sweep=winner.sweep_id,
+        import_id=winner.import_id,
         label=winner.label,
     )
 
@@ -155,19 +202,53 @@ def trial_view(trial: db.Trial) -> TrialView:
     )
 
 
-def sweep_view(
-    database: db.Database, sweep: db.Sweep, *, progress: bool = False, winners: bool = False
-) -> SweepView:
-    view = SweepView(**vars(sweep))
-    if progress:
-        view.share_done = share_done(sweep, database.sweeps.options(sweep.id).get("budget"))
-        view.progress = [_progress_view(part) for part in database.sweeps.progress(sweep.id)]
-    if winners:
-        view.winners = [winner_view(winner) for winner in sweep_winners(database, sweep.id)]
+def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[SweepView]:
+    """As a list has them."""
+    ids = [sweep.id for sweep in sweeps]
+    overviews = database.sweeps.overviews(min(ids, default=0), max(ids, default=0))
+    labels = database.history.labels()
+    views = []
+    for sweep in sweeps:
+        target, gain = overviews[sweep.id]
+        views.append(
+            SweepView(
+                **vars(sweep),
+                backend=target.backend,
+                device=target.device.arch,
+                device_name=target.device.name,
+                gain=gain,
+                labels=[label for label, served in labels.items() if sweep.id in served],
+            )
+        )
+    return views
+
+
+def add_progress(database: db.Database, view: SweepView, *, shapes: bool = True) -> None:
+    view.share_done = share_done(view, database.sweeps.options(view.id).get("budget"))
+    if shapes:
+        view.progress = [_progress_view(part) for part in database.sweeps.progress(view.id)]
+
+
+def whole_sweep_view(database: db.Database, sweep_id: int) -> SweepView:
+    (view,) = sweep_views(database, [database.sweeps.get(sweep_id)])
+    add_progress(database, view)
+    options = database.sweeps.options(sweep_id)
+    try:
+        provenance = Provenance.model_validate(options.get("origin", {}))
+    except ValidationError:  # A program that builds its own requests may store anything there.
+        provenance = Provenance()
+    for name, value in provenance:
+        setattr(view, name, value)
+    view.left_out = options.get("left_out", [])
+    winners = sweep_winners(database, sweep_id)
+    view.winners = [
+        SweepWinner(**dict(winner_view(winner)), served_by=serving.sweep_id if serving else None)
+        for winner, serving in zip(winners, successors(database, winners), strict=True)
+    ]
     return view
 
 
-def share_done(sweep: db.Sweep, budget: int | None) -> float:
+def share_done(sweep: db.Sweep | SweepView, budget: int | None) -> float:
     """A layer's shapes end at about the same time, so until then its trials tell more."""
     ended = sweep.done_shapes + sweep.failed_shapes
     return round(min(max(ended, sweep.trials / budget if budget else 0) / sweep.shapes, 1), 4)
@@ -175,7 +256,12 @@ def share_done(sweep: db.Sweep, budget: int | None) -> float:
 
 def plan_view(plan: "Plan") -> PlanView:
     shapes = [ShapeView(**shape_fields(shape, target)) for shape, target in plan.targets.items()]
-    return PlanView(backend=plan.backend, devices=list(plan.devices), shapes=shapes)
+    return PlanView(
+        backend=plan.backend,
+        devices=list(plan.devices),
+        shapes=shapes,
+        warnings=list(plan.warnings),
+    )
 
 
 def sweep_winners(database: db.Database, sweep_id: int) -> list[db.Winner]:
@@ -194,5 +280,6 @@ def _progress_view(part: db.ShapeProgress) -> ProgressView:
         state=part.state,
         trials=part.trials,
         failed_trials=part.failed_trials,
+        reused_trials=part.reused_trials,
         reason=part.reason,
     )

@@ -31,6 +31,11 @@ class Database:
         self.history = History(self._storage)
 
     @property
+    def is_stored(self) -> bool:
+        """False for the empty stand-in of a missing file."""
+        return self._storage.path is not None
+
+    @property
     def trouble(self) -> str | None:
         """Why it can no longer be used, such as that its file was deleted or replaced."""
         return self._storage.trouble

@@ -1,5 +1,6 @@
 """The SQLite file: recognising it, migrating it, and its transactions."""
 
+import math
 import os
 import sqlite3
 import threading
@@ -112,6 +113,7 @@ class Storage:
             self._uri, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
         )
         connection.execute("PRAGMA foreign_keys = ON")
+        connection.create_function("ln", 1, math.log, deterministic=True)  # Not in every SQLite.
         # In WAL mode a commit then survives any end of the process, without an fsync each.
         connection.execute("PRAGMA synchronous = NORMAL")
         return connection

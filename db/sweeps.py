@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import datetime, timezone
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, func, select
@@ -13,9 +12,11 @@ from sqlalchemy.dialects.sqlite import insert
 
 from moetune.db import claims, values
 from moetune.db.claims import Claim
+from moetune.db.overviews import Overview, overviews
 from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Target, UnknownSweep
 from moetune.db.schema import layer_notes, shapes, shipped_tables, sweep_shapes, sweeps, targets
 from moetune.db.storage import Storage
+from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
 
 UNFINISHED = (SweepStatus.QUEUED.value, SweepStatus.RUNNING.value)
@@ -71,6 +72,16 @@ class Sweeps:
         found = map(self._as_it_stands, reversed(self._stored(sweeps.c.status.in_(UNFINISHED))))
         return [sweep for sweep in found if not sweep.status.ended]
 
+    def overviews(self, oldest: int, newest: int) -> dict[int, Overview]:
+        return overviews(self._storage, oldest, newest)
+
+    def launched_by(self, request_key: str) -> int | None:
+        with self._storage.reading() as connection:
+            return connection.scalar(select(sweeps.c.id).filter_by(request_key=request_key))
+
+    def set_request_key(self, sweep_id: int, request_key: str) -> None:
+        self._update(sweep_id, request_key=request_key)
+
     def options(self, sweep_id: int) -> dict[str, Any]:
         return self._column(sweep_id, sweeps.c.options)
 
@@ -99,6 +110,9 @@ class Sweeps:
             retried = connection.execute(failed.values(state=ShapeState.PENDING.value, reason=""))
             if done and not retried.rowcount:
                 return False
+            # Its options are another machine's, and may name that machine's files.
+            if bundle := connection.scalar(select(sweeps.c.bundle).filter_by(id=sweep_id)):
+                raise InputError(f"sweep {sweep_id} came in {bundle}; resume it where it began")
             queued = sweeps.update().filter_by(id=sweep_id).values(status=SweepStatus.QUEUED.value)
             connection.execute(queued.values(message="", ended_at=None, cancel_requested=False))
         return True
@@ -246,8 +260,8 @@ def _read_sweep(row: Any) -> Sweep:
         status=SweepStatus(row.status),
         label=row.label,
         message=row.message,
-        created_at=datetime.fromtimestamp(row.created_at, timezone.utc),
-        ended_at=row.ended_at and datetime.fromtimestamp(row.ended_at, timezone.utc),
+        created_at=values.moment(row.created_at),
+        ended_at=row.ended_at and values.moment(row.ended_at),
         trials=row.trials,
         failed_trials=row.failed_trials,
         shapes=row.shapes,

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,12 +79,14 @@ def decode(content: bytes | str) -> str:
     return text.replace("\ufeff", "").rstrip("\x00\x1a")
 
 
-def parse_json(content: bytes | str) -> object:
+def parse_json(content: bytes | str, *, unique_keys: bool = False) -> object:
     """A JSON document within the limits of size and nesting."""
     text = decode(content)
     _require_few_values(text)
     try:
-        document = json.loads(text)
+        document = json.loads(text, object_pairs_hook=_with_unique_keys if unique_keys else None)
+    except InputError:
+        raise
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -108,6 +111,14 @@ def require_shallow(document: object) -> None:
             return
         level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
     raise InputError(_TOO_DEEP)
+
+
+def _with_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InputError("is given twice", name[:80])
+    return found
 
 
 def _require_few_values(text: str) -> None:

@@ -60,7 +60,9 @@ def git_url(source):
 def test_the_wheel_holds_every_source_file_under_moetune_alone(source, wheel):
     files = (path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file())
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert packed == {f"moetune/{path.relative_to(source)}" for path in files}
+    moved = {"api/package.py": "__init__.py", "api/py.typed": "py.typed"}
+    names = (str(path.relative_to(source)) for path in files)
+    assert packed == {f"moetune/{moved.get(name, name)}" for name in names}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
@@ -75,6 +77,10 @@ def test_once_installed_it_runs_the_demo_and_leaves_kernels_to_others(origin, re
 
     found = run(python, "-c", "import moetune.tuner as t; print(t.__file__)", cwd=tmp_path)
     assert Path(found).is_relative_to(packages)
+    assert (
+        run(python, "-c", "import moetune; print(moetune.Client.__name__)", cwd=tmp_path)
+        == "Client"
+    )
     for folder in (tmp_path, CHECKOUT):
         kernels = Path(run(python, "-c", WHERE_KERNELS_IS, cwd=folder))
         assert kernels.parent not in (CHECKOUT / "kernels", packages / "kernels")

@@ -63,12 +63,21 @@ class RowVerdict:
 
 
 @dataclass(frozen=True)
-class _Entry:
-    """A row, with what it asks for and the workload that it was tuned on."""
+class Entry:
+    """A row, with the workload that it was tuned on, its candidate, and the rival to time it by.
+
+    None is what runs with no row: the default, or in a diff the shipped row if there is one.
+    """
 
     row: TableRow
     shape: Shape
-    candidate: Candidate
+    candidate: Candidate | None
+    rival: Candidate | None = None
+    in_diff: bool = False
+
+    @property
+    def rival_name(self) -> str:
+        return "OLD" if self.in_diff else "the default"
 
     def judged(self, verdict: Verdict, reason: str = "") -> RowVerdict:
         return RowVerdict(
@@ -93,25 +102,13 @@ def verify(
     Without `patched`, a row that needs a patched engine counts as ignored.
     """
     (named, faults), notice = named_rows(table), once_each(notice)
-    entries: defaultdict[Dialect, list[_Entry]] = defaultdict(list)
-    for row, candidate in named:
-        backend = dialect_of(row)
-        shape = workload(row.shape, backend, database, model, notice)
-        entries[backend].append(_Entry(row, shape, candidate))
+    entries = [
+        Entry(row, workload(row.shape, dialect_of(row), database, model, notice), candidate)
+        for row, candidate in named
+    ]
     if not entries:
         raise faults[0] if faults else InputError("has no rows", source=table.source)
-
-    verdicts, unavailable = [], None
-    settings = {"patched": True} if patched else {}
-    for backend, own in entries.items():
-        try:
-            verdicts += _verify_backend(own, backend, settings, pool, device, notice)
-        except BackendUnavailable as error:
-            reason = f"{backend.name} cannot run here: {error.reason}"
-            unavailable = BackendUnavailable(reason, source=table.source)
-            verdicts += [entry.judged(Verdict.SKIPPED, reason) for entry in own]
-    if all(each.verdict is Verdict.SKIPPED for each in verdicts):
-        raise unavailable or MoetuneError(f"every row would be ignored: {verdicts[0].reason}")
+    verdicts = judge(entries, pool, notice, device=device, patched=patched, source=table.source)
     for fault in faults:
         reason = str(InputError(fault.reason, fault.field))
         file = "" if fault.source == table.source else PurePath(fault.source or "").name
@@ -119,8 +116,35 @@ def verify(
     return sorted(verdicts, key=lambda each: (each.file, each.line))
 
 
+def judge(
+    entries: Sequence[Entry],
+    pool: Pool,
+    notice: Callable[[str], None],
+    *,
+    device: str | None,
+    patched: bool,
+    source: str | None = None,
+) -> list[RowVerdict]:
+    """A verdict on each entry, in any order. Raises MoetuneError if none is for this machine."""
+    by_backend: defaultdict[Dialect, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_backend[dialect_of(entry.row)].append(entry)
+    verdicts, unavailable = [], None
+    settings = {"patched": True} if patched else {}
+    for backend, own in by_backend.items():
+        try:
+            verdicts += _verify_backend(own, backend, settings, pool, device, notice)
+        except BackendUnavailable as error:
+            reason = f"{backend.name} cannot run here: {error.reason}"
+            unavailable = BackendUnavailable(reason, source=source)
+            verdicts += [entry.judged(Verdict.SKIPPED, reason) for entry in own]
+    if all(each.verdict is Verdict.SKIPPED for each in verdicts):
+        raise unavailable or MoetuneError(f"every row would be ignored: {verdicts[0].reason}")
+    return verdicts
+
+
 def _verify_backend(
-    entries: Sequence[_Entry],
+    entries: Sequence[Entry],
     backend: Dialect,
     settings: Settings,
     pool: Pool,
@@ -139,11 +163,11 @@ def _verify_backend(
 
 
 def _sift(
-    entries: Sequence[_Entry], backend: Dialect, info: DeviceInfo
-) -> tuple[list[RowVerdict], list[_Entry]]:
+    entries: Sequence[Entry], backend: Dialect, info: DeviceInfo
+) -> tuple[list[RowVerdict], list[Entry]]:
     """The verdicts that need no measuring, and the rows that are left."""
     verdicts, device = [], info.device
-    live: dict[tuple[object, ...], _Entry] = {}
+    live: dict[tuple[object, ...], Entry] = {}
     for entry in entries:
         row, key = entry.row, tuple(entry.shape.key().values())
         if not backend.is_for(row, device):
@@ -178,22 +202,24 @@ def _why_unreachable(shape: Shape, backend: Dialect, arch: str) -> str | None:
 
 
 def _measure(
-    entries: Sequence[_Entry], backend: Dialect, session: DeviceSession
+    entries: Sequence[Entry], backend: Dialect, session: DeviceSession
 ) -> Iterator[RowVerdict]:
     tolerance = GPU_TOLERANCE if backend.needs_gpu else CPU_TOLERANCE
-    by_layer: defaultdict[Shape, list[_Entry]] = defaultdict(list)
+    by_layer: defaultdict[Shape, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_layer[entry.shape.layer()].append(entry)
     contests = []
     for entry in (entry for layer in by_layer.values() for entry in layer):
         try:
-            default = session.space(entry.shape).default
+            space = session.space(entry.shape)
         except WorkerLost:
             raise
         except MoetuneError as error:
             yield entry.judged(Verdict.FAILED, str(error))
             continue
-        pair = [Proposal(entry.shape, each) for each in dict.fromkeys([entry.candidate, default])]
+        untuned = space.shipped if entry.in_diff and space.shipped else space.default
+        sides = dict.fromkeys([entry.candidate or untuned, entry.rival or untuned])
+        pair = [Proposal(entry.shape, each) for each in sides]
         session.compile_ahead(pair)
         contests.append((entry, pair))
     for entry, pair in contests:
@@ -201,13 +227,13 @@ def _measure(
 
 
 def _judge(
-    entry: _Entry, pair: Sequence[Proposal], session: DeviceSession, tolerance: float
+    entry: Entry, pair: Sequence[Proposal], session: DeviceSession, tolerance: float
 ) -> RowVerdict:
-    """`pair` is the row's candidate, then the default if that is another."""
+    """`pair` is the row's candidate, then its rival if that is another."""
     if not (outcome := session.confirm(pair[0])).ok:
         return _failed(entry, outcome)
     if len(pair) > 1 and not (baseline := session.confirm(pair[1])).ok:
-        note, pair = f"the default is {baseline.status.value}: {baseline.reason}", pair[:1]
+        note, pair = f"{entry.rival_name} is {baseline.status.value}: {baseline.reason}", pair[:1]
     else:
         note = ""
     heats = []
@@ -221,9 +247,9 @@ def _judge(
         verdict = replace(entry.judged(Verdict.OK), us=own.us, default_us=default.us)
         if not (loss := compare(own, default)).shows(tolerance):
             return verdict
-    reason = f"{loss.gain:.0%} slower than the default"
+    reason = f"{loss.gain:.0%} slower than {entry.rival_name}"
     return replace(verdict, verdict=Verdict.SLOWER, reason=reason)
 
 
-def _failed(entry: _Entry, outcome: Outcome) -> RowVerdict:
+def _failed(entry: Entry, outcome: Outcome) -> RowVerdict:
     return entry.judged(_VERDICTS.get(outcome.status, Verdict.FAILED), outcome.reason)

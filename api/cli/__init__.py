@@ -20,6 +20,8 @@ app = typer.Typer(
 app.command("shapes")(shapes.print_shapes)
 app.command("sweep")(sweeps.run_sweep)
 app.command("sweeps")(sweeps.list_sweeps)
+app.command("show")(sweeps.show_sweep)
+app.command("report")(sweeps.print_report)
 app.command("resume")(sweeps.resume_sweep)
 app.command("cancel")(sweeps.cancel_sweep)
 app.command("diff")(diff.print_diff)

@@ -22,7 +22,7 @@ Server = Annotated[
 ]
 
 
-def chosen_server(context: Context, server: str | None) -> str | None:
+def _chosen_server(context: Context, server: str | None) -> str | None:
     """An option outranks a variable, and MOETUNE_URL outranks MOETUNE_DB."""
 
     def is_typed(name: str) -> bool:
@@ -35,11 +35,11 @@ def chosen_server(context: Context, server: str | None) -> str | None:
 
 @contextmanager
 def connected(
-    context: Context, server: str | None, db: Path, *, create: bool = False
+    context: Context, server: str | None, db: Path, *, may_create: bool = False
 ) -> Iterator[AnyOperations]:
-    url = chosen_server(context, server)
+    url = _chosen_server(context, server)
     # A mistyped path reads as an empty database, which would be a puzzle without a word.
-    if not (url or create or db.exists()):
+    if not (url or may_create or db.exists()):
         notice(f"warning: there is no database at {db}; --db or MOETUNE_DB names another")
-    with closing(connect(url, db, create=create)) as operations:
+    with closing(connect(url, db)) as operations:
         yield operations

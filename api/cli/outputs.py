@@ -13,15 +13,13 @@ from moetune.api.cli.options import located
 from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
-from moetune.kernels.table import TableRow
-from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.results import files
 from moetune.tuner.results.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
-    from moetune.db import Database, Winner
+    from moetune.api.connecting import AnyOperations
+    from moetune.api.views import PlanView, SweepView
     from moetune.kernels.backends.formats import Export
-    from moetune.tuner.sweep import Plan
 
 ROUTER_TABLE = "tuned_router.csv"
 
@@ -62,13 +60,13 @@ def destination(output: str | None, db: Path, merge: Sequence[str] = ()) -> Outp
     return Output(place, output.endswith("/") or place.is_dir(), read_tables(merge))
 
 
-def check_for_plan(output: Output, plan: Plan) -> None:
+def check_for_plan(output: Output, plan: PlanView) -> None:
     """Refuse, before any GPU time is spent, what the sweep's export would refuse."""
     from moetune.tuner.results.export import check_merge
 
     dialect = backends.dialect(plan.backend)
     files.check_destination(output.path, folder=dialect.writes_folder and not output.is_folder)
-    kinds = {shape.kind: target.backend for shape, target in plan.targets.items()}
+    kinds = {shape.kind: shape.backend for shape in plan.shapes}
     if output.path.name == ROUTER_TABLE and "moe" in kinds:
         raise InputError(f"{ROUTER_TABLE} is for the routers; name the MoE table", "-o")
     for table in output.merge:
@@ -76,42 +74,24 @@ def check_for_plan(output: Output, plan: Plan) -> None:
         check_merge(kinds[kind], kind, table)
 
 
-def write_sweep(
-    database: Database,
-    sweep_id: int,
-    winners: Sequence[Winner],
-    output: Output,
-    keep: Sequence[TableRow] = (),
-) -> None:
-    """A sweep's MoE winners in their backend's own format, and its routers beside them.
-
-    `keep` are a CSV's rows that must stay as they are, ahead of any merged or shipped row.
-    """
+def write_sweep(operations: AnyOperations, sweep: SweepView, output: Output) -> None:
+    """A sweep's MoE winners in their backend's own format, and its routers beside them."""
     from moetune.db import Selection
-    from moetune.tuner.results.export import export
 
-    this_sweep = Selection(sweep_id=sweep_id)
-    moe = [winner for winner in winners if winner.shape.kind == "moe"]
-    merge = {
-        kind: [*_as_table(keep, kind), *(table for table in output.merge if _kind(table) == kind)]
-        for kind in ("moe", "router")
-    }
+    def export(kind: str, format_name: str | None, patched: bool = False) -> Export:
+        merge = [table for table in output.merge if _kind(table) == kind]
+        return operations.export(format_name, Selection(sweep_id=sweep.id), merge, patched)
+
+    moe = [winner for winner in sweep.winners if winner.kind == "moe"]
     # The routers go first, since an engine whose defaults won everywhere has no table to write.
-    if len(moe) < len(winners):
-        places = _router_places(output, moe[0].target.backend if moe else None)
+    if len(moe) < len(sweep.winners):
+        places = _router_places(output, moe[0].backend if moe else None)
         for place in places:
-            deliver(export(database, "router", this_sweep, merge=merge["router"]), place)
+            deliver(export("router", "router"), place)
         if not places:
-            notice(f"For the routers: moetune export --format router --sweep {sweep_id}")
+            notice(f"For the routers: moetune export --format router --sweep {sweep.id}")
     if moe:
-        patched = any(winner.patched for winner in moe)
-        deliver(export(database, None, this_sweep, merge=merge["moe"], patched=patched), output)
-
-
-def _as_table(rows: Sequence[TableRow], kind: str) -> list[NamedContent]:
-    cells = [row.cells for row in rows if row.shape.kind == kind and not row.backend]
-    header = list(dict.fromkeys(name for row in cells for name in row))
-    return [("the baseline", csv_bytes(cells, header))] if cells else []
+        deliver(export("moe", None, any(winner.patched for winner in moe)), output)
 
 
 def _kind(table: NamedContent) -> str:

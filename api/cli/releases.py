@@ -1,8 +1,7 @@
 """`promote`, `withdraw`, `restore` and `history`: what serves, and the record of its changes."""
 
-import re
 import shlex
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, Context, Option
@@ -10,6 +9,7 @@ from typer import Argument, Context, Option
 from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.terminal import notice, plain, print_json
+from moetune.api.connecting import set_withdrawn
 from moetune.kernels.errors import InputError
 
 Subject = Annotated[
@@ -26,10 +26,16 @@ def promote_sweep(
 ) -> None:
     """Make a label serve a finished sweep's winners. An older sweep rolls it back."""
     from moetune.api.result_views import shape_in
+    from moetune.db import Selection
 
     with connected(context, server, db) as operations:
         before = operations.filter_choices().label.get(to, [])
+        changes = []
+        with suppress(InputError):  # The label may be new, or hold several backends.
+            changes = operations.diff(f"label:{to}", f"sweep:{sweep_id}", Selection())
         sweep = operations.promote(sweep_id, to)
+    if dropped := sum(change.change == "removed" for change in changes):
+        notice(f"warning: sweep {sweep_id} lacks {dropped} of the keys that {to} served")
     for winner in sweep.winners:
         if winner.failure:
             reason = f"it has since failed its check ({winner.failure})"
@@ -43,7 +49,8 @@ def withdraw(
     context: Context, subject: Subject, server: Server = None, db: options.Db = options.DEFAULT_DB
 ) -> None:
     """Stop a sweep or an import from serving, and its trials from being reused."""
-    name = _set_withdrawn(context, server, db, subject, withdrawn=True)
+    with connected(context, server, db) as operations:
+        name = set_withdrawn(operations, subject, True)
     print(f"{name} is withdrawn; `moetune restore {subject}` brings it back")
 
 
@@ -51,7 +58,8 @@ def restore(
     context: Context, subject: Subject, server: Server = None, db: options.Db = options.DEFAULT_DB
 ) -> None:
     """Undo a withdrawal."""
-    print(f"{_set_withdrawn(context, server, db, subject, withdrawn=False)} is restored")
+    with connected(context, server, db) as operations:
+        print(f"{set_withdrawn(operations, subject, False)} is restored")
 
 
 def print_history(
@@ -78,17 +86,3 @@ def print_history(
             for e in events
         )
         terminal.print_table(("time", "action", "id", "label"), rows, numbers=range(0))
-
-
-def _set_withdrawn(
-    context: Context, server: str | None, db: Path, subject: str, *, withdrawn: bool
-) -> str:
-    if not (match := re.fullmatch(r"(?:(sweep|import):)?([0-9]{1,30})", subject)):
-        raise InputError(f"must be a sweep's id or import:N, not {subject[:40]!r}", "ID")
-    kind, number = match[1] or "sweep", int(match[2])
-    with connected(context, server, db) as operations:
-        if kind == "import":
-            operations.withdraw_import(number, withdrawn)
-        else:
-            operations.withdraw_sweep(number, withdrawn)
-    return f"{kind} {number}"

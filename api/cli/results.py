@@ -7,8 +7,8 @@ from typer import Argument, Context, Option
 
 from moetune.api.cli import options, outputs
 from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.summary import print_winners
 from moetune.api.cli.terminal import notice, print_json
-from moetune.api.cli.winners import print_winners
 from moetune.kernels.errors import InputError
 from moetune.tuner.results.catalog import file_names
 from moetune.tuner.results.table_files import read_tables

@@ -1,33 +1,93 @@
-"""What `sweep` and `resume` print when a sweep ends."""
+"""Winners and sweeps as the terminal shows them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from moetune.api.cli.terminal import micros, print_table
+from moetune.api.cli.terminal import micros, notice, plain, print_table, times, when
 
 if TYPE_CHECKING:
-    from moetune.db import Winner
+    from moetune.api.views import SweepView, WinnerView
 
 
-def print_winners(winners: Sequence[Winner]) -> None:
+def print_winners(winners: Sequence[WinnerView]) -> None:
     """Each winner beside its baseline, and beside the engine's own kernels if they were timed."""
+    from moetune.api.result_views import candidate_in, shape_in
+
     peers = ["peer us", "over peer"] * any(winner.peer for winner in winners)
 
-    def row(winner: Winner) -> list[str]:
-        baseline, us = winner.baseline, winner.us
-        before = [baseline.kind.value, micros(baseline.us)] if baseline else ["-", "-"]
+    def row(winner: WinnerView) -> list[str]:
+        # The first release stored no baseline, and only the default's time.
+        before, us = winner.baseline_us or winner.default_us, winner.us
+        kind = winner.baseline.value if winner.baseline else "default" if before else "-"
         peer = [micros(winner.peer_us), _gain(winner.peer_us, us)][: len(peers)]
-        config = f"{winner.candidate}{' (the baseline stays)' * winner.is_baseline}"
-        gain = _gain(baseline.us if baseline else None, us)
-        return [str(winner.shape), *before, micros(us), gain, *peer, config]
+        config = f"{candidate_in(winner)}{' (the baseline stays)' * winner.is_baseline}"
+        return [
+            str(shape_in(winner)),
+            kind,
+            micros(before),
+            micros(us),
+            _gain(before, us),
+            *peer,
+            config,
+        ]
 
     header = ("shape", "baseline", "baseline us", "best us", "gain", *peers, "config")
     print_table(header, map(row, winners), numbers=range(2, len(header) - 1))
     for peer in dict.fromkeys(winner.peer for winner in winners if winner.peer):
-        print(f"The peer is {peer}, which the server runs by itself.")
+        print(plain(f"The peer is {peer}, which the server runs by itself."))
+
+
+def print_sweeps(sweeps: Sequence[SweepView]) -> None:
+    def row(sweep: SweepView) -> tuple[object, ...]:
+        promoted = [f"serves as {label}" for label in sweep.labels if label != sweep.label]
+        notes = [*["withdrawn"] * sweep.withdrawn, *promoted, sweep.message, *sweep.warnings]
+        return (
+            *(sweep.id, sweep.status.value, f"{sweep.done_shapes}/{sweep.shapes}"),
+            *(sweep.failed_shapes, sweep.trials, times(sweep.gain)),
+            *(sweep.backend, sweep.device_name, when(sweep.created_at), sweep.label or ""),
+            "; ".join(filter(None, notes)),
+        )
+
+    header = ("id", "status", "tuned", "failed", "trials", "gain", "backend", "device")
+    print_table((*header, "started", "label", "note"), map(row, sweeps), numbers=range(2, 6))
+
+
+def print_details(sweep: SweepView) -> None:
+    """How a sweep was asked for, and where it ran."""
+    targets = (f"{p.backend} on {p.device_name} with {p.software}" for p in sweep.progress)
+    details = {
+        "sweep": f"{sweep.id}, {sweep.status.value}{', withdrawn' * sweep.withdrawn}",
+        "label": sweep.label,
+        "serves as": ", ".join(sweep.labels),
+        "source": " ".join(sweep.source),
+        "command": sweep.command or "not recorded",
+        "ran": "; ".join(dict.fromkeys(targets)),
+        "started": when(sweep.created_at),
+        "came in": sweep.bundle,
+        "gain": sweep.gain and times(sweep.gain),
+    }
+    for name, text in details.items():
+        if text:
+            print(f"{name + ':':11}{' '.join(plain(text).split())}")
+
+
+def say_outcome(sweep: SweepView) -> None:
+    from moetune.api.result_views import shape_in
+
+    for part in sweep.progress:
+        if part.state == "failed":
+            notice(f"failed: {shape_in(part)}: {part.reason}")
+    counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned in {sweep.trials} trials"
+    notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
+
+
+def say_warnings(warnings: Sequence[str]) -> None:
+    """The earliest, such as a fall to the CPU, limits the results most, and so comes last."""
+    for warning in reversed(warnings):
+        notice(f"warning: {warning}")
 
 
 def _gain(before_us: float | None, us: float | None) -> str:
-    return f"{before_us / us:.2f}x" if before_us and us else "-"
+    return times(before_us / us if before_us and us else None)

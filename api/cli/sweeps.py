@@ -1,22 +1,26 @@
-"""`sweep`, `sweeps`, `resume` and `cancel`."""
+"""`sweep`, `resume` and `cancel`; and `sweeps`, `show` and `report`."""
 
 from __future__ import annotations
 
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
-from moetune.api.cli import options, outputs, terminal
-from moetune.api.cli.summary import print_winners
-from moetune.api.cli.tables import named_table
-from moetune.api.cli.terminal import notice, print_json
+from moetune.api.cli import options, outputs, summary, terminal
+from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels import backends
+from moetune.kernels.errors import InputError
+from moetune.tuner.results.table_files import read_tables
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
 if TYPE_CHECKING:
-    from moetune.db import Database, Sweep
-    from moetune.tuner.sweep import Plan
+    from moetune.api.connecting import AnyOperations
+    from moetune.api.views import PlanView, SweepView
 
+NoWait = Annotated[bool, Option("--no-wait", help="Queue the sweep, and print its id.")]
 Output = Annotated[
     str | None,
     Option(
@@ -33,6 +37,7 @@ Merge = Annotated[
 
 
 def run_sweep(
+    context: Context,
     sources: options.Sources,
     tp: options.Tp = None,
     ep: options.Ep = None,
@@ -78,159 +83,189 @@ def run_sweep(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the keys and devices, and measure nothing.")
     ] = False,
+    no_wait: NoWait = False,
     output: Output = None,
     merge: Merge = None,
     json: options.Json = False,
+    server: Server = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
-    from moetune.db import Database
-    from moetune.tuner import sweep
-    from moetune.tuner.pools import open_pool
-    from moetune.tuner.request import AUTO, SweepRequest, parse_budget
-    from moetune.tuner.sources import ShapeOptions, parse_tokens, read_sources
+    given = dict(locals())
+    from moetune.api.launchers import Watcher
+    from moetune.api.orders import Order, SweepOptions
 
-    place = outputs.destination(output, db, merge or ())
-    wanted = ShapeOptions(
-        tp, ep, parse_tokens(tokens), quant, fuse_shared, with_router, engine, redundant_experts
+    place = _destination(output, db, merge, no_wait)
+    order = Order(
+        sources,
+        SweepOptions.model_construct(**{name: given[name] for name in SweepOptions.model_fields}),
+        tries=[read_tables([name]) for name in tries or ()],
+        baseline=read_tables([] if baseline is None else [baseline]),
+        skip=place.unfit_backends if place else (),
     )
-    request = SweepRequest(
-        read_sources(sources, notice, None if backend == AUTO else backends.dialect(backend)),
-        shape_options=wanted,
-        backend=backend,
-        device=device,
-        budget=parse_budget(budget),
-        time_limit_s=time_limit,
-        seed=seed,
-        tries=[named_table(name) for name in tries or ()],
-        baseline=None if baseline is None else named_table(baseline),
-        min_gain=min_gain,
-        sampler=sampler,
-        deterministic=deterministic,
-        fresh=fresh,
-        label=label,
-        patched=patched,
-    )
-    Database(db, create=False).close()  # Refuse a wrong file before any worker starts.
-    skip = place.unfit_backends if place else ()
-    with terminal.stoppable(), open_pool(ray) as pool:
-        plan = sweep.plan(request, pool, notice, skip=skip, dry_run=dry_run)
-        if place:
-            outputs.check_for_plan(place, plan)
+    check = partial(outputs.check_for_plan, place) if place else None
+    with terminal.stoppable(), connected(context, server, db, may_create=True) as operations:
+        launcher = operations.launcher(ray)
         if dry_run:
-            _print_plan(plan, json)
-            for warning in plan.warnings:
-                notice(f"warning: {warning}")
+            _print_plan(launcher.plan(order, Watcher(notice, check=check)), json)
             return
-        with Database(db) as database:
-            with terminal.progress_display(request.budget) as show:
-                ended = sweep.run(database, plan, pool, notice, on_progress=show)
-            _report(database, ended, place, json)
+        with terminal.progress_display() as show:
+            sweep = launcher.run(order, Watcher(notice, show, check), wait=not no_wait)
+        _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
 
 
 def resume_sweep(
+    context: Context,
     sweep_id: options.SweepId,
     ray: options.Ray = None,
+    no_wait: NoWait = False,
     output: Output = None,
     merge: Merge = None,
     json: options.Json = False,
+    server: Server = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Go on with a stopped sweep, and try its failed shapes again."""
-    from moetune.db import Database
-    from moetune.tuner import sweep
-    from moetune.tuner.pools import open_pool
+    from moetune.api.launchers import Watcher
 
-    place = outputs.destination(output, db, merge or ())
-    with Database(db, create=False) as database:
-        budget = database.sweeps.options(sweep_id).get("budget")
-        with (
-            terminal.stoppable(),
-            open_pool(ray) as pool,
-            terminal.progress_display(budget) as show,
-        ):
-            ended = sweep.resume(database, sweep_id, pool, notice, on_progress=show)
-        _report(database, ended, place, json)
+    place = _destination(output, db, merge, no_wait)
+    with terminal.stoppable(), connected(context, server, db) as operations:
+        with terminal.progress_display() as show:
+            watcher = Watcher(notice, show)
+            sweep = operations.launcher(ray).resume(sweep_id, watcher, wait=not no_wait)
+        _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
 
 
-def cancel_sweep(sweep_id: options.SweepId, db: options.Db = options.DEFAULT_DB) -> None:
+def cancel_sweep(
+    context: Context,
+    sweep_id: options.SweepId,
+    server: Server = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
     """Stop a sweep, whichever process runs it. Its trials are kept."""
-    from moetune.db import Database, SweepStatus
-    from moetune.tuner import sweep
-
-    with Database(db, create=False) as database:
-        stopped = sweep.cancel(database, sweep_id)
-    if not stopped.status.ended:
+    with connected(context, server, db) as operations:
+        status = operations.cancel(sweep_id).status
+    if not status.ended:
         print(f"sweep {sweep_id} has been asked to stop")
-    elif stopped.status is SweepStatus.CANCELLED:
+    elif status == "cancelled":
         print(f"sweep {sweep_id} is cancelled; `moetune resume {sweep_id}` goes on with it")
     else:
-        print(f"sweep {sweep_id} had already ended: {stopped.status.value}")
+        print(f"sweep {sweep_id} had already ended: {status.value}")
 
 
-def list_sweeps(json: options.Json = False, db: options.Db = options.DEFAULT_DB) -> None:
+def list_sweeps(
+    context: Context,
+    label: options.LabelFilter = None,
+    json: options.Json = False,
+    server: Server = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
     """List the sweeps, newest first."""
-    from moetune.api import views
-    from moetune.db import Database
+    from moetune.api.views import as_json
 
-    with Database(db, create=False) as database:
-        sweeps = [views.sweep_view(database, sweep) for sweep in database.sweeps.newest_first()]
+    with connected(context, server, db) as operations:
+        sweeps = operations.sweeps(label)
     if json:
-        print_json([views.as_json(sweep) for sweep in sweeps])
-    elif not sweeps:
-        notice(f"{db} holds no sweeps yet. Try: moetune sweep demo")
+        print_json([as_json(sweep) for sweep in sweeps])
+    elif sweeps:
+        summary.print_sweeps(sweeps)
     else:
-        header = ("id", "status", "tuned", "failed", "trials", "started", "label", "note")
-        rows = (
-            (
-                *(sweep.id, sweep.status.value, f"{sweep.done_shapes}/{sweep.shapes}"),
-                *(sweep.failed_shapes, sweep.trials),
-                f"{sweep.created_at.astimezone():%Y-%m-%d %H:%M}",
-                *(sweep.label or "", sweep.message or "; ".join(sweep.warnings)),
-            )
-            for sweep in sweeps
+        notice(
+            "No sweep has that label."
+            if label
+            else "There are no sweeps yet. Try: moetune sweep demo"
         )
-        terminal.print_table(header, rows, numbers=range(2, 5))
 
 
-def _print_plan(plan: Plan, as_json: bool) -> None:
+def show_sweep(
+    context: Context,
+    sweep_id: options.SweepId,
+    json: options.Json = False,
+    server: Server = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Print a sweep's source, options, device and winners."""
+    from moetune.api.views import as_json
+
+    with connected(context, server, db) as operations:
+        sweep = operations.sweep(sweep_id)
+    if json:
+        print_json(as_json(sweep))
+    else:
+        summary.print_details(sweep)
+        if sweep.winners:
+            print()
+            summary.print_winners(sweep.winners)
+    summary.say_outcome(sweep)
+    summary.say_warnings(sweep.warnings)
+
+
+def print_report(
+    context: Context,
+    sweep_id: options.SweepId,
+    json: options.Json = False,
+    server: Server = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Print a sweep's kernels and times, before and after, as Markdown for a pull request."""
+    from moetune.api.views import as_json
+
+    with connected(context, server, db) as operations:
+        report = operations.report(sweep_id)
+    if json:
+        print_json(as_json(report))
+    else:
+        print(plain(report.markdown), end="")
+
+
+def _destination(
+    output: str | None, db: Path, merge: list[str] | None, no_wait: bool
+) -> outputs.Output | None:
+    if no_wait and output is not None:
+        raise InputError(
+            "leaves nothing to write yet; later, `moetune resume ID -o PATH`", "no_wait"
+        )
+    return outputs.destination(output, db, merge or ())
+
+
+def _print_plan(plan: PlanView, as_json: bool) -> None:
     from moetune.api import views
+    from moetune.api.result_views import shape_in
     from moetune.tuner.sources import shapes_csv
 
     if as_json:
-        print_json(views.as_json(views.plan_view(plan)))
-        return
-    print(f"# for the {plan.backend} backend")
-    for device in plan.devices:
-        print(f"# on {device}")
-    print(shapes_csv(list(plan.targets)), end="")
+        print_json(views.as_json(plan))
+    else:
+        print(f"# for the {plan.backend} backend")
+        for device in plan.devices:
+            print(plain(f"# on {device}"))
+        print(shapes_csv([shape_in(shape) for shape in plan.shapes]), end="")
+    summary.say_warnings(plan.warnings)
 
 
-def _report(
-    database: Database, sweep: Sweep, output: outputs.Output | None, as_json: bool
+def _conclude(
+    operations: AnyOperations,
+    sweep: SweepView,
+    output: outputs.Output | None,
+    *,
+    as_json: bool,
+    no_wait: bool,
 ) -> None:
     from moetune.api import views
-    from moetune.db import ShapeState, SweepStatus
-    from moetune.tuner.sweep.options import Options
 
-    winners = views.sweep_winners(database, sweep.id)
     if as_json:
-        print_json(views.as_json(views.sweep_view(database, sweep, progress=True, winners=True)))
-    elif winners:
-        print_winners(winners)
-    stored = Options.from_json(database.sweeps.options(sweep.id))
-    failed = [p for p in database.sweeps.progress(sweep.id) if p.state is ShapeState.FAILED]
-    for part in failed:
-        notice(f"failed: {part.shape}: {part.reason}")
-    counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned in {sweep.trials} trials"
-    notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
+        print_json(views.as_json(sweep))
+    elif no_wait:
+        print(sweep.id)
+    elif sweep.winners:
+        summary.print_winners(sweep.winners)
     try:
-        if output and sweep.status is SweepStatus.DONE:
-            keep = stored.baseline_rows(part.shape for part in failed)
-            outputs.write_sweep(database, sweep.id, winners, output, keep)
+        if no_wait:
+            return
+        summary.say_outcome(sweep)
+        if output and sweep.status == "done":
+            outputs.write_sweep(operations, sweep, output)
     finally:
-        # The earliest, such as a fall to the CPU, limits the results most, and so comes last.
-        for warning in reversed(sweep.warnings):
-            notice(f"warning: {warning}")
-    if sweep.status is not SweepStatus.DONE or sweep.failed_shapes or stored.left_out:
+        summary.say_warnings(sweep.warnings)
+    if sweep.status != "done" or sweep.failed_shapes or sweep.left_out:
         raise Exit(1)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
@@ -11,10 +11,12 @@ from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
-from moetune.tuner.results.table_files import files_of, read_file
+from moetune.tuner.results.table_files import files_of, read_file, read_tables
 
-if TYPE_CHECKING:
-    from moetune.kernels.backends.formats import TunedTable
+Model = Annotated[
+    str | None,
+    Option(metavar="SOURCE", help="The model, for files that name no hidden size or top-k."),
+]
 
 
 def import_tables(
@@ -34,7 +36,7 @@ def import_tables(
             notice(f"warning: {warning}")
         print(plain(imported.summary))
 
-    with connected(context, server, db, create=True) as operations:
+    with connected(context, server, db, may_create=True) as operations:
         if _count_refused(tables, store):
             raise Exit(2)
 
@@ -97,10 +99,7 @@ def verify_table(
     table: Annotated[
         str, Argument(metavar="TABLE", help="A tuned table or folder (- for stdin).")
     ],
-    model: Annotated[
-        str | None,
-        Option(metavar="SOURCE", help="The model, for files that name no hidden size or top-k."),
-    ] = None,
+    model: Model = None,
     device: options.Device = None,
     patched: Annotated[
         bool, Option("--patched", help="Run the rows on an engine with moetune's patches.")
@@ -110,11 +109,13 @@ def verify_table(
 ) -> None:
     """Dispatch, check and re-time each row of a table on this machine."""
     from moetune.db import Database
+    from moetune.kernels.backends import read_tuned_files
     from moetune.tuner.pools import open_pool
     from moetune.tuner.sources import read_sources
     from moetune.tuner.verify import verify
 
-    rows, layers = named_table(table), read_sources([model], notice) if model else None
+    rows = read_tuned_files(dict(read_tables([table])), table)
+    layers = read_sources([model], notice) if model else None
     with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
         verdicts = verify(
             rows, pool, notice, device=device, patched=patched, database=database, model=layers
@@ -153,10 +154,3 @@ def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
             notice(f"error: {error}")
             refused += 1
     return refused
-
-
-def named_table(name: str) -> "TunedTable":
-    """A file, or a folder's files together."""
-    from moetune.kernels.backends import read_tuned_files
-
-    return read_tuned_files(dict(map(read_file, files_of(name))), name)

@@ -15,7 +15,10 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 if TYPE_CHECKING:
-    from moetune.db import Sweep, Winner
+    from moetune.api.views import SweepView
+    from moetune.db import Sweep
+
+    ShowProgress = Callable[[Sweep | SweepView, float], None]
 
 LOG_EVERY_S = 10.0
 
@@ -54,24 +57,12 @@ def when(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
+def times(gain: float | None) -> str:
+    return f"{gain:.2f}x" if gain else "-"
+
+
 def micros(us: float | None) -> str:
     return f"{us:.1f}" if us else "-"
-
-
-def print_winners(winners: Iterable[Winner]) -> None:
-    def row(winner: Winner) -> list[str]:
-        us, default_us = winner.us, winner.default_us
-        gain = f"{default_us / us:.2f}x" if us and default_us else "-"
-        config = f"{winner.candidate}{' (the default)' * winner.is_default}"
-        return [str(winner.shape), micros(default_us), micros(us), gain, config]
-
-    header = ("shape", "default us", "best us", "gain", "config")
-    print_table(header, map(row, winners), numbers=range(1, 4))
-
-
-@contextmanager
-def unless_unread() -> Iterator[None]:
-    yield
 
 
 @contextmanager
@@ -88,7 +79,7 @@ def stoppable() -> Iterator[None]:
 
 
 @contextmanager
-def progress_display(budget: int | None) -> Iterator[Callable[[Sweep], None]]:
+def progress_display() -> Iterator[ShowProgress]:
     """A bar on a terminal, and a line now and then in a log."""
     if not sys.stderr.isatty():
         yield _progress_lines()
@@ -96,8 +87,6 @@ def progress_display(budget: int | None) -> Iterator[Callable[[Sweep], None]]:
 
     from rich import progress
     from rich.console import Console
-
-    from moetune.api.views import share_done
 
     columns = (
         progress.SpinnerColumn(),
@@ -108,8 +97,7 @@ def progress_display(budget: int | None) -> Iterator[Callable[[Sweep], None]]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("starting", total=None)
 
-        def show(sweep: Sweep) -> None:
-            share = share_done(sweep, budget)
+        def show(sweep: Sweep | SweepView, share: float) -> None:
             # With no total, the bar pulses.
             bar.update(
                 task, description=_standing(sweep), total=1 if share else None, completed=share
@@ -118,10 +106,10 @@ def progress_display(budget: int | None) -> Iterator[Callable[[Sweep], None]]:
         yield show
 
 
-def _progress_lines() -> Callable[[Sweep], None]:
+def _progress_lines() -> ShowProgress:
     due = time.monotonic() + LOG_EVERY_S
 
-    def show(sweep: Sweep) -> None:
+    def show(sweep: Sweep | SweepView, _: float) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + LOG_EVERY_S
@@ -130,6 +118,6 @@ def _progress_lines() -> Callable[[Sweep], None]:
     return show
 
 
-def _standing(sweep: Sweep) -> str:
+def _standing(sweep: Sweep | SweepView) -> str:
     counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned, {sweep.trials} trials"
     return plain(f"sweep {sweep.id}: {counts}{f' ({sweep.message})' if sweep.message else ''}")

@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from moetune.api import web
-from moetune.api.http import exports, metrics, releases, results, sweeps
+from moetune.api.http import examples, exports, metrics, releases, results, sweeps
 from moetune.api.http.errors import documented, handle_errors
 from moetune.api.http.guards import MAX_BODY_BYTES, Guard, known_parameters
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
@@ -21,7 +21,8 @@ DESCRIPTION = (
     "Tunes fused Mixture-of-Experts kernels, and serves the winners. "
     "With `MOETUNE_TOKEN` set, all of `/v1` needs `Authorization: Bearer TOKEN`. "
     f"A body may have {MAX_BODY_BYTES // 2**20} MB, and {MAX_UNFINISHED_SWEEPS} sweeps may be "
-    "queued or running."
+    "queued or running. The commands below run in order on any database. They make a small CPU "
+    f"sweep under the label `{examples.LABEL}`, act on that alone, and withdraw it at the end."
 )
 
 
@@ -46,7 +47,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
         # The reason names a path, and this route needs no token.
         if service.database.trouble:
             raise HTTPException(503, "the database was deleted or replaced; see the server's log")
-        if getattr(service.queue, "trouble", None):
+        if service.queue.trouble:
             raise HTTPException(503, "the queue runs no sweeps; see the server's log")
         return {"status": "ok"}
 
@@ -68,11 +69,11 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     async def api_page() -> Response:
         return FileResponse(STATIC / "docs.html")
 
-    app.openapi = lambda: _specification(app)  # type: ignore[method-assign]
+    app.openapi = lambda: _specification(app, has_token=bool(token))  # type: ignore[method-assign]
     return app
 
 
-def _specification(app: FastAPI) -> dict[str, Any]:
+def _specification(app: FastAPI, *, has_token: bool) -> dict[str, Any]:
     """The guard checks the token before any route, so FastAPI has to be told of it."""
     if app.openapi_schema is None:
         spec = get_openapi(
@@ -83,7 +84,10 @@ def _specification(app: FastAPI) -> dict[str, Any]:
         )
         spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         for path, operations in spec["paths"].items():
-            for operation in operations.values() if path.startswith("/v1/") else ():
-                operation["security"] = [{"token": []}, {}]
+            for operation in operations.values():
+                if path.startswith("/v1/"):
+                    operation["security"] = [{"token": []}, *[{}] * (not has_token)]
+                if operation["operationId"] in examples.QUERIES:
+                    operation["x-example-query"] = examples.QUERIES[operation["operationId"]]
         app.openapi_schema = spec
     return app.openapi_schema

@@ -6,11 +6,10 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from moetune.api.result_views import Problem
+from moetune.api.result_views import Problem, input_error
 from moetune.db import StorageError, SweepBusy, UnknownSweep
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
@@ -50,14 +49,6 @@ def json_response(status: int, body: Any, headers: Mapping[str, str] | None = No
     """For a body that quotes the client: it escapes even a surrogate that UTF-8 cannot hold."""
     text = json.dumps(body, separators=(",", ":"))
     return Response(text, status, headers, media_type="application/json")
-
-
-def input_error(error: ValidationError | RequestValidationError) -> InputError:
-    """Pydantic's first complaint, in the form of our own."""
-    first = error.errors()[0]
-    place = [str(part) for part in first["loc"] if part not in ("query", "path")]
-    reason = {"missing": "is needed", "extra_forbidden": "is not known here"}.get(first["type"])
-    return InputError(reason or first["msg"], place[0][:80] if place else None)
 
 
 def handle_errors(app: FastAPI) -> None:

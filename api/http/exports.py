@@ -1,7 +1,6 @@
 """Downloads of what `moetune export` writes."""
 
 import hashlib
-from base64 import b64decode
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import PurePath
@@ -21,14 +20,13 @@ from moetune.api.http.requests import (
     TableQuery,
 )
 from moetune.api.http.service import RawBody, ServiceOf
+from moetune.api.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
-from moetune.kernels.errors import InputError
 from moetune.tuner.results import files
 from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names
 from moetune.tuner.results.export import previews
 from moetune.tuner.results.serving import named_filters
 
-MOST_MERGED_TABLES = 1000
 IN_MEMORY_BYTES = 16 * 2**20
 # Proxies commonly refuse more than 4 kB of headers.
 MAX_WARNINGS_CHARS = 2000
@@ -62,25 +60,10 @@ class ExportQuery(TableQuery):
     )
 
 
-class MergedTable(BaseModel):
-    name: str
-    base64: str
-
-
 class ExportBody(BaseModel):
-    merge: list[MergedTable] = Field(default=[], max_length=MOST_MERGED_TABLES)
-
-
-_MERGE_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "merge": {
-            "type": "array",
-            "items": MergedTable.model_json_schema(),
-            "description": "Tables whose rows fill other keys, each with its `name` and `base64`.",
-        }
-    },
-}
+    merge: list[Upload] = Field(
+        default=[], max_length=MOST_UPLOADS, description="Tables whose rows fill other keys."
+    )
 
 
 def export_routes() -> APIRouter:
@@ -91,7 +74,9 @@ def export_routes() -> APIRouter:
         "",
         response_class=Response,
         responses={200: {"content": {"application/zip": {}}}, **documented(413)},
-        openapi_extra=request_body("application/json", _MERGE_SCHEMA, {"plain": {"merge": []}}),
+        openapi_extra=request_body(
+            "application/json", ExportBody.model_json_schema(), {"plain": {"merge": []}}
+        ),
     )(export_with_notes)
     for format_name, name in file_names().items():
         route = _download_route(format_name, name)
@@ -135,14 +120,7 @@ def export_with_notes(
 
     `export.json` in it has the install line and every warning, and the files lie under `files/`.
     """
-    try:
-        merge = [
-            (t.name, b64decode(t.base64, validate=True)) for t in parsed(ExportBody, content).merge
-        ]
-    except InputError:
-        raise
-    except ValueError:
-        raise InputError("has a table that is not in base64", "merge") from None
+    merge = list(map(Unpacker(), parsed(ExportBody, content).merge))
     written = service.operations.export(
         query.format, query.selection(), merge, query.patched, not query.no_shipped
     )

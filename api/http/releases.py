@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 from pydantic import BaseModel, Field
 
+from moetune.api.http import examples
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.service import RawBody, ServiceOf
@@ -25,7 +26,7 @@ class Promotion(BaseModel):
     "/sweeps/{id}/promote",
     responses=documented(413),
     openapi_extra=request_body(
-        "application/json", Promotion.model_json_schema(), {"label": {"to": "docs-example"}}
+        "application/json", Promotion.model_json_schema(), {"label": {"to": examples.LABEL}}
     ),
 )
 def promote_sweep(sweep_id: SweepId, content: RawBody, service: ServiceOf) -> SweepView:

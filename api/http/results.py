@@ -5,16 +5,18 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
+from moetune.api.http.bodies import request_body
 from moetune.api.http.errors import documented
+from moetune.api.http.examples import TABLE_EXAMPLE
 from moetune.api.http.requests import (
-    TABLE_EXAMPLE,
     Filters,
     MoeQuery,
+    Patched,
     RouterQuery,
-    request_body,
 )
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.result_views import (
+    MOST_WINNERS,
     ChangeView,
     FilterChoices,
     ImportView,
@@ -26,11 +28,7 @@ from moetune.db import Selection
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import decode, unpacked
 
-MOST_WINNERS = 10**6
-
 router = APIRouter(prefix="/v1", tags=["results"], responses=documented(401, 403, 404, 422))
-
-Patched = Annotated[bool, Field(description="The best for a patched engine, not for a stock one.")]
 
 
 class WinnersQuery(Filters):

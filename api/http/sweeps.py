@@ -1,35 +1,77 @@
-"""Launching, watching and stopping sweeps."""
+"""Launching, watching, stopping and reporting on sweeps."""
 
+import asyncio
+import hashlib
+import re
+import time
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import APIRouter, Depends, Header, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from moetune.api import views
+from moetune.api.http import examples
+from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented, json_response
-from moetune.api.http.requests import SWEEP_EXAMPLES, SweepBody, TrialsQuery, request_body
+from moetune.api.http.requests import Count, TrialsQuery
 from moetune.api.http.service import RawBody, Service, ServiceOf
-from moetune.api.views import PlanView, SweepView, TrialView
-from moetune.db import Selection, ShapeProgress, Sweep
+from moetune.api.http.sweep_body import INLINE_SOURCES, SweepBody
+from moetune.api.launchers import Planned
+from moetune.api.orders import Order
+from moetune.api.report import Report
+from moetune.api.views import SweepView, TrialView
+from moetune.db import Selection, ShapeProgress, Sweep, UnknownSweep
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.tuner import sweep
 from moetune.tuner.request import SweepRequest
 
+LISTED_SHAPES = 5000
+LONGEST_WAIT_S = 600
+WAIT_POLL_S = 0.1
+
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"], responses=documented(401, 403, 422))
 
-SweepId = Annotated[int, Path(alias="id", examples=[1])]
-_NOTICES = Field(description="What the command line would have said on stderr.")
+_ID = Path(
+    alias="id",
+    description="A number, or `label:L` for the newest sweep that was run under that label.",
+    examples=[examples.SWEEP, "1"],
+)
 
 
-class Launched(SweepView):
-    notices: list[str] = _NOTICES
+def _sweep_id(named: Annotated[str, _ID], service: ServiceOf) -> int:
+    if re.fullmatch(r"-?[0-9]{1,40}", named):
+        return int(named)
+    if not named.startswith("label:"):
+        raise UnknownSweep("there is no such sweep; ids are whole numbers")
+    label = named.removeprefix("label:")
+    for found in service.database.sweeps.newest_first():
+        if found.label == label:
+            return found.id
+    raise UnknownSweep(f"no sweep was run under the label {label[:80]!r}")
 
 
-class Planned(PlanView):
-    notices: list[str] = _NOTICES
+SweepId = Annotated[int, Depends(_sweep_id)]
+
+
+class SweepsQuery(BaseModel):
+    progress: bool = Field(
+        True, description=f"Include the newest sweeps' shapes, up to {LISTED_SHAPES:,} in all."
+    )
+    label: str | None = Field(
+        None, description="Only those run under this label, or promoted to it."
+    )
+    before: Count | None = Field(None, description="Only those with a lower id.")
+    limit: Count | None = Field(None, description="At most this many.")
+
+
+class SweepQuery(BaseModel):
+    progress: bool = Field(True, description="False leaves out its shapes and winners.")
+    wait: float = Field(
+        0, ge=0, le=LONGEST_WAIT_S, description="Answer when it has ended, or after these seconds."
+    )
 
 
 class TrialPage(BaseModel):
@@ -42,44 +84,63 @@ class TrialPage(BaseModel):
     "",
     status_code=202,
     responses={
-        202: {"model": Launched, "description": "The sweep, which is queued."},
+        202: {"model": SweepView, "description": "The sweep, which is queued."},
         200: {"model": Planned, "description": "The plan of a dry run."},
         **documented(413, 429),
     },
-    openapi_extra=request_body("application/json", SweepBody.model_json_schema(), SWEEP_EXAMPLES),
+    openapi_extra=request_body(
+        "application/json", SweepBody.model_json_schema(), examples.SWEEP_EXAMPLES
+    ),
 )
-async def launch_sweep(content: RawBody, service: ServiceOf) -> Response:
+async def launch_sweep(
+    content: RawBody,
+    service: ServiceOf,
+    idempotency_key: Annotated[
+        str | None, Header(description="The same key and body again give the same sweep.")
+    ] = None,
+) -> Response:
     """Queue a sweep. Sources come as content: the server opens no path and fetches no URL."""
+    key = idempotency_key and hashlib.sha256(f"{idempotency_key}\n".encode() + content).hexdigest()
+    if key and (known := await run_in_threadpool(service.database.sweeps.launched_by, key)):
+        return await run_in_threadpool(_launched, known, service)
     notices: list[str] = []
     async with service.parsing:
-        body = await run_in_threadpool(SweepBody.parse, content)
-        request = await run_in_threadpool(body.request, notices.append)
+        body = await run_in_threadpool(parsed, SweepBody, content, INLINE_SOURCES)
+        order, request = await run_in_threadpool(body.read, notices.append)
     async with service.planning[any(dialect(name).needs_gpu for name in request.backends())]:
-        return await run_in_threadpool(_launch, body, request, notices, service)
+        if body.dry_run:
+            return await run_in_threadpool(_plan, order, request, notices, service)
+        return await run_in_threadpool(_launch, order, request, notices, key, service)
 
 
 @router.get("", response_model_exclude_unset=True)
-def list_sweeps(
-    service: ServiceOf,
-    progress: Annotated[bool, Query(description="Include each sweep's shapes.")] = True,
-) -> list[SweepView]:
-    """Every sweep, newest first, without its winners."""
-    sweeps = service.database.sweeps.newest_first()
-    return [views.sweep_view(service.database, one, progress=progress) for one in sweeps]
+def list_sweeps(query: Annotated[SweepsQuery, Query()], service: ServiceOf) -> list[SweepView]:
+    """The sweeps, newest first, without their winners."""
+    listed, shapes = service.operations.sweeps(query.label, query.before, query.limit), 0
+    for view in listed if query.progress else ():
+        if (shapes := shapes + view.shapes) > LISTED_SHAPES and view is not listed[0]:
+            break
+        views.add_progress(service.database, view)
+    return listed
 
 
-@router.get("/{id}", responses=documented(404))
-def get_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
+@router.get("/{id}", responses={200: {"model": SweepView}, **documented(404)})
+async def get_sweep(
+    sweep_id: SweepId, query: Annotated[SweepQuery, Query()], service: ServiceOf
+) -> Response:
     """A sweep, with its progress per shape and its winners so far."""
-    found = service.database.sweeps.get(sweep_id)
-    return views.sweep_view(service.database, found, progress=True, winners=True)
+    deadline = time.monotonic() + query.wait
+    while time.monotonic() < deadline:
+        if (await run_in_threadpool(service.database.sweeps.get, sweep_id)).status.ended:
+            break
+        await asyncio.sleep(WAIT_POLL_S)
+    return await run_in_threadpool(_shown, sweep_id, query.progress, service)
 
 
 @router.post("/{id}/cancel", responses=documented(404))
 def cancel_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
     """Stop a sweep, and keep its trials. One that has ended stays as it is."""
-    sweep.cancel(service.database, sweep_id)
-    return get_sweep(sweep_id, service)
+    return service.operations.cancel(sweep_id)
 
 
 @router.post("/{id}/resume", status_code=202, responses=documented(404, 409, 429))
@@ -88,7 +149,7 @@ def resume_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
     service.database.sweeps.get(sweep_id)
     with service.place_in_queue():
         service.queue.resume(sweep_id)
-    return get_sweep(sweep_id, service)
+    return service.operations.sweep(sweep_id)
 
 
 @router.get("/{id}/trials", responses=documented(404))
@@ -113,16 +174,51 @@ def list_trials(
     return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
 
 
-def _launch(
-    body: SweepBody, request: SweepRequest, notices: list[str], service: Service
+@router.get(
+    "/{id}/report",
+    responses={200: {"model": Report, "content": {"text/markdown": {}}}, **documented(404)},
+)
+def get_report(
+    sweep_id: SweepId,
+    service: ServiceOf,
+    accept: Annotated[str, Header(description="`text/markdown` asks for that alone.")] = "",
 ) -> Response:
-    if not body.dry_run:
-        service.require_room()
-    plan = sweep.plan(request, service.pool, notices.append, dry_run=body.dry_run)
-    if body.dry_run:
-        return json_response(200, {**views.as_json(views.plan_view(plan)), "notices": notices})
+    """Kernels and times before and after, as `moetune report --json` prints them."""
+    report = service.operations.report(sweep_id)
+    if "text/markdown" in accept:
+        return Response(report.markdown.encode(errors="replace"), media_type="text/markdown")
+    return json_response(200, views.as_json(report))
+
+
+def _shown(sweep_id: int, is_whole: bool, service: Service) -> Response:
+    if is_whole:
+        return json_response(200, views.as_json(service.operations.sweep(sweep_id)))
+    (view,) = views.sweep_views(service.database, [service.database.sweeps.get(sweep_id)])
+    views.add_progress(service.database, view, shapes=False)
+    return json_response(200, views.as_json(view))
+
+
+def _plan(order: Order, request: SweepRequest, notices: list[str], service: Service) -> Response:
+    plan = sweep.plan(request, service.pool, notices.append, skip=order.skip, dry_run=True)
+    return json_response(200, {**views.as_json(views.plan_view(plan)), "notices": notices})
+
+
+def _launch(
+    order: Order, request: SweepRequest, notices: list[str], key: str | None, service: Service
+) -> Response:
+    sweeps = service.database.sweeps
+    # The same launch may have been planned while this one waited for its turn.
+    if key and (known := sweeps.launched_by(key)):
+        return _launched(known, service)
+    service.require_room()
+    plan = sweep.plan(request, service.pool, notices.append, skip=order.skip)
     with service.place_in_queue():
-        queued = service.queue.submit(plan)
-    view = views.sweep_view(service.database, queued, progress=True, winners=True)
-    place = {"Location": f"{router.prefix}/{queued.id}"}
-    return json_response(202, {**views.as_json(view), "notices": notices}, place)
+        queued = service.queue.submit(order.recorded(plan, request, notices))
+    if key:
+        sweeps.set_request_key(queued.id, key)
+    return _launched(queued.id, service)
+
+
+def _launched(sweep_id: int, service: Service) -> Response:
+    view = service.operations.sweep(sweep_id)
+    return json_response(202, views.as_json(view), {"Location": f"{router.prefix}/{sweep_id}"})

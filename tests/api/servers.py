@@ -1,5 +1,6 @@
 """Servers on loopback: in a thread of this process, or as `moetune serve` itself."""
 
+import logging
 import os
 import re
 import socket
@@ -45,7 +46,7 @@ def served(path, *, token=None, pool=None, measuring=False):
     ):
         listener.bind(("127.0.0.1", 0))
         listener.listen()
-        queue = SweepQueue(database, pool or own_pool, print)
+        queue = SweepQueue(database, pool or own_pool, logging.getLogger(__name__).info)
         app = create_app(Service(database, pool or own_pool, queue), token)
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -1,7 +1,7 @@
 """Version 1 of a bundle's tables: their columns, and the values that each column admits."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -80,6 +80,15 @@ class _LayerNotes(_Strict):
     content: str
 
 
+@with_config(ConfigDict(strict=True, extra="allow"))
+class _Options(TypedDict, total=False):
+    """Those that are read of a sweep that cannot be resumed."""
+
+    budget: Count | None
+    left_out: list[str]
+    baseline_cells: list[dict[str, str]]
+
+
 class _Sweep(_Row):
     status: Literal["queued", "running", "done", "failed", "cancelled"]
     label: str | None
@@ -89,7 +98,7 @@ class _Sweep(_Row):
     finished_at: Moment | None
     seconds: dict[str, Amount]
     shipped_table_id: Id | None
-    options: dict[str, Any]
+    options: _Options
     warnings: list[str]
     withdrawn: bool
     size: Count

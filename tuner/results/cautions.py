@@ -1,7 +1,7 @@
 """What an export warns of, whichever backend writes it."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from statistics import geometric_mean
 
 from moetune.db import Database, Origin, SweepStatus, Winner
@@ -13,6 +13,10 @@ from moetune.tuner.results.audit import errors
 from moetune.tuner.results.serving import row_key
 
 NAMED_SHAPES = 5
+REMEMBERED_AUDITS = 64
+
+# An audit costs more than the export, and deployments poll for the same file again and again.
+_audited: dict[tuple[object, ...], list[str]] = {}
 
 
 def of_sweep(database: Database, sweep_id: int | None) -> Iterator[str]:
@@ -101,10 +105,19 @@ def displaced(
 def audit_errors(written: Export, table_format: Format) -> Iterator[str]:
     """The rows that `check` calls errors, which imported, merged and shipped ones can be."""
     for name, content in written.files.items():
-        if isinstance(content, bytes) and len(content) > MAX_DOCUMENT_BYTES:
+        if not isinstance(content, bytes) or len(content) > MAX_DOCUMENT_BYTES:
             yield f"{name} is too large for `moetune check`, so its rows were not audited"
-        elif isinstance(content, bytes) and table_format.recognises(
-            file := TableFile(name, content)
-        ):
-            with suppress(InputError):
-                yield from map(str, errors(file, table_format))
+            continue
+        key = (type(table_format), name, hashlib.sha256(content).digest())
+        if (found := _audited.get(key)) is None:
+            if len(_audited) >= REMEMBERED_AUDITS:
+                _audited.clear()
+            found = _audited[key] = _errors(TableFile(name, content), table_format)
+        yield from found
+
+
+def _errors(file: TableFile, table_format: Format) -> list[str]:
+    try:
+        return list(map(str, errors(file, table_format))) if table_format.recognises(file) else []
+    except InputError as error:
+        return [f"{file.name} cannot be audited: {error.reason}"]

@@ -9,7 +9,7 @@ from moetune.db import Database, Selection, UnknownSweep
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
-from moetune.kernels.matches import SeveralMatches
+from moetune.kernels.matches import SeveralMatches, spelled
 from moetune.kernels.table import TableRow
 from moetune.tuner.results.export import table_row
 from moetune.tuner.results.serving import check_filters, serving
@@ -32,6 +32,18 @@ class Change:
         row = self.new or self.old
         assert row is not None
         return row
+
+    @property
+    def unstated(self) -> tuple[str, ...]:
+        """The shape's columns that the row's file leaves out. A stored winner has no line."""
+        return backends.dialect(self.row.backend).unstated_columns if self.row.line else ()
+
+    def describe(self) -> str:
+        shape = self.row.shape
+        if not self.unstated:
+            return str(shape)
+        stated = {name: size for name, size in shape.sizes().items() if name not in self.unstated}
+        return spelled({**stated, "quant": getattr(shape, "quant", None)})
 
 
 def changes(old: Iterable[TableRow], new: Iterable[TableRow]) -> list[Change]:

@@ -9,13 +9,14 @@ from itertools import groupby
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from moetune.db import Database, Origin, Selection, Winner
+from moetune.db import Database, Origin, Selection, ShapeState, Winner
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
+from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.results import cautions
 from moetune.tuner.results.catalog import DATABASE_FORMATS, TRIALS, file_names
 from moetune.tuner.results.serving import check_filters, named_filters, serving
@@ -79,7 +80,7 @@ def export(
     winners = serving(found, by_card=table_format.names_cards)
     imported = database.winners.imported_rows(filters)
     request = export_request(database, filters, winners, imported, shipped=shipped)
-    tables = [TableFile(name, content) for name, content in merge]
+    tables = [*_kept_baselines(database, filters), *(TableFile(*table) for table in merge)]
     written = _written(table_format, replace(request, merge=tables, patched=patched))
     warnings = (
         *cautions.of_sweep(database, filters.sweep_id),
@@ -185,6 +186,27 @@ def _nothing_to_export(database: Database, filters: Selection) -> str:
         "sweep some with --with-router" if kind == "router" else "run a sweep or import a table"
     )
     return f"there are no {kind} winners yet; {remedy}"
+
+
+def _kept_baselines(database: Database, filters: Selection) -> Iterator[TableFile]:
+    """Where a pinned sweep found no winner, the row of its `--baseline` table stays as it was."""
+    labelled = database.history.labels().get(filters.label, []) if filters.label else []
+    for sweep_id in [filters.sweep_id] if filters.sweep_id else labelled:
+        if not database.sweeps.get(sweep_id).failed_shapes:
+            continue
+        from moetune.tuner.sweep.options import Options  # That package is slow to import.
+
+        stored = Options(
+            baseline_cells=database.sweeps.options(sweep_id).get("baseline_cells", ())
+        )
+        failed = [
+            part.shape
+            for part in database.sweeps.progress(sweep_id)
+            if part.state is ShapeState.FAILED and part.shape.kind == filters.kind
+        ]
+        if cells := [row.cells for row in stored.baseline_rows(failed)]:
+            header = list(dict.fromkeys(name for row in cells for name in row))
+            yield TableFile(f"the baseline of sweep {sweep_id}", csv_bytes(cells, header))
 
 
 def _written(table_format: Format, request: ExportRequest) -> Export:

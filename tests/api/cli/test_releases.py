@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from moetune.db import Database
+from moetune.db import Database, Target
+from moetune.kernels.results import Decision, Device
 from tests.db.releases import unpack
 from tests.tuner import stock
+from tests.tuner.simulated.backend import kernel
+from tests.tuner.simulated.rig import PLUGIN_FOLDER, environment
 from tests.tuner.stock import AITER_TABLE, DEFAULT, ROUTER, SHAPE, TUNED, store_sweep
 
 AT = SHAPE.with_token
@@ -19,7 +22,7 @@ def two_sweeps(moetune, database):
     """The second drops 1 token, keeps 16 at another time, changes 64 and adds 128."""
     store_sweep(database, [AT(1), SHAPE, AT(64), ROUTER], label="old")
     store_sweep(database, [SHAPE, AT(64), AT(128), ROUTER], us=30.0)
-    database.winners.add(2, stock.H100, stock.Decision(AT(64), DEFAULT, 50.0, 50.0, True))
+    database.winners.add(2, stock.H100, Decision(AT(64), DEFAULT, 50.0, 50.0, True))
     moetune("export --sweep 1 -o old.csv")
     moetune("export --sweep 2 -o new/")
 
@@ -43,6 +46,7 @@ def test_a_sweep_does_not_differ_from_its_own_export(moetune, database):
     file = Path("edited", stock.VLLM_FILE)
     file.write_text(file.read_text().replace('"BLOCK_SIZE_N": 128', '"BLOCK_SIZE_N": 64'))
     (change,) = moetune("diff configs edited --json").json()
+    assert (change["model_dim"], change["expert"]) == (None, 8)
     assert (change["token"], change["new"]["params"]["BLOCK_SIZE_N"]) == (16, 64)
 
 
@@ -57,9 +61,10 @@ def test_two_spellings_of_one_aiter_table_do_not_differ_and_need_no_database(moe
 
 def test_a_label_follows_its_promotions_byte_for_byte(moetune, two_sweeps):
     for sweep, table in ((2, "new/tuned_fmoe.csv"), (1, "old.csv")):
-        said = moetune(f"promote {sweep} --to prod").out
+        said = moetune(f"promote {sweep} --to prod")
         assert moetune("export --label prod").out == Path(table).read_text()
-    assert said == "prod now serves sweep 1, in place of 2\n"
+    assert said.out == "prod now serves sweep 1, in place of 2\n"
+    assert "sweep 1 lacks 1 of the keys that prod served" in said.err
     assert [event["sweep_id"] for event in moetune("history --json").json()] == [2, 1]
 
 
@@ -88,3 +93,30 @@ def test_a_backup_replaces_only_a_backup_and_migrates_nothing(moetune):
             assert moetune("backup", target).status == 2
     assert moetune("backup copy.db").status == 0
     assert (Path("moetune.db").read_bytes(), Path("notes.txt").read_text()) == (released, "mine")
+
+
+def test_measuring_a_diff_times_both_sides_and_fails_a_slower_or_wrong_one(
+    moetune, database, monkeypatch, tmp_path
+):
+    monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+    script = {"MOETUNE_SIMULATED": '{"faults": {"k4": "wrong"}}'}
+    for name, value in (environment(tmp_path) | script).items():
+        monkeypatch.setenv(name, value)
+    target = Target("simulated", Device("sim", 8, "Simulated GPU", "simulator=1"))
+    for kernels in ({1: 3, 2: 0, 4: 0, 8: 0}, {1: 0, 2: 3, 4: 4, 16: 0}):
+        with database.sweeps.add(dict.fromkeys(map(AT, kernels), target), {}) as claim:
+            for token, index in kernels.items():
+                database.winners.add(
+                    claim.sweep_id, target, Decision(AT(token), kernel(index), 1, 2, False)
+                )
+    moetune("export --sweep 1 -o old.csv")
+    ran = moetune("diff old.csv sweep:2 --measure --json")
+    assert ran.status == 1
+    assert [(row["verdict"], row["old_us"], row["new_us"]) for row in ran.json()] == [
+        ("ok", 116, 101),
+        ("slower", 102, 117),
+        ("wrong", None, None),
+        ("slower", 108, 158),
+        ("ok", 166, 116),
+    ]
+    assert moetune("diff sweep:2 sweep:2 --measure").status == 0

@@ -1,14 +1,20 @@
 """The contract of `--server`: every command prints and exits as it does on a database."""
 
+import json
 import re
 import socket
 from pathlib import Path
 
 import pytest
 
+from moetune.api.http.examples import SWEEP_EXAMPLES
 from moetune.db import Database
+from moetune.tuner.sources import documents
+from moetune.tuner.sources.logs import read_log
 from tests.api.servers import served
 from tests.tuner import stock
+from tests.tuner.simulated.rig import PLUGIN_FOLDER, environment
+from tests.tuner.sources.samples import aiter_miss
 from tests.tuner.stock import AITER_TABLE, MI355, ROUTER, SHAPE, store_sweep
 
 TOKEN = "secret"
@@ -51,6 +57,23 @@ RESULTS = {
     "restore 1": 0,
     "history --json": 0,
 }
+SWEEP = "sweep --backend simulated"
+SWEEPS = {
+    f"{SWEEP} shapes.csv --dry-run": 0,
+    f"{SWEEP} shapes.csv --budget 1 --label first -o first.csv": 0,
+    f"{SWEEP} shapes.csv model --tokens 2,4 --baseline first.csv --merge first.csv -o next.csv": 1,
+    f"{SWEEP} bad.csv": 2,
+    f"{SWEEP} absent.csv": 2,
+    f"{SWEEP} shapes.csv --merge aiter.csv -o tuned_router.csv": 2,
+    f"{SWEEP} shapes.csv --no-wait -o table.csv": 2,
+    "sweeps": 0,
+    "sweeps --label first": 0,
+    "show 2": 0,
+    "show 9": 2,
+    "report 2": 0,
+    "resume 1 -o again.csv": 0,
+    "cancel 1": 0,
+}
 
 
 def stock_folder(folder, bundle):
@@ -92,6 +115,60 @@ def test_results_are_the_same_on_a_server(moetune, database, tmp_path, monkeypat
         monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
         assert transcript(moetune, RESULTS, laptop) == local
     assert not Path("moetune.db").exists()
+
+
+def test_sweeps_are_the_same_on_a_server(moetune, tmp_path, monkeypatch):
+    """Every kernel is wrong at 4 tokens, so those shapes fail."""
+    monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+    script = {"MOETUNE_SIMULATED": '{"kernels": 2, "faults": {"4": "wrong"}}'}
+    for name, value in (environment(tmp_path) | script).items():
+        monkeypatch.setenv(name, value)
+
+    def sweeps_in(folder):
+        (folder / "model").mkdir(parents=True)
+        monkeypatch.chdir(folder)
+        Path("model/config.json").write_text(json.dumps(SWEEP_EXAMPLES["model"]["model"]))
+        Path("aiter.csv").write_text(AITER_TABLE)
+        for name, topk in (("shapes.csv", 2), ("bad.csv", 9)):
+            Path(name).write_text(
+                f"token;model_dim;inter_dim;expert;topk\n1;64;32;8;{topk}", "utf-16"
+            )
+        return transcript(moetune, SWEEPS, folder)
+
+    local, local_files = sweeps_in(tmp_path / "here")
+    with served(tmp_path / "server.db", measuring=True) as url:
+        monkeypatch.setenv("MOETUNE_URL", url)
+        remote, remote_files = sweeps_in(tmp_path / "laptop")
+    assert remote_files == local_files
+    for command, (out, err) in remote.items():
+        assert out == local[command][0], command
+        # What workers say as they measure stays in the server's log.
+        assert set(err.splitlines()) <= set(local[command][1].splitlines()), command
+        assert err.splitlines()[-1:] == local[command][1].splitlines()[-1:], command
+
+
+def test_ctrl_c_cancels_a_servers_sweep_and_no_wait_prints_its_id(
+    moetune, database, pool, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("moetune.api.launchers.POLL_S", 0)
+    monkeypatch.setattr("moetune.api.cli.terminal._progress_lines", lambda: interrupt)
+    with served(database.path, pool=pool) as url:
+        assert moetune("sweep demo --backend cpu --no-wait --server", url).out == "1\n"
+        ran = moetune("resume 1 --server", url)
+    assert (ran.status, database.sweeps.get(1).status) == (1, "cancelled")
+
+
+def test_a_long_log_is_sent_as_its_moe_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 2**16)
+    monkeypatch.setattr(documents, "_KEPT_HEAD_BYTES", 2**13)
+    noise = "INFO nothing of note\n" * 5000
+    (log := tmp_path / "server.log").write_text(noise.join(aiter_miss(2**n) for n in range(4)))
+    name, content = documents.as_document(str(log))
+    assert len(content) < 2**16
+    assert [shape.token for _, shape in read_log([content], name).misses] == [1, 2, 4, 8]
 
 
 def test_a_missing_token_or_server_is_named_and_db_outranks_the_variable(

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.api.servers import client_for, serve_command, until
+from tests.api.servers import client_for, serve_command, served, until
 from tests.tuner.stock import AITER_TABLE, store_sweep
 
 TINY = {"token": 4, "model_dim": 64, "inter_dim": 32, "expert": 4, "topk": 2}
@@ -66,3 +66,9 @@ def test_sigterm_during_an_import_is_a_quiet_stop_that_stores_nothing(database):
         assert (answer.result().status_code, process.wait()) == (503, 0)
         assert "Traceback" not in process.stderr.read()
     assert database.imports.newest_first() == []
+
+
+def test_a_queue_that_cannot_start_sweeps_turns_the_server_unhealthy(database, monkeypatch):
+    monkeypatch.setattr("moetune.db.sweeps.Sweeps.unfinished", lambda _: 1 / 0)
+    with served(database.path, measuring=True) as url, client_for(url) as client:
+        assert until(lambda: client.get("/healthz").status_code == 503)

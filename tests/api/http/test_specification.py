@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from moetune.api.http.requests import TABLE_EXAMPLE
+from moetune.api.http.examples import TABLE_EXAMPLE
 from tests.tuner.stock import ROUTER, SHAPE, store_sweep
 
 CHECKS = (

@@ -5,8 +5,10 @@ import psutil
 import pytest
 
 from moetune.api.http import service
-from moetune.api.http.requests import SWEEP_EXAMPLES
-from tests.tuner.stock import CALL, REASON, SHAPE, store_sweep
+from moetune.api.http.examples import SWEEP_EXAMPLES
+from moetune.db import Database, Selection
+from moetune.tuner.results.export import export
+from tests.tuner.stock import CALL, H100, REASON, SHAPE, store_sweep
 
 SMALL = {"shapes": [CALL], "backend": "cpu"}
 HEADER = "token,model_dim,inter_dim,expert,topk\n"
@@ -112,3 +114,43 @@ def test_pages_hold_each_trial_once_and_can_keep_to_one_shape(client, database):
     assert client.get("/v1/sweeps/1/trials?offset=4").json() == second
     of_shape = client.get("/v1/sweeps/1/trials?shape=1").json()["trials"]
     assert [(t["token"], t["reason"]) for t in of_shape] == [(64, ""), (64, REASON), (64, "")]
+
+
+def test_the_list_is_filtered_and_paged_and_bounds_its_progress(client, database, monkeypatch):
+    monkeypatch.setattr("moetune.api.http.sweeps.LISTED_SHAPES", 2)
+    for label in "aba":
+        store_sweep(database, label=label)
+
+    def ids(query):
+        return [sweep["id"] for sweep in client.get(f"/v1/sweeps?{query}").json()]
+
+    assert (ids("label=a"), ids("label=zzz"), ids("before=3&limit=1")) == ([3, 1], [], [2])
+    listed = client.get("/v1/sweeps").json()
+    assert ["progress" in sweep for sweep in listed] == [True, True, False]
+    assert (listed[0]["backend"], listed[0]["gain"]) == ("triton", pytest.approx(1.25))
+    assert client.get("/v1/sweeps/label:b").json()["id"] == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ('{"preset": "demo", "label": "a", "label": "b"}', "label: is given twice"),
+        ('{"preset": "demo", "time_limit": 1, "time-limit": 2}', "time_limit: is given twice"),
+        (json.dumps({"preset": "demo", "try": [[0] * 1000] * 30}), "try: has more than 10,000"),
+        ('{"sources": ["README.md"]}', "is no preset"),
+        ('{"sources": [{"name": "a.csv", "base64": "?"}]}', "a.csv: is not in base64"),
+    ],
+    ids=["key", "spelling", "values", "path", "upload"],
+)
+def test_no_part_of_a_body_is_ignored_or_opened(client, body, reason):
+    answer = client.post("/v1/sweeps", content=body)
+    assert (answer.status_code, reason in answer.json()["detail"]) == (422, True)
+
+
+def test_a_bundled_sweep_is_not_resumed_and_reports_as_markdown(client, database, tmp_path):
+    with Database(tmp_path / "away.db") as away, away.sweeps.add({SHAPE: H100}, {}):
+        bundle = b"".join(export(away, "bundle", Selection()).files["bundle.jsonl"])
+    assert client.post("/v1/imports?name=b.jsonl", content=bundle).json()["sweeps"] == [1]
+    assert "came in b.jsonl" in client.post("/v1/sweeps/1/resume").json()["detail"]
+    text = client.get("/v1/sweeps/1/report", headers={"Accept": "text/markdown"}).text
+    assert text == client.get("/v1/sweeps/1/report").json()["markdown"]

@@ -1,0 +1,288 @@
+"""`moetune.Client`: the command line's work from Python, on a server or a local database."""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypedDict, overload
+
+import pandas as pd
+from pydantic import BaseModel, ValidationError
+from typing_extensions import Self, Unpack
+
+from moetune.api import result_views
+from moetune.api.comparing import compare
+from moetune.api.connecting import connect, set_withdrawn
+from moetune.api.launchers import Watcher
+from moetune.api.orders import Order, SweepOptions
+from moetune.api.report import Report
+from moetune.api.result_views import ChangeView, EventView, ImportView, StoredImport
+from moetune.api.views import PlanView, SweepView, WinnerView
+from moetune.db import Selection
+from moetune.kernels.errors import InputError
+from moetune.tuner.results import files
+from moetune.tuner.results.bundle import MAX_BUNDLE_BYTES
+from moetune.tuner.results.table_files import read_file, read_tables
+from moetune.tuner.sources.documents import Document
+
+PathLike = str | os.PathLike[str]
+# A path, a preset or a model id; a model's config; or shapes, as a frame or a list of rows.
+Source = PathLike | Mapping[str, Any] | pd.DataFrame | Sequence[Mapping[str, Any]]
+
+log = logging.getLogger("moetune")
+
+
+class Filters(TypedDict, total=False):
+    backend: str | None
+    device: str | None
+    cu_num: int | None
+    software: str | None
+    sweep: int | None
+    label: str | None
+
+
+class SweepKeywords(TypedDict, total=False):
+    """The options of `moetune sweep`. `tries` is `--try`."""
+
+    tp: int
+    ep: int
+    redundant_experts: int
+    tokens: Sequence[int] | int | str
+    quant: str
+    fuse_shared: bool
+    with_router: bool
+    engine: str
+    backend: str
+    device: str
+    budget: int | str
+    time_limit: float
+    seed: int
+    tries: Sequence[PathLike]
+    baseline: PathLike
+    min_gain: float
+    sampler: str
+    deterministic: bool
+    fresh: bool
+    label: str
+    patched: bool
+
+
+class Client:
+    """Asks the server at `url`, or opens the database at `db` and measures in this process.
+
+    With neither, it takes MOETUNE_URL, else MOETUNE_DB, else `moetune.db`. The token defaults to
+    MOETUNE_TOKEN. What a command would say on stderr goes to the logger `moetune`. Failures raise
+    MoetuneError; bad input raises its subclass InputError.
+    """
+
+    def __init__(
+        self, url: str | None = None, db: PathLike | None = None, *, token: str | None = None
+    ) -> None:
+        if url and db:
+            raise InputError("give url or db, not both")
+        url = url or (None if db else os.environ.get("MOETUNE_URL"))
+        self._operations = connect(url, db or os.environ.get("MOETUNE_DB") or "moetune.db", token)
+
+    def close(self) -> None:
+        self._operations.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def sweep(
+        self,
+        *sources: Source,
+        wait: bool = True,
+        ray: str | None = None,
+        **options: Unpack[SweepKeywords],
+    ) -> SweepView:
+        """Tune shapes. A failure is in the `status` and `failed_shapes` of what is returned."""
+        return self._operations.launcher(ray).run(_order(sources, options), Watcher(_say), wait)
+
+    def plan(
+        self, *sources: Source, ray: str | None = None, **options: Unpack[SweepKeywords]
+    ) -> PlanView:
+        """The keys and devices that `sweep` would measure."""
+        return self._operations.launcher(ray).plan(_order(sources, options), Watcher(_say))
+
+    def resume(self, sweep_id: int, *, wait: bool = True, ray: str | None = None) -> SweepView:
+        """Go on with a stopped sweep. On a server, this also waits for a queued or running one."""
+        return self._operations.launcher(ray).resume(sweep_id, Watcher(_say), wait)
+
+    def cancel(self, sweep_id: int) -> SweepView:
+        return self._operations.cancel(sweep_id)
+
+    def show(self, sweep_id: int) -> SweepView:
+        return self._operations.sweep(sweep_id)
+
+    def sweeps(self, label: str | None = None) -> pd.DataFrame:
+        """One row a sweep, newest first."""
+        return _frame(self._operations.sweeps(label), SweepView)
+
+    def report(self, sweep_id: int) -> Report:
+        return self._operations.report(sweep_id)
+
+    def best(self, *, router: bool = False, patched: bool = False, **columns: Any) -> WinnerView:
+        """The winner that serves a call. `columns` are its sizes, any other columns, and filters.
+
+        Raises NothingFound or SeveralMatches (`moetune.kernels.matches`).
+        """
+        filters: Any = {
+            name: columns.pop(name) for name in Filters.__annotations__ if name in columns
+        }
+        selection = replace(_selection(filters), kind="router" if router else "moe")
+        return self._operations.best(selection, columns, patched)
+
+    def winners(self, *, patched: bool = False, **filters: Unpack[Filters]) -> pd.DataFrame:
+        """One row for each key that something serves."""
+        listed = self._operations.winners(_selection(filters), result_views.MOST_WINNERS, patched)
+        return _frame(listed.winners, WinnerView)
+
+    def trials(self, **filters: Unpack[Filters]) -> pd.DataFrame:
+        return self.export(format="trials", **filters)
+
+    @overload
+    def export(
+        self,
+        path: None = None,
+        *,
+        format: str | None = ...,
+        merge: Sequence[PathLike] = ...,
+        patched: bool = ...,
+        shipped: bool = ...,
+        **filters: Unpack[Filters],
+    ) -> pd.DataFrame: ...
+
+    @overload
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = ...,
+        merge: Sequence[PathLike] = ...,
+        patched: bool = ...,
+        shipped: bool = ...,
+        **filters: Unpack[Filters],
+    ) -> Path: ...
+
+    def export(
+        self,
+        path: PathLike | None = None,
+        *,
+        format: str | None = None,
+        merge: Sequence[PathLike] = (),
+        patched: bool = False,
+        shipped: bool = True,
+        **filters: Unpack[Filters],
+    ) -> pd.DataFrame | Path:
+        """Write to `path` as `moetune export -o` does, and return where to point the engine.
+
+        With no path, a CSV format comes back as a frame.
+        """
+        tables = read_tables(_paths(merge))
+        written = self._operations.export(format, _selection(filters), tables, patched, shipped)
+        for warning in written.warnings:
+            log.warning("%s", warning)
+        if path is not None:
+            in_folder = os.fspath(path).endswith("/")
+            place = files.save(
+                written, Path(path).expanduser(), in_folder=in_folder, notice=log.warning
+            )
+            log.info("%s", written.install_line(str(place.absolute())))
+            return place
+        if written.folder or not next(iter(written.files)).endswith(".csv"):
+            raise InputError("is needed, since this format is no CSV", "path")
+        return pd.read_csv(io.BytesIO(b"".join(files.pieces(files.as_one_file(written)))))
+
+    def diff(
+        self,
+        old: PathLike,
+        new: PathLike,
+        *,
+        backend: str | None = None,
+        device: str | None = None,
+        patched: bool = False,
+    ) -> pd.DataFrame:
+        """One row for each key that differs. A side is a path, `sweep:ID` or `label:L`."""
+        sides, filters = _paths([old, new]), Selection(backend, device)
+        changes = compare(
+            lambda: nullcontext(self._operations), sides[0], sides[1], filters, _say, patched
+        )
+        return _frame(map(result_views.change_view, changes), ChangeView)
+
+    def promote(self, sweep_id: int, to: str) -> SweepView:
+        return self._operations.promote(sweep_id, to)
+
+    def withdraw(self, subject: int | str) -> None:
+        """`subject` is a sweep's id, or `import:N`."""
+        set_withdrawn(self._operations, str(subject), True)
+
+    def restore(self, subject: int | str) -> None:
+        set_withdrawn(self._operations, str(subject), False)
+
+    def history(self) -> pd.DataFrame:
+        return _frame(self._operations.history(), EventView)
+
+    def import_file(self, path: PathLike) -> ImportView:
+        """Store a tuned table or a bundle."""
+        return self._operations.store(*read_file(os.fspath(path), MAX_BUNDLE_BYTES))
+
+    def imports(self) -> pd.DataFrame:
+        return _frame(self._operations.imports(), StoredImport)
+
+
+def _order(sources: Sequence[Source], options: SweepKeywords) -> Order:
+    plain: dict[str, Any] = dict(options)
+    tries, baseline = plain.pop("tries", ()), plain.pop("baseline", None)
+    try:
+        checked = SweepOptions.model_validate(plain)
+    except ValidationError as error:
+        raise result_views.input_error(error) from None
+    tables = [read_tables([name]) for name in _paths(tries)], read_tables(_paths(baseline or ()))
+    return Order([each for source in sources for each in _named(source)], checked, *tables)
+
+
+def _named(source: Source) -> list[str | Document]:
+    if isinstance(source, str | os.PathLike):
+        return [os.fspath(source)]
+    if isinstance(source, pd.DataFrame):
+        return [("shapes", source.to_csv(index=False).encode())]
+    if isinstance(source, Mapping):
+        return [("model", json.dumps(dict(source)).encode())]
+    if source and all(isinstance(each, str | os.PathLike) for each in source):
+        return [os.fspath(each) for each in source]  # type: ignore[call-overload]
+    return [("shapes", json.dumps(list(source)).encode())]
+
+
+def _paths(given: Sequence[PathLike] | PathLike) -> list[str]:
+    """One path alone is taken for a list of one."""
+    return [
+        os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]
+
+
+def _selection(filters: Filters) -> Selection:
+    if unknown := filters.keys() - Filters.__annotations__:
+        raise InputError("is no filter", min(unknown))
+    named: dict[str, Any] = dict(filters)
+    return Selection(sweep_id=named.pop("sweep", None), **named)
+
+
+def _frame(views: Iterable[BaseModel], kind: type[BaseModel]) -> pd.DataFrame:
+    """The columns are the JSON's. An empty frame has those that every row would."""
+    rows = [view.model_dump(mode="json", exclude_unset=True) for view in views]
+    required = [name for name, field in kind.model_fields.items() if field.is_required()]
+    return pd.DataFrame(rows, columns=None if rows else required)
+
+
+def _say(text: str) -> None:
+    log.log(logging.WARNING if text.startswith("warning") else logging.INFO, "%s", text)

@@ -1,0 +1,79 @@
+"""The body of `POST /v1/sweeps`. It holds content only: nothing in it is opened or fetched."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from moetune.api.orders import Order, SweepOptions, Table
+from moetune.api.uploads import MOST_UPLOADS, Unpacker, Upload
+from moetune.kernels.backends import dialect
+from moetune.kernels.errors import InputError
+from moetune.tuner.request import AUTO, SweepRequest
+from moetune.tuner.sources import PRESETS, Notice, read_content
+
+MOST_TRIED_TABLES = 32
+INLINE_SOURCES = ("shapes", "routers", "model", "preset", "text")
+SOURCE_PAIRS = (("shapes", "routers"), ("model", "text"))
+
+Uploads = Annotated[list[Upload], Field(max_length=MOST_UPLOADS)]
+Text = str | Annotated[dict[str, str], Field(max_length=MOST_UPLOADS)]
+_FORMS = "Its text, an object of file names and texts, or"
+
+
+class SweepBody(SweepOptions):
+    """One source, and `moetune sweep`'s options.
+
+    `shapes` may come with `routers`, and a log as `text` may come with its `model`.
+    """
+
+    shapes: list[dict[str, Any]] | None = Field(None, description="MoE shapes, by column.")
+    routers: list[dict[str, Any]] | None = Field(None, description="Router sizes, by column.")
+    model: dict[str, Any] | None = Field(None, description="The content of a config.json.")
+    preset: str | None = Field(
+        None, description=f"One of {', '.join(PRESETS)}.", examples=[*PRESETS]
+    )
+    text: str | None = Field(None, description="The content of a shape CSV or a server log.")
+    sources: list[str | Upload] | None = Field(
+        None, max_length=MOST_UPLOADS, description="Presets' names and files of any kind."
+    )
+
+    tries: Text | Annotated[list[Uploads], Field(max_length=MOST_TRIED_TABLES)] = Field(
+        [], alias="try", description=f"A table to try. {_FORMS} a list of files for each table."
+    )
+    baseline: Text | Uploads = Field([], description=f"What runs today. {_FORMS} a list of files.")
+    skip: list[str] = Field([], description="Backends that `auto` must pass over.")
+    dry_run: bool = Field(False, description="Answer with the plan, and queue nothing.")
+
+    def read(self, notice: Notice) -> tuple[Order, SweepRequest]:
+        """Raises InputError."""
+        given = tuple(
+            name for name in (*INLINE_SOURCES, "sources") if getattr(self, name) is not None
+        )
+        if len(given) > 1 and given not in SOURCE_PAIRS:
+            raise InputError(f"give one source, not {' and '.join(given)}")
+        if self.backend != AUTO and dialect(self.backend).has_own_inputs:
+            reason = f"{self.backend} reads files, so it runs only where they lie, with no server"
+            raise InputError(reason, "backend")
+        unpack = Unpacker()
+        tries = self.tries if isinstance(self.tries, list) else [self.tries]
+        tables = (
+            [_files(each, "try", unpack) for each in tries],
+            _files(self.baseline, "baseline", unpack),
+        )
+        if self.sources is None:
+            inline = read_content(notice, **{name: getattr(self, name) for name in INLINE_SOURCES})
+            order = Order([self.preset or name for name in given], self, *tables, self.skip)
+            return order, order.request(notice, inline)
+        for name in self.sources:
+            if isinstance(name, str) and name not in PRESETS:
+                raise InputError(f"{name[:40]!r} is no preset; send a file's bytes", "sources")
+        sources = [each if isinstance(each, str) else unpack(each) for each in self.sources]
+        order = Order(sources, self, *tables, self.skip)
+        return order, order.request(notice)
+
+
+def _files(table: str | dict[str, str] | list[Upload], name: str, unpack: Unpacker) -> Table:
+    if isinstance(table, list):
+        return [unpack(each) for each in table]
+    texts = {name: table} if isinstance(table, str) else table
+    return [(file, text.encode(errors="replace")) for file, text in texts.items()]

@@ -1,0 +1,43 @@
+"""A file inside a JSON body."""
+
+import base64
+import gzip
+
+from pydantic import BaseModel, Field
+
+from moetune.kernels.errors import InputError
+from moetune.kernels.text import MAX_DOCUMENT_BYTES, unpacked
+
+MOST_UPLOADS = 1000
+MAX_UNPACKED_BYTES = 4 * MAX_DOCUMENT_BYTES
+
+
+class Upload(BaseModel):
+    """A file's name and bytes."""
+
+    name: str = Field(max_length=4096)
+    base64: str = Field(description="The bytes, which may be gzipped first.")
+
+    @classmethod
+    def of(cls, name: str, content: bytes) -> "Upload":
+        packed = base64.b64encode(gzip.compress(content, 6, mtime=0)).decode()
+        return cls(name=name.encode(errors="replace").decode(), base64=packed)
+
+
+class Unpacker:
+    """Gives each upload's name and bytes, within one limit for all those of a request."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def __call__(self, upload: Upload) -> tuple[str, bytes]:
+        try:
+            content = unpacked(base64.b64decode(upload.base64, validate=True))
+        except InputError as error:
+            raise error.at(source=upload.name) from None
+        except ValueError:
+            raise InputError("is not in base64", source=upload.name) from None
+        self._size += len(content)
+        if self._size > MAX_UNPACKED_BYTES:
+            raise InputError(f"the files unpack to more than {MAX_UNPACKED_BYTES // 2**20} MB")
+        return upload.name, content

@@ -1,0 +1,56 @@
+from dataclasses import replace
+
+import pytest
+
+from moetune.api.report import report
+from moetune.db import Database, SweepStatus
+from moetune.kernels.results import Baseline, BaselineKind, Decision
+from tests.db.releases import unpack
+from tests.tuner.stock import DEFAULT, H100, SHAPE, TUNED
+
+WIDE, SPARSE = replace(SHAPE, inter_dim=512), replace(SHAPE, expert=7)
+
+
+def reported(database, times, models, label=None):
+    """`times` has each shape's microseconds before and after, or None where it failed."""
+    origin = {"command": "moetune sweep '`m`|'", "models": models}
+    with database.sweeps.add(dict.fromkeys(times, H100), {"origin": origin}, label):
+        for shape, pair in times.items():
+            if pair is None:
+                database.sweeps.fail_shape(1, shape, "out of memory")
+                continue
+            baseline = Baseline(BaselineKind.TABLE, DEFAULT, pair[0])
+            decision = Decision(shape, TUNED, pair[1], None, False, baseline=baseline, noise=0.004)
+            database.winners.add(1, H100, decision)
+        database.sweeps.set_status(1, SweepStatus.DONE)
+    return report(database, 1)
+
+
+def test_a_step_sums_each_kind_of_layer_and_waits_for_the_slowest_rank(database):
+    times = {SHAPE: (50, 40), SPARSE: (45, 42), WIDE: (200, 100)}
+    times |= {SHAPE.with_token(64): (90, 80), WIDE.with_token(64): None}
+    kinds = [{"layers": 58, "shapes": [0, 1, 3]}, {"layers": 3, "shapes": [2, 4]}]
+    found = reported(database, times, [{"model": "m", **kind} for kind in kinds])
+    (step,) = found.steps
+    assert (step.token, step.layers) == (16, 61)
+    assert step.saved_ms == pytest.approx((58 * (50 - 42) + 3 * 100) / 1000)
+    assert (
+        f"| 50.0 | 40.0 | 1.25x | 0.4% | `{DEFAULT}` (the given table's row) | `{TUNED}` |"
+        in found.markdown
+    )
+    assert "has no winner: out of memory" in found.markdown
+
+
+def test_no_saving_is_made_up_and_users_text_stays_text(database):
+    models = [{"model": "m", "layers": None, "shapes": [0]}]
+    found = reported(database, {SHAPE: (50, 40)}, models, label="[x](y) @all\n<b>")
+    assert (found.steps, "does not say how many MoE layers" in found.warnings[0]) == ([], True)
+    assert found.markdown.startswith("## moetune sweep 1: \\[x\\](y) \\@all \\<b\\>\n")
+    assert "Command: `` moetune sweep '`m`|' ``" in found.markdown
+
+
+def test_a_sweep_of_the_first_release_is_reported_against_its_default(tmp_path):
+    with Database(unpack(tmp_path / "db")) as database:
+        found = report(database, 1)
+    assert all(row.before_us == row.default_us for row in found.rows)
+    assert "Command: not recorded" in found.markdown

@@ -1,0 +1,96 @@
+"""Sources as named bytes, so that they can be read on one machine and planned on another."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import IO
+
+from moetune.kernels import text
+from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.errors import InputError
+from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.tuner.sources import logs
+from moetune.tuner.sources.keys import Sources
+from moetune.tuner.sources.models import files
+from moetune.tuner.sources.options import Notice
+from moetune.tuner.sources.presets import PRESETS
+from moetune.tuner.sources.reading import _read_stream, read_sources
+
+Document = tuple[str, bytes]
+
+_BLOCK_BYTES = 4096
+# A log's start says which engine wrote it.
+_KEPT_HEAD_BYTES = 2**22
+
+
+def read_documents(
+    sources: Sequence[str | Document], notice: Notice, dialect: Dialect | None = None
+) -> Sources:
+    """As `read_sources`, where a source may also be a document."""
+    names = [source for source in sources if isinstance(source, str)]
+    if len(names) == len(sources):
+        return read_sources(names, notice, dialect)
+    parts = (
+        read_sources([source], notice).parts[0]
+        if isinstance(source, str)
+        else _read_stream(io.BytesIO(source[1]), source[0], notice)
+        for source in sources
+    )
+    return Sources(tuple(parts))
+
+
+def as_document(source: str) -> str | Document:
+    """What a path, a model id or `-` holds. A preset stays a name."""
+    if source in PRESETS:
+        return source
+    # os.path answers False for a name that the system refuses, where pathlib raises.
+    is_folder, exists = os.path.isdir(source), os.path.exists(source)  # noqa: PTH110, PTH112
+    path = Path(source)
+    try:
+        if is_folder or (exists and path.name == "config.json"):
+            config = files.folder_config(path if is_folder else path.parent)
+        elif exists or source == "-":
+            with nullcontext(sys.stdin.buffer) if source == "-" else text.opened(path) as file:
+                return "stdin" if source == "-" else source, _content(file)
+        elif files.is_model_id(source):
+            config = files.hub_config(source)
+        else:
+            read_sources([source], lambda _: None)  # Raises, with advice.
+    except InputError as error:
+        raise error.at(source=source) from None
+    return source, json.dumps(config).encode()
+
+
+def _content(file: IO[bytes]) -> bytes:
+    """A file that is over the limit can only be a log, and is cut down to its MoE lines."""
+    head = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(head) <= MAX_DOCUMENT_BYTES:
+        return head
+    kept = bytearray(head[:_KEPT_HEAD_BYTES])
+    rest = io.BytesIO(head[_KEPT_HEAD_BYTES:])
+    blocks = chain(*(iter(partial(part.read, _BLOCK_BYTES), b"") for part in (rest, file)))
+    for piece in _around_moe_lines(
+        chain([head[_KEPT_HEAD_BYTES - _BLOCK_BYTES : _KEPT_HEAD_BYTES]], blocks, [b""])
+    ):
+        kept += piece
+        if len(kept) > MAX_DOCUMENT_BYTES:
+            raise InputError(
+                "has too many MoE lines to send; sweep the CSV that `moetune shapes` makes of it"
+            )
+    return bytes(kept)
+
+
+def _around_moe_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The whole lines of each pair of neighbouring blocks that holds an MoE line."""
+    for first, second in pairwise(blocks):
+        whole_lines = b"\n" + (first + second).partition(b"\n")[2]
+        if second:
+            whole_lines = whole_lines.rpartition(b"\n")[0]
+        if logs.has_moe_line(whole_lines):
+            yield whole_lines
