@@ -1,7 +1,18 @@
 // Requests to the server. One that lacks the token waits until the user has given it.
 
 const TOKEN = "moetune token";
+const SENDABLE = /^[ -~]+$/;
+// Planning a sweep or building a large export can take minutes.
+const PATIENCE_MS = 600_000;
 let signingIn = null;
+
+/** The server gave no answer, so what was asked of it may or may not have happened. */
+export class NoAnswer extends Error {}
+
+function storedToken() {
+  const token = sessionStorage.getItem(TOKEN);
+  return SENDABLE.test(token ?? "") ? token : null;
+}
 
 function signIn(wasRefused) {
   signingIn ??= new Promise((resolve) => {
@@ -9,8 +20,8 @@ function signIn(wasRefused) {
     const field = dialog.querySelector("input");
     document.getElementById("refused").hidden = !wasRefused;
     dialog.onclose = () => {
-      sessionStorage.setItem(TOKEN, field.value);
-      field.value = "";
+      sessionStorage.setItem(TOKEN, dialog.returnValue ? field.value : "");
+      field.value = dialog.returnValue = "";
       signingIn = null;
       resolve();
     };
@@ -19,24 +30,43 @@ function signIn(wasRefused) {
   return signingIn;
 }
 
-export async function request(path, options = {}) {
-  const token = sessionStorage.getItem(TOKEN);
+/** Throws an error that has the server's `status`, `field` and other details. */
+export async function request(path, { patience = PATIENCE_MS, ...options } = {}) {
+  const token = storedToken();
   const headers = { ...options.headers, ...(token && { Authorization: `Bearer ${token}` }) };
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server does not answer.");
-  });
+  const signal = AbortSignal.timeout(patience);
+  const response = await fetch(path, { ...options, headers, signal }).catch(noAnswer);
   if (response.status === 401) {
-    if (token === sessionStorage.getItem(TOKEN)) await signIn(Boolean(token));
-    return request(path, options);
+    if (token === storedToken()) await signIn(Boolean(token));
+    return request(path, { patience, ...options });
   }
   if (response.ok) return response;
-  const problem = await response.json().catch(() => ({}));
-  throw new Error(problem.detail ?? `The server answered ${response.status}.`);
+  const { detail, ...problem } = await response.json().catch(() => ({}));
+  const kind = detail ? Error : NoAnswer;
+  const error = new kind(detail ?? `The server answered ${response.status}.`);
+  throw Object.assign(error, problem, { status: response.status });
 }
 
-export const get = async (path) => (await request(path)).json();
+function noAnswer() {
+  throw new NoAnswer("The server does not answer.");
+}
 
-export async function post(path, body) {
-  const headers = { "Content-Type": "application/json" };
-  return (await request(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
+const json = async (path, options) => (await request(path, options)).json().catch(noAnswer);
+
+export const get = (path, query = {}, options = {}) =>
+  json(`${path}?${new URLSearchParams(query)}`, options);
+
+export const post = (path, body, headers = {}) =>
+  json(path, {
+    method: "POST",
+    headers: { "Content-Type": "application/json", ...headers },
+    body: JSON.stringify(body),
+  });
+
+/** Sends the chosen file's bytes, and empties the field so that it can be chosen again. */
+export async function upload(field, path) {
+  const [file] = field.files;
+  const body = await file.arrayBuffer();
+  field.value = "";
+  return json(path(file.name), { method: "POST", body });
 }

@@ -1,12 +1,13 @@
-// Default against best, over a layer's token counts.
+// Baseline against best, over a layer's token counts.
 
 import { html, svg } from "./dom.js";
-import { count, gainOf, micros, times } from "./format.js";
+import { baselineUs, count, gainOf, micros, times } from "./format.js";
 
 const WIDTH = 400;
 const MARGIN = { left: 46, right: 6, top: 24, bottom: 34 };
 const INSET = 22;
-const MOST_TOKEN_LABELS = 8;
+const CHARACTER_WIDTH = 7;
+const LABEL_GAP = 6;
 // Beyond this spread, a linear axis would flatten the small token counts.
 const LOG_AXIS_SPREAD = 12;
 
@@ -39,10 +40,23 @@ function timeAxis(values, plot) {
 const thinned = (items, most) =>
   items.filter((_, index) => index % Math.ceil(items.length / most) === 0);
 
+/** The items whose labels, centred on `x`, keep clear of the one before. */
+function spaced(items, x, label) {
+  let end = -Infinity;
+  return items.filter((item) => {
+    const half = (CHARACTER_WIDTH * label(item).length) / 2;
+    if (x(item) - half < end + LABEL_GAP) return false;
+    end = x(item) + half;
+    return true;
+  });
+}
+
 const text = (x, y, kind, words) => svg("text", { x, y, class: kind }, words);
 
 export function chart(shapes) {
-  const winners = shapes.map((shape) => shape.winner).filter((winner) => winner?.us > 0);
+  const winners = shapes
+    .filter(({ winner }) => winner?.us > 0)
+    .map(({ winner }) => ({ ...winner, before: baselineUs(winner) }));
   if (!winners.length) return html("div", { class: "chart empty" }, "No winner to plot");
 
   // About as high as the table beside it.
@@ -51,10 +65,10 @@ export function chart(shapes) {
   const tokens = shapes.map((shape) => shape.token);
   const x = scale(tokens, plot.left + INSET, plot.right - INSET, Math.log);
   const { ticks, y } = timeAxis(
-    winners.flatMap((w) => [w.us, w.default_us ?? w.us]),
+    winners.flatMap((w) => [w.us, w.before ?? w.us]),
     plot,
   );
-  const compared = winners.filter((winner) => winner.default_us);
+  const compared = winners.filter((winner) => winner.before);
   const points = (list, field) => list.map((winner) => `${x(winner.token)},${y(winner[field])}`);
   const series = (list, field, name, legendAt) =>
     svg(
@@ -71,27 +85,26 @@ export function chart(shapes) {
       svg("rect", { x: legendAt, y: height - 9, width: 12, height: 3, rx: 1.5 }),
       text(legendAt + 17, height - 4, "", name),
     );
-  const saving = [...points(compared, "default_us"), ...points(compared, "us").reverse()];
+  const gain = (winner) => times(gainOf(winner));
+  const saving = [...points(compared, "before"), ...points(compared, "us").reverse()];
 
   return svg(
     "svg",
     { class: "chart", viewBox: `0 0 ${WIDTH} ${height}`, role: "img" },
-    svg("title", {}, "Default and best time over token counts"),
+    svg("title", {}, "Baseline and best time over token counts"),
     ticks.map((us) => [
       svg("line", { x1: plot.left, x2: plot.right, y1: y(us), y2: y(us) }),
       text(plot.left - 7, y(us) + 3.5, "end", count(us)),
     ]),
     text(plot.left - 7, 10, "end", "µs"),
-    thinned(tokens, MOST_TOKEN_LABELS).map((n) =>
-      text(x(n), plot.bottom + 15, "middle", count(n)),
-    ),
+    spaced(tokens, x, count).map((n) => text(x(n), plot.bottom + 15, "middle token", count(n))),
     text(plot.right, height - 4, "end", "tokens"),
     svg("polygon", { points: saving.join(" ") }),
-    series(compared, "default_us", "default", plot.left),
-    series(winners, "us", "best", plot.left + 72),
-    thinned(compared, MOST_TOKEN_LABELS).map((winner) => {
-      const above = y(Math.max(winner.us, winner.default_us)) - 9;
-      return text(x(winner.token), above, "middle gain", times(gainOf(winner)));
+    series(compared, "before", "baseline", plot.left),
+    series(winners, "us", "best", plot.left + 80),
+    spaced(compared, (winner) => x(winner.token), gain).map((winner) => {
+      const above = y(Math.max(winner.us, winner.before)) - 9;
+      return text(x(winner.token), above, "middle gain", gain(winner));
     }),
   );
 }

@@ -34,15 +34,22 @@ function fieldTable(fields) {
 const fieldsOf = ({ properties = {} }) =>
   Object.entries(properties).map(([name, schema]) => ({ name, schema }));
 
-/** One command for each example body, with the example value of each required parameter. */
-function commands({ method, path, parameters = [], requestBody }) {
-  const example = ({ schema }) => schema.examples?.[0] ?? 1;
-  const required = parameters.filter((one) => one.required && one.in === "query");
-  const query = required.map((one) => `${one.name}=${example(one)}`).join("&");
-  const url = new URL(path.slice(1).replace(/{\w+}/, 1) + (query && `?${query}`), location);
-  const verb = method === "post" && !requestBody ? " -X POST" : "";
-  const saved = path.includes(".") ? " -O" : "";
-  const command = `curl${verb}${saved} '${url}'`;
+/** One command for each example body. A route that would change real results has none. */
+function commands({ method, path, parameters = [], requestBody, ...route }) {
+  if (!route["x-example-query"]) return [];
+  const id = parameters.find((one) => one.in === "path")?.schema.examples[0];
+  const url = new URL(path.slice(1).replace("{id}", id), location);
+  url.search = new URLSearchParams(route["x-example-query"]);
+  const isBinary = "application/zip" in (route.responses[200]?.content ?? {});
+  const words = [
+    "curl --fail",
+    route.security?.length === 1 && '-H "Authorization: Bearer $MOETUNE_TOKEN"',
+    method === "post" && !requestBody && "-X POST",
+    // Under another name, so that it cannot replace a table that is in use.
+    (isBinary || path.includes(".")) && `-o example-${path.split("/").pop()}`,
+    `'${url}'`,
+  ];
+  const command = words.filter(Boolean).join(" ");
   if (!requestBody) return [command];
   const [[type, { examples }]] = Object.entries(requestBody.content);
   return Object.values(examples).map(({ value }) => {

@@ -1,14 +1,28 @@
 // The files that can be exported, each with the line that installs it.
 
 import { get, request } from "./api.js";
-import { html, note } from "./dom.js";
+import { card, html, note, trait } from "./dom.js";
+import { action } from "./state.js";
 
 const BLOB_LIFETIME_MS = 60_000;
 
-export async function downloads(filters) {
-  const files = await get(`v1/export?${new URLSearchParams(filters)}`);
+// What came with each download that was too large for the list to examine.
+const lateNotes = new Map();
+
+/** `tag` goes into the saved files' names, so that one download does not pass for another. */
+export async function downloads(filters, tag, stored) {
+  const files = await get("v1/export", filters);
   if (!files.length) return note("There is nothing to download yet.");
-  return html("section", { class: "card downloads" }, files.map(offer));
+  const version = JSON.stringify([stored.imports, stored.history, stored.sweeps.length]);
+  return card(
+    "downloads",
+    files.map((file) => offer(file, savedName(file, tag), `${file.url} ${version}`)),
+  );
+}
+
+function savedName({ name, patched }, tag) {
+  const parts = [tag?.replace(/[^\w.]+/g, "-").slice(0, 60), patched && "patched"].filter(Boolean);
+  return name.replace(/(?=\.[^.]*$)|$/, parts.map((part) => `-${part}`).join(""));
 }
 
 /** The commands in the text become code, which one click selects. */
@@ -17,26 +31,32 @@ function installLine(text) {
   return parts.map((part, index) => (index % 2 ? html("code", {}, part) : part));
 }
 
-function offer(file) {
+function offer(file, name, key) {
   const href = file.url.slice(1);
-  const about = html(
-    "div",
-    {},
-    html("span", { class: "trait" }, file.backend),
-    file.patched && html("span", { class: "trait" }, "patched"),
-    html("span", { class: "install" }, installLine(file.install)),
-    file.warnings.map((warning) => note(warning, "warning")),
+  const { install, warnings } = lateNotes.get(key) ?? file;
+  const renamed = install.replace(/(?<=\$PWD\/|unzip )[\w.]*\w/g, (said) =>
+    said === file.name ? name : said,
   );
   // A plain link could not send the token.
-  const save = async (event) => {
-    event.preventDefault();
-    try {
-      const blob = URL.createObjectURL(await (await request(href)).blob());
-      html("a", { href: blob, download: file.name }).click();
-      setTimeout(() => URL.revokeObjectURL(blob), BLOB_LIFETIME_MS);
-    } catch (error) {
-      about.append(note(error.message, "bad"));
-    }
-  };
-  return [html("a", { class: "button", href, onclick: save }, file.name), about];
+  const save = action(async () => {
+    const response = await request(href);
+    const header = (title) => decodeURIComponent(response.headers.get(`Moetune-${title}`) ?? "");
+    const blob = URL.createObjectURL(await response.blob());
+    html("a", { href: blob, download: name }).click();
+    setTimeout(() => URL.revokeObjectURL(blob), BLOB_LIFETIME_MS);
+    if (file.is_whole) return;
+    const said = header("Warnings").split("\n").filter(Boolean);
+    lateNotes.set(key, { install: header("Install"), warnings: said });
+  });
+  return [
+    html("a", { class: "button", href, onclick: save, "data-key": href }, name),
+    html(
+      "div",
+      {},
+      trait(file.backend),
+      file.patched && trait("patched"),
+      html("span", { class: "install" }, installLine(renamed)),
+      warnings.map((warning) => note(warning, "warning")),
+    ),
+  ];
 }

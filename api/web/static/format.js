@@ -1,11 +1,25 @@
 // How numbers, shapes and candidates read on the page.
 
 const WORKLOAD = { shared_experts: 0, ep: 1, hidden_pad: 0, intermediate_pad: 0 };
+const RARE = { extra_routes: 0, zero_points: 0 };
 const VARIANT = { use_g1u1: 1, doweight_stage1: 0, gate_mode: "separated", grounded: 1 };
 const LAYER_COLUMNS = [
   ...["kind", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"],
-  ...["q_dtype_a", "q_dtype_w", "q_type", ...Object.keys({ ...WORKLOAD, ...VARIANT })],
+  ...["q_dtype_a", "q_dtype_w", "q_type", ...Object.keys({ ...WORKLOAD, ...VARIANT, ...RARE })],
 ];
+// The form's words for what the server's messages call by an option's name.
+const FIELD_NAMES = {
+  tp: "tensor parallel",
+  ep: "expert parallel",
+  quant: "quantisation",
+  budget: "trials per shape",
+  time_limit: "time limit",
+  fuse_shared: "fuse shared experts",
+  with_router: "tune the routers too",
+  text: "the pasted text",
+  model: "the model's config",
+  baseline: "the deployed table",
+};
 
 export const count = (number) => number.toLocaleString("en");
 
@@ -14,7 +28,23 @@ export const micros = (us) =>
 
 export const times = (gain) => (gain ? `${gain.toFixed(2)}×` : "–");
 
-export const gainOf = (winner) => (winner?.default_us ? winner.default_us / winner.us : null);
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const moment = (text) =>
+  new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+/** Sweeps from before baselines were recorded have only the default's time. */
+export const baselineUs = (winner) => winner?.baseline_us ?? winner?.default_us;
+
+export const gainOf = (winner) =>
+  baselineUs(winner) && winner.us ? baselineUs(winner) / winner.us : null;
+
+export function meanGain(winners) {
+  const gains = winners.map(gainOf).filter(Boolean);
+  return Math.exp(gains.reduce((sum, gain) => sum + Math.log(gain), 0) / gains.length);
+}
+
+export const deviceOf = (row) => row.device_name || `${row.device || "any"}/${row.cu_num}`;
 
 export function duration(seconds) {
   if (seconds < 120) return `${Math.round(seconds)} s`;
@@ -23,6 +53,8 @@ export function duration(seconds) {
 
 /** Equal for all the shapes that share weights. */
 export const layerKey = (shape) => LAYER_COLUMNS.map((name) => shape[name]).join();
+
+export const shapeKey = (shape) => `${shape.token} ${layerKey(shape)}`;
 
 export function layerTitle(shape) {
   const sizes =
@@ -34,14 +66,14 @@ export function layerTitle(shape) {
 
 /** The quantisation and activation, and whatever else is out of the ordinary. */
 export function layerTraits(shape) {
-  const unusual = Object.entries({ ...WORKLOAD, ...VARIANT })
+  const unusual = Object.entries({ ...WORKLOAD, ...VARIANT, ...RARE })
     .filter(([name, usual]) => name in shape && shape[name] !== usual)
     .map(([name]) => `${name} ${shape[name]}`);
   const names = [shape.quant ?? shape.q_dtype_w ?? shape.dtype, shape.act_type].filter(Boolean);
   return [...names.map((name) => name.split(".").pop().toLowerCase()), ...unusual];
 }
 
-export function config(candidate) {
+export function configWords(candidate) {
   return [
     candidate.kernelName1,
     candidate.kernelName2,
@@ -49,7 +81,12 @@ export function config(candidate) {
     candidate.ksplit && `ksplit=${candidate.ksplit}`,
     candidate.use_non_temporal_load && "nt",
     ...Object.entries(candidate.params).map(([name, value]) => `${name}=${value}`),
-  ]
-    .filter(Boolean)
-    .join(" ");
+  ].filter(Boolean);
+}
+
+export const config = (candidate) => configWords(candidate).join(" ");
+
+export function inFormWords(message) {
+  const named = (whole, name) => FIELD_NAMES[name.replaceAll("-", "_")] ?? whole;
+  return message.replace(/--([a-z-]+)/g, named).replace(/^\w+(?=: )/, (name) => named(name, name));
 }

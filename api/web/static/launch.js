@@ -1,24 +1,35 @@
 // The form that launches a sweep. Its choices come from the server's specification.
 
-import { get, post } from "./api.js";
-import { html, note, table } from "./dom.js";
-import { layerKey, layerTitle, layerTraits } from "./format.js";
-import { rememberNotices } from "./sweep.js";
+import { get, NoAnswer, post, upload } from "./api.js";
+import { html, note, table, update } from "./dom.js";
+import { count, counted, inFormWords, layerKey, layerTitle, layerTraits } from "./format.js";
 
 const PREVIEWED_LAYERS = 50;
+const ATTEMPTS = 3;
+const RETRY_PAUSE_MS = 1000;
+const PER_SOURCE = ["text", "model", "tokens", "quant", "tp", "ep"];
+
+// What was typed under each source's tab. A value meant for one must not apply to another.
+const typed = new Map();
+let shownSource = null;
+// Sent with a launch, so that sending it again makes no second sweep. An edit ends its life.
+let launchKey = null;
+let edits = 0;
 
 export async function setUpLaunch(form) {
+  if (shownSource) return;
   const { paths } = await get("openapi.json");
   const { properties } = paths["/v1/sweeps"].post.requestBody.content["application/json"].schema;
+  if (shownSource) return;
   for (const select of form.querySelectorAll("select")) {
     select.append(...properties[select.name].examples.map((name) => html("option", {}, name)));
   }
   form.elements.budget.placeholder = `${properties.budget.default}, or all`;
   showSource(form);
-  form.addEventListener("change", async ({ target }) => {
+  form.addEventListener("input", () => edited(form));
+  form.addEventListener("change", ({ target }) => {
     if (target.name === "source") showSource(form);
-    if (target.files?.length)
-      form.elements[target.dataset.into].value = await read(target.files[0]);
+    if (target.files?.length) read(form, target);
   });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
@@ -27,18 +38,43 @@ export async function setUpLaunch(form) {
 }
 
 function showSource(form) {
-  const source = form.elements.source.value;
+  const { elements } = form;
+  if (shownSource) typed.set(shownSource, PER_SOURCE.map((name) => elements[name].value));
+  shownSource = elements.source.value;
+  PER_SOURCE.forEach((name, at) => (elements[name].value = typed.get(shownSource)?.[at] ?? ""));
   for (const part of form.querySelectorAll("[data-sources]")) {
-    part.hidden = part.disabled = !part.dataset.sources.split(" ").includes(source);
+    part.hidden = part.disabled = !part.dataset.sources.split(" ").includes(shownSource);
   }
-  form.elements.model.required = source === "model";
+  elements.model.required = shownSource === "model";
+  edited(form);
 }
 
-/** Spreadsheets and PowerShell save UTF-16, which `File.text` would garble. */
-async function read(file) {
-  const bytes = new Uint8Array(await file.arrayBuffer());
-  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()];
-  return new TextDecoder(encoding).decode(bytes);
+/** An answer is about the form as it was, so any edit clears it. */
+function edited(form) {
+  edits++;
+  launchKey = null;
+  show(form, []);
+  const tokens = form.elements.tokens.value.split(/[,\s]+/).filter(Boolean);
+  const read = tokens.length > 1 ? `${tokens.length} counts: ${tokens.join(" | ")}` : "";
+  form.querySelector("#tokens-read").textContent = read;
+}
+
+function show(form, content) {
+  const answer = form.querySelector("#answer");
+  update(answer, content);
+  if (answer.firstChild) answer.scrollIntoView({ block: "nearest" });
+}
+
+const refusal = (error) => note(inFormWords(error.message), "bad");
+
+/** The server decodes the bytes, so that a file reads here as it does on the command line. */
+async function read(form, field) {
+  try {
+    form.elements[field.dataset.into].value = (await upload(field, () => "v1/text")).text;
+    edited(form);
+  } catch (error) {
+    show(form, refusal(error));
+  }
 }
 
 function parseConfig(text) {
@@ -61,20 +97,39 @@ function requestBody(form) {
   return body;
 }
 
-async function submit(form, dryRun) {
-  const answer = form.querySelector("#answer");
+async function launch(body) {
+  launchKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const headers = { "Idempotency-Key": launchKey };
+  for (let attempt = 1; ; attempt++) {
+    try {
+      return await post("v1/sweeps", body, headers);
+    } catch (error) {
+      if (!(error instanceof NoAnswer)) throw error;
+      if (attempt === ATTEMPTS) {
+        throw new Error(`${error.message} The sweep may be queued: launching again makes no second.`);
+      }
+      await new Promise((resolve) => setTimeout(resolve, RETRY_PAUSE_MS));
+    }
+  }
+}
+
+async function submit(form, isPreview) {
   const buttons = form.querySelectorAll("button");
+  const editsBefore = edits;
   for (const button of buttons) button.disabled = true;
-  answer.replaceChildren(note("Asking the devices what they can run…"));
+  show(form, note("Asking the devices what they can run…"));
   try {
-    const result = await post("v1/sweeps", { ...requestBody(form), dry_run: dryRun });
-    answer.replaceChildren(dryRun ? preview(result) : "");
-    if (!dryRun) {
-      rememberNotices(result.id, result.notices);
-      location.hash = `#sweep/${result.id}`;
+    if (isPreview) {
+      const plan = await post("v1/sweeps", { ...requestBody(form), dry_run: true });
+      if (edits === editsBefore) show(form, preview(plan));
+    } else {
+      location.hash = `#sweep/${(await launch(requestBody(form))).id}`;
+      form.reset();
+      typed.clear();
+      showSource(form);
     }
   } catch (error) {
-    answer.replaceChildren(note(error.message, "bad"));
+    show(form, refusal(error));
   }
   for (const button of buttons) button.disabled = false;
 }
@@ -91,12 +146,13 @@ function preview(plan) {
     { title: "Backend", cell: (layer) => layer.backend },
     { title: "Tokens", cell: (layer) => layer.tokens.join(", ") },
   ];
+  const unshown = layers.size - PREVIEWED_LAYERS;
   return html(
     "section",
     { class: "card" },
-    html("h2", {}, `${plan.shapes.length} shapes on ${plan.devices.join(", ")}`),
+    html("h2", {}, `${counted(plan.shapes.length, "shape")} on ${plan.devices.join(", ")}`),
     table(columns, [...layers.values()].slice(0, PREVIEWED_LAYERS)),
-    layers.size > PREVIEWED_LAYERS && note(`And ${layers.size - PREVIEWED_LAYERS} more layers.`),
-    plan.notices.length > 0 && note(plan.notices.join("\n")),
+    unshown > 0 && note(`And ${count(unshown)} more.`),
+    plan.notices.length > 0 && note(plan.notices.map(inFormWords).join("\n")),
   );
 }

@@ -1,47 +1,50 @@
-// One sweep: where it stands, each layer's results, and its files.
+// One sweep: where it stands, what can be done with it, its results and its files.
 
-import { post } from "./api.js";
-import { chart } from "./chart.js";
-import { html, note, pill, table } from "./dom.js";
+import { get, post } from "./api.js";
+import { html, note, pill, trait } from "./dom.js";
 import { downloads } from "./downloads.js";
 import * as format from "./format.js";
-import { openTrials } from "./trials.js";
+import { layerCards } from "./layers.js";
+import { action } from "./state.js";
 
-const LAYERS_AT_ONCE = 24;
-const MOST_ROOMY_ROWS = 5;
+const ALL_WINNERS = 100_000;
 
-const noticesBySweep = new Map();
-const layersShownBySweep = new Map();
-
-/** What the server said as it planned a sweep, which it does not store. */
-export const rememberNotices = (id, notices) => noticesBySweep.set(id, notices.join("\n"));
-
-export async function sweepView(sweep, refresh) {
+export async function sweepView({ id }, stored) {
+  const sweep = await get(`v1/sweeps/${encodeURIComponent(id)}`);
+  // A patched sweep has two winners for each shape, and lists the patched one.
+  const isPatched = sweep.winners.some((winner) => winner.patched);
+  const query = { sweep: sweep.id, limit: ALL_WINNERS };
+  const stock = isPatched ? (await get("v1/winners", query)).winners : null;
+  const tag = stored.sweeps.length > 1 ? `sweep-${sweep.id}` : null;
   return html(
     "div",
-    { id: "sweep" },
-    heading(sweep, refresh),
-    sweep.message && note(sweep.message, sweep.status === "failed" ? "bad" : ""),
-    noticesBySweep.get(sweep.id) && note(noticesBySweep.get(sweep.id)),
+    { id: "sweep", "data-key": sweep.id },
+    heading(sweep),
+    html("div", { "data-key": "notes" }, notes(sweep, stored)),
     !sweep.ended_at && html("progress", { value: sweep.share_done || null }),
-    figures(sweep),
-    layerCards(sweep),
-    sweep.ended_at && [html("h2", {}, "Downloads"), await downloads({ sweep: sweep.id })],
+    sweep.ended_at && actions(sweep, stored),
+    figures(sweep, stock),
+    layerCards(sweep, stock),
+    sweep.ended_at && [
+      html("h2", {}, "Downloads"),
+      await downloads({ sweep: sweep.id }, tag, stored),
+    ],
   );
 }
 
-function heading(sweep, refresh) {
-  const action = sweep.ended_at ? "resume" : "cancel";
-  const act = async ({ target }) => {
-    target.disabled = true;
-    try {
-      await post(`v1/sweeps/${sweep.id}/${action}`);
-    } catch (error) {
-      target.closest("header").after(note(error.message, "bad"));
-      target.disabled = false;
-    }
-    refresh();
-  };
+const button = (sweep, verb) =>
+  html(
+    "button",
+    {
+      class: "verb",
+      "data-key": verb,
+      onclick: action(async () => void (await post(`v1/sweeps/${sweep.id}/${verb}`))),
+    },
+    verb,
+  );
+
+/** Cancel has this corner to itself, so that a second click on it does nothing else. */
+function heading(sweep) {
   const targets = new Set(
     sweep.progress.map((on) => `${on.backend} on ${on.device_name} · ${on.software}`),
   );
@@ -53,114 +56,92 @@ function heading(sweep, refresh) {
       {},
       html("h1", {}, sweep.label || `Sweep ${sweep.id}`, " ", pill(sweep.status)),
       [...targets].map((target) => html("p", { class: "muted" }, target)),
+      sweep.labels.map((label) => trait(`serves as ${label}`, "won")),
     ),
-    sweep.status !== "done" && html("button", { class: "verb", onclick: act }, action),
+    !sweep.ended_at && button(sweep, "cancel"),
   );
 }
 
-function figures(sweep) {
-  const gains = sweep.winners.map(format.gainOf).filter(Boolean);
-  const mean = Math.exp(gains.reduce((sum, gain) => sum + Math.log(gain), 0) / gains.length);
-  const start = new Date(sweep.created_at);
-  const seconds = ((sweep.ended_at ? new Date(sweep.ended_at) : new Date()) - start) / 1000;
+function notes(sweep, stored) {
+  const said = [sweep.command, ...sweep.notices.map(format.inFormWords)].filter(Boolean);
+  const message = sweep.message || (sweep.status === "queued" && waitingFor(sweep, stored));
+  return [
+    sweep.withdrawn && note("This sweep is withdrawn, so its winners do not serve.", "warning"),
+    message && note(message, sweep.status === "failed" ? "bad" : ""),
+    sweep.warnings.map((warning) => note(format.inFormWords(warning), "warning")),
+    said.length > 0 &&
+      html(
+        "details",
+        { open: !sweep.ended_at },
+        html("summary", {}, "How it was planned"),
+        note(said.join("\n")),
+      ),
+  ];
+}
+
+function waitingFor(sweep, stored) {
+  const ahead = stored.sweeps.filter((other) => !other.ended_at && other.id < sweep.id);
+  if (!ahead.length) return "It is next, and waits for a device to be ready.";
+  const ids = ahead.map((other) => other.id).reverse();
+  return `It waits for ${ids.length > 1 ? "sweeps" : "sweep"} ${ids.join(", ")}.`;
+}
+
+function actions(sweep, stored) {
+  const isDone = sweep.status === "done";
+  const earlier = stored.sweeps.find((other) => other.id < sweep.id && other.status === "done");
+  const sides = { ...(earlier && { old: `sweep:${earlier.id}` }), new: `sweep:${sweep.id}` };
+  const promote = action(async (form) => {
+    const to = form.elements.to.value.trim();
+    await post(`v1/sweeps/${sweep.id}/promote`, { to });
+    return `${to} now serves sweep ${sweep.id}.`;
+  });
+  return html(
+    "div",
+    { class: "actions", "data-key": "actions" },
+    html("a", { class: "button", href: `#compare?${new URLSearchParams(sides)}` }, "Compare"),
+    (!isDone || sweep.failed_shapes > 0) && !sweep.bundle && button(sweep, "resume"),
+    button(sweep, sweep.withdrawn ? "restore" : "withdraw"),
+    isDone &&
+      !sweep.withdrawn &&
+      html(
+        "form",
+        { onsubmit: promote },
+        html("input", { name: "to", required: true, placeholder: "prod", "aria-label": "To label" }),
+        html("button", {}, "Promote"),
+      ),
+  );
+}
+
+function figures(sweep, stock) {
   const failed = (number) => (number ? `${format.count(number)} failed` : "none failed");
-  const figure = (name, value, remark) =>
-    html(
-      "div",
-      { class: "card" },
-      html("dt", {}, name),
-      html("dd", {}, value),
-      html("small", {}, remark),
-    );
+  const reused = sweep.reused_trials ? `, ${format.count(sweep.reused_trials)} reused` : "";
+  const gain = (name, winners) =>
+    figure(name, format.times(format.meanGain(winners)), "geometric mean over the baseline");
   return html(
     "dl",
     { class: "figures" },
-    figure("Gain over the default", format.times(mean), "geometric mean"),
+    stock
+      ? [gain("Gain, stock", stock), gain("Gain, patched", sweep.winners)]
+      : gain("Gain", sweep.winners),
     figure("Shapes tuned", `${sweep.done_shapes} of ${sweep.shapes}`, failed(sweep.failed_shapes)),
-    figure("Trials", format.count(sweep.trials), failed(sweep.failed_trials)),
+    figure(
+      "Trials",
+      format.count(sweep.trials + sweep.reused_trials),
+      failed(sweep.failed_trials) + reused,
+    ),
     figure(
       "Time",
-      format.duration(sweep.ended_at ? (sweep.seconds.wall ?? seconds) : Math.max(seconds, 0)),
-      `queued ${start.toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`,
+      format.duration(sweep.seconds.wall ?? 0),
+      `queued ${format.moment(sweep.created_at)}`,
     ),
   );
 }
 
-/** Each layer's shapes by token count, with their winners and their places in `progress`. */
-function layersOf(sweep) {
-  const key = (shape) => `${shape.token} ${format.layerKey(shape)}`;
-  const winners = new Map(sweep.winners.map((winner) => [key(winner), winner]));
-  const layers = new Map();
-  sweep.progress.forEach((shape, place) => {
-    const layer = format.layerKey(shape);
-    if (!layers.has(layer)) layers.set(layer, []);
-    layers.get(layer).push({ ...shape, place, winner: winners.get(key(shape)) });
-  });
-  return [...layers.values()].map((shapes) => shapes.sort((a, b) => a.token - b.token));
-}
-
-function layerCards(sweep) {
-  const layers = layersOf(sweep);
-  const shown = layersShownBySweep.get(sweep.id) ?? LAYERS_AT_ONCE;
-  const showMore = () => {
-    layersShownBySweep.set(sweep.id, shown + LAYERS_AT_ONCE);
-    cards.replaceWith(layerCards(sweep));
-  };
-  const cards = html(
+const figure = (name, value, remark) =>
+  html(
     "div",
-    { class: "layers" },
-    layers.slice(0, shown).map((shapes) => layerCard(sweep, shapes)),
-    layers.length > shown &&
-      html(
-        "button",
-        { onclick: showMore },
-        `Show more of the other ${layers.length - shown} layers`,
-      ),
+    { class: "card" },
+    html("dt", {}, name),
+    html("dd", {}, value),
+    html("small", {}, remark),
   );
-  return cards;
-}
-
-function layerCard(sweep, shapes) {
-  const gain = ({ winner }) => format.gainOf(winner);
-  const trials = (shape) => [
-    html(
-      "button",
-      { class: "link", title: "Show the trials", onclick: () => openTrials(sweep.id, shape) },
-      shape.trials,
-    ),
-    shape.failed_trials > 0 &&
-      html("div", { class: "bad reason" }, `${shape.failed_trials}\u00a0failed`),
-  ];
-  const columns = [
-    { title: "Tokens", kind: "number", cell: (shape) => format.count(shape.token) },
-    {
-      title: "Default µs",
-      kind: "number",
-      cell: ({ winner }) => format.micros(winner?.default_us),
-    },
-    { title: "Best µs", kind: "number", cell: ({ winner }) => format.micros(winner?.us) },
-    { title: "Gain", kind: "number gain", cell: (shape) => format.times(gain(shape)) },
-    { title: "Trials", kind: "number", cell: trials },
-    { title: "Winner", kind: "config", cell: outcome },
-  ];
-  return html(
-    "section",
-    { class: `card layer ${shapes.length > MOST_ROOMY_ROWS ? "dense" : ""}` },
-    html(
-      "h2",
-      {},
-      format.layerTitle(shapes[0]),
-      format.layerTraits(shapes[0]).map((trait) => html("span", { class: "trait" }, trait)),
-    ),
-    chart(shapes),
-    table(columns, shapes),
-  );
-}
-
-function outcome({ winner, state, reason }) {
-  if (state === "failed") return html("span", { class: "bad reason" }, reason);
-  if (!winner) return html("span", { class: "muted" }, "not decided yet");
-  const text = format.config(winner);
-  const mark = winner.is_default && html("span", { class: "trait" }, "default");
-  return html("div", { class: "winner", title: text }, mark, html("code", {}, text));
-}

@@ -1,17 +1,15 @@
 // One shape's trials: the fastest first, then the failures with their reasons.
 
 import { get } from "./api.js";
-import { html, note, pill, table } from "./dom.js";
-import { config, layerTitle, micros } from "./format.js";
+import { html, note, pill, table, trait, update } from "./dom.js";
+import { config, counted, layerTitle, micros } from "./format.js";
 
 const PAGE = 1000;
 
 async function fetchTrials(sweepId, place) {
   const trials = [];
   for (let after = 0; after !== null;) {
-    const page = await get(
-      `v1/sweeps/${sweepId}/trials?shape=${place}&limit=${PAGE}&after=${after}`,
-    );
+    const page = await get(`v1/sweeps/${sweepId}/trials`, { shape: place, limit: PAGE, after });
     trials.push(...page.trials);
     after = page.next;
   }
@@ -22,7 +20,8 @@ async function fetchTrials(sweepId, place) {
 function trialTable(trials, winner) {
   const won = winner && config(winner);
   const candidate = (trial) => [
-    config(trial) === won && html("span", { class: "trait won" }, "winner"),
+    config(trial) === won && trait("winner", "won"),
+    trial.reused && trait("reused"),
     html("code", {}, config(trial)),
     trial.reason && html("div", { class: "bad reason" }, trial.reason),
   ];
@@ -33,20 +32,20 @@ function trialTable(trials, winner) {
     { title: "Error", kind: "number", cell: error },
     { title: "Candidate", kind: "config", cell: candidate },
   ];
-  return table(columns, trials);
+  return table(columns, trials, "stacking");
 }
 
 export async function openTrials(sweepId, shape) {
   const dialog = document.getElementById("trials");
   const body = html("div", {}, note("Loading…"));
   const about =
-    "These are first timings. The winner was decided by re-timing the finalists side by side, " +
-    "and may come from an earlier sweep's trials.";
+    "These are first timings. The winner was decided by re-timing the finalists side by side. " +
+    "A reused trial is an earlier sweep's, which this one timed again.";
   dialog.replaceChildren(
     html(
       "header",
       {},
-      html("h2", {}, `${layerTitle(shape)}, at ${shape.token} token${shape.token > 1 ? "s" : ""}`),
+      html("h2", {}, `${layerTitle(shape)}, at ${counted(shape.token, "token")}`),
       html("button", { onclick: () => dialog.close() }, "Close"),
     ),
     html("p", { class: "muted" }, about),
@@ -55,8 +54,8 @@ export async function openTrials(sweepId, shape) {
   dialog.showModal();
   try {
     const trials = await fetchTrials(sweepId, shape.place);
-    body.replaceChildren(trials.length ? trialTable(trials, shape.winner) : note("No trials."));
+    update(body, trials.length ? trialTable(trials, shape.winner) : note("No trials."));
   } catch (error) {
-    body.replaceChildren(note(error.message, "bad"));
+    update(body, note(error.message, "bad"));
   }
 }

@@ -1,40 +1,16 @@
+import os
+import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
 
-from moetune.db import SweepStatus
-from tests.api.servers import PATIENCE_S, served
-from tests.api.web import chromium
-from tests.tuner.stock import H100, REASON, ROUTER, SHAPE, store_sweep
-
-pytestmark = pytest.mark.skipif(bool(chromium.lacking()), reason=str(chromium.lacking()))
+from moetune.db import Selection, SweepStatus
+from moetune.tuner.results.imports import import_table
+from tests.api.servers import served
+from tests.tuner.stock import AITER_TABLE, H100, REASON, ROUTER, SHAPE, store_sweep
 
 LABEL = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium.launched() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A page that must raise no error, break no content policy and ask no other host."""
-    page, faults = browser.new_page(), []
-    page.set_default_timeout(1000 * PATIENCE_S)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
-    yield page
-    page.close()
-    assert faults == []
-
-
-@pytest.fixture
-def url(database, pool):
-    with served(database.path, pool=pool) as url:
-        yield url
 
 
 def test_a_sweep_is_launched_from_a_file_watched_and_downloaded(page, database, pool, tmp_path):
@@ -122,8 +98,22 @@ def test_the_token_guards_the_data_and_goes_with_downloads(page, database):
     assert len(download.value.path().read_text().splitlines()) == 4
 
 
-def test_the_reference_shows_each_route_with_a_command(page, url):
-    page.goto(f"{url}/docs")
-    query = "token=16&model_dim=7168&inter_dim=256&expert=257&topk=9"
-    assert page.text_content("#best_moe pre") == f"curl '{url}/v1/best?{query}'"
-    assert '{"preset":"demo"' in page.text_content("#launch_sweep pre")
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_references_commands_run_in_order_and_harm_no_result(page, database, pool, tmp_path):
+    store_sweep(database, label="prod")
+    import_table(database, "real.csv", AITER_TABLE)
+    before = database.winners.find(Selection())
+    with served(database.path, token="secret", pool=pool, measuring=True) as url:
+        page.goto(f"{url}/docs")
+        page.wait_for_selector("#launch_sweep pre")
+        commands = page.locator("pre").all_text_contents()
+        variables = {"PATH": os.environ["PATH"], "MOETUNE_TOKEN": "secret"}
+        script = "\n".join(commands)
+        ran = subprocess.run(
+            ["sh", "-exc", script], cwd=tmp_path, env=variables, capture_output=True
+        )
+    assert ran.returncode == 0, ran.stderr[-500:]
+    assert len(commands) > 25
+    assert (tmp_path / "example-tuned_fmoe.csv").read_text().startswith("gfx,cu_num,")
+    assert database.winners.find(Selection()) == before
+    assert database.history.labels() == {"prod": [1]}

@@ -1,0 +1,83 @@
+"""The form that launches a sweep."""
+
+import gzip
+
+import pytest
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+HEADER = "token,model_dim,inter_dim,expert,topk"
+SHAPES = f"{HEADER}\n4,64,32,4,2\n"
+
+
+@pytest.fixture
+def form(page, url):
+    page.goto(f"{url}/#new")
+    page.get_by_label("Shape CSV").check()
+    page.get_by_label("Backend").select_option("cpu")
+    page.fill("[name=text]", SHAPES)
+    return page
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def test_no_value_lingers_into_another_source_or_another_sweep(form):
+    form.get_by_label("Model config").check()
+    form.fill("[name=model]", "{}")
+    form.get_by_label("Server log").check()
+    expect(form.locator("[name=model]")).to_have_value("")
+    form.get_by_label("Shape CSV").check()
+    form.get_by_label("Tokens").fill("8")
+    press(form, "Launch")
+    form.wait_for_selector("#sweep")
+    form.get_by_role("link", name="New sweep").click()
+    form.get_by_label("Shape CSV").check()
+    assert [form.input_value(f"[name={name}]") for name in ("tokens", "text")] == ["", ""]
+
+
+def test_a_file_reads_as_on_the_command_line_and_can_be_chosen_again(form, tmp_path):
+    path = tmp_path / "shapes.csv"
+    for encoding in ("cp1252", "utf-32", "gzip"):
+        text = f"{SHAPES}caf\xe9 in {encoding}"
+        path.write_bytes(
+            gzip.compress(text.encode()) if encoding == "gzip" else text.encode(encoding)
+        )
+        form.get_by_label("Read the text from a file").set_input_files(path)
+        form.wait_for_function("text => document.forms.launch.text.value === text", arg=text)
+        assert form.get_by_label("Read the text from a file").input_value() == ""
+
+
+def test_an_edit_clears_the_preview_and_a_refusal_is_in_view_and_in_the_forms_words(form):
+    form.set_viewport_size({"width": 1366, "height": 650})
+    press(form, "Preview")
+    assert form.text_content("#answer h2").startswith("1 shape on")
+    form.get_by_label("Tokens").fill("1,024")
+    assert form.text_content("#answer") == ""
+    form.keyboard.press("Enter")
+    assert "1024" in form.text_content("#answer .bad")
+
+    form.get_by_label("Tokens").fill("")
+    form.fill("[name=text]", f"{HEADER}\n4,64,32,4,9\n")
+    form.get_by_label("Tokens").press("Enter")
+    assert form.text_content("#answer .bad").startswith("the pasted text: line 2: topk")
+    expect(form.locator("#answer .bad")).to_be_in_viewport(ratio=1)
+
+
+def test_a_lost_reply_makes_one_sweep_whose_notices_outlast_a_reload(form, database):
+    def lose_the_reply(route):
+        route.fetch()
+        route.abort()
+
+    form.route("**/v1/sweeps", lose_the_reply, times=1)
+    form.get_by_label("Tokens").fill("3")
+    press(form, "Launch")
+    form.wait_for_selector("#sweep")
+    form.reload()
+    assert "3 to 4" in form.text_content("#sweep details")
+    assert "waits for a device" in form.text_content("#sweep")
+    assert (form.title(), len(database.sweeps.newest_first())) == (
+        "Sweep 1, queued \xb7 moetune",
+        1,
+    )
