@@ -1,0 +1,73 @@
+"""The manual's examples, run as they are written against `moetune serve`."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moetune.db import Selection
+from tests.api.servers import MOETUNE, serve_command, served
+from tests.tuner.simulated.rig import environment
+from tests.tuner.stock import store_sweep
+
+pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+
+MANUAL = Path(__file__).parents[2] / "docs"
+MODEL = {
+    **{"model_type": "qwen3_moe", "hidden_size": 64, "moe_intermediate_size": 32},
+    **{"num_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 10},
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (MANUAL / page).read_text(), re.DOTALL)
+
+
+def run(command, folder, variables):
+    ran = subprocess.run(
+        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
+
+
+def test_the_weekly_guide_ends_where_it_began(tmp_path):
+    """The first week's server lacks the fastest kernel, so the second finds a gain."""
+    first, *weekly = blocks("weekly.md", "sh")
+    (tmp_path / "config.json").write_text(json.dumps(MODEL))
+    shared = {**environment(tmp_path), "MOETUNE_TOKEN": "secret"}
+    given = {**shared, "MODEL": "config.json", "BACKEND": "simulated", "FIRST": "1"}
+    for script, faults in ((first, {"k0": "invalid"}), ("".join(weekly), {})):
+        simulated = json.dumps({"kernels": 2, "faults": faults, "software": f"week={len(faults)}"})
+        with serve_command(tmp_path / "db", **shared, MOETUNE_SIMULATED=simulated) as (_, url):
+            command = f'moetune() {{ {shlex.join(MOETUNE)} "$@"; }}\n{script}'
+            printed = run(["sh", "-ec", command], tmp_path, {**given, "MOETUNE_URL": url})
+
+    def text(name):
+        return (tmp_path / name).read_text()
+
+    assert re.search(r"changed +sim/8 +1 tokens.* k1 .* k0 ", printed)
+    assert "| config.json | 16 | 10 | 1.210 | 1.160 | 0.050 |" in text("report.md")
+    assert "--baseline deployed.csv" in text("report.md")
+    assert ",k0," in text("tuned_fmoe.csv")
+    assert text("rolled_back.csv") == text("deployed.csv") != text("tuned_fmoe.csv")
+
+
+def test_the_services_script_and_the_clients_example_use_their_own_sweeps(
+    database, pool, tmp_path
+):
+    (script,), (program,) = blocks("service.md", "sh"), blocks("python.md", "python")
+    program += "import sys; assert 'torch' not in sys.modules"
+    with served(database.path, pool=pool, measuring=True) as url:
+        run([sys.executable, "-c", program], tmp_path, {"MOETUNE_URL": url})
+        earlier = store_sweep(database)
+        winner = json.loads(run(["sh", "-ec", script], tmp_path, {"MOETUNE_URL": url}))
+    assert winner["sweep"] == earlier + 1
+    assert winner["kernelName1"] in (tmp_path / "demo.csv").read_text()
+    assert database.winners.find(Selection(label="prod", kind="moe"))[0].sweep_id == 1
