@@ -10,8 +10,8 @@ from moetune.kernels.shapes import MXFP4_QUANTS
 # The dense GEMM's warning has the same words, and a name that starts with N. A log that was
 # pasted from a terminal may be wrapped anywhere after those words.
 _MISS = re.compile(
-    rb"found\s{1,40}at\s((?:(?!\.json| not found).){0,900}?"
-    rb"E\s{0,40}=[^/]{1,400}?\.\s{0,40}j\s{0,40}s\s{0,40}o\s{0,40}n)",
+    rb"found\s{1,40}at\s((?:(?!\.json|found\s).){0,900}?"
+    rb"E\s{0,40}=(?:(?!E\s{0,40}=|found\s)[^/]){1,400}?\.\s{0,40}j\s{0,40}s\s{0,40}o\s{0,40}n)",
     re.DOTALL,
 )
 _HIT = re.compile(
