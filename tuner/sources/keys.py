@@ -61,7 +61,12 @@ class Sources:
         """Each shape once, as the engine calls it, but not yet a backend's key."""
         notice = once_each(notice)
         server, rows = self._rows(options, dialect, arch, notice)
-        served = [_raising(outcome) for outcome in _served(rows, server, notice)]
+        outcomes = list(_served(rows, server, notice))
+        served = [each for each in outcomes if not isinstance(each, InputError)]
+        lacking = {each.args: each for each in outcomes if isinstance(each, InputError)}
+        _leave_out(
+            list(lacking.values()), any(isinstance(shape, MoeShape) for _, shape in served), notice
+        )
         if dialect is None:
             _report_untunable(served, notice)
         return distinct(shape for _, shape in served)
@@ -87,16 +92,10 @@ class Sources:
             elif (place := (row.source, row.line, shape.layer(), reason)) not in lacking:
                 reason = f"{shape}: {reason}. {_who_takes(row, server)}"
                 lacking[place] = InputError(reason, line=row.line, source=row.source)
-        if lacking and not kept:
-            raise next(iter(lacking.values()))
+        left_out = _leave_out(list(lacking.values()), any(kept), notice)
         shapes = engine_shapes((shape for _, shape in kept), dialect, arch, notice)
         if server.engine is None:
             _report_other_engines([row for row, _ in kept], shapes, server, notice)
-        left_out = tuple(f"left out {error}" for error in lacking.values())
-        for sentence in left_out[:_MAX_NAMED_ROWS]:
-            notice(f"warning: {sentence}")
-        if len(left_out) > _MAX_NAMED_ROWS:
-            notice(f"warning: left out {len(left_out) - _MAX_NAMED_ROWS} more rows")
         settings = dict(self.own_inputs()[1]) if self.own_inputs else {}
         settings.update({"engine": server.engine.name} if server.engine else {})
         return Keys(distinct(shapes), distinct(routers), left_out, settings)
@@ -183,10 +182,16 @@ def _served(
             notice(f"changed {name} to what {server.engine.title} asks for: {listed}")
 
 
-def _raising(outcome: tuple[Row, Shape] | InputError) -> tuple[Row, Shape]:
-    if isinstance(outcome, InputError):
-        raise outcome
-    return outcome
+def _leave_out(errors: Sequence[InputError], has_others: bool, notice: Notice) -> tuple[str, ...]:
+    """A sentence for each row that cannot be tuned. With no other rows, the first is raised."""
+    if errors and not has_others:
+        raise errors[0]
+    sentences = tuple(f"left out {error}" for error in errors)
+    for sentence in sentences[:_MAX_NAMED_ROWS]:
+        notice(f"warning: {sentence}")
+    if len(sentences) > _MAX_NAMED_ROWS:
+        notice(f"warning: left out {len(sentences) - _MAX_NAMED_ROWS} more rows")
+    return sentences
 
 
 def _recorded(read: OwnInputs, options: ShapeOptions) -> list[Row]:
