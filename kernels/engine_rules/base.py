@@ -49,6 +49,7 @@ class EngineRules(ABC):
     # Whether its ranks may hold unequal numbers of experts, and whether EP may be below TP.
     spreads_remainder: ClassVar[bool]
     splits_both_ways: ClassVar[bool]
+    redundancy_needs_ep: ClassVar[bool] = False
     # The backends whose files it cannot read, and why.
     refusals: ClassVar[Mapping[str, str]] = {}
 

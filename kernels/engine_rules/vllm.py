@@ -53,6 +53,7 @@ class VllmRules(EngineRules):
     )
     spreads_remainder = True
     splits_both_ways = False
+    redundancy_needs_ep = True
 
     def rule(self, backend: str) -> Rule | None:
         return {
@@ -194,7 +195,9 @@ def _plugin_key(layer: Layer) -> MoeShape:
         layer.note(f"warning: the vLLM plug-in serves no layer on {layer.arch}")
     # vLLM applies the routing weight to the input itself.
     shape = replace(layer.shape, doweight_stage1=0)
-    if shape.quant in ("bf16", "fp16") and layer.checkpoint.model_type != "gpt_oss":
+    # A list of shapes names no model, and there SwiGLU stands for gpt-oss.
+    is_gpt_oss = shape.activation == "swiglu" and layer.checkpoint.model_type in ("", "gpt_oss")
+    if shape.quant in ("bf16", "fp16") and not is_gpt_oss:
         shape = padded(shape, intermediate=32)  # gpt-oss's biases rule out FlashInfer, which pads.
     elif shape.quant == "fp8_block" and layer.checkpoint.method == ONLINE:
         shape = _with_fp8_blocks(layer._replace(shape=shape), may_refine=False)

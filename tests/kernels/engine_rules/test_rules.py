@@ -135,6 +135,7 @@ def test_a_key_that_the_server_will_not_read_is_warned_of(model, engine, options
             {"ep": 24, "redundant_experts": 4},
             "redundant ones included",
         ),
+        (case("deepseek-fp8"), "vllm", {"redundant_experts": 8}, "only with --ep"),
         (case("deepseek-fp8", swiglu_limit=10), "vllm", {"backend": "triton"}, "is clamped"),
     ],
 )
@@ -170,6 +171,14 @@ def test_the_bucket_in_which_the_activation_type_changes_has_both_keys():
 def test_printed_keys_read_back_as_themselves(engine, name, options):
     shapes = keys(model=case(name), engine=engine, **options).shapes
     assert keys(text=shapes_csv(shapes), engine=engine).shapes == shapes
+
+
+@pytest.mark.parametrize("quant", [None, "bf16"])
+def test_the_plug_ins_keys_read_back_as_themselves(quant):
+    shapes = keys(
+        "triton", "sm_90", model=case("gpt-oss"), engine="vllm", tp=8, quant=quant
+    ).shapes
+    assert keys("triton", "sm_90", text=shapes_csv(shapes), engine="vllm").shapes == shapes
 
 
 def test_our_kernels_are_tuned_up_to_vllms_largest_batch():

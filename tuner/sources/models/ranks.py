@@ -138,6 +138,10 @@ def described(layer: MoeShape) -> str:
 def _expert_counts(experts: int, options: ShapeOptions, engine: EngineRules | None) -> list[int]:
     """How many routed experts a rank may hold."""
     ep, redundant = options.ep or 1, options.redundant_experts or 0
+    if redundant and ep == 1 and engine is not None and engine.redundancy_needs_ep:
+        raise InputError(
+            f"{engine.title} has redundant experts only with --ep", "redundant_experts"
+        )
     count, remainder = divmod(experts + redundant, ep)
     if not remainder:
         return [count]
