@@ -89,7 +89,13 @@ def _compressed_tensors(shape: MoeShape) -> dict[str, Any]:
 
 
 def load_weights(layer: RoutedExperts, weights: MoeWeights) -> None:
-    """Loads unsplit plain weights as a checkpoint would, and has vLLM lay them out."""
+    """Loads unsplit plain weights, and has vLLM lay them out for its kernels."""
+    load_checkpoint(layer, weights)
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def load_checkpoint(layer: RoutedExperts, weights: MoeWeights) -> None:
+    """Hands unsplit plain weights to vLLM's loaders, in the pieces that a checkpoint holds."""
     parameters = dict(layer.named_parameters())
     scale = "weight_scale_inv" if "w2_weight_scale_inv" in parameters else "weight_scale"
     tensors: dict[str, Tensor | None] = {"w13_weight": weights.w1, "w2_weight": weights.w2}
@@ -113,7 +119,6 @@ def load_weights(layer: RoutedExperts, weights: MoeWeights) -> None:
         for expert, values in enumerate(() if tensor is None else tensor):
             for shard, part in _shards(layer, name, values):
                 parameters[name].weight_loader(parameters[name], part, name, shard, expert)
-    layer.quant_method.process_weights_after_loading(layer)
 
 
 def _packed(weight: Tensor) -> Tensor:

@@ -66,6 +66,17 @@ def _topk_softmax(weights, ids, _, logits, renormalize, is_padding=None):
         weights /= weights.sum(1, keepdim=True)
 
 
+def checkpoint(method, **settings):
+    """A function that makes the quantisation config, once vLLM can be imported."""
+
+    def make():
+        from vllm.model_executor.layers.quantization import get_quantization_config
+
+        return get_quantization_config(method).from_config({"quant_method": method, **settings})
+
+    return make
+
+
 class VllmLayer:
     """One rank of a layer, as vLLM's factory builds it and its loaders fill it."""
 

@@ -84,3 +84,9 @@ def test_a_rank_adds_nothing_for_experts_that_are_elsewhere(device):
     out = engine.experts_forward(experts, x, ids, torch.ones_like(x[:, :5]))
     expected = experts(x, ids[:, :1], torch.ones_like(x[:, :1]))
     assert (out - expected).norm() < 0.02 * expected.norm()
+
+
+def test_fp8_experts_take_the_name_and_run_on_their_own_kernels(monkeypatch):
+    registry, module = engine.ALL_FP8_EXPERTS_FUNCTIONS, torch.nn.Module()
+    monkeypatch.setitem(registry._global_mapping, "grouped_mm", lambda *given: given)
+    assert registry.get_interface("moetune", None)(module, 1, 2, 3) == (module, 1, 2, 3)

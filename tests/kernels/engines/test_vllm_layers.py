@@ -10,7 +10,7 @@ from moetune.kernels.backends.triton.logs import PluginLines
 from moetune.kernels.moe.layer import MoeLaunch
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
-from tests.kernels.engines.rig import RoutedLayer, VllmLayer
+from tests.kernels.engines.rig import RoutedLayer, VllmLayer, checkpoint
 from tests.kernels.layers import plan
 from tests.kernels.runtime.tables import write_table
 
@@ -73,6 +73,20 @@ def test_weights_that_vllm_quantises_as_it_loads(device, launches, method, quant
     assert (out - expected).norm() < 0.1 * expected.norm()
 
 
+def test_block_fp8_from_compressed_tensors(device):
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    scheme = {
+        "targets": ["Linear"],
+        "weights": {**fp8, "strategy": "block", "block_structure": [128, 128]},
+        "input_activations": {**fp8, "strategy": "group", "group_size": 128, "dynamic": True},
+    }
+    config = checkpoint(
+        "compressed-tensors", format="float-quantized", config_groups={"all": scheme}
+    )
+    layer = RoutedLayer(SHAPE.with_quant("fp8_block"), device)
+    assert layer.error(served(layer, device, quant_config=config())(layer.x, layer.logits)) < 0.02
+
+
 def test_arranged_weights_replace_the_checkpoints(device, monkeypatch):
     monkeypatch.setattr("moetune.kernels.moe.layouts.arranges", lambda *_: True)
     layer = RoutedLayer(
@@ -96,11 +110,34 @@ def test_uninitialised_padding_is_zeroed(device, monkeypatch):
     assert layer.error(served(layer, device)(layer.x, layer.logits)) < 0.01
 
 
-def test_reloaded_weights_are_laid_out_again(device):
-    layer = RoutedLayer(GPT_OSS, device, biased=True)
+@pytest.mark.parametrize("quant", ["bf16", "mxfp4_w"])
+def test_reloaded_weights_are_laid_out_again_at_the_same_addresses(device, monkeypatch, quant):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import reload
+
+    from moetune.kernels.engines.vllm import stock
+
+    monkeypatch.setattr("moetune.kernels.moe.layouts.arranges", lambda *_: True)
+    layer = RoutedLayer(replace(GPT_OSS, inter_dim=64).with_quant(quant), device, biased=True)
     built = served(layer, device)
-    layer.weights.w1.neg_()
-    assert layer.error(built.load(layer.weights)(layer.x, layer.logits)) < 0.01
+    experts = built.runner.routed_experts
+    addresses = {name: weight.data_ptr() for name, weight in experts.named_parameters()}
+    layer.weights = layer.weights._make(
+        w.flip(0) if torch.is_tensor(w) else w for w in layer.weights
+    )
+    with set_current_vllm_config(built.config), torch.device(device):
+        reload.initialize_layerwise_reload(built.runner)
+        stock.load_checkpoint(experts, layer.weights)
+        reload.finalize_layerwise_reload(built.runner, None)
+    assert layer.error(built(layer.x, layer.logits)) < 0.01
+    assert {name: weight.data_ptr() for name, weight in experts.named_parameters()} == addresses
+
+
+def test_torch_compile_sees_only_vllms_own_operator(device):
+    layer = RoutedLayer(GPT_OSS.with_quant("mxfp4_w"), device, biased=True)
+    built = served(layer, device)
+    built.runner = torch.compile(built.runner, fullgraph=True, backend="eager")
+    assert layer.error(built(layer.x, layer.logits)) < 0.01
 
 
 @pytest.mark.parametrize("ep", [False, True], ids=["tp", "ep"])

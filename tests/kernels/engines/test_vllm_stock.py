@@ -1,5 +1,6 @@
 """Every layer that must stay on vLLM's own kernels does, and the plug-in says why."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,22 +13,13 @@ import torch
 from moetune.kernels.engines import vllm as plugin
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import SWIGLU, MoeShape
-from tests.kernels.engines.rig import RoutedLayer, VllmLayer
+from tests.kernels.engines.rig import RoutedLayer, VllmLayer, checkpoint
 
 SHAPE = MoeShape(3, 128, 128, 4, 2)
 
 
 def setting(part, **values):
     return {"server": lambda config: vars(getattr(config, part)).update(values)}
-
-
-def checkpoint(method, **settings):
-    def make():
-        from vllm.model_executor.layers.quantization import get_quantization_config
-
-        return get_quantization_config(method).from_config({"quant_method": method, **settings})
-
-    return make
 
 
 def subclass(name):
@@ -65,6 +57,8 @@ CASES = {
         SHAPE,
         {"quant_config": checkpoint("fp8", activation_scheme="static")},
     ),
+    "WNA16.* is none": (SHAPE.with_quant("int4_w"), {}),
+    "Int8.* is none": (SHAPE.with_quant("int8_token"), {}),
     "layer's Fp8MoEMethod": (FP8, {"ranks": 2}),  # whose blocks shrink to 64
     "a MoE runner of its own, OwnMoERunner": (SHAPE, {"runner_cls": subclass("MoERunner")}),
     "experts of its own, OwnRoutedExperts": (
@@ -84,7 +78,7 @@ def stays_stock(device, logged, monkeypatch):
             assert type(built.method).__module__.startswith("vllm.")
         [line] = logged
         assert line.startswith("moetune: leaving MoE layers to vLLM's own kernels: ")
-        assert reason in line
+        assert re.search(reason, line)
         monkeypatch.setenv("MOETUNE_VLLM", "strict")
         with pytest.raises(plugin.Unsupported, match=reason):
             VllmLayer(shape, device, **options)
