@@ -21,6 +21,7 @@ x-worker: &worker
   shm_size: 4gb
   volumes:
     - triton-cache:/root/.triton
+    - aiter-cache:/cache
 
 services:
   server:
@@ -75,5 +76,6 @@ services:
     group_add: [video]
 
 volumes:
+  aiter-cache:
   database:
   triton-cache:

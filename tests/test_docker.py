@@ -59,3 +59,25 @@ def test_compose_keeps_the_database_in_a_volume_and_publishes_on_loopback_only()
 @pytest.mark.parametrize("secret", SECRETS)
 def test_compose_refuses_to_start_without_a_secret(secret):
     assert f"set {secret}" in compose_config({**SECRETS, secret: ""}).stderr
+
+
+def test_each_image_keeps_aiters_builds_in_a_folder_of_its_own(tmp_path):
+    package = tmp_path / "site/aiter"
+    for name in ("__init__.py", "fused_moe.py", "jit/sort.so", "jit/flydsl_cache/gemm/a.pkl"):
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_text(name)
+
+    def started():
+        variables = {"PYTHONPATH": str(package.parent), "MOETUNE_CACHE": str(tmp_path / "cache")}
+        show = ["printenv", "AITER_JIT_DIR", "FLYDSL_RUNTIME_CACHE_DIR"]
+        command = [sys.executable, DOCKER / "with_caches.py", *show]
+        printed = subprocess.check_output(command, env=os.environ | variables, text=True)
+        return list(map(Path, printed.splitlines()))
+
+    modules, flydsl = started()
+    assert (modules / "sort.so").read_text() == "jit/sort.so"
+    assert (flydsl / "gemm/a.pkl").is_file()
+    assert started() == [modules, flydsl]
+    os.utime(package / "fused_moe.py", (0, 0))  # as in another image
+    assert started()[0] != modules
+    assert "!docker/with_caches.py" in (CHECKOUT / ".dockerignore").read_text()
