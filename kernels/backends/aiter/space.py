@@ -1,6 +1,7 @@
 """A shape's search space: the listed kernels that the dispatcher honours, and the baselines."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -112,10 +113,14 @@ def _untuned_families(
     shape: MoeShape, groups: Sequence[Group], source: str, launch: Launch
 ) -> Iterator[str]:
     """Warns of each family that a baseline launches, and of which the space has no kernel."""
+    untuned = defaultdict(list)
     for stage, family in enumerate(launch.families):
         tuned = {g.family.split("+")[-stage] for g in groups if len(g.stages) > stage}
         if family is None or family.value not in tuned:
-            yield (
-                f"AITER's {source} for {shape.quant} runs {family.value if family else 'unknown'} "
-                f"kernels in stage {stage + 1}, and the search has none of those to try"
-            )
+            untuned[family.value if family else "unknown"].append(stage + 1)
+    for name, stages in untuned.items():
+        where = f"stage {stages[0]}" if len(stages) == 1 else "both stages"
+        yield (
+            f"AITER's {source} for {shape.quant} runs {name} kernels in {where}, "
+            "and the search has none of those to try"
+        )

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from moetune.kernels.shapes import SILU, SITUV2
 from tests.kernels.backends.aiter.machine import CHECKOUT, is_august, needs_aiter
 from tests.kernels.backends.aiter.probe import ROOT, is_used_as_written, probe, read_cells
 
@@ -64,13 +65,14 @@ def swept(request, tmp_path_factory):
     """The folder of a finished sweep, its CU count, its summary, and a way to run more."""
     folder, cu_num = tmp_path_factory.mktemp("sweep"), request.param
     (folder / "sitecustomize.py").write_text(SITE)
-    # Each has its own number of experts, so that no two share a key.
+    # Each has its own number of experts, so that no two share a key. Under SiLU, AITER's own
+    # heuristic is wrong for mxfp4_w.
     shapes = [
-        f"{token},1024,256,{4 + index},2,{quant}"
+        f"{token},1024,256,{4 + index},2,{quant},{SITUV2 if quant == 'mxfp4_w' else SILU}"
         for index, quant in enumerate(QUANTS[cu_num])
         for token in TOKENS
     ]
-    header = "token,model_dim,inter_dim,expert,topk,quant"
+    header = "token,model_dim,inter_dim,expert,topk,quant,act_type"
     (folder / "shapes.csv").write_text("\n".join([header, *shapes]))
     run = partial(moetune, folder, cu_num)
     sweep = run(
