@@ -8,7 +8,7 @@ The checks of a withdrawn sweep do not count.
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection, and_, func, or_, select
+from sqlalchemy import Connection, and_, case, func, or_, select
 
 from moetune.db.schema import decisions, shapes, targets, verdicts
 from moetune.db.values import WITHDRAWN_SWEEPS
@@ -27,8 +27,7 @@ _IMPORTED_FOR_IT = and_(
     *(_checked_on.c[name] == targets.c[name] for name in ("backend", "cu_num")),
 )
 
-# A column for any query of decisions with their shapes and targets: why one does not serve.
-FAILURE = (
+_LATEST = (
     select(verdicts.c.failure)
     .select_from(verdicts.join(_checked_on))
     .where(verdicts.c.candidate_id == decisions.c.candidate_id, verdicts.c.key == _KEY)
@@ -38,6 +37,15 @@ FAILURE = (
     .limit(1)
     .correlate(decisions, shapes, targets)
     .scalar_subquery()
+)
+_any = verdicts.alias("any_verdict")
+_EVER_FAILED = select(_any.c.candidate_id).where(_any.c.failure.is_not(None))
+
+# A column for any query of decisions with their shapes and targets: why one does not serve.
+# Spelling a key is slow, so among imported rows it is done only for candidates that ever failed.
+FAILURE = case(
+    (decisions.c.import_id.is_(None), _LATEST),
+    (decisions.c.candidate_id.in_(_EVER_FAILED), _LATEST),
 )
 
 

@@ -113,12 +113,11 @@ class Winners:
 
     def tallies(self, selection: Selection) -> list[Tally]:
         """How many decisions the selection takes in, superseded ones too. Reads no winner."""
-        group = (*values.TARGET_COLUMNS, shapes.c.kind, decisions.c.patched)
-        query = select(*group, func.count().label("decisions")).select_from(_PLACED)
+        group = (decisions.c.target_id, shapes.c.kind, decisions.c.patched)
+        counted = select(*group, func.count().label("decisions")).select_from(_PLACED)
+        counts = counted.where(*_selected(selection)).group_by(*group).subquery()
         with self._storage.reading() as connection:
-            rows: Iterable[Any] = connection.execute(
-                query.where(*_selected(selection)).group_by(*group)
-            )
+            rows = connection.execute(select(counts, *values.TARGET_COLUMNS).join(targets))
             return [Tally(values.read_target(r), r.kind, r.patched, r.decisions) for r in rows]
 
     def layer_sizes(self, kind: str) -> list[dict[str, int]]:

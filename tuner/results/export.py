@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from moetune.db import Database, Origin, Selection, ShapeState, Winner
+from moetune.db.winners import Tally
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
 from moetune.kernels.errors import InputError, MoetuneError
@@ -106,12 +107,14 @@ def check_merge(backend: str, kind: str, table: tuple[str, bytes]) -> None:
         table_format.write(ExportRequest(winners=(), merge=[TableFile(*table)]))
 
 
-def offered(database: Database, filters: Selection) -> list[Offer]:
+def offered(
+    database: Database, filters: Selection, tallies: Sequence[Tally] | None = None
+) -> list[Offer]:
     """Each export that has something to hold: the tables first, then the trials."""
     check_filters(filters)
     offers = {Offer(TRIALS.name, target.backend) for target in database.trials.targets(filters)}
     installed = {dialect.name: dialect for dialect in backends.dialects()}
-    for target, kind, patched, _ in database.winners.tallies(filters):
+    for target, kind, patched, _ in tallies or database.winners.tallies(filters):
         backend = target.backend
         for each in installed[backend].formats() if backend in installed else ():
             if each.kind == kind:
@@ -123,10 +126,10 @@ def offered(database: Database, filters: Selection) -> list[Offer]:
 def previews(database: Database, filters: Selection) -> Iterator[Preview]:
     """What each offered export would say. The work is bounded however much is stored."""
     rows: Counter[tuple[str, str]] = Counter()
-    for target, kind, _, count in database.winners.tallies(filters):
+    for target, kind, _, count in (tallies := database.winners.tallies(filters)):
         rows[target.backend, kind] += count
     left = PREVIEWED_ROWS
-    for offer in offered(database, filters):
+    for offer in offered(database, filters, tallies):
         kind = _kind(offer.format_name)
         if offer.format_name not in DATABASE_FORMATS:
             table_format = _format(offer.backend, kind, offer.format_name)

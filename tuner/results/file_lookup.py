@@ -26,6 +26,8 @@ def fitting_imports(
         if dialect.unstated_columns and filters.backend in (None, dialect.name):
             sizes = set(MoeShape.SIZE_COLUMNS) - {"token", *dialect.unstated_columns}
             stated = {name: columns[name] for name in sizes}
+            # Its rows hold 1 for the others, and only whole sizes let the index find a layer.
+            stated |= dict.fromkeys(dialect.unstated_columns, 1)
             wanted = replace(filters, backend=dialect.name, kind=MoeShape.kind, columns=stated)
             for row in database.winners.imported_rows(wanted):
                 shape = _as_called(row.shape, columns, quant)
