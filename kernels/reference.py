@@ -93,11 +93,12 @@ def moe_reference(
     quantise = numerics.quantise or Tensor.float
     x, ids = quantise(inputs.x), inputs.topk_ids.long().flatten()
     ids = ids if inputs.expert_map is None else inputs.expert_map[ids].long()
-    routing = inputs.topk_weights.float().reshape(-1, 1)
-    topk = inputs.topk_ids.size(1)
-    slots = {e: (ids == e).nonzero().flatten() for e in ids.unique().tolist() if e >= 0}
+    # Sorted by expert once, since a GPU would wait for each question that is put to it.
+    slots = ids.argsort(stable=True)[int((ids < 0).sum()) :]
+    experts, counts = (each.tolist() for each in ids[slots].unique_consecutive(return_counts=True))
+    routing = inputs.topk_weights.float().reshape(-1, 1)[slots]
     out = torch.zeros_like(x, dtype=torch.float32)
-    if not slots:
+    if not experts:
         return out
 
     def project(rows: Tensor, w: Tensor, scale: Tensor | None, expert: int) -> Tensor:
@@ -107,18 +108,19 @@ def moe_reference(
     inter_dim = weights.w2.size(2) * x.size(1) // weights.w1.size(2)
     gated = weights.w1.size(1) != inter_dim
     finish = numerics.activate or partial(activate, activation=activation, gated=gated)
-    activated = []
-    for expert, slot in slots.items():
-        projected = project(x[slot // topk], weights.w1, weights.w1_scale, expert)
-        projected = projected * routing[slot] if doweight_stage1 else projected
-        projected = projected if weights.w1_bias is None else projected + weights.w1_bias[expert]
-        activated.append(finish(projected).to(numerics.intermediate))
+    tokens = (slots // inputs.topk_ids.size(1)).split(counts)
+    pairs = zip(experts, tokens, strict=True)
+    projected = torch.cat([project(x[own], weights.w1, weights.w1_scale, e) for e, own in pairs])
+    projected = projected * routing if doweight_stage1 else projected
+    projected = projected if weights.w1_bias is None else projected + weights.w1_bias[ids[slots]]
     # Quantised together, since a per-tensor scale spans the experts.
-    hidden = quantise(torch.cat(activated)).split([len(slot) for slot in slots.values()])
-    for (expert, slot), rows in zip(slots.items(), hidden, strict=True):
+    hidden = quantise(finish(projected).to(numerics.intermediate)).split(counts)
+    for expert, own, rows, share in zip(
+        experts, tokens, hidden, routing.split(counts), strict=True
+    ):
         down = project(rows, weights.w2, weights.w2_scale, expert)
         down = down if weights.w2_bias is None else down + weights.w2_bias[expert]
-        out.index_add_(0, slot // topk, down if doweight_stage1 else down * routing[slot])
+        out.index_add_(0, own, down if doweight_stage1 else down * share)
     return out
 
 

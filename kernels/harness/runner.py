@@ -21,6 +21,8 @@ from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
 
 KEPT_REFERENCES = 24
 KEPT_STOPWATCHES = 16
+# A timing needs only this many calls where so many experts each get so many tokens.
+SHORT_CYCLE, MANY_EXPERTS, BUSY_TOKENS = 4, 64, 3
 # Several layers stay loaded only while they need at most this share of the free memory.
 HELD_MEMORY_SHARE = 0.5
 
@@ -168,7 +170,10 @@ class TorchRunner(Runner):
         return inputs, problem.judge(self._layer.plain, inputs, numerics)
 
     def _make_cycle(self, shape: Shape) -> list[tuple[Any, Any]]:
-        calls = problem_for(shape, self.torch_device).timing_inputs(shape.token, self._clock.cycle)
+        count = self._clock.cycle
+        if len(self._copies) == 1 and _averages_its_routing(shape):
+            count = min(count, SHORT_CYCLE)
+        calls = problem_for(shape, self.torch_device).timing_inputs(shape.token, count)
         return [(self._copies[i % len(self._copies)], inputs) for i, inputs in enumerate(calls)]
 
     def _make_timed_judge(self, shape: Shape, numerics: Numerics) -> Callable[[Any], float]:
@@ -193,6 +198,13 @@ class TorchRunner(Runner):
             for run, judge in zip(launcher, judges, strict=True)
             if run is not None
         ]
+
+
+def _averages_its_routing(shape: Shape) -> bool:
+    """Whether one call keeps so many experts busy that its time hardly varies with the routing."""
+    if not isinstance(shape, MoeShape) or shape.expert < MANY_EXPERTS:
+        return False
+    return shape.token * shape.topk >= BUSY_TOKENS * shape.global_experts
 
 
 def _judged(judge: Callable[[Any], float], case: str, output: Any) -> float:

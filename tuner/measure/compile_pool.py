@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from moetune.kernels.backends import dialect
 from moetune.kernels.backends.protocol import Runner, Settings
@@ -82,7 +83,7 @@ class CompilePool:
         self._state = threading.Lock()
         self._jobs: dict[frozenset[Hashable], _Job] = {}
         self._built: set[Hashable] = set()
-        self._waiting: queue.PriorityQueue[tuple[bool, int, _Job | None]] = queue.PriorityQueue()
+        self._waiting: queue.PriorityQueue[tuple[Any, ...]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
         self._processes: set[RpcClient] = set()
         self._closed = False
@@ -114,7 +115,7 @@ class CompilePool:
             self._closed = True
             processes = list(self._processes)
             for _ in range(self._size):
-                self._waiting.put((True, next(self._arrivals), None))
+                self._waiting.put((False, [], next(self._arrivals), None))
         for process in processes:
             process.kill()
 
@@ -122,7 +123,9 @@ class CompilePool:
         job = self._jobs.setdefault(new.kernels, new)
         if job is new or (new.urgent and not job.urgent):
             job.urgent = new.urgent
-            self._waiting.put((not job.urgent, next(self._arrivals), job))
+            # The longest chain leads: the layer with most waves to go, then its largest tiles.
+            length = job.proposal.waves_left, job.proposal.candidate.block_m
+            self._waiting.put((not job.urgent, [-n for n in length], next(self._arrivals), job))
         return job.result
 
     def _warm_up(self) -> None:
@@ -132,7 +135,7 @@ class CompilePool:
     def _work(self) -> None:
         compiler = None
         for count in itertools.count(1):
-            if (job := self._waiting.get()[2]) is None:
+            if (job := self._waiting.get()[-1]) is None:
                 return
             with self._state:
                 taken, job.started = job.started, True

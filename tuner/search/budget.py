@@ -26,14 +26,14 @@ class Order(NamedTuple):
     """The size of one batch: its trials, and the keys that it may compile.
 
     No trial is sure to follow a batch that is `last`. It is chosen while the `overlap` batches
-    before it may still be running.
+    before it may still be running. A wave of compiles counts itself among the `waves_left`.
     """
 
     trials: int
     new_keys: int = 0
     last: bool = False
     overlap: int = 0
-    takes_hints: bool = False
+    waves_left: int = 0
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Budget:
         """What else to compile with the warm starts, on cores that would stand idle."""
         keys = min(WAVE_KEYS - len(self._spending.keys), self._keys_left) * self._compiles_matter
         room = int(BLIND_SHARE * self._trials) - self._spending.trials
-        return Order(min(keys // self._stages, room), keys)
+        return Order(min(keys // self._stages, room), keys, waves_left=self._waves() + 1)
 
     def orders(self) -> Iterator[Order]:
         """All that follows the first wave."""
@@ -88,7 +88,8 @@ class Budget:
             share = round(left / (waves_left + 0.5))
             wanted = max(share * COMPILING_SHARE, keys / self._stages)
             compiling = ceil(min(wanted, left / waves_left))
-            yield Order(compiling, keys, overlap=self._overlap, takes_hints=waves_left == 1)
+            # A wave compiles while the last one, and the trials that follow it up, are timed.
+            yield Order(compiling, keys, overlap=2 * self._overlap, waves_left=waves_left)
             yield Order(share - compiling, overlap=self._overlap)
         for rounds_left in range(CLOSING_ROUNDS, 0, -1):
             trials = ceil(self._trials_to_explore / rounds_left)

@@ -113,14 +113,17 @@ class LayerSearch:
         incumbents = (self._attempt(i, c) for i in numbers for c in self._tasks[i].incumbents)
         first = self._enqueue(incumbents)
         first += self._enqueue(_in_turn(map(self._warm_starts, numbers)), budget.warm_starts())
-        if first := first + self._sample(budget.first_wave()):
-            yield self._start(first)
+        order = budget.first_wave()
+        if first := first + self._sample(order):
+            yield self._start(first, order.waves_left)
         for order in budget.orders():
             yield from self._learn(but_for=order.overlap)
-            hinted = self._enqueue(self._newer_hints(), order.trials // 2 * order.takes_hints)
+            hinted = self._enqueue(
+                self._newer_hints(), order.trials // 2 * (order.waves_left == 1)
+            )
             rest = order._replace(trials=order.trials - len(hinted))
             if attempts := hinted + self._sample(rest):
-                yield self._start(attempts)
+                yield self._start(attempts, order.waves_left)
 
     def _learn(self, *, but_for: int, model: bool = True) -> Batches:
         """Wait for all running batches `but_for` the newest few, and take their outcomes in."""
@@ -191,9 +194,9 @@ class LayerSearch:
         self._spending.keys.update(self._proposal(attempt).compile_keys)
         return True
 
-    def _start(self, attempts: list[Attempt]) -> list[Proposal]:
+    def _start(self, attempts: list[Attempt], waves_left: int = 0) -> list[Proposal]:
         self._running.append(attempts)
-        return [self._proposal(attempt) for attempt in attempts]
+        return [self._proposal(attempt, waves_left) for attempt in attempts]
 
     def _attempt(self, task: int, candidate: Candidate) -> Attempt:
         return Attempt(task, candidate, self._encoding.locate(task, candidate))
@@ -205,12 +208,12 @@ class LayerSearch:
         if outcome.ok and outcome.us and self._is_stock(attempt):
             self._best_stock_us[attempt.task] = min(self._best_stock_us[attempt.task], outcome.us)
 
-    def _proposal(self, attempt: Attempt) -> Proposal:
+    def _proposal(self, attempt: Attempt, waves_left: int = 0) -> Proposal:
         task, candidate, point = attempt
         best = self._best_stock_us[task]
         keys = self._encoding.compile_keys(point) if point else ()
         limit = None if best == inf else best * CLEAR_LOSS
-        return Proposal(self._tasks[task].shape, candidate, keys, limit)
+        return Proposal(self._tasks[task].shape, candidate, keys, limit, waves_left)
 
 
 def _in_turn(queues: Iterable[Iterable[Attempt]]) -> Iterator[Attempt]:

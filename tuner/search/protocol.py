@@ -45,9 +45,13 @@ class ShapeTask:
 
 @dataclass(frozen=True)
 class Proposal:
-    """A candidate to try. One that times above `give_up_above_us` needs no more timings."""
+    """A candidate to try. One that times above `give_up_above_us` needs no more timings.
+
+    `waves_left` counts the waves of compiles that its layer has yet to wait for, its own too.
+    """
 
     shape: Shape
     candidate: Candidate
     compile_keys: tuple[str, ...] = ()
     give_up_above_us: float | None = None
+    waves_left: int = 0
