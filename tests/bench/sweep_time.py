@@ -34,6 +34,8 @@ ROUNDS = 25
 def install(checkout, folder):
     """A copy of a checkout's package with empty shipped tables, and its bytecode compiled."""
     shutil.copytree(checkout / ".dev/moetune", folder / "moetune")
+    # A namespace package would lose to any other moetune on the path.
+    (folder / "moetune/__init__.py").touch()
     for table in folder.glob("moetune/kernels/runtime/shipped/*.csv"):
         table.write_text(table.read_text().splitlines(keepends=True)[0])
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
