@@ -113,9 +113,8 @@ def with_ep_topk(layer: Layer, shape: MoeShape, dummy_slots: int) -> MoeShape:
     drops = _drops_ep_slot()
     if drops is None:
         layer.note(
-            "AITER is not installed here, so top-k under expert parallelism is as AITER of August "
-            "2026 looks it up. Earlier and later versions ask for one more; a sweep asks the "
-            "installed one"
+            "AITER is not installed here, so top-k under expert parallelism is as AITER v0.1.20 "
+            "looks it up. Some versions ask for one more; a sweep asks the installed one"
         )
     topk = shape.routes + dummy_slots - (drops is not False)
     if topk < 1:
