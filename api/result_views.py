@@ -116,6 +116,7 @@ class ChangeView(BaseModel):
     model_dim: int | None = Field(description="Null where a file does not say.")
     expert: int
     topk: int | None = Field(description="Likewise.")
+    quant: str | None
     device: str = Field(description="The architecture.")
     cu_num: int
     device_name: str = Field(description="Empty unless the engine's files tell cards apart.")
@@ -133,6 +134,7 @@ def change_view(change: Change) -> ChangeView:
     return ChangeView(
         kind=row.shape.kind,
         **columns,
+        quant=getattr(row.shape, "quant", None),
         device=row.gfx,
         cu_num=row.cu_num,
         device_name=row.device_name,

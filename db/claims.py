@@ -59,7 +59,8 @@ class Claim:
     def _renew(self) -> None:
         with self._changing, suppress(OSError):
             file = Path(self._lock.lock_file)
-            if not self._lock.is_locked or (file.exists() and file.stat().st_ino == self._inode):
+            is_whole = self._lock.is_locked and file.exists() and file.stat().st_ino == self._inode
+            if is_whole or self._renew not in self._storage.upkeep:
                 return
             # Releasing comes first, since some versions of filelock then delete the file.
             stale, self._lock = self._lock, _lock(self._storage, self.sweep_id)

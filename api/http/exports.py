@@ -24,7 +24,7 @@ from moetune.api.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
 from moetune.tuner.results import files
 from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names
-from moetune.tuner.results.export import previews
+from moetune.tuner.results.offers import previews
 from moetune.tuner.results.serving import named_filters
 
 IN_MEMORY_BYTES = 16 * 2**20
@@ -52,6 +52,10 @@ class FileView(BaseModel):
     install: str = Field(description="Who reads it and how to install it. Empty if it is refused.")
     warnings: list[str] = Field(description="What to know of it, or why it would be refused.")
     is_whole: bool = Field(description="False if only the download has its full install line.")
+
+
+class ListQuery(Filters):
+    all: bool = Field(False, description="Beside the trials, list bundles and Optuna studies too.")
 
 
 class ExportQuery(TableQuery):
@@ -91,10 +95,12 @@ def export_routes() -> APIRouter:
     return router
 
 
-def list_exports(query: Annotated[Filters, Query()], service: ServiceOf) -> list[FileView]:
+def list_exports(query: Annotated[ListQuery, Query()], service: ServiceOf) -> list[FileView]:
     """The files that can be downloaded under these filters, and how to install each."""
     listed, names = [], file_names()
-    for offer, written, is_whole in previews(service.database, query.selection()):
+    for offer, written, is_whole in previews(
+        service.database, query.selection(), every_format=query.all
+    ):
         (format_name, backend, patched), warnings = offer, list(written.warnings)
         name, filters = names[format_name], replace(query.selection(), backend=backend)
         asked = named_filters(filters) | ({"patched": "true"} if patched else {})

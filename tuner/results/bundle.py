@@ -28,7 +28,6 @@ from moetune.tuner.results.serving import named_filters
 VERSION = 1
 MAX_BUNDLE_BYTES = 128 * 2**20
 LINES_PER_PIECE = 2000
-INSTALL = "Another moetune reads it. Store it there with: moetune import {path}"
 
 _START = b'{"moetune_bundle":'
 _TOO_LARGE = f"is larger than {MAX_BUNDLE_BYTES // 2**20} MB unpacked, the limit for a bundle"
@@ -39,7 +38,7 @@ def write_bundle(database: Database, filters: Selection) -> Export:
         named = named_filters(filters)
         where = f"with {spelled(named)}" if named else "yet"
         raise NothingFound(f"there are no sweeps or imports {where}")
-    return Export({BUNDLE.file_name: _pieces(database, filters)}, INSTALL)
+    return Export({BUNDLE.file_name: _pieces(database, filters)}, BUNDLE.install)
 
 
 def is_bundle(content: bytes) -> bool:

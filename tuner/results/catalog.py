@@ -10,16 +10,33 @@ class DatabaseFormat:
     """A format that is no engine's table, and reads the database itself.
 
     `writer` is a "module:function" that takes the database and the filters, and returns an Export.
+    `install` says who reads the file, so that a list can say it without writing one.
     """
 
     name: str
     file_name: str
     writer: str
+    install: str
 
 
-TRIALS = DatabaseFormat("trials", "trials.csv", "moetune.tuner.results.trials_csv:write_trials")
-BUNDLE = DatabaseFormat("bundle", "bundle.jsonl", "moetune.tuner.results.bundle:write_bundle")
-OPTUNA = DatabaseFormat("optuna", "optuna.db", "moetune.tuner.results.optuna_db:write_studies")
+TRIALS = DatabaseFormat(
+    "trials",
+    "trials.csv",
+    "moetune.tuner.results.trials_csv:write_trials",
+    "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install.",
+)
+BUNDLE = DatabaseFormat(
+    "bundle",
+    "bundle.jsonl",
+    "moetune.tuner.results.bundle:write_bundle",
+    "Another moetune reads it. Store it there with: moetune import {path}",
+)
+OPTUNA = DatabaseFormat(
+    "optuna",
+    "optuna.db",
+    "moetune.tuner.results.optuna_db:write_studies",
+    "No engine reads {path}. Browse it with: optuna-dashboard sqlite:///{path}",
+)
 DATABASE_FORMATS = {each.name: each for each in (TRIALS, BUNDLE, OPTUNA)}
 
 

@@ -1,16 +1,13 @@
 """The entry point of every export: choose the winners, then hand them to a backend's format."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from pkgutil import resolve_name
-from typing import NamedTuple
 
 from moetune.db import Database, Origin, Selection, ShapeState, Winner
-from moetune.db.winners import Tally
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
 from moetune.kernels.errors import InputError, MoetuneError
@@ -21,27 +18,6 @@ from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.results import cautions
 from moetune.tuner.results.catalog import DATABASE_FORMATS, TRIALS, file_names
 from moetune.tuner.results.serving import check_filters, named_filters, serving
-
-PREVIEWED_ROWS = 2000
-
-
-class Offer(NamedTuple):
-    """An export that has something to hold."""
-
-    format_name: str
-    backend: str
-    patched: bool = False
-
-
-class Preview(NamedTuple):
-    """An offer, with its install line and warnings. One that is refused has no install line.
-
-    Unless it `is_whole`, it was too large to build, and has only its format's general line.
-    """
-
-    offer: Offer
-    export: Export
-    is_whole: bool = True
 
 
 def export(
@@ -66,11 +42,11 @@ def export(
             raise InputError(f"adds rows to a tuned table, not to {format_name}", "merge")
         return resolve_name(DATABASE_FORMATS[format_name].writer)(database, filters)
 
-    filters = replace(filters, kind=_kind(format_name))
+    filters = replace(filters, kind=kind_of(format_name))
     found = database.winners.find(filters, patched=patched)
     filters = replace(filters, backend=_only_backend(database, found, format_name, filters))
     found = [winner for winner in found if winner.target.backend == filters.backend]
-    table_format = _format(found[0].target.backend, found[0].shape.kind, format_name)
+    table_format = format_of(found[0].target.backend, found[0].shape.kind, format_name)
     if table_format is None:
         return export(database, TRIALS.name, filters, merge=merge)
     if merge:
@@ -102,55 +78,18 @@ def export(
 
 def check_merge(backend: str, kind: str, table: tuple[str, bytes]) -> None:
     """Raises InputError if a table cannot be merged into this backend's export."""
-    table_format = _require_merge(_format(backend, kind, None))
+    table_format = _require_merge(format_of(backend, kind, None))
     with suppress(NothingFound):
         table_format.write(ExportRequest(winners=(), merge=[TableFile(*table)]))
 
 
-def offered(
-    database: Database, filters: Selection, tallies: Sequence[Tally] | None = None
-) -> list[Offer]:
-    """Each export that has something to hold: the tables first, then the trials."""
-    check_filters(filters)
-    offers = {Offer(TRIALS.name, target.backend) for target in database.trials.targets(filters)}
-    installed = {dialect.name: dialect for dialect in backends.dialects()}
-    for target, kind, patched, _ in tallies or database.winners.tallies(filters):
-        backend = target.backend
-        for each in installed[backend].formats() if backend in installed else ():
-            if each.kind == kind:
-                offers |= {Offer(each.name, backend), Offer(each.name, backend, patched)}
-    order = list(file_names())
-    return sorted(offers, key=lambda offer: (order.index(offer.format_name), offer))
-
-
-def previews(database: Database, filters: Selection) -> Iterator[Preview]:
-    """What each offered export would say. The work is bounded however much is stored."""
-    rows: Counter[tuple[str, str]] = Counter()
-    for target, kind, _, count in (tallies := database.winners.tallies(filters)):
-        rows[target.backend, kind] += count
-    left = PREVIEWED_ROWS
-    for offer in offered(database, filters, tallies):
-        kind = _kind(offer.format_name)
-        if offer.format_name not in DATABASE_FORMATS:
-            table_format = _format(offer.backend, kind, offer.format_name)
-            if table_format and rows[offer.backend, kind] > left:
-                general = Export({}, table_format.install, folder=table_format.writes_folder)
-                yield Preview(offer, general, is_whole=False)
-                continue
-            left -= rows[offer.backend, kind]
-        own = replace(filters, backend=offer.backend)
-        try:
-            yield Preview(offer, export(database, offer.format_name, own, patched=offer.patched))
-        except MoetuneError as refusal:
-            yield Preview(offer, Export({}, "", (str(refusal),)))
-
-
-def _kind(format_name: str | None) -> str:
+def kind_of(format_name: str | None) -> str:
+    """The kind of shape that a format holds."""
     formats = (each for dialect in backends.dialects() for each in dialect.formats())
     return next((each.kind for each in formats if each.name == format_name), MoeShape.kind)
 
 
-def _format(backend: str, kind: str | None, name: str | None) -> Format | None:
+def format_of(backend: str, kind: str | None, name: str | None) -> Format | None:
     """The backend's format of that name, or with no name its first for that kind of shape."""
     formats = backends.dialect(backend).formats()
     return next(
@@ -165,11 +104,11 @@ def _only_backend(
     if not present:
         raise NothingFound(_nothing_to_export(database, filters))
     fitting = [
-        name for name in present if not format_name or _format(name, filters.kind, format_name)
+        name for name in present if not format_name or format_of(name, filters.kind, format_name)
     ]
     if not fitting:
         own = "; ".join(
-            f"{name}'s go in {(_format(name, filters.kind, None) or TRIALS).name}"
+            f"{name}'s go in {(format_of(name, filters.kind, None) or TRIALS).name}"
             for name in present
         )
         raise NothingFound(f"there are no winners for the format {format_name}: {own}")

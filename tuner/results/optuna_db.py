@@ -13,12 +13,12 @@ from moetune.db.trials import TrialSummary
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
+from moetune.tuner.results.catalog import OPTUNA
 from moetune.tuner.results.trials_csv import selected_targets
 from moetune.tuner.search.parameters import distributions_of, parameters_of
 
 # Optuna stores a trial in several transactions, and its dashboard loads a study whole.
 MOST_TRIALS = 20_000
-INSTALL = "No engine reads {path}. Browse it with: optuna-dashboard sqlite:///{path}"
 
 
 def write_studies(database: Database, filters: Selection) -> Export:
@@ -39,7 +39,7 @@ def write_studies(database: Database, filters: Selection) -> Export:
             study.set_user_attr("software", target.device.software)
             study.add_trials(_frozen(trials))
         storage.engine.dispose()
-        return Export({path.name: path.read_bytes()}, INSTALL)
+        return Export({path.name: path.read_bytes()}, OPTUNA.install)
 
 
 def _frozen(trials: Sequence[TrialSummary]) -> list[FrozenTrial]:

@@ -16,6 +16,7 @@ from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.writing import inert
+from moetune.tuner.results.catalog import TRIALS
 from moetune.tuner.results.serving import named_filters
 
 SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)))
@@ -42,9 +43,10 @@ def write_trials(database: Database, filters: Selection) -> Export:
     if len(present) > 1:
         reason = "an export holds one backend's trials"
         raise SeveralMatches(reason, [{"backend": name} for name in present])
-    install = "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install."
     rare = tuple(name for name in MoeShape.SPARSE_COLUMNS if _is_used(database, filters, name))
-    return Export({"trials.csv": _pieces(database.trials.summaries(filters), rare)}, install)
+    return Export(
+        {"trials.csv": _pieces(database.trials.summaries(filters), rare)}, TRIALS.install
+    )
 
 
 def _is_used(database: Database, filters: Selection, column: str) -> bool:

@@ -11,23 +11,26 @@ const lateNotes = new Map();
 
 /** `tag` goes into the saved files' names, so that one download does not pass for another. */
 export async function downloads(filters, tag, stored) {
-  const files = await get("v1/export", filters);
+  const files = await get("v1/export", { ...filters, all: true });
   if (!files.length) return note("There is nothing to download yet.");
   const version = JSON.stringify([stored.imports, stored.history, stored.sweeps.length]);
   return card(
     "downloads",
-    files.map((file) => offer(file, savedName(file, tag), `${file.url} ${version}`)),
+    files.map((file) => offer(file, savedName(file, tag, files), `${file.url} ${version}`)),
   );
 }
 
-function savedName({ name, patched }, tag) {
-  const parts = [tag?.replace(/[^\w.]+/g, "-").slice(0, 60), patched && "patched"].filter(Boolean);
+function savedName({ name, patched, backend }, tag, files) {
+  const isShared = files.some((other) => other.name === name && other.backend !== backend);
+  const parts = [isShared && backend, tag, patched && "patched"]
+    .filter(Boolean)
+    .map((part) => part.replace(/[^\w.]+/g, "-").slice(0, 60));
   return name.replace(/(?=\.[^.]*$)|$/, parts.map((part) => `-${part}`).join(""));
 }
 
 /** The commands in the text become code, which one click selects. */
 function installLine(text) {
-  const parts = text.split(/(?<=: )((?:export |unzip |[A-Z_]+=).*?)(?=\. |$)/);
+  const parts = text.split(/(?<=: )((?:export |unzip |moetune |optuna-|[A-Z_]+=).*?)(?=\. |$)/);
   return parts.map((part, index) => (index % 2 ? html("code", {}, part) : part));
 }
 

@@ -29,6 +29,7 @@ export async function tablesView({ query }, stored) {
     html("p", { class: "muted" }, about),
     html("form", { class: "card fields", onchange }, filterFields(choices, query)),
     files,
+    importsCard(stored.imports),
     winners.length > 0 &&
       card(
         "serving",
@@ -36,7 +37,6 @@ export async function tablesView({ query }, stored) {
         winnerTable(winners, stored),
         more && note("Only the newest are shown. A download has them all; Look up finds any one."),
       ),
-    importsCard(stored.imports),
     stored.history.length > 0 && historyCard(stored.history),
   );
 }

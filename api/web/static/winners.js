@@ -24,7 +24,7 @@ export const shapeColumns = [
 
 function origin(winner, imports) {
   if (winner.sweep) return html("a", { href: `#sweep/${winner.sweep}` }, `sweep ${winner.sweep}`);
-  return imports.find((each) => each.id === winner.import_id)?.name ?? "an import";
+  return imports.find((each) => each.id === winner.import_id)?.name.split("/").pop();
 }
 
 export function winnerTable(winners, stored) {

@@ -63,6 +63,8 @@ def test_every_listed_file_downloads(client, database):
     answers = {file["name"]: client.get(file["url"]).raise_for_status() for file in listed}
     assert list(answers) == ["tuned_fmoe.csv", "tuned_router.csv", "vllm.zip", "trials.csv"]
     assert zipfile.ZipFile(io.BytesIO(answers["vllm.zip"].content)).namelist() == [stock.VLLM_FILE]
+    others = client.get("/v1/export?all=true&backend=vllm").json()[2:]
+    assert [file["name"] for file in others] == ["bundle.jsonl", "optuna.db"]
     labelled = client.get("/v1/export", params={"label": "a&b"}).json()
     assert labelled[0]["url"] == f"{TABLE}?backend=triton&label=a%26b"
 
@@ -84,8 +86,8 @@ def test_an_imported_name_is_no_formula_in_the_export(client):
 
 def test_a_large_table_is_listed_without_being_built(client, monkeypatch):
     client.post("/v1/imports", content=AITER_TABLE)
-    monkeypatch.setattr("moetune.tuner.results.export.PREVIEWED_ROWS", 0)
-    monkeypatch.setattr("moetune.tuner.results.export.export", None)
+    monkeypatch.setattr("moetune.tuner.results.offers.PREVIEWED_ROWS", 0)
+    monkeypatch.setattr("moetune.tuner.results.offers.export", None)
     (listed,) = client.get("/v1/export").json()
     assert "AITER_CONFIG_FMOE=$PWD/tuned_fmoe.csv" in listed["install"]
     assert not listed["is_whole"]

@@ -14,8 +14,9 @@ from moetune.kernels.results import Outcome, TrialStatus
 from moetune.tuner.results import bundle, files
 from moetune.tuner.results.bundle import import_bundle
 from moetune.tuner.results.bundle_rows import TABLES
-from moetune.tuner.results.export import export, offered
+from moetune.tuner.results.export import export
 from moetune.tuner.results.imports import import_table
+from moetune.tuner.results.offers import offered
 from tests.db.releases import unpack
 from tests.tuner import stock
 from tests.tuner.simulated.rig import PLUGIN_FOLDER

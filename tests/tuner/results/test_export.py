@@ -11,7 +11,8 @@ from moetune.kernels.matches import NothingFound, SeveralMatches
 from moetune.kernels.results import Decision, Outcome, TrialStatus
 from moetune.kernels.table import read_rows
 from moetune.tuner.results import files
-from moetune.tuner.results.export import Offer, export, offered
+from moetune.tuner.results.export import export
+from moetune.tuner.results.offers import Offer, offered
 from tests.db.releases import FIRST_RELEASE, unpack
 from tests.tuner import stock
 from tests.tuner.simulated.rig import PLUGIN_FOLDER

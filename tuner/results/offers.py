@@ -1,0 +1,81 @@
+"""Which exports have something to hold, and what each would say, at a bounded cost."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from moetune.db import Database, Selection
+from moetune.db.winners import Tally
+from moetune.kernels import backends
+from moetune.kernels.backends.formats import Export
+from moetune.kernels.errors import MoetuneError
+from moetune.tuner.results.catalog import DATABASE_FORMATS, TRIALS, file_names
+from moetune.tuner.results.export import export, format_of, kind_of
+from moetune.tuner.results.serving import check_filters
+
+PREVIEWED_ROWS = 2000
+
+
+class Offer(NamedTuple):
+    """An export that has something to hold."""
+
+    format_name: str
+    backend: str
+    patched: bool = False
+
+
+class Preview(NamedTuple):
+    """An offer, with its install line and warnings. One that is refused has no install line.
+
+    Unless it `is_whole`, it was too large to build, and has only its format's general line.
+    """
+
+    offer: Offer
+    export: Export
+    is_whole: bool = True
+
+
+def offered(
+    database: Database, filters: Selection, tallies: Sequence[Tally] | None = None
+) -> list[Offer]:
+    """Each export that has something to hold: the tables first, then the trials."""
+    check_filters(filters)
+    offers = {Offer(TRIALS.name, target.backend) for target in database.trials.targets(filters)}
+    installed = {dialect.name: dialect for dialect in backends.dialects()}
+    for target, kind, patched, _ in tallies or database.winners.tallies(filters):
+        backend = target.backend
+        for each in installed[backend].formats() if backend in installed else ():
+            if each.kind == kind:
+                offers |= {Offer(each.name, backend), Offer(each.name, backend, patched)}
+    order = list(file_names())
+    return sorted(offers, key=lambda offer: (order.index(offer.format_name), offer))
+
+
+def previews(
+    database: Database, filters: Selection, *, every_format: bool = False
+) -> Iterator[Preview]:
+    """`every_format` offers each format that spans the database wherever there are trials."""
+    rows: Counter[tuple[str, str]] = Counter()
+    for target, kind, _, count in (tallies := database.winners.tallies(filters)):
+        rows[target.backend, kind] += count
+    left = PREVIEWED_ROWS
+    for offer in offered(database, filters, tallies):
+        kind = kind_of(offer.format_name)
+        table_format = format_of(offer.backend, kind, offer.format_name)
+        if table_format is None:
+            for each in DATABASE_FORMATS.values() if every_format else [TRIALS]:
+                yield Preview(Offer(each.name, offer.backend), Export({}, each.install))
+        elif rows[offer.backend, kind] > left:
+            general = Export({}, table_format.install, folder=table_format.writes_folder)
+            yield Preview(offer, general, is_whole=False)
+        else:
+            left -= rows[offer.backend, kind]
+            yield Preview(offer, _built(database, replace(filters, backend=offer.backend), offer))
+
+
+def _built(database: Database, filters: Selection, offer: Offer) -> Export:
+    try:
+        return export(database, offer.format_name, filters, patched=offer.patched)
+    except MoetuneError as refusal:
+        return Export({}, "", (str(refusal),))
