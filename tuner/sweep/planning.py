@@ -117,6 +117,7 @@ class _Planner:
     ) -> tuple[list[_Placement], Sequence[Shape]]:
         """The backend that runs here and leaves out the fewest rows, and the routers it leaves."""
         passed_over: defaultdict[str, list[str]] = defaultdict(list)
+        nearest: set[str] = set()
         previews: dict[str, Keys | InputError] = {}
         for name in names:
             try:  # A refusal needs no worker.
@@ -138,6 +139,8 @@ class _Planner:
             except InputError as error:
                 if not named:
                     passed_over[error.reason].append(name)
+                    if error is not preview and not isinstance(error, BackendUnavailable):
+                        nearest.add(error.reason)
                     continue
                 if isinstance(error, BackendUnavailable):
                     reason = f"{name} cannot run here: {error.reason}"
@@ -148,7 +151,11 @@ class _Planner:
             for remark in remarks:
                 self.notice(remark)
             return [placed], placed.keys.routers
-        raise InputError(f"no backend can tune {what or 'this'} here ({_reasons(passed_over)})")
+        # Where a backend could run but for the request, its reason matters most.
+        reasons = _reasons(
+            dict(sorted(passed_over.items(), key=lambda each: each[0] not in nearest))
+        )
+        raise InputError(f"no backend can tune {what or 'this'} here ({reasons})")
 
     def _place(
         self,

@@ -89,6 +89,12 @@ def test_a_burst_of_launches_shares_one_worker_and_overfills_nothing(client, mon
     assert set(psutil.Process().children()) <= workers
 
 
+def test_a_layer_that_is_too_large_is_refused_with_that_reason_first(client):
+    huge = {**CALL, "model_dim": 2**20, "inter_dim": 2**20}
+    detail = client.post("/v1/sweeps", json={"shapes": [huge]}).json()["detail"]
+    assert "needs" in detail.partition(";")[0]
+
+
 def test_a_notice_may_quote_anything(client):
     model = {**SWEEP_EXAMPLES["model"]["model"], "model_type": "\ud800"}
     body = json.dumps({"model": model, "tokens": 1, "backend": "cpu", "dry_run": True})
