@@ -101,20 +101,9 @@ def _queries(sweep_ids: Select[Any], import_ids: Select[Any]) -> dict[Table, Sel
     def used(table: Table, name: str) -> Select[Any]:
         users = (schema.sweep_shapes, schema.trials, schema.verdicts, _decisions)
         ids = [owned(user).with_only_columns(user.c[name]) for user in users if name in user.c]
-        if name in notes.selected_columns:
-            ids.append(notes.with_only_columns(notes.selected_columns[name]))
         return select(table).where(table.c.id.in_(union(*ids)))
 
     sweeps = select(_sweeps, _SIZE.label("size")).where(_sweeps.c.id.in_(sweep_ids))
-    tuned = owned(schema.sweep_shapes).join(schema.shapes).correlate(None)
-    layers = tuned.with_only_columns(schema.shapes.c.layer)
-    noted = schema.shapes.alias()
-    notes = select(schema.layer_notes).where(
-        schema.layer_notes.c.target_id.in_(
-            tuned.with_only_columns(schema.sweep_shapes.c.target_id)
-        ),
-        schema.layer_notes.c.shape_id.in_(select(noted.c.id).where(noted.c.layer.in_(layers))),
-    )
     shipped = schema.shipped_tables.c.id.in_(sweeps.with_only_columns(_sweeps.c.shipped_table_id))
     rechecks = select(schema.rechecks, schema.trials.c.sweep_id).join(schema.trials)
     return {
@@ -122,7 +111,6 @@ def _queries(sweep_ids: Select[Any], import_ids: Select[Any]) -> dict[Table, Sel
         schema.shapes: used(schema.shapes, "shape_id"),
         schema.candidates: used(schema.candidates, "candidate_id"),
         schema.shipped_tables: select(schema.shipped_tables).where(shipped),
-        schema.layer_notes: notes,
         _sweeps: sweeps,
         _imports: select(_imports).where(_imports.c.id.in_(import_ids)),
         schema.sweep_shapes: owned(schema.sweep_shapes),
@@ -168,11 +156,10 @@ class _Loader:
                 if (here := one_by_one[table](row)) is not None:
                     self._ids[f"{table.name.removesuffix('s')}_id"][row["id"]] = here
             return
-        insert = table.insert().prefix_with("OR IGNORE" if table is schema.layer_notes else "")
         wanted = (self._translated(table, row) for row in rows if self._is_new(row))
         kept = (row for row in wanted if self._may_count(table, row))
         while batch := list(islice(kept, BATCH)):
-            self._connection.execute(insert, batch)
+            self._connection.execute(table.insert(), batch)
 
     def require_whole(self) -> None:
         with_shapes = set(

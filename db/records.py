@@ -140,6 +140,7 @@ class Winner:
     peer: str | None = None
     peer_us: float | None = None
     failure: str | None = None
+    layer_notes: str | None = field(default=None, repr=False)
 
     @property
     def is_baseline(self) -> bool:

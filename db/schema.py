@@ -16,7 +16,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 APPLICATION_ID = 0x4D6F4554  # "MoET", in the file's header
 
 metadata = MetaData()
@@ -196,6 +196,7 @@ imports = Table(
 # `cells` is a list of name and value pairs, in the order of the table's header.
 # `baseline` is an object with `kind`, `candidate` and `us`.
 # `decided_at` orders measured decisions, since those of a bundle may arrive late.
+# `layer_notes` is a copy, since a later sweep's notes must not change this one's export.
 decisions = Table(
     "decisions",
     metadata,
@@ -219,6 +220,7 @@ decisions = Table(
     Column("peer", Text),
     Column("peer_us", Float),
     _defaulted("decided_at", Float, "0"),
+    Column("layer_notes", Text),
     Index("decisions_by_shape", "shape_id"),
     Index("decisions_by_time", "decided_at"),
     UniqueConstraint("sweep_id", "shape_id", "patched"),

@@ -8,7 +8,16 @@ from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
 
 from moetune.db import values, verdicts
 from moetune.db.records import Selection, ShapeState, SweepStatus, Target, Winner
-from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
+from moetune.db.schema import (
+    candidates,
+    decisions,
+    imports,
+    layer_notes,
+    shapes,
+    sweep_shapes,
+    sweeps,
+    targets,
+)
 from moetune.db.storage import Storage
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Baseline, BaselineKind, Decision
@@ -30,6 +39,7 @@ _RANK = func.row_number().over(
     partition_by=(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched),
     order_by=_PRECEDENCE[1:],
 )
+_NOTES = select(layer_notes.c.content).select_from(layer_notes.join(shapes).join(targets))
 _LATEST = select(func.max(decisions.c.decided_at))
 _IN_LIVE_IMPORT = decisions.c.import_id.in_(
     select(imports.c.id).where(imports.c.complete, ~imports.c.withdrawn)
@@ -150,6 +160,7 @@ def _add_measured(
 ) -> None:
     place = {"sweep_id": sweep_id, "shape_id": values.shape_id(connection, decision.shape)}
     connection.execute(decisions.delete().filter_by(**place, patched=decision.patched))
+    noted = [*values.is_shape(decision.shape.layer()), *values.is_target(target)]
     row = {
         **place,
         "target_id": values.target_id(connection, target),
@@ -166,6 +177,7 @@ def _add_measured(
         "noise": decision.noise,
         "peer": decision.peer,
         "peer_us": decision.peer_us,
+        "layer_notes": connection.scalar(_NOTES.where(*noted)),
         # It is the newest even if the clock has been set back.
         "decided_at": max(time.time(), connection.scalar(_LATEST) or 0),
     }
@@ -197,6 +209,7 @@ def _read_winner(row: Row[Any]) -> Winner:
         peer=row.peer,
         peer_us=row.peer_us,
         failure=row.failure,
+        layer_notes=row.layer_notes,
     )
 
 

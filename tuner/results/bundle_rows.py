@@ -74,12 +74,6 @@ class _ShippedTable(_Row):
     content: str
 
 
-class _LayerNotes(_Strict):
-    target_id: Id
-    shape_id: Id
-    content: str
-
-
 @with_config(ConfigDict(strict=True, extra="allow"))
 class _Options(TypedDict, total=False):
     """Those that are read of a sweep that cannot be resumed."""
@@ -170,6 +164,7 @@ class _Decision(_OfShape):
     noise: Amount | None
     peer: str | None
     peer_us: Amount | None
+    layer_notes: str | None
 
 
 class _Event(_Strict):
@@ -185,7 +180,6 @@ TABLES: dict[str, type] = {
     "shapes": _Shape,
     "candidates": _StoredCandidate,
     "shipped_tables": _ShippedTable,
-    "layer_notes": _LayerNotes,
     "sweeps": _Sweep,
     "imports": _Import,
     "sweep_shapes": _SweepShape,

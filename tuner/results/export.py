@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from itertools import groupby
 from pkgutil import resolve_name
 
@@ -190,13 +189,12 @@ def export_request(
 ) -> ExportRequest:
     """What the database holds for these winners, as plain values."""
     measured = [winner for winner in winners if winner.origin is Origin.MEASURED]
-    notes = cache(database.sweeps.layer_notes)
     tables = groupby((row for row in imported if not row.failure), lambda row: row.import_id)
     sweeps = sorted({w.sweep_id for w in measured if w.sweep_id is not None}, reverse=True)
     shipped_tables = filter(None, map(database.sweeps.shipped_table, sweeps if shipped else ()))
     architectures = frozenset(winner.target.device.arch for winner in measured)
     return ExportRequest(
-        winners=[_measured(w, notes(w.target, w.shape.layer())) for w in measured],
+        winners=list(map(_measured, measured)),
         imports=[[table_row(row) for row in table] for _, table in tables],
         shipped_table=next(shipped_tables, None),
         cu_num=filters.cu_num,
@@ -204,7 +202,7 @@ def export_request(
     )
 
 
-def _measured(winner: Winner, layer_notes: str | None) -> Measured:
+def _measured(winner: Winner) -> Measured:
     return Measured(
         winner.shape,
         winner.candidate,
@@ -213,7 +211,7 @@ def _measured(winner: Winner, layer_notes: str | None) -> Measured:
         winner.stage_us,
         winner.error,
         winner.is_default,
-        layer_notes,
+        winner.layer_notes,
     )
 
 

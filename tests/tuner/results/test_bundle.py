@@ -173,5 +173,6 @@ def test_a_forged_value_is_refused_or_leaves_a_readable_database(lines, tmp_path
 
 def test_a_bundle_has_every_column_that_is_not_local_to_a_database():
     local = {"id", "layer", "digest", "complete", "cancel_requested", "bundle", "request_key"}
-    for name, table in schema.metadata.tables.items():
-        assert set(table.c.keys()) - local <= set(TABLES[name].__annotations__)
+    assert schema.metadata.tables.keys() - TABLES.keys() == {"layer_notes"}  # Decisions have them.
+    for name, row in TABLES.items():
+        assert set(schema.metadata.tables[name].c.keys()) - local <= set(row.__annotations__)

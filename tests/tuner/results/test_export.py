@@ -194,3 +194,17 @@ def test_trials_gain_a_rare_column_only_where_a_shape_sets_it(database):
     assert "extra_routes" not in rows_of(export(database, "trials", Selection(sweep_id=1)))[0]
     routes = [row["extra_routes"] for row in rows_of(export(database, "trials", EVERYTHING))]
     assert routes == [*"000111"]
+
+
+def test_what_a_later_sweep_notes_of_a_layer_leaves_an_earlier_export_alone(database):
+    pinned = Selection(sweep_id=stock.store_vllm_sweep(database))
+    before = content_of(export(database, None, pinned))
+    notes = database.sweeps.layer_notes(stock.VLLM, SHAPE).replace(": 32", ": 256")
+    database.sweeps.keep_layer_notes(stock.VLLM, SHAPE, notes)
+    assert content_of(export(database, None, pinned)) == before
+
+
+def test_migration_gives_the_releases_winners_their_layers_notes(tmp_path):
+    with Database(unpack(tmp_path / "released.db")) as database:
+        (winner,) = database.winners.find(Selection(sweep_id=3))
+    assert winner.layer_notes == f"notes on {winner.shape.model_dim}"
