@@ -9,7 +9,7 @@ from triton import next_power_of_2
 
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.rules import refusal
-from moetune.kernels.moe.specs import CHUNK, GemmSpec
+from moetune.kernels.moe.specs import GemmSpec
 from moetune.kernels.moe.variants import GEMV, SCALED, SWAP, TILE, GemmVariant
 
 # A group this large is the whole column, so the sums that it adds to stay in L2.
@@ -72,16 +72,12 @@ def _tiles(
 ) -> Iterator[GemmVariant]:
     widths = _up_to((32, 64, 128) if gemm.gated else (64, 128, 256), gemm.n)
     depths = (64, 128, 256) if gemm.weight_bytes == 2 else (128, 256, 512)
-    pipelines: tuple[int, ...] = (2, 3, 4, 5) if chip.hopper else (2, 3)
-    # An odd number of chunks allows no deeper tile, so only more stages put more loads in flight.
-    if gemm.arranged and block_m <= 32 and -(-gemm.k // CHUNK) % 2 and gemm.k > 8 * CHUNK:
-        pipelines += (6, 8)
     for family, block_n, block_k, warps, stages in product(
         (SCALED,) if scaled else (TILE, SWAP),
         widths,
         _up_to(depths if chip.hopper or scaled else (64, 128, 256), max(gemm.k, 128)),
         (4, 8),
-        pipelines,
+        (2, 3, 4, 5) if chip.hopper else (2, 3),
     ):
         yield GemmVariant(stage, family, block_m, block_n, block_k, warps, stages)
 

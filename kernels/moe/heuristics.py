@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.enumeration import gemv_variants, sorted_variants
@@ -127,10 +127,18 @@ def starting_plans(workload: Workload, block_m: int, *, atomic: bool) -> list[Mo
     return [
         MoePlan(
             _nearest(firsts, GemmVariant.parse(f"moetune_moe1_{first.format(block_m)}")),
-            _nearest(seconds, GemmVariant.parse(f"moetune_moe2_{second.format(block_m)}_reduce")),
+            _nearest(seconds, _down_target(second.format(block_m), workload)),
         )
         for first, second in starts[min(size for size in starts if size >= block_m)]
     ]
+
+
+def _down_target(name: str, workload: Workload) -> GemmVariant:
+    target = GemmVariant.parse(f"moetune_moe2_{name}_reduce")
+    # A very deep tile of arranged weights pays only where it spans K, and keeps its tokens.
+    if workload.arranged and workload.layer.inter_dim > target.block_k > 256:
+        return replace(target, block_n=128, block_k=128, repeat=1)
+    return target
 
 
 def _nearest(variants: Sequence[GemmVariant], target: GemmVariant) -> GemmVariant:

@@ -7,6 +7,8 @@ from moetune.kernels.moe.variants import GEMV, SCALED, GemmVariant, MoePlan
 
 MAX_KSPLIT = 64
 TMA_BOX = 256
+# The share by which a tile of arranged weights may overshoot K: gpt-oss has 23 chunks.
+MOST_SPARE_CHUNKS = 1 / 10
 
 
 def require_runnable(plan: MoePlan, layer: LayerSpec, chip: Chip) -> None:
@@ -37,7 +39,9 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
         return None if is_whole else "gemv takes one token, and sums its experts itself"
     if tile.repeat > 1 and (tile.stage == 1 or tile.block_k < gemm.k):
         return "only a stage 2 whose depth spans K repeats"
-    if gemm.chunked and -(-gemm.k // CHUNK) % (tile.block_k // CHUNK):
+    chunks = -(-gemm.k // CHUNK)
+    spare = -chunks % (tile.block_k // CHUNK) if gemm.chunked else 0
+    if spare > (MOST_SPARE_CHUNKS * chunks if gemm.arranged else 0):
         return f"its depth does not divide {gemm.k}"
     is_low = tile.block_m % (16 if tile.scaled else 8) or (tile.tail and tile.block_m < 64)
     if is_low or tile.block_n < (32 if gemm.mxfp4 else 16):

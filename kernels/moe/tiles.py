@@ -73,17 +73,24 @@ def load_inputs(
                 rows, live = bands[band][0][:, None], bands[band][1][:, None]
                 part += (load_mx(X.data, X.scales, rows, live, k, DEPTH, GEMM.k, False, CHIP),)
             else:
-                part += (_load_band(X, bands[band], columns, k, (k + offset) // 128, GEMM),)
+                chunk = (k + offset) // 128
+                part += (_load_band(X, bands[band], columns, k, chunk, GEMM, TILE),)
         parts += (part,)
     return parts
 
 
 @triton.jit
 def _load_band(
-    X: Rows, band: tl.tuple, columns: tl.tensor, k: tl.tensor, chunk: tl.tensor, GEMM: tl.constexpr
+    X: Rows,
+    band: tl.tuple,
+    columns: tl.tensor,
+    k: tl.tensor,
+    chunk: tl.tensor,
+    GEMM: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
     rows, live = band
-    mask = live[:, None] & below(k + columns, GEMM.k, columns.shape[1])
+    mask = live[:, None] & below(k + columns, GEMM.k, TILE.block_k)
     values = tl.load(X.data + rows[:, None] * GEMM.k + columns + k, mask, 0.0)
     if GEMM.quant == "fp8_block":
         return values, tl.load(X.scales + rows * (GEMM.k // 128) + chunk, live, 0.0)
@@ -110,6 +117,9 @@ def accumulate(
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
     for part in tl.static_range(len(inputs)):
         column = k + part * DEPTH
+        if GEMM.arranged and part > 0 and (GEMM.k + 127) // 128 * 128 % TILE.block_k != 0:
+            # Past K the inputs are zeros, so the last chunk's weights can stand in.
+            column = tl.minimum(column, (GEMM.k - 1) // 128 * 128)
         if TILE.tma:
             w = W_TMA.load([expert.to(tl.int32) * GEMM.halves, n, column]).reshape(WIDTH, DEPTH)
         elif TILE.scaled:

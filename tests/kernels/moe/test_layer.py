@@ -66,6 +66,13 @@ def test_arranged_mxfp4_matches_the_reference(device, family):
     assert layer.error(run(layer, FAMILIES[family], arranged=True)) < 0.005
 
 
+@pytest.mark.parametrize("width", [1376, 1408])
+def test_a_deep_tile_of_arranged_mxfp4_may_overshoot_k(device, width):
+    layer = Layer(MoeShape(2, width, 64, 2, 1).with_quant("mxfp4_w"), device)
+    deep = plan("swap_t16x64x512_w4_s2", "swap_t16x256x128_w8_s2_reduce")
+    assert layer.error(run(layer, deep, arranged=True)) < 0.005
+
+
 def test_arranged_mxfp4_keeps_blocks_of_very_different_scale(device):
     layer = Layer(ragged("mxfp4_w", token=1), device)
     layer.weights.w1_scale[..., 0] -= 40
