@@ -70,6 +70,7 @@ def through_the_loader(stage, layer, tokens, export):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=LAYERS)
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS, help="ascending")
     parser.add_argument("--time-limit", default="600", help="of the sweep, in seconds")
     arguments = parser.parse_args()
@@ -77,7 +78,7 @@ def main():
     os.environ.pop("VLLM_TUNED_CONFIG_FOLDER", None)
     with tempfile.TemporaryDirectory() as folder:
         scratch, export = Path(folder), Path(folder, "export")
-        lists = {name: listed(name, arguments.tokens, scratch) for name in LAYERS}
+        lists = {name: listed(name, arguments.tokens, scratch) for name in arguments.layers}
         options = ("--backend", "vllm", "--time-limit", arguments.time_limit, "-o", export)
         command = [*MOETUNE, "sweep", *lists.values(), *options, "--json", "--db", scratch / "db"]
         start = time.perf_counter()

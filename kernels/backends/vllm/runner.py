@@ -29,8 +29,6 @@ from moetune.kernels.shapes import MoeShape, Shape
 
 KEPT_GROUPS = 64
 TUNED_CLASSES = (":TritonExperts", ":TritonWNA16Experts")
-# From here up, an entry serves counts so far from its own that another config may lead there.
-FIRST_WIDE_BUCKET = 64
 
 
 class VllmRunner(TorchRunner):
@@ -117,19 +115,16 @@ class VllmRunner(TorchRunner):
         return next(alike, odd[0] if odd else shape.token)
 
     def _bucket_ends(self, shape: MoeShape) -> tuple[int, ...]:
-        """The farthest counts that an entry serves, among those that compile nothing new."""
-        if shape.token < FIRST_WIDE_BUCKET:
-            return ()
-        code, served = self._code_names(shape), _bucket(shape.token)
-        ends = []
-        for inward in (served, served[::-1]):
-            alike = (
-                t
-                for t in inward[:32]
-                if t % 8 == 0 and self._code_names(shape.with_token(t)) == code
-            )
-            ends.append(next(alike, shape.token))
-        return tuple(token for token in ends if token != shape.token)
+        """The farthest count on each side that an entry serves, or one near it with this code."""
+        code, sorts_from = self._code_names(shape), configs.first_sorted_token(shape)
+        served = [
+            t for t in _bucket(shape.token) if (t < sorts_from) == (shape.token < sorts_from)
+        ]
+        place, ends = served.index(shape.token), []
+        for inward in filter(None, (served[:place], served[:place:-1])):
+            alike = (t for t in inward[:32] if self._code_names(shape.with_token(t)) == code)
+            ends.append(next(alike, inward[0]))
+        return tuple(ends)
 
     @cached_property
     def _arch(self) -> str:

@@ -107,7 +107,16 @@ def test_a_winner_is_also_checked_on_an_odd_count_that_it_will_serve(runner, tok
 
 
 @pytest.mark.parametrize(
-    ("token", "ends"), [(16, ()), (64, (80,)), (256, (200, 384)), (4096, (3592, 8192))]
+    ("token", "ends"),
+    [
+        (1, ()),
+        (2, (3,)),
+        (4, ()),  # vLLM sorts from 5 tokens, where the export keeps the old choice
+        (8, (7, 12)),
+        (16, (14, 20)),
+        (256, (194, 384)),
+        (4096, (3586, 8192)),
+    ],
 )
 def test_a_winner_must_also_lead_at_the_ends_of_the_counts_that_it_serves(runner, token, ends):
     assert runner.space(QWEN.with_token(token)).bucket_tokens == ends
