@@ -1,6 +1,7 @@
 """Candidates, and the spaces they are drawn from. All of it is plain, picklable data."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
@@ -133,3 +134,10 @@ class Space:
 
     def __len__(self) -> int:
         return sum(map(len, self.groups))
+
+    def family_counts(self) -> str:
+        """How many candidates each family has, the largest first, as a line of text."""
+        counts: Counter[str] = Counter()
+        for group in self.groups:
+            counts[group.family] += len(group)
+        return ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "none"

@@ -8,7 +8,6 @@ import getpass
 import os
 import platform
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -131,11 +130,7 @@ def _try_shape(session: DeviceSession, shape: Shape, full: bool, say: Progress) 
         tries |= {"shipped row": [space.shipped]} if space.shipped else {}
         tries |= _members_by_family(space)
     session.compile_ahead([Proposal(shape, candidates[0]) for candidates in tries.values()])
-    sizes = Counter[str]()
-    for group in space.groups:
-        sizes[group.family] += len(group)
-    families = ", ".join(f"{family} {size:,}" for family, size in sizes.items())
-    findings = [(f"{shape}: {len(space):,} candidates ({families or 'none'})", True)]
+    findings = [(f"{shape}: {len(space):,} candidates ({space.family_counts()})", True)]
     findings += [(f"  warning: {warning}", True) for warning in space.warnings]
     for label, candidates in tries.items():
         say(label)

@@ -15,7 +15,8 @@ from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
-from moetune.tuner.measure.session import DeviceSession, WorkerLost
+from moetune.tuner.measure.session import DeviceSession
+from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, first_idle, on_device, probe, shortages
 from moetune.tuner.results.workloads import workload

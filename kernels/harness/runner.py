@@ -56,6 +56,9 @@ class TorchRunner(Runner):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        if self.torch_device == "cpu":
+            # Threads that wait for a busy core would swamp the differences between candidates.
+            torch.set_num_threads(1)
         self._loaded: dict[Shape, _LoadedLayer] = {}
         self._held: set[Shape] = set()
         self._layer: _LoadedLayer

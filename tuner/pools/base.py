@@ -9,7 +9,8 @@ from typing import ClassVar
 from weakref import WeakSet
 
 from moetune.kernels.errors import MoetuneError
-from moetune.tuner.measure.session import DeviceSession, WorkerLost
+from moetune.tuner.measure.session import DeviceSession
+from moetune.tuner.measure.worker import WorkerLost
 
 # How long a worker that has only answered questions waits for a sweep before it is ended.
 IDLE_S = 60.0

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from moetune.tuner.measure.session import Gpu
+from moetune.tuner.measure.worker import Gpu
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 NO_CORE_DUMPS = "HSA_DISABLE_COREDUMP_ON_EXCEPTION"

@@ -9,7 +9,8 @@ from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import Shape
-from moetune.tuner.measure.session import ANOTHER_SWEEP, DeviceSession
+from moetune.tuner.measure.session import DeviceSession
+from moetune.tuner.measure.worker import ANOTHER_SWEEP
 from moetune.tuner.pools.base import Pool, Slot
 
 GIB = 2**30

@@ -15,7 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.tuner.measure.compile_pool import CompilePools, usable_cores
-from moetune.tuner.measure.session import DeviceSession, WorkerLost
+from moetune.tuner.measure.session import DeviceSession
+from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools.base import Pool, Slot
 from moetune.tuner.pools.gpus import described, visible_gpus
 

@@ -1,7 +1,6 @@
 """One layer of a sweep: its search, the proposals that wait for a GPU, and its shapes' finals."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +12,8 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
-from moetune.tuner.measure.session import DeviceSession, WorkerLost
+from moetune.tuner.measure.session import DeviceSession
+from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools.probe import shortages
 from moetune.tuner.search.finals import Confirmation, Finals, Heat, NoWinner
 from moetune.tuner.search.layer import LayerSearch
@@ -210,8 +210,4 @@ class LayerJob:
             self._recorder.say_once(f"warning: {warning}")
         if tasks:
             widest = max(tasks, key=lambda task: len(task.space))
-            counts: Counter[str] = Counter()
-            for group in widest.space.groups:
-                counts[group.family] += len(group)
-            listed = ", ".join(f"{count:,} {family}" for family, count in counts.most_common())
-            self._recorder.notice(f"candidates for {widest.shape}: {listed or 'none'}")
+            self._recorder.notice(f"candidates for {widest.shape}: {widest.space.family_counts()}")

@@ -9,7 +9,7 @@ from moetune.db import Database, Selection, Target
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.results import Decision, Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
-from moetune.tuner.measure.session import WorkerLost
+from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.search.protocol import ShapeTask
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep import history

@@ -15,7 +15,8 @@ from moetune.kernels.backends import dialect
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Device
 from moetune.tuner.measure.ledger import GPU_WAIT
-from moetune.tuner.measure.session import ANOTHER_SWEEP, DeviceSession, WorkerLost
+from moetune.tuner.measure.session import DeviceSession
+from moetune.tuner.measure.worker import ANOTHER_SWEEP, WorkerLost
 from moetune.tuner.pools import Pool, Slot
 from moetune.tuner.pools.probe import describe, no_device
 from moetune.tuner.sweep.assignment import Assignment, Shares

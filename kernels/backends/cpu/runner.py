@@ -32,8 +32,6 @@ class CpuRunner(TorchRunner):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        # Threads that wait for a busy core would swamp the differences between candidates.
-        torch.set_num_threads(1)
         self._deterministic = bool(settings.get("deterministic"))
 
     def device(self) -> Device:

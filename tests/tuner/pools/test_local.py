@@ -62,3 +62,14 @@ def test_with_every_gpu_busy_the_sweep_fails_and_says_why(rig, pool):
 
     assert (ended.status, ended.trials) == (SweepStatus.FAILED, 0)
     assert "GPU 0: another process keeps it 90% busy" in ended.message
+
+
+def test_amd_partitions_that_share_a_serial_number_get_a_lock_each(monkeypatch):
+    monkeypatch.setattr(gpus, "nvidia_gpus", lambda: 0)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "2,3")
+    for ids, suffixes in [("abcd", ["", ""]), ("aabb", ["-2", "-3"])]:
+        monkeypatch.setattr(gpus, "amd_gpu_ids", lambda ids=ids: ids)
+        described = [gpus.described(index, "host") for index in "01"]
+        assert [each.partition for each in described] == suffixes
+        assert [each.place for each in described] == ["host-2", "host-3"]
+    assert described[0].environment[gpus.NO_CORE_DUMPS] == "1"

@@ -36,6 +36,8 @@ class Script:
     gpu_names: dict = field(default_factory=dict)
     software: str = "simulator=1"
     patched: bool = False
+    holds: bool = False
+    import_until_compiled: int = 0  # `device` answers once the journal has so many compiles
     journal: str = ""
 
 
@@ -51,6 +53,12 @@ class SimulatedRunner(Runner):
         self.poisoned = self.scribbled_on = False
 
     def device(self):
+        wanted = self.script.import_until_compiled * bool(self.gpu)
+        while wanted and Path(self.script.journal).read_text().count("\n") < wanted:
+            time.sleep(0.02)
+        return self._hardware()
+
+    def _hardware(self):
         name = self.script.gpu_names.get(self.gpu, "Simulated GPU")
         uuid = os.environ.get("SIMULATED_NODE", "") + self.gpu
         return Device("sim", 8, name, self.script.software, memory_bytes=2**30, uuid=uuid)
@@ -68,6 +76,16 @@ class SimulatedRunner(Runner):
 
     def memory_needed(self, shape):
         return shape.expert * shape.model_dim
+
+    def hold(self, shapes):
+        return self.script.holds
+
+    def early_compiles(self, shapes):
+        return [(self._hardware(), shapes[0], kernel(0))] * bool(self.script.import_until_compiled)
+
+    def compile_stage(self, device, shape, candidate, stage):
+        with self._journalled(f"compile {stage}", shape, candidate):
+            time.sleep(self.script.compile_s)
 
     def shipped_table(self):
         return "the shipped table"
@@ -121,7 +139,7 @@ class SimulatedRunner(Runner):
                 "kernel": candidate.kernel_name1,
                 "token": shape.token,
                 "model_dim": shape.model_dim,
-                "gpu": self.device().uuid,
+                "gpu": self._hardware().uuid,
                 "pid": os.getpid(),
                 "start": start,
                 "end": time.time(),

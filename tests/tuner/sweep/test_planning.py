@@ -5,6 +5,7 @@ import pytest
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.tuner.sources import PRESETS
 from moetune.tuner.sweep.options import Options
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.rig import layer
@@ -81,3 +82,17 @@ def test_rows_to_try_reach_every_workload_of_their_key_and_survive_storage(rig, 
 def test_an_unknown_backend_lists_the_installed_ones(rig):
     with pytest.raises(InputError, match="aiter, vllm, triton, cpu, replay, simulated"):
         dialect("tpu")
+
+
+def test_only_a_fall_to_the_cpu_for_more_than_the_demo_is_warned_of(rig, machine):
+    pool = machine(0)
+    (warning,) = rig.plan(pool, layer(1), backend="auto").warnings
+    assert "fell back to the CPU" in warning
+    assert rig.plan(pool, PRESETS["demo"], backend="auto").warnings == ()
+    assert rig.plan(pool, layer(1), backend="cpu").warnings == ()
+
+
+def test_deterministic_results_are_kept_apart_from_others(rig, machine):
+    (target,) = rig.plan(machine(0), layer(1), backend="cpu", deterministic=True).targets.values()
+    assert target.device.software.endswith(" deterministic=1")
+    assert " moetune=" in target.device.software

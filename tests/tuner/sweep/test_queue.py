@@ -66,3 +66,11 @@ def test_a_fault_in_moetune_fails_one_sweep_and_not_the_queue(rig, pool, monkeyp
         eventually(lambda: statuses(rig) == ["failed", "done"])
 
     assert "ZeroDivisionError" in rig.database.sweeps.get(1).message
+
+
+def test_the_queue_outlives_any_error_and_says_that_it_is_held_up(rig, pool, monkeypatch):
+    with serving(rig, pool) as queue:
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.database.sweeps, "unfinished", lambda: 1 / 0)
+            assert "division by zero" in eventually(lambda: queue.trouble)
+        eventually(lambda: queue.trouble is None)
