@@ -4,6 +4,7 @@ This file is installed as `moetune/__init__.py`. It imports nothing until `Clien
 so that an inference server which needs only `moetune.kernels.runtime` loads nothing else.
 """
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Client"]
 
-# An editable install copies this file alone, and leaves the rest in the checkout.
+# An editable install copies this file alone, and leaves the rest in the checkout. The list is
+# changed in place, so that tools which read the module's spec find the checkout too.
 if not Path(__file__).with_name("api").exists():
     from pkgutil import extend_path
 
-    __path__ = extend_path(list[str](), __name__)
+    _path = sys.modules[__name__].__path__
+    _path[:] = [each for each in extend_path(list[str](), __name__) if Path(each, "api").exists()]
 
 
 def __getattr__(name: str) -> "type[Client]":
