@@ -14,7 +14,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from functools import cache
 from math import log
 from pathlib import Path
@@ -38,10 +37,9 @@ class Run(NamedTuple):
 
     ratios: list[float]
     configs: int
-    seconds: float | None = None
 
 
-def moetune(landscape, budget, seed):
+def moetune(landscape, budget, seed, sampler="gp"):
     with tempfile.TemporaryDirectory() as folder:
 
         def run(*words):
@@ -49,9 +47,9 @@ def moetune(landscape, budget, seed):
             return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
         options = ("--backend", "replay", "--budget", budget, "--seed", seed, "--json")
-        start = time.perf_counter()
-        winners = json.loads(run("sweep", landscape.path, *options))["winners"]
-        seconds = time.perf_counter() - start
+        winners = json.loads(run("sweep", landscape.path, "--sampler", sampler, *options))[
+            "winners"
+        ]
         run("export", "--format", "trials", "-o", f"{folder}/trials.csv")
         trials = csv.DictReader(Path(folder, "trials.csv").read_text().splitlines())
         configs = {trial["params"] for trial in trials}
@@ -60,7 +58,11 @@ def moetune(landscape, budget, seed):
         landscape.ratio(shape, tuple(params[shape.token][name] for name in CONFIG_COLUMNS))
         for shape in landscape.shapes
     ]
-    return Run(ratios, len(configs), seconds)
+    return Run(ratios, len(configs))
+
+
+def moetune_with_tpe(landscape, budget, seed):
+    return moetune(landscape, budget, seed, "tpe")
 
 
 def moetune_without_roofline(landscape, budget, seed):
@@ -118,7 +120,7 @@ def _best_tried(landscape, trials):
 
 METHODS = {
     method.__name__: method
-    for method in (moetune, moetune_without_roofline, plain_tpe, random_search)
+    for method in (moetune, moetune_without_roofline, moetune_with_tpe, plain_tpe, random_search)
 }
 
 
@@ -126,14 +128,10 @@ def report(name, budget, runs_by_layer):
     runs = [run for own in runs_by_layer for run in own]
     ratios = [ratio for run in runs for ratio in run.ratios]
     layers = (geometric_mean(r for run in own for r in run.ratios) - 1 for own in runs_by_layer)
-    seconds = [run.seconds for run in runs if run.seconds]
-    print(
-        f"{name:25}{budget:7}{geometric_mean(ratios) - 1:8.2%}"
-        f"{sum(ratio <= NEAR for ratio in ratios) / len(ratios):13.1%}{max(ratios) - 1:8.1%}"
-        f"{max(run.configs for run in runs):9}{f'{max(seconds):.1f}' if seconds else '':>9}  "
-        + " ".join(f"{loss:.2%}" for loss in layers),
-        flush=True,
-    )
+    near = sum(ratio <= NEAR for ratio in ratios) / len(ratios)
+    shares = [geometric_mean(ratios) - 1, near, max(ratios) - 1, *layers]
+    percents = [f"{100 * share:.2f}" for share in shares]
+    print(name, budget, max(run.configs for run in runs), *percents, sep=",", flush=True)
 
 
 def main():
@@ -145,8 +143,8 @@ def main():
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     landscapes = [Recorded(path) for path in arguments.landscapes]
-    names = ", ".join(landscape.path.name.split(".")[0] for landscape in landscapes)
-    print(f"{'method':25} budget    loss  within 2.5%   worst  configs  seconds  loss on {names}")
+    names = (landscape.path.name.split(".")[0] for landscape in landscapes)
+    print("method,budget,configs,loss_percent,within_2.5_percent,worst_percent", *names, sep=",")
     seeds = range(arguments.seeds)
     for name in arguments.methods:
         for budget in arguments.budgets:
