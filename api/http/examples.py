@@ -51,7 +51,7 @@ QUERIES: dict[str, dict[str, object]] = {
         for name in ("tuned_fmoe", "router", "trials", "bundle", "optuna")
     },
     "list_sweeps": {"progress": "false", "limit": 5},
-    "get_sweep": {"wait": 600},
+    "get_sweep": {"wait": 5},
     "list_trials": {"limit": 3},
     "best_moe": {"token": 16, **_LAYER, **_PINNED},
     "best_router": {"token": 128, "model_dim": 256, "expert": 8, **_PINNED},

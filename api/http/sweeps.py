@@ -29,7 +29,7 @@ from moetune.tuner import sweep
 from moetune.tuner.request import SweepRequest
 
 LISTED_SHAPES = 5000
-LONGEST_WAIT_S = 600
+LONGEST_WAIT_S = 5  # well within the time-outs of clients and proxies
 WAIT_POLL_S = 0.1
 
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"], responses=documented(401, 403, 422))

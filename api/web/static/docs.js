@@ -50,6 +50,9 @@ function commands({ method, path, parameters = [], requestBody, ...route }) {
     `'${url}'`,
   ];
   const command = words.filter(Boolean).join(" ");
+  if (route["x-example-query"].wait) {
+    return [`while ${command} | grep -qE '"status":"(queued|running)"'; do :; done`];
+  }
   if (!requestBody) return [command];
   const [[type, { examples }]] = Object.entries(requestBody.content);
   return Object.values(examples).map(({ value }) => {
