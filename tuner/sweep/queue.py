@@ -5,6 +5,7 @@ import traceback
 from contextlib import ExitStack, suppress
 
 from moetune.db import Claim, Database, Sweep, SweepBusy
+from moetune.kernels.errors import MoetuneError
 from moetune.tuner.pools import Pool
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.coordinator import Coordinator
@@ -103,7 +104,9 @@ class SweepQueue:
             self._notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message}".rstrip(": "))
         except Exception as error:  # The server outlives it, and must not take it up again.
             claim.note_failure(f"{type(error).__name__}: {error}")
-            self._notice(traceback.format_exc())
+            is_ours = isinstance(error, MoetuneError)
+            cause = error if is_ours else traceback.format_exc()
+            self._notice(f"sweep {claim.sweep_id} failed: {cause}")
         finally:
             claim.release()
             del self._running[claim.sweep_id]
