@@ -17,8 +17,9 @@ WARM_START_SHARE = 0.5  # of the trials, at most, for starts and hints
 BLIND_SHARE = 0.4  # of the trials, up to which a small first wave is filled by the sampler
 COMPILING_SHARE = 2 / 3  # of a wave's trials; the others follow up on what those teach
 CLOSING_ROUNDS = 3
-# From this many shapes on, a batch is chosen while the one before it runs, which keeps GPUs and
-# compilers busy. With fewer, each batch holds too much of what the next one needs to know.
+# From this many shapes on, at the default budget or more, a batch is chosen while the one before
+# it runs, which keeps GPUs and compilers busy. In a smaller search, each batch holds too much of
+# what the next one needs to know.
 OVERLAPPING_SHAPES = 10
 
 
@@ -64,7 +65,7 @@ class Budget:
         new = sum(not (task.spent or task.reused) for task in encoding.tasks)
         share = self._keys * new // len(encoding.tasks)
         self._keys = max(self._keys, len(spending.keys - spending.stored_keys) + share)
-        self._overlap = int(len(encoding.tasks) >= OVERLAPPING_SHAPES)
+        self._overlap = int(len(encoding.tasks) >= OVERLAPPING_SHAPES and budget >= DEFAULT_BUDGET)
         self._compiles_matter = encoding.key_count > WAVE_KEYS
         # One trial for each decision is kept back, to pair the best stages up.
         decisions = len(encoding.tasks) * (1 if encoding.stock.all() else 2)

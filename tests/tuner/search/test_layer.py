@@ -123,8 +123,8 @@ def test_spent_trials_count_against_the_budget_and_reused_ones_do_not():
 
 def test_a_batch_is_chosen_while_the_last_one_runs_and_early_answers_change_nothing():
     runner, shapes = SyntheticRunner(noise=0), layer(*(2**power for power in range(10)))
-    prompt = tune(runner, shapes, budget=6)
-    search = LayerSearch([ShapeTask(s, runner.space(s)) for s in shapes], budget=6, seed=0)
+    prompt = tune(runner, shapes)
+    search = LayerSearch([ShapeTask(s, runner.space(s)) for s in shapes], budget=20, seed=0)
     batches, running, most_running = [], [], 0
     while not search.finished:
         if batch := search.ask():
