@@ -132,11 +132,13 @@ def test_imports_are_filtered_looked_up_and_followed(page, database, url, tmp_pa
 @pytest.mark.parametrize("width", [390, 1440])
 def test_a_long_layers_winners_and_axis_can_be_read(page, database, url, width):
     shapes = [SHAPE.with_token(2**power) for power in range(13)]
+    long = replace(TUNED, kernel_name1="moetune_moe1" + "_long" * 30)
+    store_sweep(database, winner=long)
     store_sweep(database, shapes, stock.VLLM)
     for at, shape in enumerate(shapes):
         tile = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
         winner = configs.candidate_of({**tile, "num_warps": 4, "num_stages": 2 + at % 4})
-        database.winners.add(1, stock.VLLM, Decision(shape, winner, 40.0, 50.0, False))
+        database.winners.add(2, stock.VLLM, Decision(shape, winner, 40.0, 50.0, False))
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(url)
     assert texts(page, ".winner code")[:2] == ["num_stages=2", "num_stages=3"]
@@ -145,3 +147,8 @@ def test_a_long_layers_winners_and_axis_can_be_read(page, database, url, width):
     labels = page.locator(".chart .token").evaluate_all(edges)
     assert len(labels) > 4
     assert all(first[1] + 2 < second[0] for first, second in pairwise(labels))
+    page.goto(f"{url}/#sweep/1")
+    ((_, right),) = page.get_by_text(long.kernel_name1).first.evaluate(
+        f"node => ({edges})([node])"
+    )
+    assert right <= width
