@@ -121,7 +121,7 @@ _weights = {}
 
 def weights(shuffled, scales, *, interleaved=False):
     """Plain fp32 weights, with the gate rows first."""
-    key = (shuffled.data_ptr(), shuffled.shape)
+    key = (shuffled.data_ptr(), shuffled.shape, shuffled.dtype)
     if key not in _weights:
         if len(_weights) > 8:
             _weights.clear()

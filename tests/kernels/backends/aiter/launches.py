@@ -302,7 +302,8 @@ def _down_from_sorted(c, block_m, routing):
     routes = sums.routes(c.sorted_token_ids, c.sorted_expert_ids, c.cumsum_tensor, block_m)
     values = c.inter_sorted_quant.view(_FLYDSL_DTYPES[getattr(c, "a_dtype", "fp4")])
     hidden = sums.activations(values, c.inter_sorted_shuffled_scale)
-    return _down(hidden, sums.weights(c.w2_u8, c.w2_scale_u8), routes, routing), routes
+    w2 = c.w2_u8.view(_FLYDSL_DTYPES[getattr(c, "b_dtype", "fp4")])
+    return _down(hidden, sums.weights(w2, c.w2_scale_u8), routes, routing), routes
 
 
 @twin("ops.flydsl.kernels.mxmoe_dispatcher.mxfp4_moe_gemm2")

@@ -42,6 +42,14 @@ CASES = {
         layer("mxfp4", ep=2),
         flydsl(A4W4, "t32x128x256_fp4", "t32x128x128_atomic_sbm32", layout="layout_"),
     ),
+    "v2, a8w4": (
+        layer("mxfp4_a8"),
+        flydsl("afp8_wfp4", "t32x128x256_gui_fp8", "t32x128x128_atomic_sbm32", layout="layout_"),
+    ),
+    "v2, mxfp8": (
+        layer("mxfp8"),
+        flydsl("afp8_wfp8", "t32x64x256_gui_fp8", "t32x256x128_atomic_sbm32", layout="layout_"),
+    ),
     "mxmoe": (
         layer("mxfp4", model_dim=1024),
         mxmoe("_nt", "flydsl_mxmoe_g2_a4w4_32x256x256_atomic", 32),
