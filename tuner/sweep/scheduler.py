@@ -256,6 +256,9 @@ class Scheduler:
             if list(shares) != opened:
                 opened = list(shares)
                 alternates = session.hold([shape for own in shares.values() for shape in own])
+                # Layers that run side by side share their time too.
+                for job in shares if alternates else ():
+                    job.deadline = max(each.deadline for each in shares)
             for job in shares:
                 self._list_spaces(job, session)
             self._step(slot, session, shares, runnable=len(shares) if alternates else 1)

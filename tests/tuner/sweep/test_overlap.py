@@ -5,6 +5,7 @@ import pytest
 from moetune.db import SweepStatus
 from moetune.kernels.backends import dialect
 from moetune.tuner.measure.compile_pool import CompilePools
+from moetune.tuner.sweep.layer_job import LayerJob
 from tests.tuner.pools.contract import ENDLESS, gpus_by
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.rig import eventually, layer
@@ -78,3 +79,15 @@ def test_a_worker_starts_although_our_working_folder_is_gone(rig, pool, tmp_path
     monkeypatch.chdir(gone)
     gone.rmdir()
     assert rig.sweep(pool, layer(1), backend="cpu", budget=1).status is SweepStatus.DONE
+
+
+def test_layers_that_run_side_by_side_share_their_time(rig, pool, monkeypatch):
+    decide, deadlines = LayerJob.decide, set()
+
+    def noting_the_deadline(job, *arguments):
+        deadlines.add(job.deadline)
+        decide(job, *arguments)
+
+    monkeypatch.setattr(LayerJob, "decide", noting_the_deadline)
+    rig.sweep(pool, TWO_LAYERS, {"compile_s": 0.1, "holds": True}, time_limit_s=600)
+    assert len(deadlines) == 1
