@@ -77,6 +77,8 @@ class Assignment:
     def time_share(self, slot: Slot) -> float:
         """The part of the remaining time by which a GPU's present layers should be searched."""
         own = sum(map(len, self.shares(slot).values()))
+        if not self._unclaimed_count:
+            return 1
         return min(own * len(self._shares) / (own + self._unclaimed_count), 1)
 
     def _most_layers(self) -> int:

@@ -301,10 +301,12 @@ class Scheduler:
     def _claim(self, slot: Slot, *, one_more: bool = False) -> Shares:
         with self._state:
             job = self._assignment.claim(slot, one_more=one_more)
-            if job and job.deadline == math.inf:
+            shares = self._assignment.shares(slot)
+            # Another GPU may have failed the claimed shapes while it listed their layer.
+            if job and job in shares and job.deadline == math.inf:
                 left_s = self._deadline - (now := self._now())
                 job.deadline = now + self._assignment.time_share(slot) * left_s
-            return self._assignment.shares(slot)
+            return shares
 
     def _list_spaces(self, job: LayerJob, session: DeviceSession) -> None:
         """The first GPU to hold a layer lists it for all."""

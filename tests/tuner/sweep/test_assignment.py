@@ -59,3 +59,12 @@ def test_a_layer_gets_its_share_of_the_time():
     assert assignment.time_share(slot) == 6 / 8
     assignment.claim(slot, one_more=True)
     assert assignment.time_share(slot) == 1
+
+
+def test_a_gpu_may_claim_shapes_that_have_failed_meanwhile():
+    assignment, (first, second) = dealing(2, SHORT)
+    job = assignment.claim(first)
+    job.undecided.pop()
+    assert assignment.claim(second) is job
+    assert (tokens(assignment, second), assignment.time_share(second)) == ([], 1)
+    assert not assignment.has_unclaimed
