@@ -9,7 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moetune.kernels.quant import dequantize_weight, quantises_activations, round_activations
+from moetune.kernels.quant import (
+    Scales,
+    dequantize_weight,
+    quantises_activations,
+    round_activations,
+)
 
 SWIGLU_ALPHA = 1.702
 SWIGLU_LIMIT = 7.0
@@ -26,8 +31,8 @@ class MoeWeights(NamedTuple):
     quant: str
     w1: Tensor
     w2: Tensor
-    w1_scale: Tensor | None = None
-    w2_scale: Tensor | None = None
+    w1_scale: Tensor | Scales | None = None
+    w2_scale: Tensor | Scales | None = None
     w1_bias: Tensor | None = None
     w2_bias: Tensor | None = None
 
@@ -63,8 +68,12 @@ class Numerics:
         quant: str,
         intermediate: torch.dtype = torch.float32,
         fp8: torch.dtype = torch.float8_e4m3fn,
+        block: int | None = None,
+        input_scale: float | None = None,
     ) -> "Numerics":
-        quantise = partial(round_activations, quant=quant, fp8=fp8)
+        quantise = partial(
+            round_activations, quant=quant, fp8=fp8, block=block, input_scale=input_scale
+        )
         return cls(quantise if quantises_activations(quant) else None, intermediate)
 
 
@@ -89,7 +98,7 @@ def moe_reference(
     block: int | None = None,
 ) -> Tensor:
     """The layer in fp32, one expert at a time. `block` replaces the weights' usual one."""
-    numerics = numerics or Numerics.of(weights.quant)
+    numerics = numerics or Numerics.of(weights.quant, block=block)
     quantise = numerics.quantise or Tensor.float
     x, ids = quantise(inputs.x), inputs.topk_ids.long().flatten()
     ids = ids if inputs.expert_map is None else inputs.expert_map[ids].long()
@@ -101,8 +110,8 @@ def moe_reference(
     if not experts:
         return out
 
-    def project(rows: Tensor, w: Tensor, scale: Tensor | None, expert: int) -> Tensor:
-        scale = None if scale is None else scale[expert]
+    def project(rows: Tensor, w: Tensor, scale: Tensor | Scales | None, expert: int) -> Tensor:
+        scale = None if scale is None else Scales.of(scale).of_expert(expert)
         return rows @ dequantize_weight(w[expert], scale, weights.quant, block).T
 
     inter_dim = weights.w2.size(2) * x.size(1) // weights.w1.size(2)

@@ -77,6 +77,7 @@ QUANTS = {
     "int8_w": Quant(None, INT8, PER_TOKEN),
 }
 MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
+FOUR_BIT_QUANTS = (*MXFP4_QUANTS, "nvfp4_w", "int4_w")
 # The quantisations that also come in other blocks, and the `q_type` of each of those.
 OTHER_Q_TYPES = {
     "fp8_block": (PER_64X64, PER_32X32),
@@ -85,11 +86,26 @@ OTHER_Q_TYPES = {
 }
 
 
-def quant_columns(quant: str, dtype: str = BF16) -> dict[str, str]:
+def usual_block(quant: str) -> int:
+    """How many values along K share a scale unless a shape says otherwise; 0 if a row does."""
+    return QUANT_BLOCKS.get(QUANTS[quant].q_type, 0)
+
+
+def q_types_by_block(quant: str) -> dict[int, str]:
+    """The blocks that a quantisation comes in, the usual one first."""
+    q_types = QUANTS[quant].q_type, *OTHER_Q_TYPES.get(quant, ())
+    return {QUANT_BLOCKS.get(q_type, 0): q_type for q_type in q_types}
+
+
+def quant_columns(quant: str, dtype: str = BF16, block: int | None = None) -> dict[str, str]:
     """The `dtype`, `q_dtype_a`, `q_dtype_w` and `q_type` columns of a named quantisation."""
     _require_choice("quant", quant, tuple(QUANTS))
     dtype = {"bf16": BF16, "fp16": FP16}.get(quant, dtype)
     activations, weights, q_type = QUANTS[quant]
+    if block is not None:
+        if block not in (q_types := q_types_by_block(quant)):
+            raise InputError(f"{quant} does not come in blocks of {block}", "block")
+        q_type = q_types[block]
     return {
         "dtype": dtype,
         "q_dtype_a": activations or dtype,

@@ -210,6 +210,8 @@ class Dialect:
         for name in shape.SPARSE_COLUMNS:
             if getattr(shape, name) and name not in self.sparse_columns:
                 return f"the {self.name} backend lacks {shape.quant} with {name}"
+        if not shape.quant_block and (shape.quant == "int4_w" or shape.zero_points):
+            return f"the {self.name} backend has {shape.quant} only in groups, not per channel"
         block = shape.quant_block or 1
         for name, width in (("model_dim", shape.model_dim), ("inter_dim", shape.inter_dim)):
             if width % block:

@@ -1,7 +1,7 @@
 """Seeded weights and inputs for a shape, and the verdict on an output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.harness.accuracy import check_output, check_routes
-from moetune.kernels.quant import FP8_BLOCK, quantize_weight, scale_size
+from moetune.kernels.quant import FP8_BLOCK, Scales, quantize_weight, scale_size
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics, moe_reference
 from moetune.kernels.shapes import FP4, INT4, MoeShape, RouterShape, Shape
 
 # Weights are drawn this many values at a time, which bounds their fp32 temporaries.
 CHUNK_VALUES = 2**24
 ROUTER_ALPHA = 0.75
-# The bytes that a 4-bit weight takes, with its share of a scale.
-PACKED_BYTES = {FP4: 17 / 32, INT4: 20 / 32}
+PACKED_DTYPES = (FP4, INT4)
+# Most per-tensor FP8 checkpoints fix their activations' scale. Under this one, none of ours clip.
+STATIC_ACTIVATION_SCALE = 0.25
 
 
 class Routing(Enum):
@@ -141,7 +142,11 @@ class MoeProblem(Problem):
 
     def weight_bytes(self) -> int:
         shape = self.shape
-        size = PACKED_BYTES.get(shape.q_dtype_w) or torch_dtype(shape.q_dtype_w).itemsize
+        if shape.q_dtype_w in PACKED_DTYPES:
+            scale_bytes = 2 + shape.zero_points / 2 if shape.q_dtype_w == INT4 else 1
+            size = 0.5 + scale_bytes / (shape.quant_block or shape.model_dim)
+        else:
+            size = torch_dtype(shape.q_dtype_w).itemsize
         return int(shape.expert * shape.model_dim * (self.w1_rows + shape.inter_dim) * size)
 
     def working_bytes(self, token: int) -> int:
@@ -153,9 +158,12 @@ class MoeProblem(Problem):
     def _chunk_experts(self, values_each: int) -> int:
         return min(max(CHUNK_VALUES // values_each, 1), self.shape.expert)
 
-    def _weight(self, rows: int, columns: int, stage: int) -> tuple[Tensor, Tensor | None]:
+    def _weight(
+        self, rows: int, columns: int, stage: int
+    ) -> tuple[Tensor, Tensor | Scales | None]:
         shape, normal = self.shape, self._normal(seed=-stage)
-        dtype = torch.uint8 if shape.q_dtype_w in PACKED_BYTES else torch_dtype(shape.q_dtype_w)
+        dtype = torch.uint8 if shape.q_dtype_w in PACKED_DTYPES else torch_dtype(shape.q_dtype_w)
+        quantize = partial(quantize_weight, zero_points=bool(shape.zero_points))
         step, chunks = self._chunk_experts(rows * columns), []
         for first in range(0, shape.expert, step):
             count = min(step, shape.expert - first)
@@ -164,19 +172,28 @@ class MoeProblem(Problem):
             gain = gain.repeat_interleave(FP8_BLOCK, 1)[:, :rows] * columns**-0.5
             gain = gain.repeat_interleave(FP8_BLOCK, 2)[..., :columns]
             drawn = self._without_padding(normal(count, rows, columns).mul_(gain), stage == 1)
-            chunks.append(quantize_weight(drawn, self.quant, dtype, shape.quant_block))
-        scales = [scale for _, scale in chunks if scale is not None]
-        return torch.cat([values for values, _ in chunks]), torch.cat(scales) if scales else None
+            chunks.append(quantize(drawn, self.quant, dtype, shape.quant_block))
+        values, scales = zip(*chunks, strict=True)
+        return torch.cat(values), _joined(scales)
 
-    def _weight_outline(self, rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
-        shape, scales = self.shape, scale_size(self.quant, rows, columns, self.shape.quant_block)
-        if shape.q_dtype_w in PACKED_BYTES:
-            dtype, columns = torch.uint8, columns // 2
+    def _weight_outline(self, rows: int, columns: int) -> tuple[Tensor, Tensor | Scales | None]:
+        shape, size = self.shape, scale_size(self.quant, rows, columns, self.shape.quant_block)
+        if shape.q_dtype_w in PACKED_DTYPES:
+            weight = self._empty(torch.uint8, shape.expert, rows, columns // 2)
         else:
-            dtype = torch_dtype(shape.q_dtype_w)
-        scale_dtype = torch.uint8 if self.quant.startswith("mx") else torch.float32
-        scale = self._empty(scale_dtype, shape.expert, *scales) if scales else None
-        return self._empty(dtype, shape.expert, rows, columns), scale
+            weight = self._empty(torch_dtype(shape.q_dtype_w), shape.expert, rows, columns)
+        if size is None:
+            return weight, None
+
+        def blocks(dtype: torch.dtype) -> Tensor:
+            return self._empty(dtype, shape.expert, *size)
+
+        if self.quant == "nvfp4_w":
+            global_scale = self._empty(torch.float32, shape.expert, 1, 1)
+            return weight, Scales(blocks(torch.float8_e4m3fn), global_scale=global_scale)
+        if self.quant == "int4_w" and shape.zero_points:
+            return weight, Scales(blocks(torch.float32), blocks(torch.uint8))
+        return weight, blocks(torch.uint8 if self.quant.startswith("mx") else torch.float32)
 
     def _without_padding(self, weight: Tensor, is_w1: bool) -> Tensor:
         """Engines may skip a padded layer's padding, so it holds zeros, as it does in a model."""
@@ -259,6 +276,34 @@ class RouterProblem(Problem):
         shape = self.shape
         width = 64 * shape.grounded * shape.model_dim + 96 * shape.expert
         return token * width + 8 * self.weight_bytes()
+
+
+def as_checkpointed(weights: MoeWeights, shape: Shape) -> MoeWeights:
+    """The weights with the scales that checkpoints have: INT4's in 16 bits, and static FP8's."""
+
+    def held(scale: Tensor | Scales | None) -> Tensor | Scales | None:
+        if scale is None or weights.quant not in ("int4_w", "fp8_tensor"):
+            return scale
+        scales = Scales.of(scale)
+        if weights.quant == "int4_w":
+            return scales._replace(blocks=scales.blocks.to(torch_dtype(shape.dtype)))
+        return scales._replace(input_scale=scales.blocks.new_full((1,), STATIC_ACTIVATION_SCALE))
+
+    return weights._replace(w1_scale=held(weights.w1_scale), w2_scale=held(weights.w2_scale))
+
+
+def copied(value: Any) -> Any:
+    """A tensor or a named tuple of them, at new addresses."""
+    if isinstance(value, tuple):
+        return value._make(map(copied, value))  # type: ignore[attr-defined]
+    return value.clone() if torch.is_tensor(value) else value
+
+
+def _joined(chunks: Sequence[Any]) -> Any:
+    """The scales of several runs of experts, as those of all."""
+    if isinstance(chunks[0], Scales):
+        return Scales(*map(_joined, zip(*chunks, strict=True)))
+    return None if chunks[0] is None else torch.cat(list(chunks))
 
 
 def problem_for(shape: Shape, device: str) -> Problem:

@@ -13,7 +13,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.gpu import foreign_gpu_load
-from moetune.kernels.harness.problems import Routing, problem_for, torch_dtype
+from moetune.kernels.harness.problems import Routing, copied, problem_for, torch_dtype
 from moetune.kernels.harness.timing import Clock, GraphClock, Stopwatch, WallClock
 from moetune.kernels.reference import Numerics
 from moetune.kernels.results import Timing
@@ -53,6 +53,8 @@ class TorchRunner(Runner):
     """Owns the data, the accuracy rules and the clock. A backend adds how to launch."""
 
     torch_device: ClassVar[str] = "cuda"
+    # The scale of per-tensor FP8 activations, where the engine does not find it from each call.
+    input_scale: ClassVar[float | None] = None
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -70,14 +72,15 @@ class TorchRunner(Runner):
 
     def arrange(self, shape: Shape, weights: Any) -> Any:
         """A copy of the plain MoeWeights or RouterWeights in the engine's layout."""
-        return weights._make(w.clone() if torch.is_tensor(w) else w for w in weights)
+        return copied(weights)
 
     def numerics(self, shape: Shape, candidate: Candidate) -> Numerics:
         """How `candidate` rounds. References are kept by this value, so keep it stable."""
         if not isinstance(shape, MoeShape) or shape.quant is None:
             return Numerics()
         fp8 = torch_dtype(FP8_FNUZ if shape.q_dtype_a == FP8_FNUZ else FP8)
-        return self._numerics_of(shape.quant, self.intermediate_dtype(shape), fp8)
+        scaling = shape.quant_block, self.input_scale
+        return self._numerics_of(shape.quant, self.intermediate_dtype(shape), fp8, *scaling)
 
     def intermediate_dtype(self, shape: MoeShape) -> torch.dtype:
         return torch_dtype(shape.dtype)

@@ -13,7 +13,10 @@ from moetune.kernels.moe.microscaling import round_to_mx, store_mx
 
 
 class Rows(NamedTuple):
-    """A GEMM's input. FP8 has scales, and so has MX if packed; else MX is kept in 16 bits."""
+    """A GEMM's input. FP8 has scales, and so has MX if packed; else MX is kept in 16 bits.
+
+    Per-tensor FP8's one scale is given, and the others are written with the values.
+    """
 
     data: Tensor
     scales: Tensor | None = None
@@ -71,15 +74,28 @@ def _sigmoid(x: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fp8_scale(amax: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    return tl.maximum(amax, quant.SMALLEST_AMAX) / (448.0 if tl.float8e4nv == FP8 else 240.0)
+    return tl.maximum(amax, quant.SMALLEST_AMAX) / _largest(FP8)
+
+
+@triton.constexpr_function
+def _largest(fp8: tl.dtype) -> float:
+    return 448.0 if fp8 == tl.float8e4nv else 240.0
 
 
 @triton.jit
-def to_fp8_blocks(values: tl.tensor, FP8: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """`[rows, columns]` as FP8 `[rows, blocks, 128]`, and the blocks' scales."""
-    blocks = values.reshape(values.shape[0], values.shape[1] // 128, 128)
+def to_fp8_blocks(
+    values: tl.tensor, BLOCK: tl.constexpr, FP8: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`[rows, columns]` as FP8 `[rows, blocks, BLOCK]`, and the blocks' scales."""
+    blocks = values.reshape(values.shape[0], values.shape[1] // BLOCK, BLOCK)
     scales = fp8_scale(tl.max(tl.abs(blocks), 2), FP8)
     return (blocks * (1.0 / scales)[:, :, None]).to(FP8), scales
+
+
+@triton.jit
+def to_static_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """What the scale does not span is clipped."""
+    return tl.clamp(values * (1.0 / scale), -_largest(FP8), _largest(FP8)).to(FP8)
 
 
 @triton.jit
@@ -102,10 +118,12 @@ def quantise_row(
     row: tl.tensor,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
-    QUANT: tl.constexpr,
+    LAYER: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
-    PACKED: tl.constexpr = TARGET.scales is not None and (QUANT == "mxfp4" or QUANT == "mxfp4_a8")
+    QUANT: tl.constexpr = LAYER.quant
+    BLOCK: tl.constexpr = LAYER.block
+    PACKED: tl.constexpr = TARGET.scales is not None and LAYER.mx_activations
     row = row.to(tl.int64) + tl.zeros((1, 1), tl.int64)
     if QUANT == "fp8_token":
         scale = fp8_scale(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), DTYPE)
@@ -115,10 +133,13 @@ def quantise_row(
         values = tl.load(SOURCE + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
         if QUANT == "fp8_token":
             values /= scale
+        elif QUANT == "fp8_tensor":
+            values = to_static_fp8(values, tl.load(TARGET.scales), DTYPE)
         elif QUANT == "fp8_block":
-            values, scales = to_fp8_blocks(values, DTYPE)
-            blocks = first // 128 + tl.arange(0, STEP // 128)[None, :]
-            tl.store(TARGET.scales + row * (WIDTH // 128) + blocks, scales, blocks < WIDTH // 128)
+            values, scales = to_fp8_blocks(values, BLOCK, DTYPE)
+            blocks = first // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
+            pointers = TARGET.scales + row * (WIDTH // BLOCK) + blocks
+            tl.store(pointers, scales, blocks < WIDTH // BLOCK)
         elif not PACKED:
             values = round_to_mx(values, QUANT)
         if PACKED:
@@ -134,8 +155,8 @@ def quantise_kernel(
     TARGET: Rows,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
-    QUANT: tl.constexpr,
+    LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
     await_previous_kernel(CHIP)
-    quantise_row(SOURCE, TARGET, tl.program_id(0), WIDTH, STEP, QUANT)
+    quantise_row(SOURCE, TARGET, tl.program_id(0), WIDTH, STEP, LAYER)

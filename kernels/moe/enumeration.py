@@ -43,7 +43,7 @@ def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[Ge
             for unroll in sorted({1, steps if steps <= 8 else 4}):
                 tile = GemmVariant(stage, GEMV, 1, block_n, block_k, warps, unroll, repeat=repeat)
                 variants.append(tile)
-    return tuple(variants)
+    return tuple(variant for variant in variants if refusal(variant, gemm, chip) is None)
 
 
 def accumulators(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
@@ -60,7 +60,7 @@ def shared_bytes(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
     buffers = tile.num_stages if chip.hopper else max(tile.num_stages - 1, 1)
     if tile.scaled:
         rows //= 4 if gemm.quant == "mxfp4" else 2
-    if gemm.mxfp4 and not gemm.arranged and not tile.scaled:
+    if gemm.four_bit and not gemm.arranged and not tile.scaled:
         weights_total = weights * (2 + tile.num_stages * gemm.weight_bytes)
     else:
         weights_total = weights * gemm.weight_bytes * (buffers - gemm.arranged)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.launching import await_previous_kernel, below, kernel
-from moetune.kernels.moe.activations import Rows, activate, adjust, to_fp8_blocks
+from moetune.kernels.moe.activations import Rows, activate, adjust, to_fp8_blocks, to_static_fp8
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.microscaling import round_to_mx, store_mx
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile
@@ -175,11 +175,18 @@ def _store_hidden(
         rows, values = positions[:, None], hidden.to(tl.float32)
         store_mx(HIDDEN, values, rows, live[:, None], n, LAYER.inter_dim, LAYER.quant)
     else:
-        if HIDDEN.scales is not None:
-            tl.static_assert(WIDTH == 128)
-            blocks, scales = to_fp8_blocks(hidden.to(tl.float32), STORED)
-            pointers = HIDDEN.scales + positions * (LAYER.inter_dim // 128) + n // 128
-            tl.store(pointers, scales.reshape(positions.shape), live)
+        if LAYER.quant == "fp8_tensor":
+            hidden = to_static_fp8(hidden.to(tl.float32), tl.load(HIDDEN.scales), STORED)
+        elif HIDDEN.scales is not None:
+            COUNT: tl.constexpr = LAYER.inter_dim // LAYER.block
+            blocks, scales = to_fp8_blocks(hidden.to(tl.float32), LAYER.block, STORED)
+            if WIDTH == LAYER.block:
+                pointers = HIDDEN.scales + positions * COUNT + n // WIDTH
+                tl.store(pointers, scales.reshape(positions.shape), live)
+            else:
+                places = n // LAYER.block + tl.arange(0, scales.shape[1])[None, :]
+                pointers = HIDDEN.scales + positions[:, None] * COUNT + places
+                tl.store(pointers, scales, live[:, None] & (places < COUNT))
             hidden = blocks.reshape(positions.shape[0], WIDTH)
         elif LAYER.mx_activations:
             tl.static_assert(WIDTH % 32 == 0)

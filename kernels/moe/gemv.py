@@ -14,6 +14,7 @@ from moetune.kernels.moe.activations import (
     fp8_scale,
     row_amax,
     to_fp8_blocks,
+    to_static_fp8,
 )
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.microscaling import round_to_mx
@@ -107,6 +108,7 @@ def _row_dots(
     S: tl.constexpr = starts.shape[0]
     N: tl.constexpr = TILE.block_n
     DEPTH: tl.constexpr = TILE.block_k
+    BLOCK: tl.constexpr = GEMM.block
     FP8: tl.constexpr = W.data.dtype.element_ty
     # The run of columns that a thread holds, and can sum with no help from others.
     RUN: tl.constexpr = 128 if GEMM.arranged else GEMM.weights_per_load
@@ -127,13 +129,16 @@ def _row_dots(
         columns = k + tl.arange(0, DEPTH)[None, :]
         x = tl.load(starts + columns, live & below(columns, GEMM.k, DEPTH), 0.0).to(tl.float32)
         if GEMM.quant == "fp8_block":
-            blocks = k // 128 + tl.arange(0, DEPTH // 128)[None, :]
+            blocks = k // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
             pointers = block_scale_row(W, experts, first_rows, GEMM) + blocks
-            w_scales = tl.load(pointers, below(blocks, GEMM.k // 128, DEPTH // 128), 0.0)
-            values, scales = to_fp8_blocks(x, FP8)
+            w_scales = tl.load(pointers, below(blocks, GEMM.k // BLOCK, DEPTH // BLOCK), 0.0)
+            values, scales = to_fp8_blocks(x, BLOCK, FP8)
             x = (values.to(tl.float32) * (scales * w_scales)[:, :, None]).reshape(S, DEPTH)
         elif GEMM.quant == "fp8_token":
             x = (x / row_scale).to(FP8).to(tl.float32) * row_scale
+        elif GEMM.quant == "fp8_tensor":
+            scale = tl.load(W.input_scale)
+            x = to_static_fp8(x, scale, FP8).to(tl.float32) * scale
         elif GEMM.mx_activations:
             x = round_to_mx(x, GEMM.quant)
         products = w.to(tl.float32).reshape(S, N, DEPTH) * x[:, None, :]

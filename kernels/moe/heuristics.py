@@ -117,7 +117,7 @@ def starting_plans(workload: Workload, block_m: int, *, atomic: bool) -> list[Mo
     gemm = workload.layer.gemm(1, workload.arranged)
     if workload.scaled:
         starts = _SCALED
-    elif not workload.chip.hopper or (gemm.mxfp4 and not gemm.arranged):
+    elif not workload.chip.hopper or (gemm.four_bit and not gemm.arranged):
         starts = _PORTABLE
     else:
         starts = {2: _SIXTEEN_BIT, 1: _FP8}.get(int(gemm.weight_bytes), _ARRANGED)

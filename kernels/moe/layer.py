@@ -1,5 +1,6 @@
 """Host code: allocates one call's buffers and launches its kernels, with no host sync."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from moetune.kernels.moe.routed_sort import routed_sort_kernel
 from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
 from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
-from moetune.kernels.quant import FP8_BLOCK, MX_BLOCK
+from moetune.kernels.quant import MX_BLOCK
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.router.launch import select
 from moetune.kernels.router.selection import Choices, Scores
@@ -26,7 +27,7 @@ from moetune.kernels.router.selection import Choices, Scores
 SHORT_SCAN, LONG_SCAN = 512, 2048
 # Slots times experts. Above it, one program's histogram takes longer than another launch.
 QUICK_HISTOGRAM = 2**17
-MERGE_ROWS = 8
+MERGE_ROWS, MERGE_COLUMNS = 8, 128
 # Every program of the sort repeats the routing, so beyond these a launch of its own is faster.
 MOST_ROUTED_EXPERTS, MOST_ROUTED_SLOTS = 32, 512
 ROUTED_TILES = (8, 32, 128)
@@ -50,6 +51,9 @@ class MoeLaunch:
         scores: Scores | None = None,
     ) -> None:
         x, routes = inputs.x, Routes(*inputs[1:])
+        if layer.quant == "fp8_tensor" and w1.input_scale is None:
+            # A scale for each token is finer than one for the batch, and needs no pass over it.
+            layer = replace(layer, quant="fp8_token")
         self.layer, self.plan, self.chip = layer, plan, chip
         self.x, self.w1, self.w2, self.routes = x, w1, w2, routes
         self.tokens, self.slots = x.size(0), x.size(0) * layer.topk
@@ -87,7 +91,7 @@ class MoeLaunch:
         )
         x, token_programs = Rows(self.x), 0
         if layer.quantises_activations:
-            x, token_programs = self._rows(self.tokens, layer.model_dim), self.tokens
+            x, token_programs = self._rows(1), self.tokens
         grid = (1 + layer.experts + token_programs,)
         bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
         cuts = self.plan.gate_up.block_m, self.block_count
@@ -130,8 +134,9 @@ class MoeLaunch:
     def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:
         layer, tile, splits = self.layer, self.plan.gate_up, max(self.plan.ksplit, 1)
         gemm, width = self._gemm(1), layer.inter_dim
-        fused = layer.quant == "fp8_block" and (splits > 1 or tile.block_n == FP8_BLOCK)
-        hidden = self._rows(self.slots, width, quantised=fused)
+        has_whole_blocks = splits > 1 or tile.block_n >= layer.block
+        fused = layer.quant == "fp8_tensor" or (layer.quant == "fp8_block" and has_whole_blocks)
+        hidden = self._rows(2, quantised=fused)
         partials = None
         if splits > 1:
             partials = self.x.new_empty((splits, self.slots, gemm.rows), dtype=torch.float32)
@@ -142,18 +147,18 @@ class MoeLaunch:
             **self._compiled_for(gemm, tile),
         )
         if partials is not None:
-            grid = (self.block_count * cdiv(width, FP8_BLOCK), cdiv(tile.block_m, MERGE_ROWS))
+            grid = (self.block_count * cdiv(width, MERGE_COLUMNS), cdiv(tile.block_m, MERGE_ROWS))
             merge_kernel[grid](
                 *(partials, self.w1, self.routes, by_expert, hidden),
-                *(self.slots, self.block_count, splits, MERGE_ROWS, FP8_BLOCK),
+                *(self.slots, self.block_count, splits, MERGE_ROWS, MERGE_COLUMNS),
                 **launch_options(self.chip, warps=4, LAYER=layer, GEMM=gemm),
             )
         if fused or layer.quant not in FP8_QUANTS:
             return hidden
-        quantised, step = self._rows(self.slots, width), min(next_power_of_2(width), 2048)
+        quantised, step = self._rows(2), min(next_power_of_2(width), 2048)
         quantise_kernel[(self.slots,)](
-            *(hidden.data, quantised, width, step, layer.quant),
-            **launch_options(self.chip, warps=max(step // 512, 1)),
+            *(hidden.data, quantised, width, step),
+            **launch_options(self.chip, warps=max(step // 512, 1), LAYER=layer),
         )
         return quantised
 
@@ -190,8 +195,10 @@ class MoeLaunch:
         )
 
     def _gemm(self, stage: int) -> GemmSpec:
-        arranged = (self.w1 if stage == 1 else self.w2).data.dtype == torch.int32
-        return self.layer.gemm(stage, arranged, self.plan.non_temporal)
+        weight = self.w1 if stage == 1 else self.w2
+        if weight.block_scales is None or not weight.arranged:
+            return self.layer.gemm(stage, False, self.plan.non_temporal)
+        return self.layer.gemm(stage, True, self.plan.non_temporal, weight.block_scales.size(2))
 
     def _group(self, tile: GemmVariant) -> int:
         return min(tile.group, self.block_count)
@@ -206,24 +213,29 @@ class MoeLaunch:
             TILE=tile.compiled(),
         )
 
-    def _rows(self, count: int, width: int, *, quantised: bool = True) -> Rows:
+    def _rows(self, stage: int, *, quantised: bool = True) -> Rows:
+        """Room for a stage's input."""
+        layer, weight = self.layer, self.w1 if stage == 1 else self.w2
+        count, width = (
+            (self.tokens, layer.model_dim) if stage == 1 else (self.slots, layer.inter_dim)
+        )
         if self.plan.gate_up.scaled:
             scales = self.x.new_empty((count, width // MX_BLOCK), dtype=torch.uint8)
-            if self.layer.quant == "mxfp4":
+            if layer.quant == "mxfp4":
                 return Rows(scales.new_empty((count, width // 2)), scales)
             return Rows(scales.new_empty((count, width), dtype=torch.float8_e4m3fn), scales)
-        if not quantised or self.layer.quant not in FP8_QUANTS:
+        if not quantised or layer.quant not in FP8_QUANTS:
             return Rows(self.x.new_empty((count, width)))
-        blocks = width // FP8_BLOCK if self.layer.quant == "fp8_block" else 1
-        return Rows(
-            self.x.new_empty((count, width), dtype=self.w1.data.dtype),
-            self.x.new_empty((count, blocks), dtype=torch.float32),
-        )
+        values = self.x.new_empty((count, width), dtype=weight.data.dtype)
+        if layer.quant == "fp8_tensor":
+            return Rows(values, weight.input_scale)
+        blocks = width // layer.block if layer.quant == "fp8_block" else 1
+        return Rows(values, self.x.new_empty((count, blocks), dtype=torch.float32))
 
 
 def _descriptor(weight: Operand, gemm: GemmSpec, tile: GemmVariant) -> TensorDescriptor | None:
     if not tile.tma:
         return None
-    depth = FP8_BLOCK if gemm.chunked else tile.block_k
+    depth = gemm.chunk or tile.block_k
     halves = weight.data.view(-1, gemm.n, gemm.k)
     return TensorDescriptor.from_tensor(halves, [gemm.halves, tile.block_n, depth])

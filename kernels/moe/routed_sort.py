@@ -59,4 +59,4 @@ def routed_sort_kernel(
             tl.store(SORTED.order + positions, slots.reshape(experts.shape), mine)
     elif LAYER.quantises_activations:
         token = program - 1 - LAYER.experts
-        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER.quant)
+        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER)

@@ -28,9 +28,11 @@ def has_scaled_mma(gemm: GemmSpec, chip: Chip) -> bool:
 def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if tile.scaled and not has_scaled_mma(gemm, chip):
         return "scaled kernels need gfx950, and mxfp4 or mxfp4_a8"
-    if tile.block_k < (CHUNK if gemm.chunked or tile.family in (GEMV, SCALED) else 32):
+    least = CHUNK if tile.family in (GEMV, SCALED) else 32
+    if tile.block_k < max(least, gemm.chunk, gemm.block):
         return "its depth is below the quantisation's block"
-    if gemm.quant == "fp8_block" and tile.block_n > CHUNK:
+    has_one_scale = gemm.quant == "fp8_block" and (tile.family == GEMV or not gemm.narrow_blocks)
+    if has_one_scale and tile.block_n > gemm.block:
         return "its columns would span several scales"
     if tile.tma and not (chip.hopper and _has_descriptor(tile, gemm)):
         return "TMA needs Hopper or later, and whole 16-byte rows of plain values"
@@ -39,17 +41,24 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
         return None if is_whole else "gemv takes one token, and sums its experts itself"
     if tile.repeat > 1 and (tile.stage == 1 or tile.block_k < gemm.k):
         return "only a stage 2 whose depth spans K repeats"
-    chunks = -(-gemm.k // CHUNK)
-    spare = -chunks % (tile.block_k // CHUNK) if gemm.chunked else 0
-    if spare > (MOST_SPARE_CHUNKS * chunks if gemm.arranged else 0):
+    if gemm.chunk and _overshoots(tile, gemm):
         return f"its depth does not divide {gemm.k}"
     is_low = tile.block_m % (16 if tile.scaled else 8) or (tile.tail and tile.block_m < 64)
-    if is_low or tile.block_n < (32 if gemm.mxfp4 else 16):
+    if is_low or tile.block_n < (32 if gemm.four_bit else 16):
         return "the tile is too small"
     return None
 
 
+def _overshoots(tile: GemmVariant, gemm: GemmSpec) -> bool:
+    """Whether the last step would multiply too many chunks past K."""
+    if gemm.narrow_blocks and (tile.block_k >= gemm.k or tile.block_k <= CHUNK):
+        return False  # No depth may divide such a K, and a single step stops at it.
+    chunks = -(-gemm.k // gemm.chunk)
+    spare = -chunks % (tile.block_k // gemm.chunk)
+    return spare > (MOST_SPARE_CHUNKS * chunks if gemm.arranged else 0)
+
+
 def _has_descriptor(tile: GemmVariant, gemm: GemmSpec) -> bool:
     is_aligned = gemm.k * gemm.weight_bytes % 16 == 0
-    is_small = max(tile.block_n, tile.block_k) <= TMA_BOX or gemm.chunked
-    return tile.family != GEMV and not gemm.mxfp4 and is_aligned and is_small
+    is_small = max(tile.block_n, tile.block_k) <= TMA_BOX or gemm.chunk > 0
+    return tile.family != GEMV and not gemm.four_bit and is_aligned and is_small

@@ -102,7 +102,7 @@ def sort_kernel(
             tl.store(COUNTS + program - 1, count)
     elif LAYER.quantises_activations:
         token = program - 1 - LAYER.experts
-        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER.quant)
+        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER)
 
 
 @kernel(do_not_specialize=["block_m", "block_count"])

@@ -3,24 +3,36 @@
 from dataclasses import dataclass
 
 from moetune.kernels.chips import Chip
-from moetune.kernels.shapes import ACTIVATIONS, BF16, FP16, MXFP4_QUANTS, MoeShape, quant_columns
+from moetune.kernels.shapes import (
+    ACTIVATIONS,
+    BF16,
+    FOUR_BIT_QUANTS,
+    FP16,
+    QUANTS,
+    MoeShape,
+    quant_columns,
+    usual_block,
+)
 
-# The columns that share a block-FP8 scale, or a word of arranged MXFP4 scales.
+# The columns that arranged weights keep together, with their scales.
 CHUNK = 128
 # The quantisations of MXFP4 weights whose activations are MX too: FP4, or FP8.
 MX_ACTIVATIONS = ("mxfp4", "mxfp4_a8")
-FP8_QUANTS = ("fp8_block", "fp8_token")
+FP8_QUANTS = ("fp8_block", "fp8_token", "fp8_tensor")
 ACT_TYPES = {name: act_type for act_type, name in ACTIVATIONS.items() if name != "situv2"}
 
 
 def arranges(quant: str, chip: Chip) -> bool:
     """Whether prepared weights take the arranged layout."""
-    return quant in MXFP4_QUANTS and chip.hopper
+    return quant in FOUR_BIT_QUANTS and chip.hopper
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What a layer's kernels are compiled for. With a token bucket, it is a table's key."""
+    """What a layer's kernels are compiled for. With a token bucket, it is a table's key.
+
+    `block` is how many weights along K share a scale. Left out, it is the quantisation's usual.
+    """
 
     model_dim: int
     inter_dim: int
@@ -31,15 +43,21 @@ class LayerSpec:
     gated: bool = True
     doweight_stage1: bool = False
     fp16: bool = False
+    block: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.block and self.quant in QUANTS:
+            object.__setattr__(self, "block", usual_block(self.quant))
 
     @classmethod
     def of(cls, shape: MoeShape) -> "LayerSpec":
         sizes = shape.model_dim, shape.inter_dim, shape.expert, shape.topk
         flags = bool(shape.use_g1u1), bool(shape.doweight_stage1), shape.dtype == FP16
-        return cls(*sizes, str(shape.quant), shape.activation, *flags)
+        return cls(*sizes, str(shape.quant), shape.activation, *flags, shape.quant_block)
 
     def shape(self, token: int, global_experts: int) -> MoeShape:
         """The shape of a call with so many tokens, which choose among so many experts."""
+        dtype = FP16 if self.fp16 else BF16
         return MoeShape(
             *(token, self.model_dim, self.inter_dim, self.experts, self.topk),
             act_type=ACT_TYPES[self.activation],
@@ -47,7 +65,7 @@ class LayerSpec:
             doweight_stage1=int(self.doweight_stage1),
             # With no expert map, a rank may still hold fewer experts than a token chooses.
             ep=-(-max(global_experts, self.topk) // self.experts),
-            **quant_columns(self.quant, FP16 if self.fp16 else BF16),  # type: ignore[arg-type]
+            **quant_columns(self.quant, dtype, self.block),  # type: ignore[arg-type]
         )
 
     @property
@@ -61,12 +79,14 @@ class LayerSpec:
     def arranges(self, chip: Chip) -> bool:
         return arranges(self.quant, chip)
 
-    def gemm(self, stage: int, arranged: bool = False, non_temporal: bool = False) -> "GemmSpec":
+    def gemm(
+        self, stage: int, arranged: bool = False, non_temporal: bool = False, scale_words: int = 1
+    ) -> "GemmSpec":
         if stage == 1:
             sizes = self.inter_dim, self.model_dim, self.gated
         else:
             sizes = self.model_dim, self.inter_dim, False
-        return GemmSpec(*sizes, self.quant, arranged, non_temporal)
+        return GemmSpec(*sizes, self.quant, self.block, arranged, non_temporal, scale_words)
 
 
 @dataclass(frozen=True)
@@ -77,8 +97,11 @@ class GemmSpec:
     k: int
     gated: bool
     quant: str
+    block: int
     arranged: bool = False
     non_temporal: bool = False
+    # The 32-bit words that hold the scales of one chunk of a row of arranged weights.
+    scale_words: int = 1
 
     @property
     def halves(self) -> int:
@@ -89,8 +112,8 @@ class GemmSpec:
         return self.halves * self.n
 
     @property
-    def mxfp4(self) -> bool:
-        return self.quant in MXFP4_QUANTS
+    def four_bit(self) -> bool:
+        return self.quant in FOUR_BIT_QUANTS
 
     @property
     def mx_activations(self) -> bool:
@@ -98,7 +121,7 @@ class GemmSpec:
 
     @property
     def weight_bytes(self) -> float:
-        return 0.5 if self.mxfp4 else self.activation_bytes
+        return 0.5 if self.four_bit else self.activation_bytes
 
     @property
     def weights_per_load(self) -> int:
@@ -109,6 +132,11 @@ class GemmSpec:
         return 1 if self.quant in FP8_QUANTS else 2
 
     @property
-    def chunked(self) -> bool:
-        """Whether a dot spans 128 columns, as its scales do, whatever the tile's depth."""
-        return self.arranged or self.quant == "fp8_block"
+    def chunk(self) -> int:
+        """The columns that one dot spans whatever the tile's depth, if its scales fix them."""
+        return CHUNK if self.arranged else self.block if self.quant == "fp8_block" else 0
+
+    @property
+    def narrow_blocks(self) -> bool:
+        """Block FP8 in blocks below 128, which a tile's columns may span several of."""
+        return self.quant == "fp8_block" and self.block < CHUNK

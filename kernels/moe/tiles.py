@@ -64,19 +64,31 @@ def load_inputs(
     CHIP: tl.constexpr,
 ) -> tl.tuple:
     """`block_k` columns of each band's (rows, live), as (values, block scales) by dot and band."""
-    DEPTH: tl.constexpr = 128 if GEMM.chunked else TILE.block_k
+    DEPTH: tl.constexpr = GEMM.chunk if GEMM.chunk else TILE.block_k
     parts = ()
-    for offset in tl.static_range(0, TILE.block_k, DEPTH):
+    for offset in tl.static_range(0, min(TILE.block_k, GEMM.k), DEPTH):
         columns, part = offset + tl.arange(0, DEPTH)[None, :], ()
         for band in tl.static_range(len(bands)):
             if TILE.scaled:
                 rows, live = bands[band][0][:, None], bands[band][1][:, None]
                 part += (load_mx(X.data, X.scales, rows, live, k, DEPTH, GEMM.k, False, CHIP),)
             else:
-                chunk = (k + offset) // 128
+                chunk = _within_k(k + offset, offset, GEMM, TILE) // DEPTH
                 part += (_load_band(X, bands[band], columns, k, chunk, GEMM, TILE),)
         parts += (part,)
     return parts
+
+
+@triton.jit
+def _within_k(
+    column: tl.tensor, OFFSET: tl.constexpr, GEMM: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """A chunk's first column. Past K the inputs are zeros, so the last chunk can stand in."""
+    if OFFSET > 0:
+        LAST: tl.constexpr = (GEMM.k - 1) // GEMM.chunk * GEMM.chunk
+        if TILE.block_k < GEMM.k and (LAST + GEMM.chunk) % TILE.block_k != 0:
+            column = tl.minimum(column, LAST)
+    return column
 
 
 @triton.jit
@@ -93,7 +105,7 @@ def _load_band(
     mask = live[:, None] & below(k + columns, GEMM.k, TILE.block_k)
     values = tl.load(X.data + rows[:, None] * GEMM.k + columns + k, mask, 0.0)
     if GEMM.quant == "fp8_block":
-        return values, tl.load(X.scales + rows * (GEMM.k // 128) + chunk, live, 0.0)
+        return values, tl.load(X.scales + rows * (GEMM.k // GEMM.block) + chunk, live, 0.0)
     else:
         return values, live
 
@@ -116,10 +128,7 @@ def accumulate(
     DEPTH: tl.constexpr = inputs[0][0][0].shape[1]
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
     for part in tl.static_range(len(inputs)):
-        column = k + part * DEPTH
-        if GEMM.arranged and part > 0 and (GEMM.k + 127) // 128 * 128 % TILE.block_k != 0:
-            # Past K the inputs are zeros, so the last chunk's weights can stand in.
-            column = tl.minimum(column, (GEMM.k - 1) // 128 * 128)
+        column = _within_k(k + part * DEPTH, part * DEPTH, GEMM, TILE)
         if TILE.tma:
             w = W_TMA.load([expert.to(tl.int32) * GEMM.halves, n, column]).reshape(WIDTH, DEPTH)
         elif TILE.scaled:
@@ -161,6 +170,11 @@ def _dot(
     SWAP: tl.constexpr = x.shape[0] < TILE.swapped_below
     if TILE.scaled:
         return scaled_dot(inputs, w, acc)
+    elif GEMM.narrow_blocks:
+        rows = _weight_rows(tl.arange(0, w.shape[0]), n, GEMM, TILE)
+        w_scales = tl.load(block_scale_row(W, expert, rows, GEMM) + k // GEMM.block)
+        scales = tl.expand_dims(x_scales, 1 - SWAP) * tl.expand_dims(w_scales, 0 + SWAP)
+        return acc + (tl.dot(w, x.T) if SWAP else tl.dot(x, w.T)) * scales
     elif GEMM.quant == "fp8_block":
         # As a vector, since Triton pipelines no scalar load.
         first = block_scale_row(W, expert, n, GEMM) + tl.zeros(x_scales.shape, tl.int32)
@@ -194,6 +208,8 @@ def finish_tile(
         acc *= tl.load(W.row_scales + expert * GEMM.rows + weight_rows)[None, :]
     if GEMM.quant == "fp8_token":
         acc *= tl.load(X.scales + rows, live, 0.0)[:, None]
+    elif GEMM.quant == "fp8_tensor":
+        acc *= tl.load(X.scales)
     return acc
 
 

@@ -11,6 +11,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.specs import ACT_TYPES, LayerSpec
+from moetune.kernels.quant import Scales
 from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for, wants_fixed_order
@@ -29,8 +30,8 @@ def fused_moe(
     topk_ids: Tensor,
     *,
     quant: str | None = None,
-    w1_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
+    w1_scale: Tensor | Scales | None = None,
+    w2_scale: Tensor | Scales | None = None,
     activation: str = "silu",
     doweight_stage1: bool = False,
     expert_map: Tensor | None = None,
@@ -73,9 +74,9 @@ def fused_moe(
     out = torch.empty_like(x) if out is None else out
     run(
         *(out, x, topk_weights.contiguous(), topk_ids.contiguous(), expert_map),
-        *first.operand(w1_bias),
-        *second.operand(w2_bias),
-        *(first.quant, first.rows, second.columns, activation, bool(doweight_stage1)),
+        *(*first.operand[:3], w1_bias, *first.operand[4:]),
+        *(*second.operand[:3], w2_bias, *second.operand[4:]),
+        *(first.quant, first.block, first.rows, second.columns, activation, bool(doweight_stage1)),
         *(None if table is None else str(table), bool(deterministic)),
     )
     return out
@@ -91,11 +92,16 @@ def _run(
     w1_block_scales: Tensor | None,
     w1_row_scales: Tensor | None,
     w1_bias: Tensor | None,
+    w1_zero_points: Tensor | None,
+    w1_input_scale: Tensor | None,
     w2: Tensor,
     w2_block_scales: Tensor | None,
     w2_row_scales: Tensor | None,
     w2_bias: Tensor | None,
+    w2_zero_points: Tensor | None,
+    w2_input_scale: Tensor | None,
     quant: str,
+    block: int,
     w1_rows: int,
     inter_dim: int,
     activation: str,
@@ -110,7 +116,7 @@ def _run(
         raise InputError("must not share memory with x, which is read as it is written", "out")
     layer = LayerSpec(
         *(model_dim, inter_dim, experts, topk, quant, activation),
-        *(w1_rows != inter_dim, doweight_stage1, x.dtype == torch.float16),
+        *(w1_rows != inter_dim, doweight_stage1, x.dtype == torch.float16, block),
     )
     key = MoeKey(
         *(table_path("moe", table), x.device, tensors.runs_triton(x)),
@@ -118,8 +124,8 @@ def _run(
         *(experts if expert_map is None else expert_map.shape[0], w1.dtype == torch.int32),
     )
     plan, inputs = plan_for(key), MoeInputs(x, topk_weights, topk_ids, expert_map)
-    first = Operand(w1, w1_block_scales, w1_row_scales, w1_bias)
-    second = Operand(w2, w2_block_scales, w2_row_scales, w2_bias)
+    first = Operand(w1, w1_block_scales, w1_row_scales, w1_bias, w1_zero_points, w1_input_scale)
+    second = Operand(w2, w2_block_scales, w2_row_scales, w2_bias, w2_zero_points, w2_input_scale)
     if isinstance(plan, Candidate):
         with tensors.like_a_kernel():
             out.copy_(_on_cpu(layer, plan, first, second, inputs))
@@ -136,14 +142,20 @@ _operator = torch.library.custom_op("moetune::fused_moe", _run, mutates_args=("o
 def _on_cpu(
     layer: LayerSpec, candidate: Candidate, w1: Operand, w2: Operand, inputs: MoeInputs
 ) -> Tensor:
-    scales = (w.row_scales if w.block_scales is None else w.block_scales for w in (w1, w2))
-    weights = MoeWeights(
-        layer.quant, w1.data, w2.data, next(scales), next(scales), w1.bias, w2.bias
-    )
+    weights = MoeWeights(layer.quant, w1.data, w2.data, _scales(w1), _scales(w2), w1.bias, w2.bias)
     return cpu_moe.fused_moe(
         weights,
         inputs,
         candidate,
         activation=layer.activation,
         doweight_stage1=layer.doweight_stage1,
+        block=layer.block,
     )
+
+
+def _scales(plain: Operand) -> Scales | None:
+    if plain.block_scales is not None:
+        return Scales(plain.block_scales, plain.zero_points, plain.row_scales)
+    if plain.row_scales is not None:
+        return Scales(plain.row_scales, input_scale=plain.input_scale)
+    return None

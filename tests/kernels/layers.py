@@ -1,13 +1,40 @@
 """A seeded MoE layer with one call's inputs, and the verdict on an output."""
 
+from dataclasses import replace
+
 import torch
 
-from moetune.kernels.harness.problems import MoeProblem, Routing, torch_dtype
+from moetune.kernels.harness.problems import (
+    STATIC_ACTIVATION_SCALE,
+    MoeProblem,
+    Routing,
+    as_checkpointed,
+    torch_dtype,
+)
 from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
+from moetune.kernels.shapes import quant_columns
 
-QUANTS = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w", "mxfp4_a8")
+# A quantisation, and after it any other block, and `z` for zero points.
+QUANTS = (
+    *("bf16", "fp16", "fp8_block", "fp8_block/64", "fp8_token", "fp8_tensor"),
+    *("mxfp4", "mxfp4_w", "mxfp4_a8", "nvfp4_w", "int4_w", "int4_w/128z"),
+)
+
+
+def in_quant(shape, name):
+    quant, _, block = name.partition("/")
+    columns = quant_columns(quant, shape.dtype, int(block.rstrip("z")) if block else None)
+    return replace(shape, **columns, zero_points=int(block.endswith("z")))
+
+
+def in_whole_blocks(shape):
+    block = shape.quant_block or 1
+    model_dim, inter_dim = (
+        -(-width // block) * block for width in (shape.model_dim, shape.inter_dim)
+    )
+    return replace(shape, model_dim=model_dim, inter_dim=inter_dim)
 
 
 def plan(first, second, ksplit=0, non_temporal=False):
@@ -19,7 +46,7 @@ class Layer:
     def __init__(self, shape, device, routing=Routing.UNEQUAL, biased=False):
         self.shape, self.problem = shape, MoeProblem(shape, device)
         self.weights, self.inputs = (
-            self.problem.weights(),
+            as_checkpointed(self.problem.weights(), shape),
             self.problem.inputs(shape.token, routing),
         )
         if biased:
@@ -32,7 +59,8 @@ class Layer:
 
     def error(self, out):
         """Raises WrongResult where `out` breaks the accuracy rules."""
-        numerics = Numerics.of(self.shape.quant, torch_dtype(self.shape.dtype))
+        scaling = {"block": self.shape.quant_block, "input_scale": STATIC_ACTIVATION_SCALE}
+        numerics = Numerics.of(self.shape.quant, torch_dtype(self.shape.dtype), **scaling)
         return self.problem.judge(self.weights, self.inputs, numerics)(out)
 
     def arguments(self, **changes):

@@ -49,6 +49,20 @@ def test_weights_come_back_within_their_precision(quant, limit):
     assert (dequantize_weight(values, scales, quant) - weight).norm() < limit * weight.norm()
 
 
+def test_nvfp4_has_a_scale_for_16_values_under_one_for_the_tensor():
+    weight = torch.cat([block(0.5, -6.0, 3.0, 1.0)[:, :16], block(1.5, 0.25)[:, :16]], 1) * 448 * 3
+    packed, (blocks, _, global_scale, _) = quantize_weight(weight, "nvfp4_w", torch.uint8)
+    assert (packed[0, :2].tolist(), packed[0, 8].item()) == ([0xF1, 0x25], 0x27)
+    assert (blocks.float().tolist(), global_scale.tolist()) == ([[448, 112]], [[3]])
+
+
+def test_zero_points_give_a_lopsided_group_all_sixteen_levels():
+    weight = (torch.arange(32.0) // 2 - 3)[None]
+    packed, scales = quantize_weight(weight, "int4_w", torch.uint8, zero_points=True)
+    assert (scales.blocks.item(), scales.zero_points.item()) == (1, 3)
+    assert dequantize_weight(packed, scales, "int4_w").equal(weight)
+
+
 def test_int4_packs_the_low_nibble_first_and_adds_eight():
     packed, scales = quantize_weight(block(1.0, -7.0, 3.0, 0.0), "int4_w", torch.uint8)
     assert (packed[0, :2].tolist(), scales.item()) == ([0x19, 0x8B], 1.0)

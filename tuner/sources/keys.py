@@ -67,8 +67,6 @@ class Sources:
         _leave_out(
             list(lacking.values()), any(isinstance(shape, MoeShape) for _, shape in served), notice
         )
-        if dialect is None:
-            _report_untunable(served, notice)
         return distinct(shape for _, shape in served)
 
     def keys(
@@ -233,14 +231,6 @@ def _who_takes(row: Row, server: Server) -> str:
         if other.needs_gpu and other.name != server.backend and is_called:
             takers += [other.name] * bool(_keys_under(row, theirs, other))
     return f"--backend {' or '.join(takers)} takes it" if takers else "No other backend takes it"
-
-
-def _report_untunable(served: Iterable[tuple[Row, Shape]], notice: Notice) -> None:
-    able = {quant for each in backends.dialects() if each.needs_gpu for quant in each.quants}
-    for row, shape in served:
-        is_modelled = row.checkpoint and row.checkpoint.method
-        if is_modelled and isinstance(shape, MoeShape) and shape.quant not in able:
-            notice(f"warning: {row.source}: no backend tunes {shape.quant}")
 
 
 def _report_other_engines(

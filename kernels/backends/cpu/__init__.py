@@ -9,7 +9,12 @@ class CpuDialect(Dialect):
     name = "cpu"
     can_be_deterministic = True
     runner_path = "moetune.kernels.backends.cpu.runner:CpuRunner"
-    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_w")
+    quants = (
+        *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),
+        *("mxfp4", "mxfp4_w", "nvfp4_w", "int4_w"),
+    )
+    other_blocks = True
+    sparse_columns = ("zero_points",)
     activations = (*Dialect.activations, "relu2")
     kinds = ("moe", "router")
     needs_gpu = False

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moetune.kernels.backends.cpu.variants import Gemm, parse_moe
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.quant import FP8_BLOCK, dequantize_weight, round_activations
+from moetune.kernels.quant import Scales, dequantize_weight, round_activations
 from moetune.kernels.reference import MoeInputs, MoeWeights, activate
 
 # Bounds the widened weights that one batched product holds.
@@ -27,6 +27,34 @@ class Blocks(NamedTuple):
     block_m: int
 
 
+class NarrowWeight(NamedTuple):
+    """One GEMM's weights as they are stored."""
+
+    values: Tensor
+    scales: Scales | None
+    quant: str
+    block: int | None
+
+    def rounded(self, activations: Tensor) -> Tensor:
+        input_scale = self.scales.input_scale if self.scales else None
+        # As on a GPU, each token has its own scale where none is given.
+        quant = "fp8_token" if self.quant == "fp8_tensor" and input_scale is None else self.quant
+        return round_activations(activations, quant, block=self.block, input_scale=input_scale)
+
+    def widened(self, experts: int | Tensor, start: int, stop: int) -> Tensor:
+        """These experts' rows from `start` to `stop` in fp32. Both are ends of whole blocks."""
+
+        def own(scale: Tensor) -> Tensor:
+            height = self.values.size(1) // scale.size(1)
+            return scale[experts, start // height : -(-stop // height)]
+
+        scales = None
+        if self.scales:
+            further = (None if part is None else own(part) for part in self.scales[1:3])
+            scales = Scales(own(self.scales.blocks), *further)
+        return dequantize_weight(self.values[experts, start:stop], scales, self.quant, self.block)
+
+
 def fused_moe(
     weights: MoeWeights,
     inputs: MoeInputs,
@@ -34,6 +62,7 @@ def fused_moe(
     *,
     activation: str = "silu",
     doweight_stage1: bool = False,
+    block: int | None = None,
 ) -> Tensor:
     first, second = parse_moe(candidate)
     x, (tokens, topk) = inputs.x, inputs.topk_ids.shape
@@ -42,12 +71,13 @@ def fused_moe(
         return torch.zeros_like(x)
     owners = blocks.slots // topk
     routing = inputs.topk_weights.float().reshape(-1, 1)[blocks.slots]
-    quant, experts = weights.quant, blocks.experts[blocks.rows // blocks.block_m]
-
-    rows = round_activations(x, quant)[owners]
-    projected = _blocked_gemm(
-        rows, weights.w1, weights.w1_scale, quant, blocks, first, candidate.ksplit
+    experts = blocks.experts[blocks.rows // blocks.block_m]
+    w1, w2 = (
+        NarrowWeight(values, None if scale is None else Scales.of(scale), weights.quant, block)
+        for values, scale in ((weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale))
     )
+
+    projected = _blocked_gemm(w1.rounded(x)[owners], w1, blocks, first, candidate.ksplit)
     if doweight_stage1:
         projected *= routing
     if weights.w1_bias is not None:
@@ -55,8 +85,7 @@ def fused_moe(
     inter_dim = weights.w2.size(2) * x.size(1) // weights.w1.size(2)
     hidden = activate(projected, activation, gated=projected.size(1) != inter_dim).to(x.dtype)
 
-    rows = round_activations(hidden, quant)
-    down = _blocked_gemm(rows, weights.w2, weights.w2_scale, quant, blocks, second)
+    down = _blocked_gemm(w2.rounded(hidden), w2, blocks, second)
     if weights.w2_bias is not None:
         down += weights.w2_bias[experts]
     if not doweight_stage1:
@@ -90,24 +119,15 @@ def split_k_product(left: Tensor, right: Tensor, ksplit: int) -> Tensor:
 
 
 def _blocked_gemm(
-    rows: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    quant: str,
-    blocks: Blocks,
-    gemm: Gemm,
-    ksplit: int = 0,
+    rows: Tensor, weight: NarrowWeight, blocks: Blocks, gemm: Gemm, ksplit: int = 0
 ) -> Tensor:
     padded = rows.new_zeros(len(blocks.experts), blocks.block_m, rows.size(1))
     padded.flatten(0, 1).index_copy_(0, blocks.rows, rows)
-    out = rows.new_empty(len(blocks.experts), blocks.block_m, weight.size(1))
-    rows_per_scale = FP8_BLOCK if quant == "fp8_block" else 1
+    out = rows.new_empty(len(blocks.experts), blocks.block_m, weight.values.size(1))
     for span, experts in _steps(blocks, gemm, depth=rows.size(1)):
-        for start in range(0, weight.size(1), gemm.tile_n):
+        for start in range(0, out.size(2), gemm.tile_n):
             stop = start + gemm.tile_n
-            scaled = slice(start // rows_per_scale, stop // rows_per_scale)
-            tile_scale = None if scale is None else scale[experts, scaled]
-            tile = dequantize_weight(weight[experts, start:stop], tile_scale, quant)
+            tile = weight.widened(experts, start, stop)
             out[span, :, start:stop] = split_k_product(padded[span], tile, ksplit)
     return out.flatten(0, 1)[blocks.rows]
 

@@ -18,7 +18,12 @@ from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.digest import source_version
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.harness.problems import RouterInputs, RouterWeights
+from moetune.kernels.harness.problems import (
+    STATIC_ACTIVATION_SCALE,
+    RouterInputs,
+    RouterWeights,
+    as_checkpointed,
+)
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.results import Device
@@ -29,6 +34,7 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 class CpuRunner(TorchRunner):
     torch_device = "cpu"
+    input_scale = STATIC_ACTIVATION_SCALE
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -44,7 +50,8 @@ class CpuRunner(TorchRunner):
         return variants.router_space(shape)
 
     def arrange(self, shape: Shape, weights: MoeWeights | RouterWeights) -> tuple:
-        return weights  # the kernels read the plain layout
+        """The kernels read the plain layout."""
+        return as_checkpointed(weights, shape) if isinstance(weights, MoeWeights) else weights
 
     def memory_needed(self, shape: Shape) -> int:
         if not isinstance(shape, MoeShape):
@@ -62,6 +69,7 @@ class CpuRunner(TorchRunner):
                 candidate=candidate,
                 activation=shape.activation,
                 doweight_stage1=bool(shape.doweight_stage1),
+                block=shape.quant_block,
             )
             yield Launcher(run)
         else:

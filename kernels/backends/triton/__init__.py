@@ -3,7 +3,7 @@
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.shapes import FOUR_BIT_QUANTS, MoeShape, Shape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
 
@@ -13,7 +13,9 @@ class TritonDialect(Dialect):
     runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
     kinds = ("moe", "router")
     activations = ("silu", "gelu", "swiglu", "relu2")
-    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4", "mxfp4_a8", "mxfp4_w")
+    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor", *FOUR_BIT_QUANTS)
+    other_blocks = True
+    sparse_columns = ("zero_points",)
     compiles_stages = True
     environment = ("MOETUNE_CONFIG_",)
 

@@ -16,7 +16,13 @@ from moetune.kernels.engines.vllm.peer import StockPeer, is_peer, may_have_peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
-from moetune.kernels.harness.problems import RouterInputs, RouterWeights, problem_for
+from moetune.kernels.harness.problems import (
+    STATIC_ACTIVATION_SCALE,
+    RouterInputs,
+    RouterWeights,
+    as_checkpointed,
+    problem_for,
+)
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.moe import rules, variants
 from moetune.kernels.moe.layer import MoeLaunch
@@ -35,6 +41,8 @@ KERNEL_SOURCES = ("launching.py", "moe/*.py", "router/*.py")
 
 
 class TritonRunner(TorchRunner):
+    input_scale = STATIC_ACTIVATION_SCALE
+
     def device(self) -> Device:
         gpu = describe_gpu("triton")
         return replace(gpu, software=f"{gpu.software} {source_version(*KERNEL_SOURCES)}")
@@ -134,6 +142,7 @@ def compiled_kernels(
 def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
     if isinstance(shape, RouterShape):
         return weights
+    weights = as_checkpointed(weights, shape)
     pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
     return tuple(prepared_operand(weight, scale, weights.quant, chip) for weight, scale in pairs)
 

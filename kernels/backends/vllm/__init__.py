@@ -81,8 +81,6 @@ class VllmDialect(Dialect):
                 return "the vllm backend lacks an ungated swiglu"
             if shape.activation == "relu2" and shape.use_g1u1:
                 return "the vllm backend lacks a gated relu2"
-            if not shape.quant_block and (shape.quant == "int4_w" or shape.zero_points):
-                return f"the vllm backend has {shape.quant} only in groups, not per channel"
             if is_grouped(shape) and shape.doweight_stage1 and shape.topk > 1:
                 return "vLLM weights a layer's input by the router only at top-k 1"
             if shape.global_experts > MOST_EXPERTS:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moetune.kernels.backends.vllm.configs import is_grouped
-from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import INT4_ZERO
+from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
+from moetune.kernels.quant import Scales, pack_nibbles
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.shapes import INT4, MoeShape
 
@@ -16,8 +16,6 @@ from moetune.kernels.shapes import INT4, MoeShape
 CROWDED_STRIDE_BYTES = 512
 ROW_PADDING_BYTES = 256
 INT8_ZERO = 128
-# Most per-tensor FP8 checkpoints fix their activations' scale. Under this one, none of ours clip.
-STATIC_ACTIVATION_SCALE = 0.25
 
 
 class ServedWeights(NamedTuple):
@@ -54,9 +52,10 @@ def _weight(shape: MoeShape, weight: Tensor, pads_rows: bool) -> Tensor:
     return weight.clone()
 
 
-def _scale(shape: MoeShape, scale: Tensor | None) -> Tensor | None:
+def _scale(shape: MoeShape, scale: Tensor | Scales | None) -> Tensor | None:
     if scale is None:
         return None
+    scale = Scales.of(scale).blocks
     if is_grouped(shape):
         return scale.to(torch_dtype(shape.dtype))
     if shape.quant == "fp8_tensor":
@@ -64,11 +63,13 @@ def _scale(shape: MoeShape, scale: Tensor | None) -> Tensor | None:
     return (scale.squeeze(-1) if shape.quant == "int8_w" else scale).clone()
 
 
-def _zero_points(shape: MoeShape, scale: Tensor | None) -> Tensor | None:
-    """The symmetric weights' own zero, spelled out: the kernel's work does not depend on it."""
+def _zero_points(shape: MoeShape, scale: Tensor | Scales | None) -> Tensor | None:
     if scale is None or not shape.zero_points:
         return None
-    experts, rows, groups = scale.shape
-    if shape.q_dtype_w == INT4:  # Two rows share a byte.
-        return scale.new_full((experts, rows // 2, groups), INT4_ZERO * 0x11, dtype=torch.uint8)
-    return scale.new_full(scale.shape, INT8_ZERO, dtype=torch.uint8)
+    blocks, zero_points, *_ = Scales.of(scale)
+    if zero_points is None:  # int8's weights are symmetric, which changes none of the work.
+        return blocks.new_full(blocks.shape, INT8_ZERO, dtype=torch.uint8)
+    experts, rows, groups = blocks.shape
+    if zero_points.is_meta:  # torch takes a second to load its meta arithmetic.
+        return zero_points.new_empty((experts, rows // 2, groups))
+    return pack_nibbles(zero_points.mT).mT.contiguous()  # Two rows share a byte.

@@ -10,7 +10,7 @@ from moetune.kernels.moe.space import moe_space
 from moetune.kernels.router.space import router_space
 from moetune.kernels.shapes import FP16, GELU, SWIGLU, MoeShape, RouterShape
 from tests.emulator import needs_emulator, new_child, self_check
-from tests.kernels.layers import QUANTS, plan
+from tests.kernels.layers import QUANTS, in_quant, plan
 from tests.kernels.moe.emulated import checked
 
 pytestmark = needs_emulator
@@ -54,7 +54,7 @@ def test_the_emulator_computes_known_results(child):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("quant", QUANTS)
 def test_every_family_and_quantisation_is_right_on_gfx950(child, quant, family):
-    shape = SHAPE.with_quant(quant).with_token(1 if family == "gemv" else SHAPE.token)
+    shape = in_quant(SHAPE, quant).with_token(1 if family == "gemv" else SHAPE.token)
     error, instructions = child(checked, "gfx950", shape, FAMILIES[family].candidate())
     assert error < 0.02
     assert bool(instructions) == (family != "gemv")

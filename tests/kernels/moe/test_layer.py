@@ -1,6 +1,6 @@
 import random
 from contextlib import suppress
-from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -9,19 +9,20 @@ from triton import OutOfResources
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.problems import Routing
 from moetune.kernels.moe import layer as host
-from moetune.kernels.moe.layouts import arrange_mxfp4, plain_operand, prepared_operand
+from moetune.kernels.moe.layouts import arranged_operand, plain_operand, prepared_operand
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.space import TALL_BLOCKS_M, moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
-from moetune.kernels.reference import route_reference
+from moetune.kernels.quant import Scales
+from moetune.kernels.reference import Numerics, moe_reference, route_reference
 from moetune.kernels.router.selection import Scores
 from moetune.kernels.runtime.tensors import chip_of
-from moetune.kernels.shapes import FP16, GELU, MXFP4_QUANTS, RELU2, SWIGLU, MoeShape
-from tests.kernels.layers import QUANTS, Layer, plan
+from moetune.kernels.shapes import BF16, FP16, GELU, RELU2, SWIGLU, MoeShape
+from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 
 SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
-GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x128x128_w8_s2_r2_reduce")
+GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x64x128_w8_s2_r2_reduce")
 FAMILIES = {
     "tile": SORTED,
     "swap": plan("swap_t16x64x128_w4_s3_g8", "swap_t16x64x256_w4_s3_g1024_r4_atomic"),
@@ -34,7 +35,9 @@ def run(layer, chosen, arranged=False, scores=None):
     weights, chip = layer.weights, chip_of(layer.inputs.x.device)
     pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
     w1, w2 = (
-        arrange_mxfp4(*pair) if arranged else prepared_operand(*pair, weights.quant, chip)
+        arranged_operand(plain_operand(*pair, weights.quant), weights.quant)
+        if arranged
+        else prepared_operand(*pair, weights.quant, chip)
         for pair in pairs
     )
     w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
@@ -47,10 +50,7 @@ def run(layer, chosen, arranged=False, scores=None):
 
 def ragged(quant, token=3, **changes):
     """Widths that no tile divides, as far as the quantisation allows."""
-    widths = {"fp8_block": (256, 256), **dict.fromkeys(MXFP4_QUANTS, (160, 160))}
-    return replace(
-        MoeShape(token, *widths.get(quant, (200, 136)), 3, 2).with_quant(quant), **changes
-    )
+    return in_whole_blocks(in_quant(MoeShape(token, 200, 136, 3, 2, **changes), quant))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,10 +60,55 @@ def test_each_family_matches_the_reference(device, quant, family):
     assert layer.error(run(layer, FAMILIES[family])) < 0.02
 
 
-@pytest.mark.parametrize("family", ["swap", "gemv"])
-def test_arranged_mxfp4_matches_the_reference(device, family):
-    layer = Layer(ragged("mxfp4_w", token=1), device)
-    assert layer.error(run(layer, FAMILIES[family], arranged=True)) < 0.005
+@pytest.mark.parametrize(
+    ("quant", "family", "dtype"),
+    [
+        *product(("mxfp4_w", "nvfp4_w", "int4_w", "int4_w/64z"), ("swap", "gemv"), [BF16]),
+        *product(("int4_w/32z", "int4_w/64", "int4_w/128"), ["swap"], [BF16]),
+        *product(("nvfp4_w", "int4_w", "int4_w/128z"), ["swap"], [FP16]),
+    ],
+)
+def test_arranged_weights_match_the_reference(device, quant, family, dtype):
+    layer = Layer(ragged(quant, token=1, dtype=dtype), device)
+    assert layer.error(run(layer, FAMILIES[family], arranged=True)) < 0.006
+
+
+@pytest.mark.parametrize("arranged", [False, True], ids=["plain", "arranged"])
+def test_every_nvfp4_scale_is_exact(device, arranged):
+    layer = Layer(MoeShape(1, 128, 16, 1, 1, dtype=FP16).with_quant("nvfp4_w"), device)
+    blocks, _, global_scale, _ = layer.weights.w2_scale
+    blocks.view(torch.uint8)[0, :127, 0] = torch.arange(127)
+    # Each row's own scale makes up for its block's, so that no error can hide in a small row.
+    by_row = global_scale * 448 / blocks.float().clamp(min=2**-9)
+    layer.weights = layer.weights._replace(w2_scale=Scales(blocks, global_scale=by_row))
+    out = run(layer, FAMILIES["swap"], arranged)
+    expected = moe_reference(layer.weights, layer.inputs, numerics=Numerics(None, torch.float16))
+    torch.testing.assert_close(
+        out.float(), expected, rtol=0, atol=0.004 * expected.abs().max().item()
+    )
+
+
+@pytest.mark.parametrize(
+    ("quant", "widths", "chosen"),
+    [
+        ("fp8_block/32", (224, 160), FAMILIES["swap"]),
+        ("fp8_block/32", (224, 160), FAMILIES["split"]),
+        (
+            "fp8_block/32",
+            (96, 160),
+            plan("gemv_t1x32x128_w4_s1", "gemv_t1x32x256_w4_s1_r2_reduce"),
+        ),
+        (
+            "fp8_block/64",
+            (320, 192),
+            plan("swap_t16x32x128_w4_s2", "tile_t16x256x128_w4_s2_atomic"),
+        ),
+    ],
+    ids=["one step", "split", "gemv", "tiles narrower than a block"],
+)
+def test_narrow_fp8_blocks_at_widths_that_no_depth_divides(device, quant, widths, chosen):
+    layer = Layer(in_quant(MoeShape(2, *widths, 2, 2), quant), device)
+    assert layer.error(run(layer, chosen)) < 0.02
 
 
 @pytest.mark.parametrize("width", [1376, 1408])
@@ -191,9 +236,8 @@ def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_
     ids=["2880 wide", "192 wide"],
 )
 def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, source):
-    if quant == "fp8_block":
-        shape = replace(shape, model_dim=2944, inter_dim=384)
-    layer, chance = Layer(shape.with_quant(quant), "cuda", biased=True), random.Random(quant)
+    layer = Layer(in_whole_blocks(in_quant(shape, quant)), "cuda", biased=True)
+    chance = random.Random(quant)
     space = moe_space(layer.shape, chip_of(layer.inputs.x.device))
     groups = chance.choices(space.groups, k=3)
     candidates = {
@@ -209,9 +253,9 @@ def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, so
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quant", ["fp8_token", "mxfp4"])
+@pytest.mark.parametrize("quant", ["fp8_token", "mxfp4", "nvfp4_w", "int4_w/128z"])
 def test_fp16_activations_beside_quantised_weights(quant):
-    layer = Layer(MoeShape(40, 512, 256, 8, 2, dtype=FP16).with_quant(quant), "cuda")
+    layer = Layer(in_quant(MoeShape(40, 512, 256, 8, 2, dtype=FP16), quant), "cuda")
     assert layer.error(layer.run(**layer.prepared())) < 0.03
 
 

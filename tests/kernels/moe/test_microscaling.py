@@ -28,7 +28,7 @@ from moetune.kernels.quant import (
 )
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import MoeShape
-from tests.kernels.layers import QUANTS, Layer, plan
+from tests.kernels.layers import QUANTS, Layer, in_quant, plan
 
 MI355X = Chip("gfx950", 256)
 SHAPE = MoeShape(3, 160, 96, 3, 2)
@@ -76,8 +76,10 @@ def test_rounding_and_packing_are_exactly_the_references(device, quant):
     values, scales = quantize_mxfp4(x) if is_fp4 else quantize_mxfp8(x, torch.float8_e4m3fn)
     packed, rounded = Rows(torch.empty_like(values), torch.empty_like(scales)), torch.empty_like(x)
     for target in (packed, Rows(rounded)):
-        options = launch_options(chip_of(x.device), warps=1)
-        quantise_kernel[(4,)](x, target, 256, 128, quant, **options)
+        options = launch_options(
+            chip_of(x.device), warps=1, LAYER=LayerSpec(256, 256, 1, 1, quant)
+        )
+        quantise_kernel[(4,)](x, target, 256, 128, **options)
     expected = round_activations(x, quant)
     assert torch.equal(rounded.float(), expected)
     assert torch.equal((dequantize_mxfp4 if is_fp4 else dequantize_mxfp8)(*packed), expected)
@@ -88,7 +90,7 @@ def test_only_gfx950_is_offered_them_and_only_for_mx_activations():
         (chip.arch, quant)
         for chip in (MI355X, Chip("gfx942", 304), Chip("sm_90", 132))
         for quant in QUANTS
-        for group in moe_space(MoeShape(16, 256, 128, 4, 2).with_quant(quant), chip).groups
+        for group in moe_space(in_quant(MoeShape(16, 256, 128, 4, 2), quant), chip).groups
         if group.family == "scaled"
     }
     assert offered == {("gfx950", quant) for quant in MX_ACTIVATIONS}

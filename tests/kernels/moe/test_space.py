@@ -10,25 +10,29 @@ from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.shapes import MoeShape
-from tests.kernels.layers import QUANTS, plan
+from tests.kernels.layers import QUANTS, in_quant, in_whole_blocks, plan
 
 H100, MI355X = Chip("sm_90", 132), Chip("gfx950", 256)
 CHIPS = [H100, Chip("sm_89", 128), Chip("gfx942", 304), MI355X, Chip("cpu", 0)]
 R1 = MoeShape(16, 7168, 256, 257, 9).with_quant("mxfp4")
 
 
-@pytest.mark.parametrize("seed", range(35))
+@pytest.mark.parametrize("seed", range(65))
 def test_any_shape_has_a_runnable_default_and_starts(seed):
-    chance, chip, quant = random.Random(seed), CHIPS[seed % 5], QUANTS[seed % len(QUANTS)]
-    step = {"fp8_block": 128, "mxfp4": 32, "mxfp4_w": 32, "mxfp4_a8": 32}.get(quant, 1)
-    widths = (step * -(-chance.choice([1, 24, 192, 2880, 7168]) // step) for _ in range(2))
+    chance, chip, quant = (
+        random.Random(seed),
+        CHIPS[seed % 5],
+        (*QUANTS, "fp8_block/32")[seed % 13],
+    )
+    widths = (chance.choice([1, 24, 160, 192, 2880, 7168]) for _ in range(2))
     token, expert = 2 ** chance.randrange(16), chance.choice([1, 8, 257])
     shape = MoeShape(token, *widths, expert, min(expert, 9), use_g1u1=chance.randrange(2))
-    space = moe_space(shape.with_quant(quant), chip)
+    shape = in_whole_blocks(in_quant(shape, quant))
+    space = moe_space(shape, chip)
     drawn = [group.candidate(*map(chance.choice, group.stages)) for group in space.groups]
     for candidate in [space.default, *space.starts, *drawn]:
         assert MoePlan.of(candidate).candidate() == candidate
-        require_runnable(MoePlan.of(candidate), LayerSpec.of(shape.with_quant(quant)), chip)
+        require_runnable(MoePlan.of(candidate), LayerSpec.of(shape), chip)
     assert not MoePlan.of(space.default).down.atomic
 
 

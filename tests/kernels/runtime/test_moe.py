@@ -12,11 +12,13 @@ from moetune.kernels.moe.layer import MoeLaunch
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
-from moetune.kernels.runtime import fused_moe
+from moetune.kernels.quant import dequantize_weight, round_activations
+from moetune.kernels.reference import Numerics, activate, moe_reference
+from moetune.kernels.runtime import Scales, fused_moe
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape
 from moetune.kernels.table import read_rows
-from tests.kernels.layers import QUANTS, Layer, plan
+from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 from tests.kernels.runtime.tables import write_table
 
 SHAPE = MoeShape(3, 128, 128, 4, 2)
@@ -46,7 +48,7 @@ def table(tmp_path, layer):
 
 @pytest.mark.parametrize("quant", QUANTS)
 def test_plain_and_prepared_weights_need_no_table(device, quant):
-    layer = Layer(SHAPE.with_quant(quant), device)
+    layer = Layer(in_quant(SHAPE, quant), device)
     assert layer.error(layer.run()) < 0.02
     alone = {"quant": None, "w1_scale": None, "w2_scale": None}
     assert layer.error(layer.run(**layer.prepared(), **alone)) < 0.02
@@ -54,8 +56,43 @@ def test_plain_and_prepared_weights_need_no_table(device, quant):
 
 @pytest.mark.parametrize("quant", QUANTS)
 def test_cpu_tensors_run_without_the_interpreter(quant):
-    layer = Layer(MoeShape(5, 128, 128, 4, 2, SWIGLU, ep=2).with_quant(quant), "cpu", biased=True)
+    shape = in_whole_blocks(in_quant(MoeShape(5, 128, 192, 4, 2, SWIGLU, ep=2), quant))
+    layer = Layer(shape, "cpu", biased=True)
     assert layer.error(layer.run(**layer.prepared())) < 0.02
+
+
+@pytest.mark.parametrize("token", [1, 3])
+@pytest.mark.parametrize("kernels", ["triton", "cpu"])
+def test_each_stage_clips_at_its_own_static_scale(request, tmp_path, kernels, token):
+    device = request.getfixturevalue("device") if kernels == "triton" else "cpu"
+    layer = Layer(MoeShape(token, 128, 128, 1, 1).with_quant("fp8_tensor"), device)
+    (_, w1, w2, *scales, _, _), x = layer.weights, layer.inputs.x
+    first, second = (
+        each._replace(input_scale=x.new_tensor(largest / 448, dtype=torch.float32))
+        for each, largest in zip(scales, (1.5, 0.3), strict=True)
+    )
+    rows = x
+    for weight, scale in ((w1, first), (w2, second)):
+        rows = round_activations(rows, "fp8_tensor", input_scale=scale.input_scale)
+        rows = rows @ dequantize_weight(weight, scale, "fp8_tensor")[0].T
+        rows = activate(rows, "silu", True).bfloat16() if weight is w1 else rows
+    gemv = plan("gemv_t1x64x128_w4_s1", "gemv_t1x64x128_w4_s1_reduce").candidate()
+    table = write_table(tmp_path / "t.csv", x.device, (layer.shape.with_token(1), gemv))
+    out = layer.run(w1_scale=first, w2_scale=second, table=table if kernels == "triton" else None)
+    assert (out - rows).norm() < 0.01 * rows.norm()
+
+
+@pytest.mark.parametrize("kernels", ["triton", "cpu"])
+def test_per_tensor_fp8_with_no_static_scale_scales_each_token(request, kernels):
+    device = request.getfixturevalue("device") if kernels == "triton" else "cpu"
+    layer = Layer(SHAPE.with_quant("fp8_tensor"), device)
+    layer.inputs.x[0] *= 2.0**-20
+    scales = {
+        name: getattr(layer.weights, name).blocks.flatten() for name in ("w1_scale", "w2_scale")
+    }
+    numerics = Numerics.of("fp8_token", torch.bfloat16)
+    expected = moe_reference(layer.weights, layer.inputs, numerics=numerics)
+    assert ((layer.run(**scales) - expected).norm(dim=1) < 0.02 * expected.norm(dim=1)).all()
 
 
 def test_the_row_of_the_calls_bucket_runs(layer, table, launched, monkeypatch):
@@ -182,19 +219,31 @@ def test_routing_may_come_as_torch_topk_gives_it(layer):
         ("mxfp4", "quant", lambda _: None, "name their quant"),
         ("mxfp4", "w2_scale", lambda _: None, "w2_scale: must be a tensor"),
         ("fp8_block", "w1_scale", lambda s: s[:, :1], r"w1_scale: must have shape \[4, 2, 1\]"),
+        ("fp8_block", "w2_scale", lambda s: s.repeat(1, 2, 2), "w2_scale: has blocks of 64, but"),
+        ("fp8_block", "w1_scale", lambda s: Scales(s, s), "only int4_w has zero_points"),
+        ("fp8_tensor", "w1_scale", lambda s: s.blocks, "must both have an input_scale"),
+        ("nvfp4_w", "w1_scale", lambda s: s.blocks, "w1_scale.global_scale: must be a tensor"),
+        (
+            "int4_w",
+            "w1_scale",
+            lambda s: Scales(s.blocks, s.blocks),
+            "zero_points: must have dtype",
+        ),
+        ("int4_w", "w2_scale", lambda s: s.blocks[..., :3], r"must have shape \[4, 128, 4\]"),
     ],
 )
 def test_bad_arguments_are_named(quant, name, spoil, message):
-    layer = Layer(SHAPE.with_quant(quant), "cpu")
+    layer = Layer(in_quant(SHAPE, quant), "cpu")
     with pytest.raises(InputError, match=message):
         layer.run(**{name: spoil(layer.arguments()[name])})
 
 
-def test_it_traces_into_one_graph(device):
-    layer = Layer(SHAPE.with_quant("mxfp4_w"), device)
+@pytest.mark.parametrize(("quant", "prepared"), [("mxfp4_w", True), ("int4_w/64z", False)])
+def test_it_traces_into_one_graph(device, quant, prepared):
+    layer = Layer(in_quant(SHAPE, quant), device)
     backend = "inductor" if device == "cuda" else "aot_eager"
     traced = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend=backend)
-    assert layer.error(traced(**layer.arguments(**layer.prepared()))) < 0.006
+    assert layer.error(traced(**layer.arguments(**(layer.prepared() if prepared else {})))) < 0.006
 
 
 def test_it_imports_only_torch():

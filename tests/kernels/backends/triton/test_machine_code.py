@@ -11,7 +11,7 @@ from moetune.kernels.moe.space import moe_space
 from moetune.kernels.router.space import router_space
 from moetune.kernels.shapes import MoeShape, RouterShape
 from tests.kernels.backends.triton.machine_code import compiled, routing, source_keys
-from tests.kernels.layers import QUANTS, plan
+from tests.kernels.layers import QUANTS, in_quant, plan
 
 H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
 SHAPE = MoeShape(16, 1024, 256, 8, 2)
@@ -41,8 +41,7 @@ def fits(kernels, chip):
 @pytest.mark.parametrize("chip", [H100, MI300X, MI355X], ids=lambda chip: chip.arch)
 @pytest.mark.parametrize("quant", QUANTS)
 def test_every_quantisation_compiles(build, quant, chip):
-    shape = SHAPE.with_quant(quant)
-    shape = DIALECT.engine_shape(shape, chip.arch)
+    shape = DIALECT.engine_shape(in_quant(SHAPE, quant), chip.arch)
     kernels = build(chip, shape, moe_space(shape, chip).default)
     assert fits(kernels, chip)
     assert ("v_mfma" if chip.amd else "wgmma") in kernels["gate_up_kernel"][0]
@@ -85,12 +84,14 @@ def test_hoppers_own_paths_compile(build):
     assert "cp.async.bulk.tensor" in kernels["gate_up_kernel"][0]
 
 
-def test_arranged_mxfp4_is_decoded_in_registers(build):
-    shape = SHAPE.with_quant("mxfp4_w")
+@pytest.mark.parametrize("quant", ["mxfp4_w", "nvfp4_w", "int4_w", "int4_w/128z"])
+def test_arranged_weights_are_decoded_in_registers(build, quant):
+    shape = in_quant(SHAPE, quant)
     code, _ = build(H100, shape, moe_space(shape, H100).default)["gate_up_kernel"]
-    pipeline = code[code.index("mul.bf16x2") : code.rindex("wgmma.mma_async")]
+    pipeline = code[code.index(".bf16x2 p,") : code.rindex("wgmma.mma_async")]
     assert "st.shared" not in pipeline
     assert "stmatrix" not in pipeline
+    assert "ld.global" not in pipeline
 
 
 @pytest.mark.parametrize(
