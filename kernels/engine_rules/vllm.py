@@ -199,9 +199,11 @@ def _plugin_key(layer: Layer) -> MoeShape:
     is_gpt_oss = shape.activation == "swiglu" and layer.checkpoint.model_type in ("", "gpt_oss")
     if shape.quant in ("bf16", "fp16") and not is_gpt_oss:
         shape = padded(shape, intermediate=32)  # gpt-oss's biases rule out FlashInfer, which pads.
-    elif shape.quant == "fp8_block" and layer.checkpoint.method == ONLINE:
-        shape = _with_fp8_blocks(layer._replace(shape=shape), may_refine=False)
     elif shape.quant == "fp8_block":
+        if layer.checkpoint.method != ONLINE and math.gcd(shape.model_dim, shape.inter_dim) % 32:
+            require_whole_blocks(shape, "vLLM pads it only under an explicit --moe-backend")
+        shape = _with_fp8_blocks(layer._replace(shape=shape), may_refine=True)
+    elif shape.quant == "int4_w":
         require_whole_blocks(shape, "vLLM then runs its own kernel, which --backend vllm tunes")
     elif shape.quant in MXFP4_QUANTS:
         has_marlin = (layer.arch or "").startswith("sm_8")
@@ -223,7 +225,28 @@ def _why_stock(layer: Layer) -> str | None:
         return f"its {shape.activation} is clamped (swiglu_limit)"
     if shape.quant in MXFP4_QUANTS and checkpoint.model_type.startswith("deepseek_v4"):
         return "its MXFP4 experts take FP8 activations"
-    is_served = checkpoint.method == "compressed-tensors" and shape.quant not in MXFP4_QUANTS
+    if shape.quant == "int4_w" and (reason := _why_stock_int4(layer)):
+        return reason
+    is_gpt_oss = checkpoint.model_type == "gpt_oss"
+    is_served = checkpoint.method != "quark" and shape.quant not in MXFP4_QUANTS
+    if checkpoint.method == "modelopt":
+        is_served = shape.quant in ("fp8_tensor", "nvfp4_w")
     if checkpoint.method in _RIGID_METHODS and not is_served:
         return f"it is in {checkpoint.method}'s {shape.quant}"
+    if is_gpt_oss and shape.quant not in ("bf16", "fp16", *MXFP4_QUANTS):
+        return f"its {shape.quant} weights have interleaved gate and up rows"
+    return None
+
+
+def _why_stock_int4(layer: Layer) -> str | None:
+    shape, method = layer.shape, layer.checkpoint.method
+    if layer.checkpoint.reorders:
+        return "its weights have activation ordering"
+    if method == "gptq" and shape.zero_points:
+        return "it is asymmetric GPTQ"
+    if method == "awq" and not shape.zero_points:
+        return "it is AWQ without zero points"
+    # vLLM then takes `MoeWNA16Method`, which only `--backend vllm` tunes.
+    if method in ("awq", "gptq") and shape.model_dim % 128:
+        return f"its hidden size of {shape.model_dim} is no multiple of 128"
     return None

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +25,7 @@ from moetune.kernels.router.selection import Scores
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for
 from moetune.kernels.runtime.tables import SHIPPED, find_row
+from moetune.kernels.shapes import MoeShape
 
 MOST_COMPILER_THREADS = 16
 
@@ -42,6 +43,12 @@ class ServedLayer:
     renormalise: bool | None
     table: str
     deterministic: bool
+    zero_points: bool = False
+
+    def shape(self, token: int) -> MoeShape:
+        """What a sweep should tune for calls with so many tokens."""
+        shape = self.spec.shape(token, self.global_experts)
+        return replace(shape, zero_points=int(self.zero_points))
 
     def run(
         self, w1: Operand, w2: Operand, inputs: MoeInputs, out: Tensor, scores: Scores | None
@@ -50,7 +57,7 @@ class ServedLayer:
         device, chip = out.device, tensors.chip_of(out.device)
         key = MoeKey(
             *(self.table, device, True, self.deterministic, round_up(out.shape[0])),
-            *(self.spec, self.global_experts, w1.data.dtype == torch.int32),
+            *(self.spec, self.global_experts, w1.arranged),
         )
         plan = plan_for(key)
         assert isinstance(plan, MoePlan)  # only a CPU's rows name other kernels
@@ -65,7 +72,7 @@ class ServedLayer:
         """The buckets, by where their kernels come from."""
         sources: dict[str, list[int]] = {"tuned": [], "shipped": [], "untuned": []}
         for bucket in self.buckets():
-            shape = self.spec.shape(bucket, self.global_experts)
+            shape = self.shape(bucket)
             row, path = find_row(self.table, tensors.chip_of(device), shape)
             source = "shipped" if path == os.fspath(SHIPPED[shape.kind]) else "tuned"
             sources[source if row else "untuned"].append(bucket)

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from moetune.kernels.backends.logs import Log, LogLines
 from moetune.kernels.errors import InputError
 from moetune.kernels.moe.specs import ACT_TYPES
-from moetune.kernels.shapes import MoeShape, quant_columns
+from moetune.kernels.shapes import MoeShape, quant_columns, usual_block
 
 _START = re.compile(rb"moetune: serving \d+ of \d+ MoE layers")
 _LINE = re.compile(
     _START.pattern + rb" \(model_dim=(\d{1,9}) inter_dim=(\d{1,9}) expert=(\d{1,9}) "
-    rb"topk=(\d{1,9}) ep=(\d{1,9}) gated=([01]) quant=(\w+) dtype=(\w+) activation=(\w+)\); "
-    rb"token counts ([a-z0-9,= ]{1,400});"
+    rb"topk=(\d{1,9}) ep=(\d{1,9}) gated=([01]) quant=(\w+) dtype=(\w+) activation=(\w+)"
+    rb"(?: block=(\d{1,3}))?( zero_points=1)?\); token counts ([a-z0-9,= ]{1,400});"
 )
 
 
@@ -29,6 +29,9 @@ def summary_line(
     kind = (
         f"gated={layer.use_g1u1} quant={layer.quant} dtype={dtype} activation={layer.activation}"
     )
+    if layer.quant_block != usual_block(str(layer.quant)):
+        kind += f" block={layer.quant_block}"
+    kind += " zero_points=1" * layer.zero_points
     tokens = " ".join(f"{name}={','.join(map(str, of)) or 'none'}" for name, of in rows.items())
     return (
         f"moetune: serving {count} of {total} MoE layers ({sizes} {kind}); "
@@ -62,12 +65,15 @@ def _shapes(match: re.Match[bytes] | None) -> list[MoeShape]:
     if match is None:
         raise InputError("the plug-in's summary is cut short or changed")
     model_dim, inter_dim, expert, topk, ep, gated = map(int, match.groups()[:6])
-    quant, dtype, activation, tokens = (word.decode() for word in match.groups()[6:])
+    quant, dtype, activation, block, zero_points, tokens = (
+        word.decode() for word in match.groups(b"")[6:]
+    )
     layer = MoeShape(
         *(1, model_dim, inter_dim, expert, topk),
         act_type=ACT_TYPES.get(activation, activation),
         use_g1u1=gated,
         ep=ep,
-        **quant_columns(quant, f"torch.{dtype}"),  # type: ignore[arg-type]
+        zero_points=int(bool(zero_points)),
+        **quant_columns(quant, f"torch.{dtype}", int(block) if block else None),  # type: ignore[arg-type]
     )
     return [layer.with_token(token) for token in sorted(map(int, re.findall(r"\d+", tokens)))]

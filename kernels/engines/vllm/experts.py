@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.utils import replace_parameter
 
 from moetune.kernels.engines.served import ServedLayer
 from moetune.kernels.moe.layouts import Operand, plain_operand
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.router.selection import Scores
+from moetune.kernels.shapes import FOUR_BIT_QUANTS
 
-_warmed_up: set[tuple[ServedLayer, torch.device, bool]] = set()
+_warmed_up: set[tuple[ServedLayer, torch.device, tuple[torch.dtype | None, ...]]] = set()
 
 
 class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
@@ -49,8 +51,13 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         self.layer, self.served = layer, layer.moetune
+        if self.served.spec.quant == "fp8_tensor":
+            for prefix in ("w13", "w2"):
+                weight, scale = (getattr(layer, f"{prefix}_weight{end}") for end in ("", "_scale"))
+                operand = plain_operand(weight, scale.data.reshape(-1, 1, 1), "fp8_tensor")
+                replace_parameter(layer, f"{prefix}_row_scale", operand.row_scales)
         w1, w2 = self._operand("w13", layer.w13_weight), self._operand("w2", layer.w2_weight)
-        kind = self.served, w1.data.device, w1.bias is None
+        kind = self.served, w1.data.device, tuple(getattr(t, "dtype", None) for t in (*w1, *w2))
         if w1.data.is_cuda and kind not in _warmed_up:
             self.served.warm_up(w1, w2, layer.expert_map)
             _warmed_up.add(kind)
@@ -81,9 +88,11 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
 
     def _operand(self, prefix: str, weight: Tensor) -> Operand:
         """Read from the layer on each call, since reloading and offloading replace tensors."""
-        held = self.layer._parameters
+        held, quant = self.layer._parameters, self.served.spec.quant
         scale = held.get(f"{prefix}_weight_scale_inv", held.get(f"{prefix}_weight_scale"))
         bias, row_scales = held.get(f"{prefix}_bias"), held.get(f"{prefix}_row_scale")
-        if row_scales is not None:
-            return Operand(weight, scale, row_scales, bias)
-        return plain_operand(weight, scale, self.served.spec.quant)._replace(bias=bias)
+        if quant in FOUR_BIT_QUANTS:
+            return Operand(weight, scale, row_scales, bias, held.get(f"{prefix}_zero_point"))
+        if quant == "fp8_tensor":
+            return Operand(weight, None, row_scales, bias, None, held.get(f"{prefix}_input_scale"))
+        return plain_operand(weight, scale, quant)._replace(bias=bias)

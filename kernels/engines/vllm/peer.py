@@ -22,7 +22,7 @@ from moetune.kernels.shapes import MoeShape, Shape
 PREFIX = "vllm:"
 QUANTS = (
     *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),
-    *("int8_token", "int4_w", "int8_w", "mxfp4_w"),
+    *("int8_token", "int4_w", "int8_w", "mxfp4_w", "nvfp4_w"),
 )
 # Other kernels round differently. This only shows that the peer computes the same layer.
 ERROR_LIMIT = 0.15

@@ -112,5 +112,4 @@ def _log_summary() -> None:
         notes = ["routed by " + ("vLLM" if served.renormalise is None else "moetune")]
         notes += ["deterministic"] * served.deterministic
         rows = served.row_sources(torch.device(runners[0].moe_config.device))
-        shape = served.spec.shape(1, served.global_experts)
-        log.info("%s", summary_line(shape, count, len(runners), rows, notes))
+        log.info("%s", summary_line(served.shape(1), count, len(runners), rows, notes))

@@ -13,8 +13,9 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, Rou
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from moetune.kernels.backends.vllm.weights import INT8_ZERO, STATIC_ACTIVATION_SCALE
-from moetune.kernels.harness.problems import torch_dtype
+from moetune.kernels.backends.vllm.weights import INT8_ZERO
+from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
+from moetune.kernels.quant import Scales, pack_nibbles, reinterpreted
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.shapes import MoeShape
 
@@ -66,6 +67,8 @@ def quant_config(shape: MoeShape) -> QuantizationConfig | None:
         checkpoint = {"quant_method": "fp8", "activation_scheme": "dynamic", **blocks}
     elif shape.quant == "fp8_tensor":
         checkpoint = {"quant_method": "fp8", "activation_scheme": "static"}
+    elif shape.quant == "nvfp4_w":
+        checkpoint = {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "group_size": 16}
     elif shape.quant != "mxfp4_w":
         checkpoint = _compressed_tensors(shape)
     else:
@@ -80,6 +83,8 @@ def _compressed_tensors(shape: MoeShape) -> dict[str, Any]:
     scheme: dict[str, Any] = {"targets": ["Linear"], "weights": {**number, "strategy": "channel"}}
     if shape.quant_block:
         scheme["weights"].update(strategy="group", group_size=shape.quant_block)
+    if shape.quant == "int4_w" and shape.zero_points:
+        scheme["weights"].update(symmetric=False)
     if shape.q_dtype_a == shape.dtype:
         kind = "pack"
     else:
@@ -97,28 +102,34 @@ def load_weights(layer: RoutedExperts, weights: MoeWeights) -> None:
 def load_checkpoint(layer: RoutedExperts, weights: MoeWeights) -> None:
     """Hands unsplit plain weights to vLLM's loaders, in the pieces that a checkpoint holds."""
     parameters = dict(layer.named_parameters())
-    scale = "weight_scale_inv" if "w2_weight_scale_inv" in parameters else "weight_scale"
-    tensors: dict[str, Tensor | None] = {"w13_weight": weights.w1, "w2_weight": weights.w2}
-    if "w2_weight_packed" in parameters:
-        tensors = {
-            "w13_weight_packed": _packed(weights.w1),
-            "w2_weight_packed": _packed(weights.w2),
-        }
-    if weights.quant == "fp8_tensor":
-        fixed = weights.w1.new_full(
-            (len(weights.w1), 1), STATIC_ACTIVATION_SCALE, dtype=torch.float32
-        )
-        tensors.update(w13_input_scale=fixed, w2_input_scale=fixed)
-    for name, tensor in {
-        **tensors,
-        f"w13_{scale}": weights.w1_scale,
-        f"w2_{scale}": weights.w2_scale,
-        "w13_bias": weights.w1_bias,
-        "w2_bias": weights.w2_bias,
-    }.items():
-        for expert, values in enumerate(() if tensor is None else tensor):
-            for shard, part in _shards(layer, name, values):
-                parameters[name].weight_loader(parameters[name], part, name, shard, expert)
+    for prefix, weight, scale, bias in (
+        ("w13", weights.w1, weights.w1_scale, weights.w1_bias),
+        ("w2", weights.w2, weights.w2_scale, weights.w2_bias),
+    ):
+        parts = {**_parts(weight, scale, weights.quant), "bias": bias}
+        for part, tensor in parts.items():
+            if tensor is not None and (name := f"{prefix}_{part}") in parameters:
+                for expert, values in enumerate(tensor):
+                    for shard, piece in _shards(layer, name, values):
+                        parameters[name].weight_loader(
+                            parameters[name], piece, name, shard, expert
+                        )
+
+
+def _parts(weight: Tensor, scale: Tensor | Scales | None, quant: str) -> dict[str, Tensor]:
+    """A weight's tensors, under every name that one of the toolkits gives them."""
+    parts = {"weight": weight, "weight_packed": _packed(weight) if "int" in quant else weight}
+    if scale is None:
+        return parts
+    blocks, zero_points, global_scale, _ = Scales.of(scale)
+    fixed = blocks.new_full((len(weight), 1), STATIC_ACTIVATION_SCALE, dtype=torch.float32)
+    parts.update(weight_scale=blocks, weight_scale_inv=blocks)
+    parts.update(input_scale=fixed, input_global_scale=1 / fixed)
+    if zero_points is not None:
+        parts["weight_zero_point"] = reinterpreted(pack_nibbles(zero_points.mT), torch.int32).mT
+    if global_scale is not None:
+        parts.update(weight_scale_2=global_scale, weight_global_scale=1 / global_scale)
+    return parts
 
 
 def _packed(weight: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ import shutil
 import pytest
 
 from moetune.kernels.engine_rules import EngineRules
-from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, INT4, INT8
+from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, INT4, INT8, PER_1X16, PER_64X64
 from tests.tuner.sources.samples import CASES
 
 VLLM_ON_AITER = "--backend aiter --engine vllm --device gfx950"
 VLLM_ON_MI300 = "--backend aiter --engine vllm --device gfx942"
 VLLM = "--backend vllm --device sm_90"
+PLUGIN = "--backend triton --engine vllm --device sm_90"
 BLOCKS_64 = "E=128,N=192,device_name=<card>,dtype=fp8_w8a8,block_shape=[64,64].json"
 INT4_FILE = "E=256,N=256,device_name=<card>,dtype=int4_w4a16.json"
 
@@ -154,10 +155,16 @@ KEYS = {
         [sizes(4096, 384, 64, 8, ep=2)],
         "at tp 8 and ep 2",
     ),
-    "NVFP4 is listed": (
-        "glm5-nvfp4.json",
-        [sizes(6144, 2048, 256, 8)],
-        "no backend tunes nvfp4_w",
+    "NVFP4": ("glm5-nvfp4.json", [sizes(6144, 2048, 256, 8, q_type=PER_1X16)], ""),
+    "AWQ in the plug-in": (
+        f"qwen35-awq.json --tp 2 {PLUGIN}",
+        [sizes(2048, 256, 256, 8, q_dtype_w=INT4, zero_points=1)],
+        "",
+    ),
+    "narrow FP8 blocks in the plug-in": (
+        f"qwen3-235b-fp8.json --tp 8 {PLUGIN}",
+        [sizes(4096, 192, 128, 8, q_type=PER_64X64)],
+        "",
     ),
     "with no engine, the others' keys are named": (
         "qwen3-30b-bf16.json --tp 8 --backend aiter --device gfx950",
@@ -184,10 +191,10 @@ def test_the_key_is_the_one_that_the_server_asks_for(moetune, name):
     ("arguments", "words"),
     [
         (f"deepseek-v4-flash.json --tp 2 {VLLM}", ["lacks mxfp4_a8", "--backend aiter takes it"]),
-        (f"glm5-nvfp4.json {VLLM}", ["lacks nvfp4_w", "No other backend takes it"]),
-        ("qwen35-awq.json --backend triton", ["lacks int4_w", "--backend vllm takes it"]),
+        (f"glm5-nvfp4.json {VLLM}", ["lacks nvfp4_w", "--backend triton takes it"]),
+        ("qwen3-30b-int8.json --backend triton", ["lacks int8_token", "vllm takes it"]),
         ("qwen3-235b-fp8.json --tp 8 --backend aiter", ["give --engine vllm or sglang"]),
-        ("qwen3-235b-fp8.json --tp 8 --backend triton --engine vllm", ["--backend vllm tunes"]),
+        (f"qwen35-awq.json --tp 8 {PLUGIN}", ["--backend vllm tunes"]),
         ("deepseek-fp8.json --backend vllm --engine sglang", ["SGLang's Triton files yet"]),
         ("deepseek-fp8.json --engine atom", ["engine: 'atom' is not one of vllm, sglang, none"]),
     ],
@@ -221,7 +228,7 @@ def test_a_tables_fault_is_named(moetune, command, status, words):
 
 def test_a_sweep_tunes_the_rest_of_a_list_and_exits_with_1(moetune, tmp_path):
     header = "token,model_dim,inter_dim,expert,topk,quant"
-    (tmp_path / "list.csv").write_text(f"{header}\n1,64,32,4,2,int4_w\n1,64,32,4,2,bf16\n")
+    (tmp_path / "list.csv").write_text(f"{header}\n1,64,32,4,2,int8_w\n1,64,32,4,2,bf16\n")
     ran = moetune("sweep list.csv --backend cpu --budget 2 --json")
     assert (ran.status, [winner["quant"] for winner in ran.json()["winners"]]) == (1, ["bf16"])
     assert "left out list.csv: line 2: " in ran.err

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from unittest.mock import Mock, patch
@@ -16,6 +16,7 @@ from moetune.kernels.backends.vllm.file_names import FileName
 from moetune.kernels.errors import InputError
 from moetune.tuner.sources import ShapeOptions, read_content
 from tests.kernels.backends.vllm.rig import CARDS, pretend_gpu
+from tests.kernels.engines.rig import running_vllm
 from tests.tuner.sources.samples import CASES, SHARED, layer
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
@@ -39,7 +40,7 @@ def moe(device):
             yield module
 
 
-def quant_config(model, online):
+def quant_config(model, online, backend):
     from vllm.model_executor.layers.quantization import get_quantization_config
 
     if online:
@@ -53,37 +54,36 @@ def quant_config(model, online):
         is_packed = group["input_activations"] is None
         settings.setdefault("format", "pack-quantized" if is_packed else "float-quantized")
     # These are what vLLM itself chooses for gpt-oss, and what our notice asks for under AWQ.
-    names = {"mxfp4": "gpt_oss_mxfp4", "awq": "moe_wna16"}
+    names = {"mxfp4": "gpt_oss_mxfp4", "awq": "moe_wna16" if backend == "triton" else "auto_awq"}
+    names["modelopt"] = "modelopt_fp4" if settings.get("quant_algo") == "NVFP4" else "modelopt"
     method = names.get(settings["quant_method"], settings["quant_method"])
     return get_quantization_config(method).from_config(settings)
 
 
 @contextmanager
-def built(model, tp, ep, rank=0, online=None, redundant=0):
-    """The routed experts of one rank under `--moe-backend triton`."""
+def built(model, tp, ep, rank=0, online=None, redundant=0, backend="triton"):
+    """One rank's layer under a `--moe-backend`."""
     from vllm.config import DeviceConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 
     whole = layer(model)
     parallel = ParallelConfig(enable_expert_parallel=ep)
     server = VllmConfig(device_config=DeviceConfig("cpu"), parallel_config=parallel)
-    server.kernel_config.moe_backend = "triton"
+    server.kernel_config.moe_backend = backend
     with (
         set_current_vllm_config(server),
         patch("vllm.distributed.parallel_state._TP", Mock(world_size=tp, rank_in_group=rank)),
         torch.device("meta"),
     ):
         yield (
-            import_module(PACKAGE)
-            .FusedMoEFactory(
+            import_module(PACKAGE).FusedMoEFactory(
                 *(whole.expert, whole.topk, whole.model_dim, whole.inter_dim),
                 params_dtype=torch.bfloat16,
-                quant_config=quant_config(model, online),
+                quant_config=quant_config(model, online, backend),
                 activation="swigluoai" if whole.activation == "swiglu" else whole.activation,
                 prefix="model.layers.3.mlp.experts",
                 **{"tp_size": tp, "dp_size": 1, "pcp_size": 1},
                 **{"enable_eplb": bool(redundant), "num_redundant_experts": redundant},
             )
-            .routed_experts
         )
 
 
@@ -92,7 +92,8 @@ def asked_by_vllm(moe, model, tp, ep, **options):
     asked = set()
     for rank in {0, tp - 1 if ep else 0}:
         try:
-            with built(model, tp, ep, rank, **options) as experts:
+            with built(model, tp, ep, rank, **options) as runner:
+                experts = runner.routed_experts
                 config = experts.moe_config
                 sizes = (config.hidden_dim, config.intermediate_size_per_partition)
                 asked.add((*sizes, experts.local_num_experts, file_asked_for(moe, experts)))
@@ -153,6 +154,28 @@ def test_a_checkpoint_that_vllm_quantises_as_it_loads(moe, online, quant):
     for tp in (1, 4, 8):
         theirs = asked_by_vllm(moe, model, tp, False, online=online)
         assert theirs == asked_by_us(model, tp, False, quant=quant) != set()
+
+
+@pytest.mark.parametrize("name", ["qwen3-235b-fp8", "qwen35-awq", "kimi-k2-int4", "glm5-nvfp4"])
+def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, monkeypatch, name):
+    model = json.loads((CASES / f"{name}.json").read_text())
+    with running_vllm(device):
+        from moetune.kernels.engines.vllm import Unsupported, support
+
+        monkeypatch.setattr(support, "_require_rows", lambda *_: None)
+        for tp, ep in ((1, False), (4, False), (8, False), (16, False), (8, True)):
+            theirs = ours = None
+            with (
+                suppress(Unsupported, ValueError, AssertionError),
+                built(model, tp, ep, backend="auto") as runner,
+            ):
+                theirs = support.served_layer(runner).shape(16)
+            wanted = ShapeOptions(tp, tp if ep else 1, (16,), engine="vllm")
+            with suppress(InputError):
+                sources = read_content(print, model=model)
+                (ours,) = sources.keys(wanted, dialect("triton"), "sm_90", print).shapes
+            assert ours == theirs
+            assert ours or tp > 4
 
 
 def test_redundant_experts(moe):

@@ -12,8 +12,8 @@ import torch
 
 from moetune.kernels.engines import vllm as plugin
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import SWIGLU, MoeShape
-from tests.kernels.engines.rig import RoutedLayer, VllmLayer, checkpoint
+from moetune.kernels.shapes import PER_1X64, SWIGLU, MoeShape
+from tests.kernels.engines.rig import RoutedLayer, VllmLayer
 
 SHAPE = MoeShape(3, 128, 128, 4, 2)
 
@@ -53,13 +53,12 @@ CASES = {
     "--load-format ipc_cache": (SHAPE, setting("load_config", load_format="ipc_cache")),
     "elastic": (SHAPE, setting("parallel_config", enable_elastic_ep=True)),
     "activations are torch.float32": (SHAPE, {"params_dtype": torch.float32}),
-    "Fp8MoEMethod is none": (
-        SHAPE,
-        {"quant_config": checkpoint("fp8", activation_scheme="static")},
-    ),
-    "WNA16.* is none": (SHAPE.with_quant("int4_w"), {}),
+    "fp8_tensor is served only from tuned rows": (SHAPE.with_quant("fp8_tensor"), {}),
+    "int4_w in blocks of 32 .* none for 1,2,4,8,16 tokens": (SHAPE.with_quant("int4_w"), {}),
+    "int4_w weights have interleaved": (SHAPE.with_quant("int4_w"), {"activation": "swigluoai"}),
+    "WNA16.* is none": (replace(SHAPE.with_quant("int8_w"), q_type=PER_1X64), {}),
     "Int8.* is none": (SHAPE.with_quant("int8_token"), {}),
-    "layer's Fp8MoEMethod": (FP8, {"ranks": 2}),  # whose blocks shrink to 64
+    "fp8_block in blocks of 64 is served only": (FP8, {"ranks": 2}),
     "a MoE runner of its own, OwnMoERunner": (SHAPE, {"runner_cls": subclass("MoERunner")}),
     "experts of its own, OwnRoutedExperts": (
         SHAPE,

@@ -19,6 +19,7 @@ SMALL = MoeShape(2, 128, 128, 4, 2)
     "shape",
     [
         *map(SMALL.with_quant, ("fp8_tensor", "int8_token", "int4_w")),
+        replace(SMALL.with_quant("int4_w"), zero_points=1),
         replace(SMALL.with_quant("int8_w"), q_type=PER_1X64),
         replace(SMALL.with_quant("fp8_block"), inter_dim=192, q_type=PER_64X64),
     ],
