@@ -1,7 +1,7 @@
 """One recorded layer on several simulated GPUs, beside one: `python -m tests.bench.shared_layer`.
 
 Each GPU is a real worker process that replays a landscape, and sleeps through each check. The
-time is the sweep's, from its plan to its last winner.
+time is the sweep's, from its plan to its last winner, the workers' start-up included.
 """
 
 import argparse
@@ -59,6 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--trial-ms", type=float, default=50)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         (plugin := Path(name, "slow_replay-0.dist-info")).mkdir()
@@ -69,9 +70,9 @@ def main():
         os.environ["MOETUNE_LOCK_DIR"] = name
         print("layer,gpus,seconds,loss_percent,configs")
         for landscape in map(Recorded, LANDSCAPES):
-            for gpus in options.gpus:
+            for gpus in options.gpus * options.repeats:
                 seconds, ratios, configs = measure(
-                    landscape, gpus, options.trial_ms / 1e3, Path(name)
+                    landscape, gpus, options.trial_ms / 1e3, Path(tempfile.mkdtemp(dir=name))
                 )
                 loss = 100 * (geometric_mean(ratios) - 1)
                 layer = landscape.path.name.split(".")[0]

@@ -1,7 +1,6 @@
 """The main loop of a worker or a compiler: it holds a runner, and answers calls to it."""
 
 import fcntl
-import gc
 import os
 import signal
 import socket
@@ -15,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from moetune.kernels import garbage
 from moetune.kernels.backends import dialect
 from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
@@ -40,9 +40,10 @@ class RpcServer:
     def load(self, backend: str, settings: Settings) -> None:
         if self._runner is not None:
             self._runner = None
-            gc.collect()  # Its weights leave the device before the next runner's arrive.
+            garbage.collect_all()  # Its weights leave the device before the next runner's arrive.
         try:
-            self._runner = dialect(backend).runner(settings)
+            with garbage.long_lived():
+                self._runner = dialect(backend).runner(settings)
         except ImportError as error:
             missing = isinstance(error, ModuleNotFoundError)
             reason = f"{error.name} is not installed" if missing else str(error)

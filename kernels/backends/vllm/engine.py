@@ -1,6 +1,5 @@
 """Every call into vLLM."""
 
-import gc
 import inspect
 import logging
 import math
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moetune.kernels import garbage
 from moetune.kernels.backends.vllm.configs import (
     Config,
     as_launched,
@@ -59,7 +59,7 @@ class Engine:
         level = os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         logging.getLogger("vllm").setLevel(level.upper())
         try:
-            with _no_garbage_collection():
+            with garbage.long_lived():
                 self._package = import_module(PACKAGE)
             self._moe = import_module(f"{PACKAGE}.fused_moe")
             self._config = import_module(f"{PACKAGE}.config")
@@ -260,14 +260,3 @@ def _shipped_sizes(folder: Path, card_and_dtype: str) -> frozenset[tuple[int, in
 
 def _log_distance(one: tuple[int, int], other: tuple[int, int]) -> float:
     return sum(abs(math.log(a / b)) for a, b in zip(one, other, strict=True))
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """An import this large spends seconds on collections that find nothing."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
