@@ -1,5 +1,6 @@
-"""The README's table of backends against quantisations is the code's."""
+"""The README's table of quantisations is the code's, and the manual's links lead somewhere."""
 
+import re
 from pathlib import Path
 
 from moetune.kernels.backends import AUTO_ORDER, dialect
@@ -21,3 +22,23 @@ def test_the_table_of_quantisations_says_what_each_backend_takes():
         for quant in row[1].split(", ")
     }
     assert listed == {q: {name for name in backends if q in dialect(name).quants} for q in QUANTS}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in (README, *README.parent.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    pages = [page.name for page in README.parent.glob("docs/*.md")]
+    assert [name for name in pages if f"(docs/{name})" not in README.read_text()] == []
