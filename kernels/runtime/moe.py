@@ -74,8 +74,8 @@ def fused_moe(
     out = torch.empty_like(x) if out is None else out
     run(
         *(out, x, topk_weights.contiguous(), topk_ids.contiguous(), expert_map),
-        *(*first.operand[:3], w1_bias, *first.operand[4:]),
-        *(*second.operand[:3], w2_bias, *second.operand[4:]),
+        *first.operand(w1_bias),
+        *second.operand(w2_bias),
         *(first.quant, first.block, first.rows, second.columns, activation, bool(doweight_stage1)),
         *(None if table is None else str(table), bool(deterministic)),
     )

@@ -37,15 +37,24 @@ Scale = Tensor | Scales | None
 class PreparedWeight(NamedTuple):
     """A weight with its scales, for `fused_moe`. Its layout may change between versions."""
 
-    operand: Operand
+    data: Tensor
+    block_scales: Tensor | None
+    row_scales: Tensor | None
     quant: str
     rows: int
     columns: int
-    block: int
+    block: int = 0
+    zero_points: Tensor | None = None
+    input_scale: Tensor | None = None
 
-    @property
-    def data(self) -> Tensor:
-        return self.operand.data
+    @classmethod
+    def of(
+        cls, operand: Operand, quant: str, rows: int, columns: int, block: int
+    ) -> "PreparedWeight":
+        return cls(*operand[:3], quant, rows, columns, block, *operand[4:])
+
+    def operand(self, bias: Tensor | None) -> Operand:
+        return Operand(*self[:3], bias, self.zero_points, self.input_scale)
 
 
 def prepare(
@@ -89,7 +98,7 @@ def checked_weights(
         raise InputError(
             f"has blocks of {second.block}, but w1_scale of {first.block}", "w2_scale"
         )
-    if (first.operand.input_scale is None) != (second.operand.input_scale is None):
+    if (first.input_scale is None) != (second.input_scale is None):
         raise InputError("w1_scale and w2_scale must both have an input_scale, or neither")
     return first, second
 
@@ -120,7 +129,7 @@ def _checked(
         scale = _checked_scales(f"{name}_scale", scale, quant, size, weight)
     elif scale is not None:
         raise InputError(f"{quant} weights have no scales", f"{name}_scale")
-    return PreparedWeight(plain_operand(weight, scale, quant), quant, rows, columns, block)
+    return PreparedWeight.of(plain_operand(weight, scale, quant), quant, rows, columns, block)
 
 
 def _block_of(scale: Scale, quant: str, columns: int) -> int:
@@ -169,6 +178,8 @@ def _unquantised(name: str, weight: object) -> str:
 
 
 def _laid_out(weight: PreparedWeight) -> PreparedWeight:
-    if weight.operand.arranged or not arranges(weight.quant, chip_of(weight.data.device)):
+    operand, quant = weight.operand(None), weight.quant
+    if operand.arranged or not arranges(quant, chip_of(weight.data.device)):
         return weight
-    return weight._replace(operand=arranged_operand(weight.operand, weight.quant))
+    sizes = weight.rows, weight.columns, weight.block
+    return PreparedWeight.of(arranged_operand(operand, quant), quant, *sizes)

@@ -54,6 +54,15 @@ def test_plain_and_prepared_weights_need_no_table(device, quant):
     assert layer.error(layer.run(**layer.prepared(), **alone)) < 0.02
 
 
+@pytest.mark.parametrize("quant", ["nvfp4_w", "int4_w/64z"])
+def test_weights_that_were_prepared_for_hopper(device, monkeypatch, quant):
+    monkeypatch.setattr("moetune.kernels.runtime.weights.arranges", lambda *_: True)
+    layer = Layer(in_quant(SHAPE.with_token(1), quant), device)
+    prepared = layer.prepared()
+    assert prepared["w1"].data.dtype == torch.int32
+    assert layer.error(layer.run(**prepared)) < 0.006
+
+
 @pytest.mark.parametrize("quant", QUANTS)
 def test_cpu_tensors_run_without_the_interpreter(quant):
     shape = in_whole_blocks(in_quant(MoeShape(5, 128, 192, 4, 2, SWIGLU, ep=2), quant))
