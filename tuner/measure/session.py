@@ -212,6 +212,7 @@ class DeviceSession(Worker):
         self._ran_last[proposal] = None
         shape, candidate = proposal.shape, proposal.candidate
         result = worker.call(limit_s, method, shape, candidate, *arguments, **keywords)
-        self._slowest_s = max(self._slowest_s, time.perf_counter() - start)
+        if candidate != self._peer:  # Its first call loads and builds it.
+            self._slowest_s = max(self._slowest_s, time.perf_counter() - start)
         self._has_run.add(shape)
         return result

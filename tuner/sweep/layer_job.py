@@ -24,6 +24,7 @@ from moetune.tuner.sweep.recorder import Recorder
 NOT_TRIED = Outcome(TrialStatus.INVALID, reason="not tried")
 CUT_SHORT = "the time limit cut the search short, so faster candidates may not have been tried"
 ROWS_LEFT_ALONE = "some baselines are wrong or could not be built, so their keys get no new row"
+NO_PEER = "the engine's own kernels could not be timed, so some winners may be slower than those"
 
 
 class LayerJob:
@@ -45,7 +46,7 @@ class LayerJob:
         self._results: SimpleQueue[tuple[Proposal, Outcome]] = SimpleQueue()
         self._seen: set[Proposal] = set()
         self._outstanding = 0
-        self._asked = self._cut_short = False
+        self._asked = self._cut_short = self._peer_failed = False
 
     @property
     def is_listed(self) -> bool:
@@ -132,6 +133,8 @@ class LayerJob:
         task = self._tasks[shape]
         # Another sweep may have stored a winner since the search began.
         task = replace(task, serving=recorder.serving(shape, task.space))
+        if self._peer_failed:  # Each try may cost minutes, if it hangs in its compiler.
+            task = replace(task, space=replace(task.space, peer=None))
         for candidate in task.serving:
             if candidate not in record.outcomes:
                 outcome = session.try_one(search.proposal_for(shape, candidate))
@@ -190,10 +193,15 @@ class LayerJob:
             return [outcome]
         racers = [proposal(candidate, request.token) for candidate in request.candidates]
         outcomes = session.retime(racers, request.rounds, peer)
+        own = dict(zip(request.candidates, outcomes, strict=True))
+        if peer and peer in own and not (theirs := own.pop(peer)).ok:
+            self._peer_failed = True
+            recorder.notice(f"warning: {peer.kernel_name1} failed on {shape}: {theirs.reason}")
+            recorder.warn(NO_PEER)
         # Of another token count, only a failure says something of this shape's row.
-        pairs = zip(request.candidates, outcomes, strict=True)
-        own = {c: each for c, each in pairs if c != peer and not (request.token and each.ok)}
-        recorder.add_retimings(shape, own)
+        recorder.add_retimings(
+            shape, {c: each for c, each in own.items() if not (request.token and each.ok)}
+        )
         return outcomes
 
     def _finish(self, proposal: Proposal, outcome: Outcome) -> None:

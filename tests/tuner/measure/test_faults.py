@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 
-from moetune.db import SweepStatus
+from moetune.db import Selection, SweepStatus
 from moetune.kernels.results import TrialStatus
+from moetune.tuner.sweep.layer_job import NO_PEER
 from tests.tuner.simulated.backend import DEFAULT, kernel
 from tests.tuner.simulated.rig import alive, eventually, layer
 
@@ -97,3 +98,21 @@ def test_a_worker_is_replaced_before_it_has_loaded_too_many_kernels(rig, pool, m
 
     assert (ended.trials, ended.failed_trials) == (7, 0)
     assert len({call["pid"] for call in rig.calls("check")}) == 2
+
+
+@pytest.mark.parametrize(("fault", "tries"), [("invalid", 1), ("crash", 2)])
+def test_a_peer_that_fails_is_reported_and_left_out_for_the_rest_of_its_layer(
+    rig, pool, fault, tries
+):
+    ended = rig.sweep(pool, layer(1, 2, 4), {"peer": True, "faults": {"peer": fault}})
+
+    assert list(rig.winners().values()) == [kernel(0)] * 3
+    assert [call["token"] for call in rig.calls("time") if call["kernel"] == "peer"] == [1] * tries
+    assert (ended.failed_trials, list(ended.warnings)) == (0, [NO_PEER])
+    assert sum("warning: peer failed on 1 tokens" in line for line in rig.notices) == 1
+
+
+def test_a_peer_is_timed_beside_each_winner(rig, pool):
+    rig.sweep(pool, layer(1, 2), {"peer": True})
+    winners = rig.database.winners.find(Selection())
+    assert {(w.peer, w.peer_us, w.us) for w in winners} == {("peer", 121, 101), ("peer", 122, 102)}

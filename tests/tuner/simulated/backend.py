@@ -22,6 +22,7 @@ from moetune.kernels.shapes import QUANTS
 BLOCK_M = 16
 DEFAULT = Candidate("default", block_m=BLOCK_M)
 PATCHED = Candidate("patched", block_m=BLOCK_M)
+PEER = Candidate("peer")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Script:
     gpu_names: dict = field(default_factory=dict)
     software: str = "simulator=1"
     patched: bool = False
+    peer: bool = False
     holds: bool = False
     import_until_compiled: int = 0  # `device` answers once the journal has so many compiles
     journal: str = ""
@@ -72,7 +74,7 @@ class SimulatedRunner(Runner):
         if self.script.patched:
             extra = Option("patched", {"tile": 1}, "patched")
             groups.append(Group("patched", BLOCK_M, ((extra,),), stock=False))
-        return Space(tuple(groups), DEFAULT)
+        return Space(tuple(groups), DEFAULT, peer=PEER if self.script.peer else None)
 
     def memory_needed(self, shape):
         return shape.expert * shape.model_dim
@@ -116,7 +118,9 @@ class SimulatedRunner(Runner):
     def time(self, shape, candidate, count):
         fault, name = self._fault(shape, candidate), candidate.kernel_name1
         with self._journalled("time", shape, candidate):
-            us = {"default": 150, "patched": 80}.get(name) or 100 + 5 * int(name[1:])
+            us = {"default": 150, "patched": 80, "peer": 120}.get(name) or 100 + 5 * int(name[1:])
+        if candidate == PEER:  # It is never checked.
+            _act(fault)
         self._count += count
         if self._count >= 3:  # The harm shows only once the culprit's own trial is over.
             self.poisoned |= fault == "poison"
