@@ -1,7 +1,7 @@
 """Times the experts class that stock vLLM picks for a layer, so that a sweep can compare."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
@@ -42,10 +42,13 @@ def may_have_peer(shape: Shape) -> bool:
 
 
 class StockPeer:
-    """Stock vLLM's kernels as a sweep's peer. It keeps one layer's weights and one graph."""
+    """Stock vLLM's kernels as a sweep's peer. It keeps one layer's weights and one graph.
 
-    def __init__(self, device: str = "cuda") -> None:
-        self._device = device
+    `moe_backend` is vLLM's option of that name.
+    """
+
+    def __init__(self, device: str = "cuda", moe_backend: str = "auto") -> None:
+        self._device, self._moe_backend = device, moe_backend
         self._layer: Shape | None = None
         self._copies: list[Any] = []
         self._timed: tuple[Shape, Stopwatch, object] | None = None
@@ -63,10 +66,31 @@ class StockPeer:
             if self._timed is None or self._timed[0] != shape:
                 # vLLM may move its workspace for a new size, which spoils any older graph.
                 self._timed = None
-                self._timed = self._prepare(shape)
+                problem = MoeProblem(shape, self._device)
+                calls = self.calls(shape, problem.timing_inputs(shape.token, self._clock.cycle))
+                # A graph holds addresses, not tensors, so the calls must outlive it.
+                self._timed = shape, self._clock.stopwatch(calls), calls
             return [Timing(self._timed[1]()) for _ in range(count)]
         except Exception as error:  # vLLM's kernels and compilers raise errors of every kind
             raise InvalidCandidate(f"vLLM's own kernels failed: {error!r:.400}") from error
+
+    def calls(self, shape: MoeShape, cycle: Sequence[MoeInputs]) -> list[Callable[[], Tensor]]:
+        """The layer's call for each of the inputs. Raises if it computes another layer."""
+        from vllm.utils.flashinfer import autotune
+
+        plain = None if shape.layer() == self._layer else self._load(shape)
+        copies = [self._copies[index % len(self._copies)] for index in range(len(cycle))]
+        calls: list[Callable[[], Tensor]] = [
+            partial(_as_served, layer.server_config, shape.token, _call(layer, inputs))
+            for layer, inputs in zip(copies, cycle, strict=True)
+        ]
+        if "flashinfer" in copies[0].quant_method.experts_cls.__module__:
+            with autotune():  # as a server does when it starts
+                calls[0]()
+        if plain is not None:
+            _require_same_layer(calls[0](), shape, plain, cycle[0])
+            self._layer = shape.layer()
+        return calls
 
     def _find_name(self, shape: MoeShape) -> str | None:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -81,34 +105,14 @@ class StockPeer:
         from moetune.kernels.engines.vllm import stock
 
         config = stock.server_config(self._device, expert_parallel=shape.ep > 1)
+        config.kernel_config.moe_backend = self._moe_backend
         with set_current_vllm_config(config), torch.device(device):
             unsplit = replace(shape, expert=shape.global_experts, ep=1)
             layer = stock.build_layer(unsplit, ranks=shape.ep).routed_experts
         layer.server_config = config
         return layer
 
-    def _prepare(self, shape: MoeShape) -> tuple[Shape, Stopwatch, object]:
-        from vllm.config import set_current_vllm_config
-        from vllm.forward_context import set_forward_context
-        from vllm.utils.flashinfer import autotune
-
-        problem = MoeProblem(shape, self._device)
-        cycle = problem.timing_inputs(shape.token, self._clock.cycle)
-        plain = None if shape.layer() == self._layer else self._load(problem)
-        copies = self._copies
-        calls = [_call(copies[i % len(copies)], inputs) for i, inputs in enumerate(cycle)]
-        config = copies[0].server_config
-        with set_current_vllm_config(config), set_forward_context(None, config, shape.token):
-            if "flashinfer" in copies[0].quant_method.experts_cls.__module__:
-                with autotune():  # as a server does when it starts
-                    calls[0]()
-            if plain is not None:
-                _require_same_layer(calls[0](), shape, plain, cycle[0])
-                self._layer = shape.layer()
-            # A graph holds addresses, not tensors, so the calls must outlive it.
-            return shape, self._clock.stopwatch(calls), calls
-
-    def _load(self, problem: MoeProblem) -> MoeWeights:
+    def _load(self, shape: MoeShape) -> MoeWeights:
         from vllm.config import set_current_vllm_config
         from vllm.v1.worker import workspace
 
@@ -117,6 +121,7 @@ class StockPeer:
         if not workspace.is_workspace_manager_initialized():
             workspace.init_workspace_manager(torch.device(self._device))
         self._layer, self._copies = None, []
+        problem = MoeProblem(shape, self._device)
         if self._device == "cuda":
             torch.cuda.empty_cache()
             if torch.cuda.mem_get_info()[0] < SPARE_COPIES * problem.weight_bytes():
@@ -125,7 +130,7 @@ class StockPeer:
         # Weights that fit in the cache are copied, so that a cycle's calls do not warm it.
         wanted = -(-3 * self._clock.cache_bytes // problem.weight_bytes())
         for _ in range(min(max(wanted, 1), self._clock.cycle)):
-            layer = self._build(problem.shape, self._device)
+            layer = self._build(shape, self._device)
             with set_current_vllm_config(layer.server_config):
                 stock.load_weights(layer, plain)
             self._copies.append(layer)
@@ -134,6 +139,14 @@ class StockPeer:
     @cached_property
     def _clock(self) -> Clock:
         return GraphClock() if self._device == "cuda" else WallClock()
+
+
+def _as_served(config: Any, tokens: int, call: Callable[[], Tensor]) -> Tensor:
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+
+    with set_current_vllm_config(config), set_forward_context(None, config, tokens):
+        return call()
 
 
 def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:

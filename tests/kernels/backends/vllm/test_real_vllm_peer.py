@@ -1,7 +1,6 @@
-"""The quantisations that only this backend tunes load into stock vLLM's layer, as its peer."""
+"""The less usual quantisations load into stock vLLM's layer, as its peer."""
 
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -28,15 +27,10 @@ SMALL = MoeShape(2, 128, 128, 4, 2)
 def test_the_peer_computes_the_same_layer(device, monkeypatch, shape):
     """`time` holds the peer's output to the reference. A CPU can run only vLLM's Triton class."""
     with running_vllm(device):
-        from vllm.config import KernelConfig
         from vllm.platforms import current_platform
 
-        from moetune.kernels.engines.vllm import stock
-
         if device == "cpu":
-            forced = partial(stock.server_config, kernel_config=KernelConfig(moe_backend="triton"))
-            monkeypatch.setattr(stock, "server_config", forced)
             monkeypatch.setattr(type(current_platform), "supports_fp8", staticmethod(lambda: True))
-        peer = StockPeer(device)
+        peer = StockPeer(device, "triton" if device == "cpu" else "auto")
         assert "Experts" in peer.candidate(shape).kernel_name1
         assert peer.time(shape, 1)[0].us > 0
