@@ -1,4 +1,4 @@
-"""Draws the CSV of `tests.bench.ladder compare`. Needs matplotlib.
+"""Draws the main suite from the CSV of `tests.bench.ladder compare`. Needs matplotlib.
 
 python -m tests.bench.ladder_chart LADDER.csv OUT.png
 """
@@ -8,18 +8,22 @@ import argparse
 import pandas as pd
 from matplotlib.figure import Figure
 
-ENTRANTS = {"peer_us": ("vLLM as shipped", "#a8b0bb"), "us": ("moetune", "#1f6feb")}
+from tests.bench.ladder import BEST_PEER, TUNED, times_by_case
+
+ENTRANTS = {BEST_PEER: ("vLLM's best backend", "#a8b0bb"), TUNED: ("moetune", "#1f6feb")}
 
 
-def draw(cases):
-    layers = list(cases.groupby(["model", "quant"], sort=False))
+def draw(measured, routing):
+    cases = times_by_case(measured).reset_index()
+    cases = cases[(cases["suite"] == "main") & (cases["routing"] == routing)]
+    layers = list(cases.groupby(["layer", "quant"], sort=False))
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     widths = [len(rows) + 0.6 for _, rows in layers]
     panels = figure.subplots(1, len(layers), sharey=True, width_ratios=widths)
     for panel, ((model, quant), rows) in zip(panels, layers, strict=True):
         places = pd.RangeIndex(len(rows))
         for shift, (column, (label, colour)) in zip((-0.2, 0.2), ENTRANTS.items(), strict=True):
-            heights = rows[column] / rows["floor_us"]
+            heights = rows[column] / rows["floor"]
             panel.bar(places + shift, heights, 0.4, color=colour, label=label)
         panel.axhline(1, color="black", linewidth=0.8)
         panel.set_xticks(places, rows["token"])
@@ -36,5 +40,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("ladder")
     parser.add_argument("out")
+    parser.add_argument("--routing", default="uniform")
     arguments = parser.parse_args()
-    draw(pd.read_csv(arguments.ladder)).savefig(arguments.out, dpi=130, bbox_inches="tight")
+    figure = draw(pd.read_csv(arguments.ladder), arguments.routing)
+    figure.savefig(arguments.out, dpi=130, bbox_inches="tight")
