@@ -1,5 +1,6 @@
 """With no GPU, this process runs Triton's kernels in its interpreter. Child processes do not."""
 
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -22,8 +23,13 @@ elif not HAS_GPU:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         import moetune.kernels.backends.triton.runner  # noqa: F401
-        from tests.interpreter import repair
+        from tests.interpreter import repair, speed_up
     repair()
+    speed_up()
+
+# pytest already has a process on each core, and torch's threads would spin waiting for one.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

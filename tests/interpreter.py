@@ -1,5 +1,7 @@
 """Mends Triton's interpreter, which as shipped miscomputes bf16 and FP8 without a word."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -60,3 +62,26 @@ def repair():
         TensorHandle(np.array([value], np.float32), tl.float32), tl.bfloat16
     )
     interpreter._patch_lang_tensor = patch_with_index
+
+
+def speed_up():
+    """Drops two kinds of work that change no result, and take over half the interpreter's time."""
+    # It tests each integer operation for overflow, and then discards the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # It patches the language at each call of a device function. Once a launch is enough.
+    patch_lang, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched_modules = set()
+
+    def patch_once(fn):
+        if fn.__module__ in patched_modules:
+            return None
+        patched_modules.add(fn.__module__)
+        return patch_lang(fn)
+
+    def launch_afresh(self, *arguments, **options):
+        patched_modules.clear()
+        return launch(self, *arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
