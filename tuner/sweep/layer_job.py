@@ -103,15 +103,21 @@ class LayerJob:
         return self.searched
 
     def waiting(self, shape: Shape, now: float) -> list[Proposal]:
-        """A shape's proposals, less those that are no longer worth a trial."""
-        record, queued = self._recorder.records.get(shape), self._waiting.get(shape, [])
-        if record and (record.is_hopeless or (record.best_us and now >= self.deadline)):
-            for proposal in list(queued):
-                if proposal.candidate not in self._tasks[shape].incumbents:
-                    if not record.is_hopeless:
-                        self._cut_short = True
-                    self._finish(proposal, NOT_TRIED)
-        return list(queued)
+        """A shape's proposals, less those that are no longer worth a trial.
+
+        Past the deadline, challengers are compiled and tried only if every incumbent has failed.
+        """
+        record, queued = self._recorder.records.get(shape), list(self._waiting.get(shape, ()))
+        if not (record and queued and (record.is_hopeless or now >= self.deadline)):
+            return queued
+        incumbents = [each for each in queued if each.candidate in self._tasks[shape].incumbents]
+        if not (record.is_hopeless or record.best_us):
+            return incumbents or queued
+        for challenger in (each for each in queued if each not in incumbents):
+            if not record.is_hopeless:
+                self._cut_short = True
+            self._finish(challenger, NOT_TRIED)
+        return incumbents
 
     def has_waiting(self, shapes: Sequence[Shape]) -> bool:
         return any(self._waiting.get(shape) for shape in shapes)

@@ -161,6 +161,8 @@ def _act(fault):
         raise RuntimeError("CUDA error: misaligned address")
     if fault == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "slow":
+        time.sleep(0.3)
     if fault == "hang":
         ctypes.PyDLL(None).sleep(600)  # holding the GIL, as a stuck driver call may
 

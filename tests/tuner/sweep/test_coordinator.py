@@ -96,12 +96,20 @@ def test_a_sweep_with_no_winner_has_failed(rig, pool):
 
 def test_a_time_limit_leaves_no_shape_without_a_winner(rig, pool):
     shapes = layer(1, 2) + layer(1, model_dim=128)
-    ended = rig.sweep(pool, shapes, ENDLESS, budget=None, time_limit_s=0.001)
+    script = {**ENDLESS, "faults": {"default": "slow compiling"}}
+    ended = rig.sweep(pool, shapes, script, budget=None, time_limit_s=0.001)
 
     assert (ended.status, ended.trials) == (SweepStatus.DONE, 3)
     assert rig.winners() == dict.fromkeys(shapes, DEFAULT)
     assert "cut the search short" in ended.warnings[0]
     assert rig.sweep(pool, layer(4), time_limit_s=600).warnings == ()
+
+
+def test_past_the_time_limit_a_challenger_stands_in_for_a_failed_default(rig, pool):
+    script = {**ENDLESS, "faults": {"default": "invalid"}}
+    ended = rig.sweep(pool, layer(1), script, budget=None, time_limit_s=0.001)
+
+    assert (ended.status, ended.trials, len(rig.winners())) == (SweepStatus.DONE, 2, 1)
 
 
 def test_resume_spends_what_is_left_of_the_budget(rig, pool):
