@@ -10,7 +10,7 @@ kernel a process ran first, and a worker would miss what the compiling processes
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -30,16 +30,17 @@ class Constants:
     def __getattr__(self, name: str) -> tl.constexpr:
         if name.startswith("_"):
             raise AttributeError(name)
-        return tl.constexpr(getattr(self.source, name))
+        value = getattr(self.source, name)
+        return tl.constexpr(Constants(value) if is_dataclass(value) else value)
 
 
-def kernel(**options: Any) -> Callable[[Callable[..., None]], Any]:
+def kernel(jit: Any = triton.jit, **options: Any) -> Callable[[Callable[..., None]], Any]:
     """`triton.jit` for a kernel that is launched. Profiles show it as `moetune_moe_sort`, say."""
 
     def define(function: Callable[..., None]) -> Any:
-        package = function.__module__.split(".")[-2]
+        package = function.__module__.split(".")[2]
         name = f"moetune_{package}_{function.__name__.removesuffix('_kernel')}"
-        return triton.jit(function, repr=lambda _: name, **options)
+        return jit(function, repr=lambda _: name, **options)
 
     return define
 

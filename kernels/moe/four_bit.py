@@ -69,12 +69,27 @@ def load_arranged(
     words = load_streamed(pointers + k // 128 * (GEMM.rows * 16), mask, GEMM.non_temporal, CHIP)
     words = words.reshape(HEIGHT, SPAN, 4, 4)
     scales = _load_scale_words(W, expert, rows, k, SPAN, GEMM)
-    if GEMM.quant == "int4_w":
-        j0, j1, j2, j3 = _decode_int4(words, scales, W.block_scales.dtype.element_ty, GEMM, CHIP)
-    else:
-        j0, j1, j2, j3 = _decode_e2m1(words, scales, GEMM, CHIP)
-    values = tl.join(tl.join(j0, j1), tl.join(j2, j3))  # row, chunk, q, w, p, j % 2, j // 2
+    w = tl.arange(0, 4)[None, None, None, :]
+    values = decode_words(words, scales, w, W, GEMM, CHIP)  # row, chunk, q, w, p, j % 2, j // 2
     return values.permute(0, 1, 3, 6, 5, 2, 4).reshape(HEIGHT, DEPTH)
+
+
+@triton.jit
+def decode_words(
+    words: tl.tensor,
+    scale_words: tl.tuple,
+    w: tl.tensor,
+    W: Operand,
+    GEMM: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> tl.tensor:
+    """The scaled values of a lane's words `w`, on three more axes: p, j % 2 and j // 2."""
+    if GEMM.quant == "int4_w":
+        HALF: tl.constexpr = W.block_scales.dtype.element_ty
+        j0, j1, j2, j3 = _decode_int4(words, scale_words, w, HALF, GEMM, CHIP)
+    else:
+        j0, j1, j2, j3 = _decode_e2m1(words, scale_words, w, GEMM, CHIP)
+    return tl.join(tl.join(j0, j1), tl.join(j2, j3))
 
 
 @triton.jit
@@ -105,11 +120,11 @@ def _load_scale_words(
 
 @triton.jit
 def _decode_e2m1(
-    words: tl.tensor, scale_words: tl.tuple, GEMM: tl.constexpr, CHIP: tl.constexpr
+    words: tl.tensor, scale_words: tl.tuple, w: tl.tensor, GEMM: tl.constexpr, CHIP: tl.constexpr
 ) -> tl.tuple:
     """The pairs `j` of each word, scaled."""
     # Two shifts make all four bf16 scales, since a multiply can take either half of a word.
-    w, scales = tl.arange(0, 4)[None, None, None, :], ()
+    scales = ()
     for index in tl.static_range(len(scale_words)):
         word = scale_words[index]
         if GEMM.quant == "nvfp4_w":
@@ -154,6 +169,7 @@ def _scale_pair(bits: tl.tensor, scales: tl.tensor, CHIP: tl.constexpr) -> tl.te
 def _decode_int4(
     words: tl.tensor,
     scale_words: tl.tuple,
+    w: tl.tensor,
     HALF: tl.constexpr,
     GEMM: tl.constexpr,
     CHIP: tl.constexpr,
@@ -161,13 +177,13 @@ def _decode_int4(
     """The pairs `j` of each word, less their zero point and scaled."""
     # The bits of the float from which HALF steps by one, so that a nibble adds to it as it is.
     OFFSET: tl.constexpr = 0x4300 if tl.bfloat16 == HALF else 0x6400
-    group = tl.arange(0, 4)[None, None, None, :] // (GEMM.block // 32)
+    group = w // (GEMM.block // 32)
     if len(scale_words) == 128 // GEMM.block:
         scales = _half_of(scale_words, 2 * group, HALF)
         zeros = _half_of(scale_words, 2 * group + 1, HALF)
     else:
         scales = _half_of(scale_words, group, HALF)
-        zeros = tl.full(scales.shape, OFFSET + quant.INT4_ZERO, tl.int16).to(HALF, bitcast=True)
+        zeros = (scale_words[0] * 0 + OFFSET + quant.INT4_ZERO).to(tl.int16).to(HALF, bitcast=True)
     scales, zeros = tl.broadcast_to(scales, words.shape), tl.broadcast_to(zeros, words.shape)
     pairs = ()
     for j in tl.static_range(4):

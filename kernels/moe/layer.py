@@ -15,6 +15,8 @@ from moetune.kernels.moe.down import down_kernel, sum_kernel
 from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
 from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
 from moetune.kernels.moe.layouts import Operand
+from moetune.kernels.moe.persistent.launch import launch_persistent
+from moetune.kernels.moe.persistent.program import Program, queue_rows
 from moetune.kernels.moe.routed_sort import routed_sort_kernel
 from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
 from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
@@ -85,16 +87,18 @@ class MoeLaunch:
 
     def _sort(self) -> tuple[Rows, Sorted]:
         layer, scores = self.layer, self.scores
+        has_queues = self.plan.gate_up.persistent or self.plan.down.persistent
+        last_row = self.block_count + has_queues * 2 * queue_rows(self.chip)
         by_expert = Sorted(
             self.x.new_empty(self.slots, dtype=torch.int32),
-            self.x.new_empty((self.block_count, 3), dtype=torch.int32),
+            self.x.new_empty((last_row + 1, 3), dtype=torch.int32),
         )
         x, token_programs = Rows(self.x), 0
         if layer.quantises_activations:
             x, token_programs = self._rows(1), self.tokens
         grid = (1 + layer.experts + token_programs,)
         bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
-        cuts = self.plan.gate_up.block_m, self.block_count
+        cuts = self.plan.gate_up.block_m, last_row
         constants = {
             "GLOBAL": self.global_experts,
             "BINS": bins,
@@ -132,27 +136,17 @@ class MoeLaunch:
         return next((height for height in ROUTED_TILES if self.tokens <= height <= most), None)
 
     def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:
-        layer, tile, splits = self.layer, self.plan.gate_up, max(self.plan.ksplit, 1)
-        gemm, width = self._gemm(1), layer.inter_dim
-        has_whole_blocks = splits > 1 or tile.block_n >= layer.block
-        fused = layer.quant == "fp8_tensor" or (layer.quant == "fp8_block" and has_whole_blocks)
-        hidden = self._rows(2, quantised=fused)
-        partials = None
-        if splits > 1:
-            partials = self.x.new_empty((splits, self.slots, gemm.rows), dtype=torch.float32)
-        gate_up_kernel[(self.block_count * cdiv(width, tile.block_n), splits)](
-            *(x, self.w1, _descriptor(self.w1, gemm, tile), self.routes, by_expert, hidden),
-            *(partials, self.out, self.slots, self.block_count, self._group(tile)),
-            cleared=self.tokens if self.plan.down.atomic else 0,
-            **self._compiled_for(gemm, tile),
+        layer, tile, width = self.layer, self.plan.gate_up, self.layer.inter_dim
+        has_whole_blocks = self.plan.ksplit > 1 or tile.block_n >= layer.block
+        fused = layer.quant == "fp8_tensor" or (
+            layer.quant == "fp8_block" and has_whole_blocks and not tile.persistent
         )
-        if partials is not None:
-            grid = (self.block_count * cdiv(width, MERGE_COLUMNS), cdiv(tile.block_m, MERGE_ROWS))
-            merge_kernel[grid](
-                *(partials, self.w1, self.routes, by_expert, hidden),
-                *(self.slots, self.block_count, splits, MERGE_ROWS, MERGE_COLUMNS),
-                **launch_options(self.chip, warps=4, LAYER=layer, GEMM=gemm),
-            )
+        hidden = self._rows(2, quantised=fused)
+        cleared = self.tokens if self.plan.down.atomic else 0
+        if tile.persistent:
+            self._persistent(tile, x, by_expert, hidden, cleared)
+        else:
+            self._tiled_gate_up(x, by_expert, hidden, cleared)
         if fused or layer.quant not in FP8_QUANTS:
             return hidden
         quantised, step = self._rows(2), min(next_power_of_2(width), 2048)
@@ -162,20 +156,48 @@ class MoeLaunch:
         )
         return quantised
 
+    def _tiled_gate_up(self, x: Rows, by_expert: Sorted, hidden: Rows, cleared: int) -> None:
+        tile, splits, gemm = self.plan.gate_up, max(self.plan.ksplit, 1), self._gemm(1)
+        partials = None
+        if splits > 1:
+            partials = self.x.new_empty((splits, self.slots, gemm.rows), dtype=torch.float32)
+        gate_up_kernel[(self.block_count * cdiv(gemm.n, tile.block_n), splits)](
+            *(x, self.w1, _descriptor(self.w1, gemm, tile), self.routes, by_expert, hidden),
+            *(partials, self.out, self.slots, self.block_count, self._group(tile), cleared),
+            **self._compiled_for(gemm, tile),
+        )
+        if partials is not None:
+            grid = (self.block_count * cdiv(gemm.n, MERGE_COLUMNS), cdiv(tile.block_m, MERGE_ROWS))
+            merge_kernel[grid](
+                *(partials, self.w1, self.routes, by_expert, hidden),
+                *(self.slots, self.block_count, splits, MERGE_ROWS, MERGE_COLUMNS),
+                **launch_options(self.chip, warps=4, LAYER=self.layer, GEMM=gemm),
+            )
+
     def _down(self, hidden: Rows, by_expert: Sorted) -> None:
         layer, tile, gemm = self.layer, self.plan.down, self._gemm(2)
         parts = self.out if tile.atomic else self.x.new_empty((self.slots, layer.model_dim))
-        down_kernel[(self.block_count * cdiv(layer.model_dim, tile.block_n * tile.repeat),)](
-            *(hidden, self.w2, _descriptor(self.w2, gemm, tile), self.routes, by_expert, parts),
-            *(self.block_count, self._group(tile), tile.repeat),
-            **self._compiled_for(gemm, tile),
-        )
+        if tile.persistent:
+            self._persistent(tile, hidden, by_expert, Rows(parts))
+        else:
+            down_kernel[(self.block_count * cdiv(gemm.n, tile.block_n * tile.repeat),)](
+                *(hidden, self.w2, _descriptor(self.w2, gemm, tile), self.routes, by_expert),
+                *(parts, self.block_count, self._group(tile), tile.repeat),
+                **self._compiled_for(gemm, tile),
+            )
         if not tile.atomic:
             step = min(next_power_of_2(layer.model_dim), 1024)
             sum_kernel[(self.tokens * cdiv(layer.model_dim, step),)](
                 *(parts, self.routes, self.out, self.global_experts, step),
                 **launch_options(self.chip, warps=4, LAYER=layer),
             )
+
+    def _persistent(
+        self, tile: GemmVariant, x: Rows, by_expert: Sorted, target: Rows, cleared: int = 0
+    ) -> None:
+        program = Program(self.layer, self._gemm(tile.stage), tile, self.chip)
+        weight = self.w1 if tile.stage == 1 else self.w2
+        launch_persistent(program, x, weight, self.routes, by_expert, target, self.out, cleared)
 
     def _gemv_gate_up(self) -> Rows:
         tile, width = self.plan.gate_up, self.layer.inter_dim

@@ -13,7 +13,7 @@ from moetune.kernels.router.selection import top_k, without_padding
 
 
 @kernel(
-    do_not_specialize=["token_count", "block_m", "block_count"],
+    do_not_specialize=["token_count", "block_m", "last_row"],
     do_not_specialize_on_alignment=["PADDING"],
 )
 def routed_sort_kernel(
@@ -25,7 +25,7 @@ def routed_sort_kernel(
     QUANTISED: Rows,
     token_count: tl.tensor,
     block_m: tl.tensor,
-    block_count: tl.tensor,
+    last_row: tl.tensor,
     GLOBAL: tl.constexpr,
     TOKENS: tl.constexpr,
     RENORMALISE: tl.constexpr,
@@ -51,7 +51,7 @@ def routed_sort_kernel(
             tl.store(ROUTES.weights + slots, weights, chosen)
             tl.store(ROUTES.ids + slots, ids, chosen)
             hits = experts[None, :] == tl.arange(0, BINS)[:, None]
-            cut_blocks(tl.sum(hits.to(tl.int32), 1), SORTED, block_m, block_count)
+            cut_blocks(tl.sum(hits.to(tl.int32), 1), SORTED, block_m, last_row)
         else:
             mine = experts == program - 1
             earlier = tl.sum(((experts >= 0) & (experts < program - 1)).to(tl.int32))

@@ -2,6 +2,7 @@
 
 from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.moe.persistent.program import step_depth
 from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, SCALED, GemmVariant, MoePlan
 
@@ -28,6 +29,8 @@ def has_scaled_mma(gemm: GemmSpec, chip: Chip) -> bool:
 def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if tile.scaled and not has_scaled_mma(gemm, chip):
         return "scaled kernels need gfx950, and mxfp4 or mxfp4_a8"
+    if tile.persistent:
+        return _persistent_refusal(tile, gemm, chip)
     least = CHUNK if tile.family in (GEMV, SCALED) else 32
     if tile.block_k < max(least, gemm.chunk, gemm.block):
         return "its depth is below the quantisation's block"
@@ -47,6 +50,24 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if is_low or tile.block_n < (32 if gemm.four_bit else 16):
         return "the tile is too small"
     return None
+
+
+def has_persistent(gemm: GemmSpec, chip: Chip) -> bool:
+    """Whether the chip has `wgmma`, and the GEMM a format and sizes that the family reads."""
+    is_readable = gemm.arranged or not (gemm.four_bit or gemm.narrow_blocks)
+    return chip.arch == "sm_90" and is_readable and gemm.n % 16 == gemm.k % 16 == 0
+
+
+def _persistent_refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
+    if not has_persistent(gemm, chip):
+        return "persistent kernels need sm_90, widths in 16s, and prepared weights in no narrow blocks"
+    if tile.block_k != step_depth(gemm) or gemm.halves * tile.block_n not in (128, 256):
+        return f"a persistent tile is {step_depth(gemm)} deep, and 128 or 256 weight rows wide"
+    if tile.block_m % 16 or tile.main_band > 256 or tile.warps != 8 or tile.num_stages < 2:
+        return "a persistent tile has up to 384 tokens in 16s, 8 warps and 2 stages or more"
+    if tile.tma and gemm.four_bit:
+        return "TMA needs plain values"
+    return "persistent kernels fit their height to each block" if tile.tail else None
 
 
 def _overshoots(tile: GemmVariant, gemm: GemmSpec) -> bool:

@@ -2,9 +2,11 @@
 
 A slot is one of a token's top-k choices. `order` lists the slots expert by expert, with no
 padding. `blocks` cuts that list into rows of (expert, start, count), with at most `block_m`
-slots in each; spare rows have a count of 0. No program waits for another: each expert's
-program counts for itself how many slots come before its own. One more program counts them all
-and cuts the blocks. Where that would take longer than a launch, `cut_kernel` cuts them after.
+slots in each. Spare rows are zeros, and the last row starts with the number of blocks.
+
+No program waits for another: each expert's program counts for itself how many slots come before
+its own. One more program counts them all and cuts the blocks. Where that would take longer than
+a launch, `cut_kernel` cuts them after.
 """
 
 from typing import NamedTuple
@@ -60,16 +62,25 @@ def claim_tile(
     group: tl.tensor,
     CHIP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This program's expert, start, count and column tile. `group` blocks share a column."""
-    first = tl.program_id(0) // (group * columns) * group
+    """This program's expert, start, count and column tile."""
+    block, column = place_tile(tl.program_id(0), block_count, columns, group)
+    row = SORTED.blocks + 3 * block
+    expert, start = load_early(row, CHIP), load_early(row + 1, CHIP)
+    return expert.to(tl.int64), start, load_early(row + 2, CHIP), column
+
+
+@triton.jit
+def place_tile(
+    index: tl.tensor, block_count: tl.tensor, columns: tl.tensor, group: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The block and the column of a tile, in an order in which `group` blocks share a column."""
+    first = index // (group * columns) * group
     height = tl.minimum(block_count - first, group)
-    within = tl.program_id(0) % (group * columns)
-    block = SORTED.blocks + 3 * (first + within % height)
-    expert, start = load_early(block, CHIP), load_early(block + 1, CHIP)
-    return expert.to(tl.int64), start, load_early(block + 2, CHIP), within // height
+    within = index % (group * columns)
+    return first + within % height, within // height
 
 
-@kernel(do_not_specialize=["slot_count", "block_m", "block_count"])
+@kernel(do_not_specialize=["slot_count", "block_m", "last_row"])
 def sort_kernel(
     ROUTES: Routes,
     SORTED: Sorted,
@@ -78,7 +89,7 @@ def sort_kernel(
     QUANTISED: Rows,
     slot_count: tl.tensor,
     block_m: tl.tensor,
-    block_count: tl.tensor,
+    last_row: tl.tensor,
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
     BINS: tl.constexpr,
@@ -95,7 +106,7 @@ def sort_kernel(
             for first in range(0, slot_count, SCAN):
                 experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER)
                 counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
-            cut_blocks(counts, SORTED, block_m, block_count)
+            cut_blocks(counts, SORTED, block_m, last_row)
     elif program <= LAYER.experts:
         count = _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN, LAYER)
         if COUNTS is not None:
@@ -105,25 +116,23 @@ def sort_kernel(
         quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER)
 
 
-@kernel(do_not_specialize=["block_m", "block_count"])
+@kernel(do_not_specialize=["block_m", "last_row"])
 def cut_kernel(
     COUNTS: tl.tensor,
     SORTED: Sorted,
     block_m: tl.tensor,
-    block_count: tl.tensor,
+    last_row: tl.tensor,
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
     await_previous_kernel(CHIP)
     experts = tl.arange(0, BINS)
-    cut_blocks(tl.load(COUNTS + experts, experts < EXPERTS, 0), SORTED, block_m, block_count)
+    cut_blocks(tl.load(COUNTS + experts, experts < EXPERTS, 0), SORTED, block_m, last_row)
 
 
 @triton.jit
-def cut_blocks(
-    counts: tl.tensor, SORTED: Sorted, block_m: tl.tensor, block_count: tl.tensor
-) -> None:
+def cut_blocks(counts: tl.tensor, SORTED: Sorted, block_m: tl.tensor, last_row: tl.tensor) -> None:
     BINS: tl.constexpr = counts.shape[0]
     blocks = tl.cdiv(counts, block_m)
     starts = tl.cumsum(counts) - counts
@@ -132,9 +141,10 @@ def cut_blocks(
         tl.store(rows + 3 * nth, tl.arange(0, BINS), nth < blocks)
         tl.store(rows + 3 * nth + 1, starts + nth * block_m, nth < blocks)
         tl.store(rows + 3 * nth + 2, tl.minimum(counts - nth * block_m, block_m), nth < blocks)
-    for first in range(3 * tl.sum(blocks), 3 * block_count, BINS):
+    for first in range(3 * tl.sum(blocks), 3 * last_row, BINS):
         spare = first + tl.arange(0, BINS)
-        tl.store(SORTED.blocks + spare, 0, spare < 3 * block_count)
+        tl.store(SORTED.blocks + spare, 0, spare < 3 * last_row)
+    tl.store(SORTED.blocks + 3 * last_row, tl.sum(blocks))
 
 
 @triton.jit

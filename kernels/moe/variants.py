@@ -9,10 +9,11 @@ from moetune.kernels.errors import InvalidCandidate
 TILE = "tile"  # a grouped GEMM with tokens on the MMA's M axis
 SWAP = "swap"  # weights on the M axis, which suits few tokens and dequantised weights
 SCALED = "scaled"  # as `tile`, but on gfx950's matrix instructions for packed MX values
+PERSISTENT = "persistent"  # as `swap`, but some warps load while others multiply; sm_90 only
 GEMV = "gemv"  # no sort and no MMA: a program serves one token
 
 _NAME = re.compile(
-    r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|gemv)"
+    r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|persistent|gemv)"
     r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<stages>\d+)"
     r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?"
     r"(?:_(?P<sum>atomic|reduce))?"
@@ -63,6 +64,16 @@ class GemmVariant:
     @property
     def scaled(self) -> bool:
         return self.family == SCALED
+
+    @property
+    def persistent(self) -> bool:
+        return self.family == PERSISTENT
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """Zero, then the heights that a persistent kernel has code for, to fit any block."""
+        lower = [self.main_band // part for part in (4, 2, 1) if self.main_band >= 16 * part]
+        return tuple(sorted({0, *lower, self.block_m}))
 
     @property
     def swapped_below(self) -> int:
@@ -119,8 +130,8 @@ class MoePlan:
             raise InvalidCandidate("a gemv stage pairs only with another, since they do not sort")
         if gate_up.scaled != down.scaled:
             raise InvalidCandidate("a scaled stage pairs only with another, since they pack rows")
-        if gate_up.family == GEMV and candidate.ksplit > 1:
-            raise InvalidCandidate("gemv kernels do not split K")
+        if gate_up.family in (GEMV, PERSISTENT) and candidate.ksplit > 1:
+            raise InvalidCandidate(f"{gate_up.family} kernels take no ksplit")
         return cls(gate_up, down, candidate.ksplit, candidate.use_non_temporal_load)
 
     def in_fixed_order(self) -> "MoePlan":

@@ -37,7 +37,7 @@ from moetune.kernels.router.variants import RouterPlan
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 
-KERNEL_SOURCES = ("launching.py", "moe/*.py", "router/*.py")
+KERNEL_SOURCES = ("launching.py", "moe/**/*.py", "router/*.py")
 
 
 class TritonRunner(TorchRunner):
