@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 from moetune.kernels.engines.vllm.peer import StockPeer
+from tests.bench.presorted_flashinfer import PresortedFlashInfer
 
 # The values of `--moe-backend` that can serve a quantisation on Hopper.
 BACKENDS = {
@@ -14,8 +15,8 @@ BACKENDS = {
     "nvfp4_w": ("humming", "marlin"),
     "int4_w": ("triton", "humming", "marlin"),
 }
-TUNED_TRITON = "triton_tuned"
-NAMES = sorted({TUNED_TRITON, *(name for names in BACKENDS.values() for name in names)})
+TUNED_TRITON, PRESORTED_FLASHINFER = "triton_tuned", "flashinfer_presorted"
+NAMES = sorted({TUNED_TRITON, PRESORTED_FLASHINFER}.union(*BACKENDS.values()))
 
 
 def use_tuned_folder(folder):
@@ -35,6 +36,8 @@ def entrants(quant, device, tuned_folder):
     # For MXFP4, `triton` means `triton_kernels`, which reads no folder.
     if tuned_folder and "triton" in stock and quant != "mxfp4_w":
         peers[TUNED_TRITON] = partial(_calls, stock["triton"], tuned_folder)
+    if quant == "bf16" and device == "cuda":
+        peers[PRESORTED_FLASHINFER] = PresortedFlashInfer(device).calls
     return peers
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -17,6 +18,7 @@ from moetune.kernels.table import read_rows
 from moetune.tuner.sources import ShapeOptions, load_shapes
 from tests.bench import graphs, ladder, ladder_race, peers
 from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, floor_us, unseen_inputs
+from tests.bench.presorted_flashinfer import best_tactic, padded_sort
 
 SMALL = MoeShape(2, 128, 128, 4, 2)
 SMALL_LAYERS = dict.fromkeys(
@@ -133,3 +135,17 @@ def test_vllms_backends_race_ours_and_only_the_tuned_one_reads_the_folder(
             groups[name] = theirs.get_moe_configs(4, 128, None, 0, 0)
     assert groups == {"triton": None, peers.TUNED_TRITON: {2: config}}
     peers.use_tuned_folder(None)
+
+
+def test_flashinfer_is_handed_each_experts_slots_in_whole_tiles():
+    ids = torch.tensor([[3, 0], [0, 1], [0, 3]])
+    experts, limits, _, slots, _, count = padded_sort(ids, experts=5, height=2)
+    assert count.tolist() == [4]
+    assert experts[:4].tolist() == [0, 0, 1, 3]
+    assert limits[:4].tolist() == [2, 3, 5, 8]
+    assert slots.tolist() == [1, 2, 4, 0, 3, 0, 0, 5, 0, 0]
+
+
+def test_flashinfer_gets_the_best_of_its_tactics():
+    tactics = list(product((64, 128), (3, 1, 2), (5, 4, 6)))
+    assert best_tactic(tactics, lambda each: 128 / each[0] + each[1] + each[2]) == (128, 1, 4)
