@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moetune.kernels import quant, reference
 from moetune.kernels.launching import await_previous_kernel, kernel
+from moetune.kernels.moe import layouts
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.microscaling import round_to_mx, store_mx
 
@@ -15,6 +16,7 @@ from moetune.kernels.moe.microscaling import round_to_mx, store_mx
 class Rows(NamedTuple):
     """A GEMM's input. FP8 has scales, and so has MX if packed; else MX is kept in 16 bits.
 
+    For the `fp8` kernels, MX is E4M3 with a scale for each row, as `in_lane_order` places it.
     Per-tensor FP8's one scale is given, and the others are written with the values.
     """
 
@@ -112,22 +114,31 @@ def row_amax(
 
 
 @triton.jit
-def quantise_row(
+def quantise_rows(
     SOURCE: tl.tensor,
     TARGET: Rows,
-    row: tl.tensor,
+    nth: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     LAYER: tl.constexpr,
 ) -> None:
+    """Quantises the `nth` ROWS of `count` rows. Places past the end repeat the last row."""
     DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
     QUANT: tl.constexpr = LAYER.quant
     BLOCK: tl.constexpr = LAYER.block
-    PACKED: tl.constexpr = TARGET.scales is not None and LAYER.mx_activations
-    row = row.to(tl.int64) + tl.zeros((1, 1), tl.int64)
+    HAS_MX_SCALES: tl.constexpr = TARGET.scales is not None and LAYER.mx_activations
+    PACKED: tl.constexpr = HAS_MX_SCALES and TARGET.scales.dtype.element_ty == tl.uint8
+    row = tl.minimum(nth.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], count - 1)
     if QUANT == "fp8_token":
         scale = fp8_scale(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), DTYPE)
         tl.store(TARGET.scales + row, scale)
+    elif HAS_MX_SCALES and not PACKED:
+        # A power of two rounds nothing. This one puts the largest value at 128 to 256.
+        amax = tl.maximum(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), 1e-20)
+        scale = (amax.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 128
+        tl.store(TARGET.scales + row, scale / layouts.E5M2_GAIN)
     for first in range(0, WIDTH, STEP):
         columns = first + tl.arange(0, STEP)[None, :]
         values = tl.load(SOURCE + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
@@ -142,21 +153,34 @@ def quantise_row(
             tl.store(pointers, scales, blocks < WIDTH // BLOCK)
         elif not PACKED:
             values = round_to_mx(values, QUANT)
+            if HAS_MX_SCALES:
+                values = in_lane_order((values * (1.0 / scale)).to(DTYPE))
         if PACKED:
             store_mx(TARGET, values, row, True, first, WIDTH, QUANT)
         else:
-            values = values.reshape(1, STEP).to(DTYPE)
+            values = values.reshape(ROWS, STEP).to(DTYPE)
             tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
 
 
-@kernel()
+@triton.jit
+def in_lane_order(values: tl.tensor) -> tl.tensor:
+    """Reorders each 32 columns as an FP8 MMA meets arranged weights: p, q, and j as 2, 1, 0, 3."""
+    values = values.reshape(values.shape[0], values.shape[1] // 32, 2, 2, 4, 2)
+    even, odd = tl.split(values.permute(0, 1, 5, 4, 2, 3))
+    j0, j2 = tl.split(even)
+    return tl.join(tl.join(j2, j0), odd)
+
+
+@kernel(do_not_specialize=["count"])
 def quantise_kernel(
     SOURCE: tl.tensor,
     TARGET: Rows,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
     await_previous_kernel(CHIP)
-    quantise_row(SOURCE, TARGET, tl.program_id(0), WIDTH, STEP, LAYER)
+    quantise_rows(SOURCE, TARGET, tl.program_id(0), count, ROWS, WIDTH, STEP, LAYER)

@@ -76,31 +76,29 @@ def _down_block(
                 inputs = load_inputs(HIDDEN, bands, k, GEMM, TILE, CHIP)
                 tiles = accumulate(tiles, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
         for nth in tl.static_range(len(bands)):
-            _store_band(
-                tiles[nth], bands[nth], targets[nth], HIDDEN, W, expert, n, LAYER, GEMM, TILE
-            )
+            acc = finish_tile(tiles[nth], HIDDEN, *bands[nth], W, expert, n, GEMM, TILE)
+            store_band(acc, bands[nth][1], targets[nth], W, True, expert, n, LAYER, GEMM, TILE)
 
 
 @triton.jit
-def _store_band(
+def store_band(
     acc: tl.tensor,
-    band: tl.tuple,
+    live: tl.tensor,
     target: tl.tuple,
-    HIDDEN: Rows,
     W: Operand,
+    adds_bias: tl.tensor,
     expert: tl.tensor,
     n: tl.tensor,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    positions, live = band
+    """Adds the bias, applies the routing weight and writes. `target` is (row starts, weights)."""
     starts, routing = target
     columns = n + tl.arange(0, TILE.block_n)[None, :]
     in_range = below(columns, GEMM.n, TILE.block_n)
-    acc = finish_tile(acc, HIDDEN, positions, live, W, expert, n, GEMM, TILE)
     if W.bias is not None:
-        acc += tl.load(W.bias + expert * GEMM.n + columns, in_range, 0.0)
+        acc += tl.load(W.bias + expert * GEMM.n + columns, in_range & adds_bias, 0.0)
     if not LAYER.doweight_stage1:
         acc *= routing
     out, mask = acc.to(starts.dtype.element_ty), live[:, None] & in_range

@@ -8,9 +8,10 @@ from itertools import product
 from triton import next_power_of_2
 
 from moetune.kernels.chips import Chip
+from moetune.kernels.moe.persistent.program import Program, step_depth
 from moetune.kernels.moe.rules import refusal
-from moetune.kernels.moe.specs import GemmSpec
-from moetune.kernels.moe.variants import GEMV, SCALED, SWAP, TILE, GemmVariant
+from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
+from moetune.kernels.moe.variants import FUSED, GEMV, PERSISTENT, SCALED, SWAP, TILE, GemmVariant
 
 # A group this large is the whole column, so the sums that it adds to stay in L2.
 WHOLE_COLUMN = 1024
@@ -18,6 +19,10 @@ WHOLE_COLUMN = 1024
 MOST_ACCUMULATORS = 160
 # The rows of Hopper's wgmma instruction.
 WARPGROUP_ROWS = 64
+# With lower blocks, the many small programs of the other families stream the weights faster.
+LEAST_PERSISTENT_BLOCK_M = 32
+# A fused kernel adds to the whole output row once for each slice of the expert's width.
+MOST_FUSED_WIDTH, MOST_FUSED_BLOCK_M = 512, 16
 
 
 @lru_cache(256)
@@ -28,6 +33,41 @@ def sorted_variants(
     tiles = (t for t in _tiles(stage, block_m, gemm, chip, scaled) if _fits(t, gemm, chip))
     variants = (variant for tile in tiles for variant in _schedules(tile, gemm, chip))
     return tuple(variant for variant in variants if refusal(variant, gemm, chip) is None)
+
+
+@lru_cache(256)
+def persistent_variants(
+    stage: int, block_m: int, layer: LayerSpec, chip: Chip, arranged: bool, fp8: bool = False
+) -> tuple[GemmVariant, ...]:
+    """The persistent variants, each with the deepest ring that fits in shared memory."""
+    gemm = layer.gemm(stage, arranged, scale_words=layer.most_scale_words)
+    variants = []
+    for width, repeat in product((128, 256), (1,) if stage == 1 else (1, 2, 4, 8, 16)):
+        sizes = block_m, width // gemm.halves, step_depth(gemm)
+        tile = GemmVariant(stage, PERSISTENT, *sizes, 8, repeat=repeat, tma=not arranged, fp8=fp8)
+        if block_m < LEAST_PERSISTENT_BLOCK_M or refusal(tile, gemm, chip):
+            continue
+        rings = [Program(layer, gemm, replace(tile, num_stages=s), chip) for s in (6, 5, 4, 3)]
+        fitting = [ring for ring in rings if ring.fits]
+        if fitting and repeat <= fitting[0].tiles:
+            best = next((ring for ring in fitting if ring.keeps_tokens), fitting[0]).tile
+            variants += [replace(best, atomic=a, group=group) for a, group in _orders(best)]
+    return tuple(variants)
+
+
+def fused_variants(
+    stage: int, block_m: int, layer: LayerSpec, chip: Chip, arranged: bool
+) -> tuple[GemmVariant, ...]:
+    """The fused variants. A pair is one compile, so only stage 2 offers a choice."""
+    if not arranged or layer.inter_dim > MOST_FUSED_WIDTH or block_m > MOST_FUSED_BLOCK_M:
+        return ()
+    variants = [GemmVariant(1, FUSED, block_m, CHUNK, CHUNK)]
+    if stage == 2:
+        variants = [
+            GemmVariant(2, FUSED, block_m, block_n, CHUNK, num_stages=stages, atomic=True)
+            for block_n, stages in product((128, 256), (3, 4))
+        ]
+    return tuple(tile for tile in variants if not refusal(tile, layer.gemm(stage, True), chip))
 
 
 def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[GemmVariant, ...]:
@@ -100,13 +140,8 @@ def _fits(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> bool:
 
 def _schedules(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
     """One tile's ways to load, to order its programs and to sum."""
-    is_tall = tile.block_m >= 64  # only then do several blocks often share weights
-    if tile.stage == 1:
-        orders = [(False, 1), (False, 8)] if is_tall else [(False, 1)]
-    else:
-        orders = [(False, 8 if is_tall else 1), (True, 8 if is_tall else 1), (True, WHOLE_COLUMN)]
-    tails = [False]
-    if is_tall and tile.block_m == tile.main_band:
+    orders, tails = _orders(tile), [False]
+    if tile.block_m >= 64 and tile.block_m == tile.main_band:
         tails = [False, True] if tile.stage == 1 else [True]
     repeats = [1] if tile.num_stages > 2 or not chip.hopper else []
     if tile.stage == 2 and gemm.k <= tile.block_k:
@@ -114,6 +149,14 @@ def _schedules(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVa
         repeats = repeats[tile.num_stages > 2 :]  # one step alone has no pipeline to deepen
     for (atomic, group), repeat, tma, tail in product(orders, repeats, (False, True), tails):
         yield replace(tile, atomic=atomic, group=group, repeat=repeat, tma=tma, tail=tail)
+
+
+def _orders(tile: GemmVariant) -> list[tuple[bool, int]]:
+    """The pairs of `atomic` and `group` to try."""
+    is_tall = tile.block_m >= 64  # only then do several blocks often share weights
+    if tile.stage == 1:
+        return [(False, 1), (False, 8)] if is_tall else [(False, 1)]
+    return [(False, 8 if is_tall else 1), (True, 8 if is_tall else 1), (True, WHOLE_COLUMN)]
 
 
 def _up_to(sizes: tuple[int, ...], covered: int) -> list[int]:

@@ -14,6 +14,7 @@ from moetune.kernels.moe.tiles import (
     finish_tile,
     for_fitting_bands,
     load_inputs,
+    split_halves,
 )
 
 
@@ -104,11 +105,7 @@ def _finish_band(
     HIDDEN, PARTIALS, slot_count = outputs
     positions, live = band
     acc = finish_tile(acc, X, slots // LAYER.topk, live, W, expert, n, GEMM, TILE)
-    if GEMM.gated:
-        gate, up = tl.split(acc.reshape(acc.shape[0], 2, TILE.block_n).permute(0, 2, 1))
-    else:
-        gate, up = acc, acc
-
+    gate, up = split_halves(acc, GEMM)
     columns = n + tl.arange(0, TILE.block_n)
     in_range = below(columns, GEMM.n, TILE.block_n)
     rows = expert * GEMM.rows + columns

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from moetune.kernels.chips import Chip
-from moetune.kernels.moe.enumeration import gemv_variants, sorted_variants
+from moetune.kernels.moe.enumeration import (
+    fused_variants,
+    gemv_variants,
+    persistent_variants,
+    sorted_variants,
+)
 from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import GemmVariant, MoePlan
+from moetune.kernels.moe.variants import FUSED, SCALED, GemmVariant, MoePlan
+
+SORTED, FP8 = "sorted", "fp8"
 
 # Pairs of kernels that did well on an H100, best first, by kind of weights and largest block_m.
 # They come from the layers of the shipped table. A layer takes the nearest variants that it has.
@@ -78,7 +85,7 @@ _SCALED: Starts = {160: (("scaled_t{}x64x256_w4_s2", "scaled_t{}x128x256_w4_s2")
 class Workload:
     """One call's work: a layer on a chip, with its weights `arranged` or plain.
 
-    With `scaled`, it is done by the kernels of that family.
+    `family` names kernels that pair only with each other. Those of SORTED mix freely.
     """
 
     layer: LayerSpec
@@ -86,7 +93,7 @@ class Workload:
     arranged: bool
     tokens: int
     global_experts: int
-    scaled: bool = False
+    family: str = SORTED
 
     @property
     def tokens_per_expert(self) -> float:
@@ -96,7 +103,13 @@ class Workload:
         gemm = self.layer.gemm(stage, self.arranged)
         if block_m == 1:
             return gemv_variants(stage, self.layer.topk, gemm, self.chip)
-        return sorted_variants(stage, block_m, gemm, self.chip, self.scaled)
+        place = stage, block_m, self.layer, self.chip, self.arranged
+        if self.family == FUSED:
+            return fused_variants(*place)
+        if self.family == FP8:
+            return persistent_variants(*place, fp8=True)
+        tiles = sorted_variants(stage, block_m, gemm, self.chip, self.family == SCALED)
+        return tiles + persistent_variants(*place) * (self.family == SORTED)
 
 
 def default_plan(workload: Workload) -> MoePlan:
@@ -115,7 +128,7 @@ def default_block_m(workload: Workload) -> int:
 
 def starting_plans(workload: Workload, block_m: int, *, atomic: bool) -> list[MoePlan]:
     gemm = workload.layer.gemm(1, workload.arranged)
-    if workload.scaled:
+    if workload.family == SCALED:
         starts = _SCALED
     elif not workload.chip.hopper or (gemm.four_bit and not gemm.arranged):
         starts = _PORTABLE

@@ -11,14 +11,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moetune.kernels.chips import Chip
 from moetune.kernels.launching import launch_options
 from moetune.kernels.moe.activations import Rows, quantise_kernel
+from moetune.kernels.moe.counting_sort import Runs, merge_runs_kernel, sort_runs_kernel
 from moetune.kernels.moe.down import down_kernel, sum_kernel
+from moetune.kernels.moe.fused import fused_kernel
 from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
 from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.persistent.launch import launch_persistent
 from moetune.kernels.moe.persistent.program import Program, queue_rows
 from moetune.kernels.moe.routed_sort import routed_sort_kernel
-from moetune.kernels.moe.sort import Routes, Sorted, cut_kernel, sort_kernel
+from moetune.kernels.moe.sort import Routes, Sorted, sort_kernel
 from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
 from moetune.kernels.quant import MX_BLOCK
@@ -26,7 +28,8 @@ from moetune.kernels.reference import MoeInputs
 from moetune.kernels.router.launch import select
 from moetune.kernels.router.selection import Choices, Scores
 
-SHORT_SCAN, LONG_SCAN = 512, 2048
+# The slots that a program of a sort takes at a time, and the values that it quantises.
+RUN, QUANTISED_AT_ONCE = 512, 8192
 # Slots times experts. Above it, one program's histogram takes longer than another launch.
 QUICK_HISTOGRAM = 2**17
 MERGE_ROWS, MERGE_COLUMNS = 8, 128
@@ -63,6 +66,7 @@ class MoeLaunch:
         self.global_experts = layer.experts if expert_map is None else expert_map.size(0)
         block_m = plan.gate_up.block_m
         self.block_count = min(self.slots, (self.slots + layer.experts * (block_m - 1)) // block_m)
+        self._is_fp8 = layer.quant in FP8_QUANTS or plan.gate_up.fp8
         self.out, self.scores = torch.empty_like(x) if out is None else out, scores
 
     def run(self) -> Tensor:
@@ -70,6 +74,8 @@ class MoeLaunch:
             hidden, by_expert = self.first_stage()
             if by_expert is None:
                 self._gemv_down(hidden)
+            elif self.plan.down.fused:
+                self._both_gemms(by_expert)
             else:
                 self._down(hidden, by_expert)
         return self.out
@@ -78,6 +84,9 @@ class MoeLaunch:
         if self.plan.gate_up.family == GEMV:
             self._select()
             return self._gemv_gate_up(), None
+        if self.plan.gate_up.fused:
+            self.out.zero_()
+            return self._sort()
         x, by_expert = self._sort()
         return self._gate_up(x, by_expert), by_expert
 
@@ -93,18 +102,13 @@ class MoeLaunch:
             self.x.new_empty(self.slots, dtype=torch.int32),
             self.x.new_empty((last_row + 1, 3), dtype=torch.int32),
         )
-        x, token_programs = Rows(self.x), 0
-        if layer.quantises_activations:
-            x, token_programs = self._rows(1), self.tokens
-        grid = (1 + layer.experts + token_programs,)
+        x = self._rows(1) if layer.quantises_activations else Rows(self.x)
+        grid = (1 + layer.experts + self.tokens * layer.quantises_activations,)
         bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
         cuts = self.plan.gate_up.block_m, last_row
-        constants = {
-            "GLOBAL": self.global_experts,
-            "BINS": bins,
-            "STEP": min(next_power_of_2(layer.model_dim), 8192),
-            **launch_options(self.chip, warps=8, LAYER=layer),
-        }
+        step = min(next_power_of_2(layer.model_dim), QUANTISED_AT_ONCE)
+        options = launch_options(self.chip, warps=8, LAYER=layer)
+        constants = {"GLOBAL": self.global_experts, "BINS": bins, "STEP": step, **options}
         if scores is not None and (height := self._routed_tile()):
             routed_sort_kernel[grid](
                 *(scores.logits, scores.padding, self.routes, by_expert, self.x, x),
@@ -116,16 +120,19 @@ class MoeLaunch:
             return x, by_expert
 
         self._select()
-        is_long = self.slots * max(bins, 128) > QUICK_HISTOGRAM
-        counts = self.x.new_empty(layer.experts, dtype=torch.int32) if is_long else None
-        sort_kernel[grid](
-            *(self.routes, by_expert, counts, self.x, x, self.slots, *cuts),
-            SCAN=LONG_SCAN if is_long else SHORT_SCAN,
-            **constants,
+        if self.slots * max(bins, 64) <= QUICK_HISTOGRAM:
+            sort_kernel[grid](
+                self.routes, by_expert, self.x, x, self.tokens, *cuts, SCAN=RUN, **constants
+            )
+            return x, by_expert
+        count, rows = cdiv(self.slots, RUN), QUANTISED_AT_ONCE // step
+        runs = Runs(*(by_expert.order.new_empty((count, size)) for size in (RUN, bins)))
+        sort_runs_kernel[(count + cdiv(self.tokens, rows) * layer.quantises_activations,)](
+            self.routes, runs, self.x, x, self.tokens, RUN=RUN, ROWS=rows, **constants
         )
-        if is_long:
-            options = launch_options(self.chip, warps=min(bins // self.chip.warp_size, 16))
-            cut_kernel[(1,)](counts, by_expert, *cuts, layer.experts, bins, **options)
+        merge_runs_kernel[(1 + count,)](
+            runs, by_expert, *cuts, RUN, bins, **launch_options(self.chip, warps=8)
+        )
         return x, by_expert
 
     def _routed_tile(self) -> int | None:
@@ -136,23 +143,27 @@ class MoeLaunch:
         return next((height for height in ROUTED_TILES if self.tokens <= height <= most), None)
 
     def _gate_up(self, x: Rows, by_expert: Sorted) -> Rows:
-        layer, tile, width = self.layer, self.plan.gate_up, self.layer.inter_dim
+        layer, tile = self.layer, self.plan.gate_up
         has_whole_blocks = self.plan.ksplit > 1 or tile.block_n >= layer.block
-        fused = layer.quant == "fp8_tensor" or (
+        quantises_itself = layer.quant == "fp8_tensor" or (
             layer.quant == "fp8_block" and has_whole_blocks and not tile.persistent
         )
-        hidden = self._rows(2, quantised=fused)
+        hidden = self._rows(2, quantised=quantises_itself)
         cleared = self.tokens if self.plan.down.atomic else 0
         if tile.persistent:
             self._persistent(tile, x, by_expert, hidden, cleared)
         else:
             self._tiled_gate_up(x, by_expert, hidden, cleared)
-        if fused or layer.quant not in FP8_QUANTS:
-            return hidden
-        quantised, step = self._rows(2), min(next_power_of_2(width), 2048)
-        quantise_kernel[(self.slots,)](
-            *(hidden.data, quantised, width, step),
-            **launch_options(self.chip, warps=max(step // 512, 1), LAYER=layer),
+        return self._quantised(hidden.data) if self._is_fp8 and not quantises_itself else hidden
+
+    def _quantised(self, hidden: Tensor) -> Rows:
+        # Each block has its own scale, so it can count as a row, and then no place is padding.
+        width = self.layer.block if self.layer.quant == "fp8_block" else self.layer.inter_dim
+        step = min(next_power_of_2(width), 2048)
+        quantised, count, rows = self._rows(2), hidden.numel() // width, 2048 // step
+        quantise_kernel[(cdiv(count, rows),)](
+            *(hidden, quantised, count, rows, width, step),
+            **launch_options(self.chip, warps=4, LAYER=self.layer),
         )
         return quantised
 
@@ -198,6 +209,22 @@ class MoeLaunch:
         program = Program(self.layer, self._gemm(tile.stage), tile, self.chip)
         weight = self.w1 if tile.stage == 1 else self.w2
         launch_persistent(program, x, weight, self.routes, by_expert, target, self.out, cleared)
+
+    def _both_gemms(self, by_expert: Sorted) -> None:
+        first, second = self.plan.gate_up, self.plan.down
+        gemms = {"GEMM1": self._gemm(1), "GEMM2": self._gemm(2)}
+        fused_kernel[(self.block_count * cdiv(self.layer.inter_dim, first.block_n),)](
+            *(Rows(self.x), self.w1, self.w2, self.routes, by_expert, self.out, self.block_count),
+            **launch_options(
+                self.chip,
+                first.warps,
+                first.num_stages,
+                LAYER=self.layer,
+                TILE1=first,
+                TILE2=second,
+                **gemms,
+            ),
+        )
 
     def _gemv_gate_up(self) -> Rows:
         tile, width = self.plan.gate_up, self.layer.inter_dim
@@ -246,9 +273,10 @@ class MoeLaunch:
             if layer.quant == "mxfp4":
                 return Rows(scales.new_empty((count, width // 2)), scales)
             return Rows(scales.new_empty((count, width), dtype=torch.float8_e4m3fn), scales)
-        if not quantised or layer.quant not in FP8_QUANTS:
+        if not (quantised and self._is_fp8):
             return Rows(self.x.new_empty((count, width)))
-        values = self.x.new_empty((count, width), dtype=weight.data.dtype)
+        fp8 = torch.float8_e4m3fn if layer.mx_activations else weight.data.dtype
+        values = self.x.new_empty((count, width), dtype=fp8)
         if layer.quant == "fp8_tensor":
             return Rows(values, weight.input_scale)
         blocks = width // layer.block if layer.quant == "fp8_block" else 1

@@ -38,6 +38,8 @@ SIGN_BITS = (15, 12, 13, 14)
 MAGNITUDE_BITS = (6, 3, 0, 9)
 # The bf16 exponent field of 2^126.
 ROW_MAX_EXPONENT = 253
+# As E5M2, a weight keeps a scale of down to 2^-27 of its row's largest, and is 2^13 too large.
+E5M2_SCALE_RANGE, E5M2_GAIN = 27, 2.0**13
 # An E5M3 scale is a bf16's bits 4 to 11, under these. E4M3's largest is 2^8 and more.
 E5M3_HIGH_BITS = 0x7000
 NVFP4_ROW_FACTOR = 2.0**7

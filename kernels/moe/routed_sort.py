@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.launching import await_previous_kernel, kernel
-from moetune.kernels.moe.activations import Rows, quantise_row
+from moetune.kernels.moe.activations import Rows, quantise_rows
 from moetune.kernels.moe.sort import Routes, Sorted, cut_blocks, to_local
 from moetune.kernels.router.selection import top_k, without_padding
 
@@ -59,4 +59,4 @@ def routed_sort_kernel(
             tl.store(SORTED.order + positions, slots.reshape(experts.shape), mine)
     elif LAYER.quantises_activations:
         token = program - 1 - LAYER.experts
-        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER)
+        quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)

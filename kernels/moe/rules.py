@@ -29,6 +29,10 @@ def has_scaled_mma(gemm: GemmSpec, chip: Chip) -> bool:
 def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if tile.scaled and not has_scaled_mma(gemm, chip):
         return "scaled kernels need gfx950, and mxfp4 or mxfp4_a8"
+    if tile.fp8 and not (tile.persistent and gemm.mx_activations):
+        return "only persistent kernels take fp8, and only for mxfp4 or mxfp4_a8"
+    if tile.fused and (reason := _fused_refusal(tile, gemm)):
+        return reason
     if tile.persistent:
         return _persistent_refusal(tile, gemm, chip)
     least = CHUNK if tile.family in (GEMV, SCALED) else 32
@@ -60,7 +64,7 @@ def has_persistent(gemm: GemmSpec, chip: Chip) -> bool:
 
 def _persistent_refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if not has_persistent(gemm, chip):
-        return "persistent kernels need sm_90, widths in 16s, and prepared weights in no narrow blocks"
+        return "persistent kernels need sm_90, widths in 16s, prepared weights and blocks of 128"
     if tile.block_k != step_depth(gemm) or gemm.halves * tile.block_n not in (128, 256):
         return f"a persistent tile is {step_depth(gemm)} deep, and 128 or 256 weight rows wide"
     if tile.block_m % 16 or tile.main_band > 256 or tile.warps != 8 or tile.num_stages < 2:
@@ -68,6 +72,16 @@ def _persistent_refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | 
     if tile.tma and gemm.four_bit:
         return "TMA needs plain values"
     return "persistent kernels fit their height to each block" if tile.tail else None
+
+
+def _fused_refusal(tile: GemmVariant, gemm: GemmSpec) -> str | None:
+    if gemm.activation_bytes == 1 or gemm.mx_activations:
+        return "fused kernels do not quantise activations"
+    if tile.tail or tile.tma or tile.repeat > 1 or tile.block_m != tile.main_band:
+        return "a fused tile is a power of two high, with no tail, TMA or repeat"
+    if tile.stage == 2 and (not tile.atomic or gemm.chunk not in (0, tile.block_k)):
+        return f"a fused stage 2 sums atomically, and is {CHUNK} deep on prepared 4-bit weights"
+    return None
 
 
 def _overshoots(tile: GemmVariant, gemm: GemmSpec) -> bool:

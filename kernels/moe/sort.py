@@ -5,8 +5,7 @@ padding. `blocks` cuts that list into rows of (expert, start, count), with at mo
 slots in each. Spare rows are zeros, and the last row starts with the number of blocks.
 
 No program waits for another: each expert's program counts for itself how many slots come before
-its own. One more program counts them all and cuts the blocks. Where that would take longer than
-a launch, `cut_kernel` cuts them after.
+its own. One more program counts them all and cuts the blocks. A long batch takes `counting_sort`.
 """
 
 from typing import NamedTuple
@@ -16,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moetune.kernels.launching import await_previous_kernel, kernel, load_early
-from moetune.kernels.moe.activations import Rows, quantise_row
+from moetune.kernels.moe.activations import Rows, quantise_rows
 
 
 class Routes(NamedTuple):
@@ -80,14 +79,13 @@ def place_tile(
     return first + within % height, within // height
 
 
-@kernel(do_not_specialize=["slot_count", "block_m", "last_row"])
+@kernel(do_not_specialize=["token_count", "block_m", "last_row"])
 def sort_kernel(
     ROUTES: Routes,
     SORTED: Sorted,
-    COUNTS: tl.tensor,
     X: tl.tensor,
     QUANTISED: Rows,
-    slot_count: tl.tensor,
+    token_count: tl.tensor,
     block_m: tl.tensor,
     last_row: tl.tensor,
     GLOBAL: tl.constexpr,
@@ -97,38 +95,19 @@ def sort_kernel(
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """Fills SORTED. With COUNTS, it leaves the experts' counts there, and `cut_kernel` cuts."""
     await_previous_kernel(CHIP)
-    program = tl.program_id(0)
+    program, slot_count = tl.program_id(0), token_count * LAYER.topk
     if program == 0:
-        if COUNTS is None:
-            counts = tl.zeros((BINS,), tl.int32)
-            for first in range(0, slot_count, SCAN):
-                experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER)
-                counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
-            cut_blocks(counts, SORTED, block_m, last_row)
+        counts = tl.zeros((BINS,), tl.int32)
+        for first in range(0, slot_count, SCAN):
+            experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER)
+            counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
+        cut_blocks(counts, SORTED, block_m, last_row)
     elif program <= LAYER.experts:
-        count = _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN, LAYER)
-        if COUNTS is not None:
-            tl.store(COUNTS + program - 1, count)
+        _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN, LAYER)
     elif LAYER.quantises_activations:
         token = program - 1 - LAYER.experts
-        quantise_row(X, QUANTISED, token, LAYER.model_dim, STEP, LAYER)
-
-
-@kernel(do_not_specialize=["block_m", "last_row"])
-def cut_kernel(
-    COUNTS: tl.tensor,
-    SORTED: Sorted,
-    block_m: tl.tensor,
-    last_row: tl.tensor,
-    EXPERTS: tl.constexpr,
-    BINS: tl.constexpr,
-    CHIP: tl.constexpr,
-) -> None:
-    await_previous_kernel(CHIP)
-    experts = tl.arange(0, BINS)
-    cut_blocks(tl.load(COUNTS + experts, experts < EXPERTS, 0), SORTED, block_m, last_row)
+        quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)
 
 
 @triton.jit
@@ -156,22 +135,21 @@ def _gather_slots(
     GLOBAL: tl.constexpr,
     SCAN: tl.constexpr,
     LAYER: tl.constexpr,
-) -> tl.tensor:
-    """Writes one expert's slots to `order`, and returns their number.
+) -> None:
+    """Writes one expert's slots to `order`.
 
     Each lane of the scan gets its own stretch of `order`, so the loops need no barrier.
     """
     earlier, found = tl.zeros((SCAN,), tl.int32), tl.zeros((SCAN,), tl.int32)
-    for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
+    for first in range(0, slot_count, SCAN):
         experts = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER)
         earlier += ((experts >= 0) & (experts < expert)).to(tl.int32)
         found += (experts == expert).to(tl.int32)
     positions = tl.sum(earlier) + tl.cumsum(found) - found
-    for first in tl.range(0, slot_count, SCAN, loop_unroll_factor=4):
+    for first in range(0, slot_count, SCAN):
         mine = _scan(ROUTES, first, slot_count, GLOBAL, SCAN, LAYER) == expert
         tl.store(SORTED.order + positions, first + tl.arange(0, SCAN), mine)
         positions += mine.to(tl.int32)
-    return tl.sum(found)
 
 
 @triton.jit

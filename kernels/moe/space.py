@@ -7,10 +7,16 @@ from itertools import product
 from moetune.kernels.candidates import Group, Option, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.enumeration import accumulators, shared_bytes
-from moetune.kernels.moe.heuristics import Workload, default_block_m, default_plan, starting_plans
-from moetune.kernels.moe.rules import has_scaled_mma
+from moetune.kernels.moe.heuristics import (
+    FP8,
+    SORTED,
+    Workload,
+    default_block_m,
+    default_plan,
+    starting_plans,
+)
 from moetune.kernels.moe.specs import GemmSpec, LayerSpec
-from moetune.kernels.moe.variants import GEMV, SCALED, SWAP, GemmVariant
+from moetune.kernels.moe.variants import FUSED, GEMV, SCALED, SWAP, TILE, GemmVariant
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
@@ -33,13 +39,13 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     groups = [
         group
         for block_m in blocks_m
-        for each in _ways(workload, block_m)
+        for each in _families(workload, block_m, deterministic)
         for group in _groups(each, block_m, deterministic)
     ]
     starts = [
         plan
         for block_m in ([usual, *tall] if tall else nearby[:3])
-        for each in _ways(workload, block_m)
+        for each in _families(workload, block_m, deterministic)
         for plan in starting_plans(each, block_m, atomic=not deterministic)
     ]
     return Space(
@@ -59,10 +65,11 @@ def _blocks_m(workload: Workload) -> list[int]:
     return [1] * (workload.tokens <= MOST_GEMV_TOKENS) + blocks_m
 
 
-def _ways(workload: Workload, block_m: int) -> list[Workload]:
-    """The workload for the scaled kernels, where they can run, and for the others."""
-    can_scale = block_m > 1 and has_scaled_mma(workload.layer.gemm(1), workload.chip)
-    return [replace(workload, scaled=True)] * can_scale + [workload]
+def _families(workload: Workload, block_m: int, deterministic: bool) -> list[Workload]:
+    """The workload for each family that can serve it."""
+    others = [] if block_m == 1 else [SCALED, FP8, *[FUSED] * (not deterministic)]
+    offered = [replace(workload, family=family) for family in others]
+    return [*(w for w in offered if w.variants(1, block_m) and w.variants(2, block_m)), workload]
 
 
 def _groups(workload: Workload, block_m: int, deterministic: bool) -> list[Group]:
@@ -74,7 +81,7 @@ def _groups(workload: Workload, block_m: int, deterministic: bool) -> list[Group
     )
     has_idle_units = blocks * -(-layer.inter_dim // 64) < FULL_CHIP * workload.chip.cu_num
     ksplits = [0]
-    if has_idle_units and not is_gemv:
+    if has_idle_units and not is_gemv and workload.family in (SORTED, SCALED):
         ksplits += [ksplit for ksplit in KSPLITS if ksplit * 256 <= layer.model_dim]
     groups = []
     for ksplit, non_temporal in product(ksplits, non_temporals):
@@ -88,7 +95,7 @@ def _groups(workload: Workload, block_m: int, deterministic: bool) -> list[Group
             )
             for stage in (1, 2)
         )
-        family = GEMV if is_gemv else SCALED if workload.scaled else "sorted"
+        family = GEMV if is_gemv else workload.family
         groups.append(Group(family, block_m, stages, ksplit, non_temporal))
     return groups
 
@@ -106,7 +113,7 @@ def _options(
     return tuple(
         Option(tile.name, _features(tile, gemm, chip), _compile_name(tile) + suffix)
         for tile in variants
-        if not (deterministic and tile.atomic)
+        if not (deterministic and tile.atomic) and not (splits and tile.persistent)
     )
 
 
@@ -123,7 +130,8 @@ def _features(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> dict[str, float]
             knob: float(getattr(tile, knob)) for knob in (*knobs, "group", "tma", "tail", "atomic")
         },
         "swap": float(tile.family == SWAP),
-        **({"scaled": 1.0} if tile.scaled else {}),
+        **({tile.family: 1.0} if tile.family not in (TILE, SWAP) else {}),
+        **({"fp8": 1.0} if tile.fp8 else {}),
         "accumulators": accumulators(tile, gemm, chip),
         "shared_bytes": shared_bytes(tile, gemm, chip),
     }

@@ -76,6 +76,13 @@ class LayerSpec:
     def mx_activations(self) -> bool:
         return self.quant in MX_ACTIVATIONS
 
+    @property
+    def most_scale_words(self) -> int:
+        """A bound on `GemmSpec.scale_words`, since a row serves INT4 with zero points too."""
+        if self.quant not in FOUR_BIT_QUANTS:
+            return 1
+        return CHUNK // self.block // (1 if self.quant == "int4_w" else 4)
+
     def arranges(self, chip: Chip) -> bool:
         return arranges(self.quant, chip)
 

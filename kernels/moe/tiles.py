@@ -214,6 +214,15 @@ def finish_tile(
 
 
 @triton.jit
+def split_halves(acc: tl.tensor, GEMM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A finished tile's gate and up columns. An ungated tile stands for both."""
+    if GEMM.gated:
+        return tl.split(acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1))
+    else:
+        return acc, acc
+
+
+@triton.jit
 def _weight_rows(
     places: tl.tensor, n: tl.tensor, GEMM: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:

@@ -10,12 +10,13 @@ TILE = "tile"  # a grouped GEMM with tokens on the MMA's M axis
 SWAP = "swap"  # weights on the M axis, which suits few tokens and dequantised weights
 SCALED = "scaled"  # as `tile`, but on gfx950's matrix instructions for packed MX values
 PERSISTENT = "persistent"  # as `swap`, but some warps load while others multiply; sm_90 only
+FUSED = "fused"  # as `swap`, but one kernel runs both GEMMs of a narrow expert
 GEMV = "gemv"  # no sort and no MMA: a program serves one token
 
 _NAME = re.compile(
-    r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|persistent|gemv)"
+    r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|persistent|fused|gemv)"
     r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<stages>\d+)"
-    r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?"
+    r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?(?P<fp8>_fp8)?"
     r"(?:_(?P<sum>atomic|reduce))?"
 )
 
@@ -29,6 +30,7 @@ class GemmVariant:
     over 128 tokens in one block. With `tail`, a nearly empty block takes a quarter-size tile.
     `group` is the L2 swizzle: how many blocks run side by side on the same columns. A stage-2
     program computes `repeat` tiles. `num_stages` is the depth of the software pipeline.
+    With `fp8`, a persistent kernel multiplies MX values on the FP8 tensor cores.
     """
 
     stage: int
@@ -43,6 +45,7 @@ class GemmVariant:
     tma: bool = False
     tail: bool = False
     atomic: bool = False
+    fp8: bool = False
 
     @property
     def name(self) -> str:
@@ -53,6 +56,7 @@ class GemmVariant:
             self.repeat > 1 and f"r{self.repeat}",
             self.tma and "tma",
             self.tail and "tail",
+            self.fp8 and "fp8",
             self.stage == 2 and ("atomic" if self.atomic else "reduce"),
         ]
         return "_".join(part for part in parts if part)
@@ -70,6 +74,10 @@ class GemmVariant:
         return self.family == PERSISTENT
 
     @property
+    def fused(self) -> bool:
+        return self.family == FUSED
+
+    @property
     def heights(self) -> tuple[int, ...]:
         """Zero, then the heights that a persistent kernel has code for, to fit any block."""
         lower = [self.main_band // part for part in (4, 2, 1) if self.main_band >= 16 * part]
@@ -78,7 +86,7 @@ class GemmVariant:
     @property
     def swapped_below(self) -> int:
         """The band height below which the operands are swapped, so that weights are MMA's M."""
-        return 0 if self.scaled else self.main_band + (self.family == SWAP)
+        return 0 if self.scaled else self.main_band + (self.family in (SWAP, FUSED))
 
     def compiled(self) -> "GemmVariant":
         """The variant without its run-time arguments. Equal ones share machine code."""
@@ -102,6 +110,7 @@ class GemmVariant:
             tma=bool(match["tma"]),
             tail=bool(match["tail"]),
             atomic=match["sum"] == "atomic",
+            fp8=bool(match["fp8"]),
         )
         sizes = variant.block_n, variant.block_k, variant.warps
         are_powers = all(size.bit_count() == 1 for size in sizes)
@@ -130,14 +139,28 @@ class MoePlan:
             raise InvalidCandidate("a gemv stage pairs only with another, since they do not sort")
         if gate_up.scaled != down.scaled:
             raise InvalidCandidate("a scaled stage pairs only with another, since they pack rows")
-        if gate_up.family in (GEMV, PERSISTENT) and candidate.ksplit > 1:
+        if gate_up.fp8 != down.fp8:
+            raise InvalidCandidate("an fp8 stage pairs only with another, since they pack rows")
+        if gate_up.fused != down.fused or (down.fused and not _share_a_kernel(gate_up, down)):
+            raise InvalidCandidate(
+                "fused stages pair up, with equal warps, and stage 2 as deep as stage 1 is wide"
+            )
+        if gate_up.family in (GEMV, PERSISTENT, FUSED) and candidate.ksplit > 1:
             raise InvalidCandidate(f"{gate_up.family} kernels take no ksplit")
         return cls(gate_up, down, candidate.ksplit, candidate.use_non_temporal_load)
 
     def in_fixed_order(self) -> "MoePlan":
         """The same tiles with no atomic sum, which is all that can vary between runs."""
-        return replace(self, down=replace(self.down, atomic=False))
+        gate_up, down = (
+            replace(tile, family=SWAP if tile.fused else tile.family, atomic=False)
+            for tile in (self.gate_up, self.down)
+        )
+        return replace(self, gate_up=gate_up, down=down)
 
     def candidate(self) -> Candidate:
         names = self.gate_up.name, self.down.name
         return Candidate(*names, self.gate_up.block_m, self.ksplit, self.non_temporal)
+
+
+def _share_a_kernel(gate_up: GemmVariant, down: GemmVariant) -> bool:
+    return (gate_up.warps, gate_up.block_n) == (down.warps, down.block_k)

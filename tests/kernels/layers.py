@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.problems import (
     STATIC_ACTIVATION_SCALE,
     MoeProblem,
@@ -11,9 +12,14 @@ from moetune.kernels.harness.problems import (
     as_checkpointed,
     torch_dtype,
 )
+from moetune.kernels.moe.layer import MoeLaunch
+from moetune.kernels.moe.layouts import arranged_operand, plain_operand, prepared_operand
+from moetune.kernels.moe.rules import require_runnable
+from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
+from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import quant_columns
 
 # A quantisation, and after it any other block, and `z` for zero points.
@@ -78,3 +84,18 @@ class Layer:
 
     def run(self, **changes):
         return fused_moe(**self.arguments(**changes))
+
+    def launch(self, chosen, arranged=False, scores=None):
+        """Runs one plan. With `arranged`, 4-bit weights take Hopper's layout on any chip."""
+        weights, chip, spec = self.weights, chip_of(self.inputs.x.device), LayerSpec.of(self.shape)
+        pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
+        w1, w2 = (
+            arranged_operand(plain_operand(*pair, weights.quant), weights.quant)
+            if arranged
+            else prepared_operand(*pair, weights.quant, chip)
+            for pair in pairs
+        )
+        w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
+        require_runnable(chosen, spec, chip)
+        with poisoned_allocations():
+            return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, scores=scores).run()

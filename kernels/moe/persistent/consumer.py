@@ -6,10 +6,16 @@ from triton.language import debug_barrier
 
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.layouts import Operand
-from moetune.kernels.moe.persistent.epilogue import Outlet, finish, new_staging
+from moetune.kernels.moe.persistent.epilogue import Outlet, finish, load_row_terms, new_staging
 from moetune.kernels.moe.persistent.mailbox import Mailbox, receive
 from moetune.kernels.moe.persistent.products import empty_sums, multiply
-from moetune.kernels.moe.persistent.ring import first_turn, next_turn, signal
+from moetune.kernels.moe.persistent.ring import (
+    await_tensor_cores,
+    first_turn,
+    next_turn,
+    pass_tensor_cores,
+    signal,
+)
 from moetune.kernels.moe.persistent.schedule import Item, Queue, step_range
 from moetune.kernels.moe.persistent.stages import Stages, for_fitting_height
 
@@ -24,6 +30,8 @@ def consume(
     P: gl.constexpr,
 ) -> None:
     turn, mail_turn, staging = first_turn(), first_turn(), new_staging(P)
+    if P.consumer == 1:
+        pass_tensor_cores(P)
     item = receive(mailbox, mail_turn)
     while item.tokens > 0:
         data = (item, Outlet(W, TARGET, staging, mailbox, mail_turn[0]), QUEUE, stages)
@@ -31,6 +39,8 @@ def consume(
         signal(mailbox.ring.drained, mail_turn[0])
         mail_turn = next_turn(mailbox.ring, mail_turn)
         item = receive(mailbox, mail_turn)
+    if P.consumer == 0:
+        await_tensor_cores(P)
 
 
 @gluon.jit
@@ -40,6 +50,7 @@ def _compute_item(
     item, outlet, QUEUE, stages = data
     first_step, end_step = step_range(item, P)
     for tile in range(item.first_tile, item.end_tile):
+        row_terms = load_row_terms(outlet.W, item.expert, tile, P)
         sums, turn = multiply(turn, end_step - first_step, stages, outlet.W, BANDS, P)
         is_whole = item.pieces == 1
         if P.most_pieces > 1:
@@ -48,7 +59,9 @@ def _compute_item(
         if is_whole:
             for slab in gl.static_range(P.slabs):
                 for band in gl.static_range(len(BANDS)):
-                    finish(sums[slab][band], slab, band * BANDS[0], outlet, item.expert, tile, P)
+                    finish(
+                        sums[slab][band], row_terms[slab], slab, band * BANDS[0], outlet, tile, P
+                    )
     return turn
 
 

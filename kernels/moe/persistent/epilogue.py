@@ -9,6 +9,7 @@ from moetune.kernels.moe.activations import Rows, activate, to_static_fp8
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.microscaling import round_to_mx
 from moetune.kernels.moe.persistent.mailbox import Mailbox
+from moetune.kernels.moe.persistent.products import mma_layout
 from moetune.kernels.moe.persistent.ring import by_row
 from moetune.kernels.moe.persistent.stages import weight_rows
 
@@ -31,12 +32,24 @@ def new_staging(P: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def load_row_terms(W: Operand, expert: gl.tensor, tile: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    """Each slab's scales and biases. Loaded before its products, they arrive in their shadow."""
+    terms, first = (), expert.to(gl.int64) * P.gemm.rows + tile * P.tile.block_n
+    for slab in gl.static_range(P.slabs):
+        places = P.first_row + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(16, P)))
+        rows = first + weight_rows(places, tile, P)
+        scales = 1.0 if W.row_scales is None else gl.load(W.row_scales + rows)
+        terms += ((scales, 0.0 if W.bias is None else gl.load(W.bias + rows)),)
+    return terms
+
+
+@gluon.jit
 def finish(
     sums: gl.tensor,
+    row_terms: gl.tuple,
     SLAB: gl.constexpr,
     FIRST: gl.constexpr,
     outlet: Outlet,
-    expert: gl.tensor,
     tile: gl.tensor,
     P: gl.constexpr,
 ) -> None:
@@ -45,15 +58,13 @@ def finish(
     HEIGHT: gl.constexpr = sums.shape[1]
     BY_TOKEN: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
     ROW: gl.constexpr = P.first_row + 64 * SLAB
-    places = ROW + gl.arange(0, 64, gl.SliceLayout(1, sums.type.layout))
-    first = expert.to(gl.int64) * P.gemm.rows + tile * P.tile.block_n
-    rows = first + weight_rows(places, tile, P)[:, None]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
     if W.row_scales is not None:
-        sums *= gl.load(W.row_scales + rows)
+        sums *= gl.convert_layout(row_terms[0], BY_ROW, assert_trivial=True)[:, None]
     if P.has_token_scales:
         sums *= mailbox.scales.index(mail).slice(FIRST, HEIGHT).load(BY_TOKEN)[None, :]
     if W.bias is not None:
-        sums += gl.load(W.bias + rows)
+        sums += gl.convert_layout(row_terms[1], BY_ROW, assert_trivial=True)[:, None]
     if P.is_weighted_last:
         sums *= mailbox.routing.index(mail).slice(FIRST, HEIGHT).load(BY_TOKEN)[None, :]
     if P.gemm.gated:
@@ -85,7 +96,7 @@ def _store(
         values = staging.slice(0, HEIGHT).load(LAYOUT)
         if P.tile.stage == 1 and P.layer.quant == "fp8_tensor":
             values = to_static_fp8(values.to(gl.float32), gl.load(TARGET.scales), STORED)
-        elif P.tile.stage == 1 and P.layer.mx_activations:
+        elif P.tile.stage == 1 and P.layer.mx_activations and not P.tile.fp8:
             values = round_to_mx(values.to(gl.float32), P.layer.quant).to(STORED)
             values = gl.convert_layout(values, LAYOUT)
         columns = column + gl.arange(0, P.columns, gl.SliceLayout(0, LAYOUT))[None, :]

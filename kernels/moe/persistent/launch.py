@@ -45,7 +45,8 @@ def persistent_kernel(
     """Writes a stage's result to TARGET. Stage 1 also zeroes the first `cleared` rows of OUT."""
     stages, mailbox = new_stages(X, P), new_mailbox(P)
     queue = Queue(SORTED.blocks + 3 * counters_row, PARTIALS, last_row, group, repeat)
-    await_previous_kernel(CHIP)
+    if P.tile.stage == 1:  # Stage 2 waits as it posts an item.
+        await_previous_kernel(CHIP)
     gl.warp_specialize(
         [
             (produce, (X, W, W_TMA, ROUTES, SORTED, queue, OUT, cleared, stages, mailbox, P)),

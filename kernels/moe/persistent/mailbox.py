@@ -6,6 +6,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from moetune.kernels.launching import await_previous_kernel
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.persistent.ring import (
     Ring,
@@ -56,10 +57,12 @@ def post(
     """An item with no tokens tells the consumers to end."""
     within = gl.arange(0, mailbox.rows.shape[1], by_thread())
     live, positions = within < item.tokens, item.start + within
-    slots = gl.load(SORTED.order + positions, live, 0)
-    routing = gl.load(ROUTES.weights + slots, live, 0.0).to(gl.float32)
+    slots = gl.load(SORTED.order + positions, live, 0, cache_modifier=".cg")
+    routing = gl.load(ROUTES.weights + slots, live, 0.0, cache_modifier=".cg").to(gl.float32)
     scales = routing if P.tile.stage == 1 and P.layer.doweight_stage1 else 1.0
-    if P.gemm.quant == "fp8_token":
+    if P.tile.stage == 2:  # Up to here, it has read only what the sort wrote.
+        await_previous_kernel(P.chip)
+    if P.gemm.quant == "fp8_token" or P.tile.fp8:
         rows = slots // P.layer.topk if P.tile.stage == 1 else positions
         scales *= gl.load(X.scales + rows, live, 0.0)
     elif P.gemm.quant == "fp8_tensor":
@@ -88,4 +91,4 @@ def receive(mailbox: Mailbox, turn: gl.tuple) -> Item:
     packed, fields = mailbox.items.index(turn[0]).load(WHOLE), ()
     for place in gl.static_range(7):
         fields += (gl.sum(gl.where(gl.arange(0, 8, WHOLE) == place, packed, 0)),)
-    return Item(*fields)
+    return Item(*fields)  # type: ignore[call-arg]

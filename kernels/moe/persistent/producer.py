@@ -176,14 +176,14 @@ def _copy_weight_scales(
     step: gl.tensor,
     P: gl.constexpr,
 ) -> None:
-    """Each row gets its own copy of its block's scale, so that consumers read all formats alike."""
-    WORDS: gl.constexpr = P.gemm.scale_words
-    places = gl.arange(0, WORDS * P.width, by_thread())
-    rows = tile * P.tile.block_n + weight_rows(places % P.width, tile, P)
+    places, first = gl.arange(0, P.scale_count, by_thread()), tile * P.tile.block_n
     if P.gemm.arranged:
-        chunk = (expert.to(gl.int64) * P.steps + step) * (WORDS * P.gemm.rows)
+        chunk = (expert.to(gl.int64) * P.steps + step) * (P.gemm.scale_words * P.gemm.rows)
+        rows = first + weight_rows(places % P.width, tile, P)
         offsets = chunk + (places // P.width * P.gemm.rows + rows)
     else:
+        # A gate row and an up row, or else a row of each consumer.
+        rows = first + weight_rows(places * (8 if P.gemm.gated else P.width // 2), tile, P)
         offsets = (expert * P.gemm.rows + rows) // 128 * P.steps + step
     pointers = W.block_scales.to(gl.pointer_type(gl.int32)) + offsets
     async_copy.async_copy_global_to_shared(stages.weight_scales.index(slot), pointers)

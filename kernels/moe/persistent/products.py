@@ -12,24 +12,32 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from moetune.kernels.moe.four_bit import decode_words
+from moetune.kernels.launching import Constants
 from moetune.kernels.moe.layouts import Operand
-from moetune.kernels.moe.persistent.ring import await_filled, next_turn, signal
+from moetune.kernels.moe.persistent.ring import (
+    await_filled,
+    await_tensor_cores,
+    next_turn,
+    pass_tensor_cores,
+    signal,
+)
 from moetune.kernels.moe.persistent.stages import Stages
+from moetune.kernels.moe.persistent.weights import as_left_operand, load_slab, panel_of
 
 
 @gluon.jit
 def empty_sums(BANDS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
     slab, sums = (), ()
     for band in gl.static_range(len(BANDS)):
-        slab += (gl.zeros([64, BANDS[band]], gl.float32, _mma(BANDS[band], P.panel_depth // 4)),)
+        slab += (gl.zeros([64, BANDS[band]], gl.float32, mma_layout(BANDS[band], P)),)
     for _ in gl.static_range(P.slabs):
         sums += (slab,)
     return sums
 
 
 @gluon.constexpr_function
-def _mma(tokens: int, depth: int) -> gl.NVMMADistributedLayout:
+def mma_layout(tokens: int, program: Constants) -> gl.NVMMADistributedLayout:
+    depth = program.panel_depth.value // 4
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, depth])
 
 
@@ -46,7 +54,7 @@ def multiply(
     sums = empty_sums(BANDS, P)
     for _ in range(steps):
         await_filled(stages.ring, turn)
-        fence_async_shared()  # MMAs read through another proxy than the copies wrote.
+        fence_async_shared()  # The MMAs read through another proxy than the copies wrote.
         if P.has_step_scales:
             sums = _add_scaled_step(sums, stages, turn[0], BANDS, P)
         else:
@@ -62,12 +70,16 @@ def _add_step(
     """No MMA outlasts its step, or ptxas would run them all one by one."""
     weights = ()
     for slab in gl.static_range(P.slabs):
-        weights += (_slab_weights(stages, slot, P.first_row + 64 * slab, P),)
+        weights += (load_slab(stages, slot, slab, P),)
     for panel in gl.static_range(P.panels):
         added = ()
         for slab in gl.static_range(P.slabs):
-            left = _decode(weights[slab], panel, W, P) if P.gemm.arranged else weights[slab]
+            left = panel_of(weights[slab], panel, W, P)
+            if panel + slab == 0:
+                await_tensor_cores(P)
             started = _start_mmas(left, stages, slot * P.panels + panel, sums[slab], True)
+            if panel == P.panels - 1 and slab == P.slabs - 1:
+                pass_tensor_cores(P)
             # This frees the registers of the slab before, for the next to be decoded into.
             added += (_await_mmas(len(started), started),)
         sums = added
@@ -84,14 +96,13 @@ def _add_scaled_step(
 ) -> gl.tuple:
     added = ()
     for slab in gl.static_range(P.slabs):
-        weights = _slab_weights(stages, slot, P.first_row + 64 * slab, P)
+        weights = load_slab(stages, slot, slab, P)
+        await_tensor_cores(P)
         started = _start_mmas(weights, stages, slot, empty_sums(BANDS, P)[slab], False)
-        by_row, scales = stages.weight_scales.index(slot).slice(P.first_row + 64 * slab, 64), ()
+        pass_tensor_cores(P)
+        scales = ()
         for band in gl.static_range(len(BANDS)):
-            by_token = stages.token_scales[band].index(slot).slice(0, BANDS[band])
-            scales += (
-                _along(by_row, sums[slab][band], 0) * _along(by_token, sums[slab][band], 1),
-            )
+            scales += (_step_scales(stages, slot, band, sums[slab][band], P),)
         products, scaled = _await_mmas(0, started), ()
         if slab == P.slabs - 1:
             signal(stages.ring.drained, slot)
@@ -102,9 +113,22 @@ def _add_scaled_step(
 
 
 @gluon.jit
-def _along(words: gl.shared_memory_descriptor, sums: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
-    values = words.load(gl.SliceLayout(1 - AXIS, sums.type.layout))
-    return gl.expand_dims(values.to(gl.float32, bitcast=True), 1 - AXIS)
+def _step_scales(
+    stages: Stages, slot: gl.tensor, BAND: gl.constexpr, sums: gl.tensor, P: gl.constexpr
+) -> gl.tensor:
+    """The weights' scale times the token's, for each of a band's sums."""
+    LAYOUT: gl.constexpr = sums.type.layout
+    PAIR: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
+    pair, halves = stages.weight_scales.index(slot).load(PAIR), gl.arange(0, 2, PAIR)
+    if P.gemm.gated:
+        gate, up = gl.sum(gl.where(halves == 0, pair, 0)), gl.sum(gl.where(halves == 1, pair, 0))
+        is_gate = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)) & 8 == 0
+        by_row = gl.where(is_gate, gate, up)[:, None]
+    else:
+        by_row = gl.sum(gl.where(halves == P.consumer, pair, 0))
+    by_token = stages.token_scales[BAND].index(slot).slice(0, sums.shape[1])
+    by_token = by_token.load(gl.SliceLayout(0, LAYOUT))[None, :]
+    return by_row.to(gl.float32, bitcast=True) * by_token.to(gl.float32, bitcast=True)
 
 
 @gluon.jit
@@ -115,13 +139,7 @@ def _start_mmas(
     started = ()
     for band in gl.static_range(len(slab)):
         tokens = stages.tokens[band].index(panel).slice(0, slab[band].shape[1]).permute([1, 0])
-        left = weights
-        if isinstance(weights, gl.tensor):
-            left = gl.convert_layout(
-                weights.to(tokens.dtype),
-                gl.DotOperandLayout(0, slab[band].type.layout, 2),
-                assert_trivial=True,
-            )
+        left = as_left_operand(weights, tokens.dtype, slab[band])
         started += (warpgroup_mma(left, tokens, slab[band], use_acc=ADD, is_async=True),)
     return started
 
@@ -133,40 +151,3 @@ def _await_mmas(RUNNING: gl.constexpr, slab: gl.tuple) -> gl.tuple:
         return (warpgroup_mma_wait(RUNNING, slab),)
     else:
         return warpgroup_mma_wait(RUNNING, slab)
-
-
-@gluon.jit
-def _slab_weights(
-    stages: Stages, slot: gl.tensor, FIRST: gl.constexpr, P: gl.constexpr
-) -> gl.tuple:
-    """Plain weights stay in shared memory. Arranged ones come as each panel's words, and scales."""
-    weights = stages.weights.index(slot).slice(FIRST, 64)
-    if P.gemm.arranged:
-        words = weights.load(_words())
-        panels, scales = gl.split(words.reshape(64, 4, 2, 2).permute(0, 1, 3, 2)), ()
-        LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.split(panels[0])[0].type.layout)
-        for index in gl.static_range(P.gemm.scale_words):
-            by_row = stages.weight_scales.index(slot).slice(index * P.width + FIRST, 64)
-            scales += (by_row.load(LAYOUT)[:, None],)
-        return panels, scales
-    else:
-        return weights
-
-
-@gluon.constexpr_function
-def _words() -> gl.DistributedLinearLayout:
-    """Each lane has the four words that hold its share of the MMA's left operand."""
-    registers, warps = [[0, 1], [0, 2], [8, 0]], [[16, 0], [32, 0]]
-    lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [64, 16])
-
-
-@gluon.jit
-def _decode(weights: gl.tuple, PANEL: gl.constexpr, W: Operand, P: gl.constexpr) -> gl.tensor:
-    panels, scales = weights
-    even, odd = gl.split(panels[PANEL])
-    values = gl.join(
-        decode_words(even, scales, 2 * PANEL, W, P.gemm, P.chip),
-        decode_words(odd, scales, 2 * PANEL + 1, W, P.gemm, P.chip),
-    )  # row, q, p, j % 2, j // 2, w
-    return values.permute(0, 5, 4, 3, 1, 2).reshape(64, 64)

@@ -8,6 +8,8 @@ from moetune.kernels.moe.variants import GemmVariant
 
 CONSUMERS = 2
 SLAB_ROWS = 64
+# For each thread, of about 220 registers.
+MOST_ACCUMULATORS = 160
 # The widest row that a swizzle of shared memory spans.
 PANEL_BYTES = 128
 LEAST_STAGING_BYTES, MOST_STAGING_BYTES = 4096, 16384
@@ -73,7 +75,11 @@ class Program:
 
     @property
     def panel_depth(self) -> int:
-        return PANEL_BYTES // self.gemm.activation_bytes
+        return PANEL_BYTES // self.activation_bytes
+
+    @property
+    def activation_bytes(self) -> int:
+        return 1 if self.tile.fp8 else self.gemm.activation_bytes
 
     @property
     def panels(self) -> int:
@@ -91,15 +97,21 @@ class Program:
         """The least that the program needs."""
         tile, gemm = self.tile, self.gemm
         stage = tile.block_k * (
-            self.width * gemm.weight_bytes + tile.block_m * gemm.activation_bytes
+            self.width * gemm.weight_bytes + tile.block_m * self.activation_bytes
         )
-        stage += 4 * self.width * gemm.scale_words * bool(gemm.chunk)
+        stage += 4 * self.scale_count
         stage += 4 * tile.block_m * self.has_step_scales
         vectors = 1 + self.has_token_scales + self.is_weighted_last
         mailbox = 2 * 4 * vectors * (1 << (tile.block_m - 1).bit_length())
         return (
             int(tile.num_stages * stage) + mailbox + CONSUMERS * LEAST_STAGING_BYTES + SPARE_BYTES
         )
+
+    @property
+    def fits(self) -> bool:
+        """Whether the chip has the memory and the registers. Block FP8 holds one more slab."""
+        sums = (self.slabs + self.has_step_scales) * self.tile.block_m * SLAB_ROWS // 128
+        return sums <= MOST_ACCUMULATORS and self.shared_bytes <= self.chip.shared_bytes
 
     @property
     def most_pieces(self) -> int:
@@ -117,6 +129,16 @@ class Program:
         return self.tile.repeat > 1 and self.tile.num_stages % self.steps == 0
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether the tensor cores, and not decoding or scaling, bound a step."""
+        return self.tile.block_m >= 128 and not (self.has_step_scales or self.tile.fp8)
+
+    @property
+    def scale_count(self) -> int:
+        """The words of a step's weight scales. Block FP8 has one for each half of the tile."""
+        return self.gemm.scale_words * self.width if self.gemm.arranged else CONSUMERS
+
+    @property
     def has_step_scales(self) -> bool:
         return self.gemm.quant == "fp8_block"
 
@@ -124,7 +146,7 @@ class Program:
     def has_token_scales(self) -> bool:
         """Whether each token's sums are multiplied before the bias is added."""
         is_weighted_early = self.tile.stage == 1 and self.layer.doweight_stage1
-        return is_weighted_early or self.gemm.quant in ("fp8_token", "fp8_tensor")
+        return is_weighted_early or self.tile.fp8 or self.gemm.quant in ("fp8_token", "fp8_tensor")
 
     @property
     def is_weighted_last(self) -> bool:

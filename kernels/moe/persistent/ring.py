@@ -69,3 +69,27 @@ def signal(barriers: gl.shared_memory_descriptor, slot: gl.tensor) -> None:
     """One thread arrives for the warpgroup, so the others must have got here first."""
     debug_barrier()
     mbarrier.arrive(barriers.index(slot))
+
+
+@gluon.jit
+def await_tensor_cores(P: gl.constexpr) -> None:
+    """Consumers that take turns cannot both be at the end of a step, with no MMA running."""
+    if P.takes_turns:
+        _meet(_barrier_ptx("sync", P.consumer))
+
+
+@gluon.jit
+def pass_tensor_cores(P: gl.constexpr) -> None:
+    if P.takes_turns:
+        _meet(_barrier_ptx("arrive", 1 - P.consumer))
+
+
+@gluon.jit
+def _meet(PTX: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _barrier_ptx(operation: str, consumer: int) -> str:
+    # Triton numbers its own barriers from 0.
+    return f"bar.{operation} {12 + consumer}, 256; // $0"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from moetune.kernels.launching import load_early
 from moetune.kernels.moe.sort import Sorted, place_tile
 
 
@@ -43,7 +44,7 @@ class Item(NamedTuple):
 
 @gluon.jit
 def plan_items(SORTED: Sorted, QUEUE: Queue, P: gl.constexpr) -> Schedule:
-    blocks = gl.load(SORTED.blocks + 3 * QUEUE.last_row)
+    blocks = load_early(SORTED.blocks + 3 * QUEUE.last_row, P.chip)
     items = blocks * gl.cdiv(P.tiles, _repeat(QUEUE, P))
     rest = items % P.chip.cu_num
     pieces, least = 1, P.steps
@@ -67,8 +68,8 @@ def find_item(
     )
     row, first_tile = SORTED.blocks + 3 * block, column * repeat
     end_tile = gl.minimum(first_tile + repeat, P.tiles)
-    expert, start, tokens = gl.load(row), gl.load(row + 1), gl.load(row + 2)
-    return Item(expert, start, tokens, first_tile, end_tile, piece, pieces)
+    expert, start = load_early(row, P.chip), load_early(row + 1, P.chip)
+    return Item(expert, start, load_early(row + 2, P.chip), first_tile, end_tile, piece, pieces)
 
 
 @gluon.jit

@@ -38,8 +38,7 @@ def new_stages(X: Rows, P: gl.constexpr) -> Stages:
         weights = gl.allocate_shared_memory(gl.int32, [COUNT, P.width, 16], unswizzled(2))
     else:
         weights = gl.allocate_shared_memory(DTYPE, [COUNT, P.width, P.panel_depth], SWIZZLED)
-    WORDS: gl.constexpr = P.gemm.scale_words * P.width
-    weight_scales = gl.allocate_shared_memory(gl.int32, [COUNT, WORDS], unswizzled())
+    weight_scales = gl.allocate_shared_memory(gl.int32, [COUNT, P.scale_count], unswizzled())
     BANDS: gl.constexpr = band_heights(P.tile.block_m)
     tokens, token_scales = (), ()
     for band in gl.static_range(len(BANDS)):
@@ -56,7 +55,7 @@ def new_stages(X: Rows, P: gl.constexpr) -> Stages:
 
 @gluon.jit
 def weight_rows(places: gl.tensor, tile: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    """The weight row for each place, from the tile's first. Columns past the end repeat the last."""
+    """Each place's weight row, from the tile's first. Columns past the end repeat the last."""
     columns = places // (8 * P.gemm.halves) * 8 + places % 8
     if P.gemm.n % P.tile.block_n != 0:
         columns = gl.minimum(columns, P.gemm.n - 1 - tile * P.tile.block_n)

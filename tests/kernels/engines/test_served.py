@@ -62,5 +62,5 @@ def compiles_before_and_after_warm_up(shape):
 def test_no_batch_size_compiles_after_the_warm_up():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         for before, after in child.map(compiles_before_and_after_warm_up, SHAPES):
-            assert before > {"select_kernel", "sort_kernel", "cut_kernel", "down_kernel"}
+            assert before > {"select_kernel", "sort_kernel", "merge_runs_kernel", "down_kernel"}
             assert after == []

@@ -9,8 +9,7 @@ from triton import OutOfResources
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.problems import Routing
 from moetune.kernels.moe import layer as host
-from moetune.kernels.moe.layouts import arranged_operand, plain_operand, prepared_operand
-from moetune.kernels.moe.rules import require_runnable
+from moetune.kernels.moe.layouts import plain_operand
 from moetune.kernels.moe.space import TALL_BLOCKS_M, moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
@@ -31,23 +30,6 @@ FAMILIES = {
 }
 
 
-def run(layer, chosen, arranged=False, scores=None):
-    weights, chip = layer.weights, chip_of(layer.inputs.x.device)
-    pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
-    w1, w2 = (
-        arranged_operand(plain_operand(*pair, weights.quant), weights.quant)
-        if arranged
-        else prepared_operand(*pair, weights.quant, chip)
-        for pair in pairs
-    )
-    w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
-    require_runnable(chosen, LayerSpec.of(layer.shape), chip)
-    with poisoned_allocations():
-        return host.MoeLaunch(
-            LayerSpec.of(layer.shape), chosen, chip, w1, w2, layer.inputs, scores=scores
-        ).run()
-
-
 def ragged(quant, token=3, **changes):
     """Widths that no tile divides, as far as the quantisation allows."""
     return in_whole_blocks(in_quant(MoeShape(token, 200, 136, 3, 2, **changes), quant))
@@ -57,7 +39,7 @@ def ragged(quant, token=3, **changes):
 @pytest.mark.parametrize("quant", QUANTS)
 def test_each_family_matches_the_reference(device, quant, family):
     layer = Layer(ragged(quant, token=1 if family == "gemv" else 3), device)
-    assert layer.error(run(layer, FAMILIES[family])) < 0.02
+    assert layer.error(layer.launch(FAMILIES[family])) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -70,7 +52,21 @@ def test_each_family_matches_the_reference(device, quant, family):
 )
 def test_arranged_weights_match_the_reference(device, quant, family, dtype):
     layer = Layer(ragged(quant, token=1, dtype=dtype), device)
-    assert layer.error(run(layer, FAMILIES[family], arranged=True)) < 0.006
+    assert layer.error(layer.launch(FAMILIES[family], arranged=True)) < 0.006
+
+
+@pytest.mark.parametrize(
+    ("quant", "changes"),
+    [
+        ("bf16", {"act_type": GELU, "doweight_stage1": 1, "use_g1u1": 0}),
+        ("mxfp4_w", {"act_type": SWIGLU, "ep": 2}),
+        ("int4_w", {"dtype": FP16}),
+    ],
+)
+def test_one_kernel_runs_both_gemms_and_adds_each_bias_once(device, quant, changes):
+    layer = Layer(ragged(quant, token=2, **changes), device, Routing.EQUAL, biased=True)
+    fused = plan("fused_t16x128x128_w4_s3", "fused_t16x128x128_w4_s3_atomic")
+    assert layer.error(layer.launch(fused, arranged=quant != "bf16")) < 0.006
 
 
 @pytest.mark.parametrize("arranged", [False, True], ids=["plain", "arranged"])
@@ -81,7 +77,8 @@ def test_every_nvfp4_scale_is_exact(device, arranged):
     # Each row's own scale makes up for its block's, so that no error can hide in a small row.
     by_row = global_scale * 448 / blocks.float().clamp(min=2**-9)
     layer.weights = layer.weights._replace(w2_scale=Scales(blocks, global_scale=by_row))
-    out = run(layer, FAMILIES["swap"], arranged)
+    shallow = plan("swap_t16x64x128_w4_s3", "swap_t16x64x128_w4_s3_reduce")
+    out = layer.launch(shallow, arranged)
     expected = moe_reference(layer.weights, layer.inputs, numerics=Numerics(None, torch.float16))
     torch.testing.assert_close(
         out.float(), expected, rtol=0, atol=0.004 * expected.abs().max().item()
@@ -108,14 +105,14 @@ def test_every_nvfp4_scale_is_exact(device, arranged):
 )
 def test_narrow_fp8_blocks_at_widths_that_no_depth_divides(device, quant, widths, chosen):
     layer = Layer(in_quant(MoeShape(2, *widths, 2, 2), quant), device)
-    assert layer.error(run(layer, chosen)) < 0.02
+    assert layer.error(layer.launch(chosen)) < 0.02
 
 
 @pytest.mark.parametrize("width", [1376, 1408])
 def test_a_deep_tile_of_arranged_mxfp4_may_overshoot_k(device, width):
     layer = Layer(MoeShape(2, width, 64, 2, 1).with_quant("mxfp4_w"), device)
     deep = plan("swap_t16x64x512_w4_s2", "swap_t16x256x128_w8_s2_reduce")
-    assert layer.error(run(layer, deep, arranged=True)) < 0.005
+    assert layer.error(layer.launch(deep, arranged=True)) < 0.005
 
 
 def test_arranged_mxfp4_keeps_blocks_of_very_different_scale(device):
@@ -123,7 +120,7 @@ def test_arranged_mxfp4_keeps_blocks_of_very_different_scale(device):
     layer.weights.w1_scale[..., 0] -= 40
     layer.weights.w2_scale[:, ::2] += 20
     layer.inputs.x[:, :32] *= 2.0**40
-    assert layer.error(run(layer, FAMILIES["swap"], arranged=True)) < 0.005
+    assert layer.error(layer.launch(FAMILIES["swap"], arranged=True)) < 0.005
 
 
 @pytest.mark.parametrize("token", [5, 17, 70])
@@ -137,7 +134,7 @@ def test_arranged_mxfp4_keeps_blocks_of_very_different_scale(device):
 )
 def test_every_band_of_a_block_is_computed(device, bands, token):
     layer = Layer(MoeShape(token, 128, 128, 1, 1).with_quant("fp8_block"), device)
-    assert layer.error(run(layer, bands)) < 0.02
+    assert layer.error(layer.launch(bands)) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -155,7 +152,7 @@ def test_every_band_of_a_block_is_computed(device, bands, token):
 def test_what_real_models_need(device, changes, chosen):
     layer = Layer(MoeShape(2, 96, 48, 3, 2, **changes), device, Routing.EQUAL, biased=True)
     layer.inputs.x.mul_(4)  # reaches SwiGLU's clamp
-    assert layer.error(run(layer, chosen)) < 0.006
+    assert layer.error(layer.launch(chosen)) < 0.006
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -178,7 +175,7 @@ def test_a_call_routes_its_tokens_and_skips_the_padding(device, family, quant, t
     x, routed_weights, routed_ids, _ = layer.inputs
     x[padding], logits[padding] = torch.nan, torch.nan
 
-    out = run(layer, FAMILIES[family], scores=Scores(logits, padding))
+    out = layer.launch(FAMILIES[family], scores=Scores(logits, padding))
     assert routed_ids.equal(ids.masked_fill(padding[:, None], -1))
     torch.testing.assert_close(routed_weights[~padding], weights[~padding].float())
     assert not out[padding].any()
@@ -192,7 +189,7 @@ def test_a_call_routes_its_tokens_and_skips_the_padding(device, family, quant, t
 def test_an_expert_map_that_points_past_the_weights_adds_nothing(device, family):
     layer = Layer(MoeShape(1, 128, 128, 2, 4, ep=2), device)
     layer.inputs.expert_map[-1] = 2
-    out = run(layer, FAMILIES[family])
+    out = layer.launch(FAMILIES[family])
     layer.inputs.expert_map[-1] = -1
     assert layer.error(out) < 0.006
 
@@ -203,7 +200,7 @@ def test_tall_blocks_of_arranged_mxfp4(block_m):
     layer = Layer(MoeShape(700, 320, 320, 4, 2, SWIGLU).with_quant("mxfp4_w"), "cuda", biased=True)
     tile = f"swap_t{block_m}x{{}}x128_w8_s3"
     chosen = plan(tile.format(64), tile.format(128) + "_tail" * (block_m == 256) + "_reduce")
-    assert layer.error(run(layer, chosen)) < 0.006
+    assert layer.error(layer.launch(chosen)) < 0.006
 
 
 @pytest.mark.parametrize("is_long", [False, True])
@@ -219,7 +216,9 @@ def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_
     with poisoned_allocations():
         order, blocks = call._sort()[1]
     listed = []
-    for expert, start, count in blocks.tolist():
+    *blocks, (block_count, _, _) = blocks.tolist()
+    assert block_count == sum(count > 0 for *_, count in blocks)
+    for expert, start, count in blocks:
         slots = order[start : start + count]
         assert 0 <= count <= 16
         assert (ids.flatten()[slots] == expert).all()
@@ -247,7 +246,7 @@ def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, so
     }
     for candidate in candidates[source]:
         with suppress(OutOfResources):  # our estimate of shared memory may be a little low
-            assert layer.error(run(layer, MoePlan.of(candidate))) < 0.03
+            assert layer.error(layer.launch(MoePlan.of(candidate))) < 0.03
             return
     pytest.fail("no candidate fits the chip")
 

@@ -80,8 +80,31 @@ def test_processes_share_the_cache_whichever_kernel_they_run_first():
 def test_hoppers_own_paths_compile(build):
     chosen = plan("tile_t80x64x64_w4_s3_tma", "swap_t80x64x256_w4_s3_r4_tma_atomic", ksplit=2)
     kernels = build(H100, SHAPE.with_token(4096), chosen.candidate())
-    assert {"cut_kernel", "merge_kernel"} < set(kernels)
+    assert {"merge_runs_kernel", "merge_kernel"} < set(kernels)
     assert "cp.async.bulk.tensor" in kernels["gate_up_kernel"][0]
+
+
+@pytest.mark.parametrize(
+    ("quant", "tiles", "operands"),
+    [
+        ("bf16", ("64x64_w8_s2_tma", "128x64_w8_s2_r2_tma"), "bf16.bf16"),
+        ("fp8_block", ("64x128_w8_s2", "128x128_w8_s2_tma"), "e4m3.e4m3"),
+        ("int4_w", ("64x128_w8_s2", "128x128_w8_s2"), "bf16.bf16"),
+        ("mxfp4", ("64x128_w8_s2_fp8", "128x128_w8_s2_fp8"), "e5m2.e4m3"),
+    ],
+)
+def test_persistent_kernels_compile_to_specialised_warps(build, quant, tiles, operands):
+    chosen = plan(f"persistent_t16x{tiles[0]}", f"persistent_t16x{tiles[1]}_atomic")
+    code, _ = build(H100, SHAPE.with_quant(quant), chosen.candidate())["persistent_kernel"]
+    assert "setmaxnreg" in code
+    assert set(re.findall(r"wgmma\.mma_async\S+\.f32\.(\S+)", code)) == {operands}
+
+
+def test_the_fused_kernel_compiles(build):
+    chosen = plan("fused_t16x128x128_w4_s3", "fused_t16x256x128_w4_s3_atomic")
+    kernels = build(H100, SHAPE.with_quant("mxfp4_w"), chosen.candidate())
+    assert list(kernels) == ["sort_kernel", "fused_kernel"]
+    assert fits(kernels, H100)
 
 
 @pytest.mark.parametrize("quant", ["mxfp4_w", "nvfp4_w", "int4_w", "int4_w/128z"])
