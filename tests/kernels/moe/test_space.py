@@ -56,6 +56,29 @@ def test_all_four_knobs_are_swept():
     }
 
 
+@pytest.mark.parametrize(
+    ("quant", "token", "chip", "special"),
+    [
+        ("mxfp4_w", 16, H100, {"fused"}),
+        ("mxfp4_w", 4096, H100, {"persistent"}),
+        ("mxfp4", 4096, H100, {"persistent", "fp8"}),
+        ("mxfp4", 4096, Chip("sm_100", 148), set()),
+        ("mxfp4", 4096, MI355X, {"scaled"}),
+    ],
+)
+def test_a_family_is_offered_only_where_it_can_run(quant, token, chip, special):
+    space = moe_space(R1.with_token(token).with_quant(quant), chip)
+    parts = {part for g in space.groups for o in g.stages[0] for part in o.name.split("_")}
+    assert parts & {"fused", "persistent", "fp8", "scaled"} == special
+
+
+def test_a_fused_row_runs_as_two_kernels_in_a_fixed_order():
+    fused = plan("fused_t16x128x128_w4_s3", "fused_t16x256x128_w4_s3_atomic")
+    assert fused.in_fixed_order() == plan(
+        "swap_t16x128x128_w4_s3", "swap_t16x256x128_w4_s3_reduce"
+    )
+
+
 def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline():
     groups = moe_space(R1.with_token(4), H100).groups
     assert {group.family for group in groups if group.use_non_temporal_load} == {"gemv"}
@@ -69,6 +92,9 @@ def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline():
         ("moe1_tile_t16x64x64_w4_s2", "moe2_tile_t16x64x64_w4_s2_reduce", 32, "contradicts"),
         ("moe2_tile_t16x64x64_w4_s2_reduce", "moe1_tile_t16x64x64_w4_s2", 16, "stage 1"),
         ("moe1_gemv_t1x8x128_w4_s1", "moe2_tile_t1x64x64_w4_s2_reduce", 1, "pairs only"),
+        ("moe1_fused_t16x128x128_w4_s3", "moe2_swap_t16x64x128_w4_s3_atomic", 16, "pair up"),
+        ("moe1_fused_t16x64x128_w4_s3", "moe2_fused_t16x64x128_w4_s3_atomic", 16, "as deep as"),
+        ("moe1_persistent_t16x64x128_w8_s3_fp8", "moe2_swap_t16x64x128_w4_s3_atomic", 16, "fp8"),
         ("ck2stages_gemm1", "", 16, "not one of"),
     ],
 )
@@ -84,6 +110,9 @@ def test_names_that_spell_no_plan_are_refused(first, second, block_m, message):
         ("mxfp4_w", "swap_t16x64x128_w4_s3_tma", "TMA"),
         ("fp8_block", "swap_t16x256x128_w4_s3", "several scales"),
         ("fp8_block", "swap_t16x64x64_w4_s3", "below"),
+        ("fp8_block", "fused_t16x128x128_w4_s3", "do not quantise"),
+        ("mxfp4_w", "persistent_t16x64x128_w8_s3_fp8", "only for mxfp4 or"),
+        ("bf16", "persistent_t16x64x128_w8_s3", "is 64 deep"),
     ],
 )
 def test_plans_that_would_misread_the_weights_are_refused(quant, first, message):

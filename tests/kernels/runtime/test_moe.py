@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from moetune.kernels.table import read_rows
 from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 from tests.kernels.runtime.tables import write_table
 
+RELEASED = Path(__file__).parents[2] / "data/releases/3b2f505/shipped_fmoe.csv"
 SHAPE = MoeShape(3, 128, 128, 4, 2)
 TUNED = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_atomic", ksplit=2)
 
@@ -188,8 +190,9 @@ def test_a_missing_table_is_an_error(layer, tmp_path):
         layer.run(table=tmp_path / "none.csv")
 
 
-def test_the_shipped_rows_can_run():
-    rows = read_rows(SHIPPED["moe"])
+@pytest.mark.parametrize("path", [SHIPPED["moe"], RELEASED], ids=["now", "as released"])
+def test_the_shipped_rows_can_run(path):
+    rows = read_rows(path)
     assert len(rows) >= 22
     for row in rows:
         require_runnable(
