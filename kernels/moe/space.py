@@ -7,16 +7,11 @@ from itertools import product
 from moetune.kernels.candidates import Group, Option, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.enumeration import accumulators, shared_bytes
-from moetune.kernels.moe.heuristics import (
-    FP8,
-    SORTED,
-    Workload,
-    default_block_m,
-    default_plan,
-    starting_plans,
-)
+from moetune.kernels.moe.heuristics import default_plan
 from moetune.kernels.moe.specs import GemmSpec, LayerSpec
+from moetune.kernels.moe.starts import starting_plans
 from moetune.kernels.moe.variants import FUSED, GEMV, SCALED, SWAP, TILE, GemmVariant
+from moetune.kernels.moe.workload import FP8, SORTED, Workload
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
@@ -33,7 +28,8 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     layer = LayerSpec.of(shape)
     workload = Workload(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
     blocks_m = _blocks_m(workload)
-    usual = default_block_m(workload)
+    default = default_plan(workload)
+    usual = default.gate_up.block_m
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
     tall = [block_m for block_m in blocks_m if block_m in TALL_BLOCKS_M]
     groups = [
@@ -50,7 +46,7 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     ]
     return Space(
         tuple(groups),
-        default_plan(workload).candidate(),
+        default.candidate(),
         starts=tuple(dict.fromkeys(plan.candidate() for plan in starts)),
     )
 

@@ -44,7 +44,8 @@ def plan_for(key: MoeKey) -> MoePlan | Candidate:
     if row is None:
         if not key.triton:
             return cpu_variants.default_moe(shape, deterministic=key.deterministic)
-        from moetune.kernels.moe.heuristics import Workload, default_plan
+        from moetune.kernels.moe.heuristics import default_plan
+        from moetune.kernels.moe.workload import Workload
 
         return default_plan(
             Workload(key.layer, chip, key.arranged, key.bucket, key.global_experts)

@@ -1,15 +1,18 @@
 import random
+from statistics import geometric_mean
 
 import pytest
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.moe.heuristics import default_plan
 from moetune.kernels.moe.rules import require_runnable
 from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.shapes import MoeShape
+from tests.bench.cost_model import recorded_cases
 from tests.kernels.layers import QUANTS, in_quant, in_whole_blocks, plan
 
 H100, MI355X = Chip("sm_90", 132), Chip("gfx950", 256)
@@ -119,3 +122,12 @@ def test_plans_that_would_misread_the_weights_are_refused(quant, first, message)
     chosen = plan(first, "swap_t16x64x128_w4_s3_reduce")
     with pytest.raises(InvalidCandidate, match=message):
         require_runnable(chosen, LayerSpec(384, 256, 8, 2, quant), H100)
+
+
+def test_the_default_is_near_the_best_plan_in_the_recording_that_shaped_it():
+    losses = [
+        times[default_plan(workload)] / min(times.values())
+        for workload, times in recorded_cases().items()
+    ]
+    assert geometric_mean(losses) < 1.02
+    assert max(losses) < 1.2
