@@ -35,7 +35,7 @@ def shortlist(workload: Workload) -> list[MoePlan]:
         is_filled = block_m == 16 or 2 * workload.tokens > block_m
         if is_filled and least <= workload.tokens_per_expert <= most:
             starts = starting_plans(workload, block_m, atomic=False)
-            # In tall blocks of 4-bit weights, `swap` only stands in for a persistent kernel.
-            plans += starts[:1] if gemm.four_bit and block_m > 32 else starts
+            # In taller blocks of 4-bit weights, `swap` only stands in for a persistent kernel.
+            plans += starts[:1] if gemm.four_bit and block_m > 16 else starts
     can_split = [plan for plan in plans if plan.gate_up.block_m == 16 and gemm.k >= 256 * KSPLIT]
     return plans + [replace(plan, ksplit=KSPLIT) for plan in can_split]

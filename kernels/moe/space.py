@@ -1,5 +1,6 @@
 """The search space of one MoE shape: every candidate that a sweep may try."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
@@ -29,7 +30,8 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     workload = Workload(layer, chip, layer.arranges(chip), shape.token, shape.global_experts)
     blocks_m = _blocks_m(workload)
     default = default_plan(workload)
-    usual = default.gate_up.block_m
+    # Tuning often finds a block that just holds an expert, where the default allows for skew.
+    usual = max(default.gate_up.block_m, min(math.ceil(1.1 * workload.tokens_per_expert), 128))
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
     tall = [block_m for block_m in blocks_m if block_m in TALL_BLOCKS_M]
     groups = [
