@@ -21,6 +21,10 @@ MOST_ACCUMULATORS = 160
 WARPGROUP_ROWS = 64
 # With lower blocks, the many small programs of the other families stream the weights faster.
 LEAST_PERSISTENT_BLOCK_M = 32
+# With lower blocks, decoding the weights takes longer than multiplying them in 16 bits.
+LEAST_FP8_BLOCK_M = 80
+# A token's bytes in stage 2, up to which a persistent program gains by taking several tiles.
+MOST_REPEATED_BYTES = 1536
 # A fused kernel adds to the whole output row once for each slice of the expert's width.
 MOST_FUSED_WIDTH, MOST_FUSED_BLOCK_M = 512, 16
 
@@ -39,20 +43,30 @@ def sorted_variants(
 def persistent_variants(
     stage: int, block_m: int, layer: LayerSpec, chip: Chip, arranged: bool, fp8: bool = False
 ) -> tuple[GemmVariant, ...]:
-    """The persistent variants, each with the deepest ring that fits in shared memory."""
+    """The persistent variants. They compile slowly, so only the kinds that have won are here."""
+    if block_m < (LEAST_FP8_BLOCK_M if fp8 else LEAST_PERSISTENT_BLOCK_M):
+        return ()
     gemm = layer.gemm(stage, arranged, scale_words=layer.most_scale_words)
-    variants = []
-    for width, repeat in product((128, 256), (1,) if stage == 1 else (1, 2, 4, 8, 16)):
+    is_short = stage == 2 and gemm.k * gemm.activation_bytes <= MOST_REPEATED_BYTES
+    variants: list[GemmVariant] = []
+    for width in (256, 128):
+        if variants and stage == 2 and block_m <= 128:
+            break
         sizes = block_m, width // gemm.halves, step_depth(gemm)
-        tile = GemmVariant(stage, PERSISTENT, *sizes, 8, repeat=repeat, tma=not arranged, fp8=fp8)
-        if block_m < LEAST_PERSISTENT_BLOCK_M or refusal(tile, gemm, chip):
+        tile = GemmVariant(stage, PERSISTENT, *sizes, warps=8, tma=not arranged, fp8=fp8)
+        if refusal(tile, gemm, chip):
             continue
-        rings = [Program(layer, gemm, replace(tile, num_stages=s), chip) for s in (6, 5, 4, 3)]
-        fitting = [ring for ring in rings if ring.fits]
-        if fitting and repeat <= fitting[0].tiles:
-            best = next((ring for ring in fitting if ring.keeps_tokens), fitting[0]).tile
-            variants += [replace(best, atomic=a, group=group) for a, group in _orders(best)]
+        for repeat in _up_to((2, 4, 8, 16), gemm.n // tile.block_n) if is_short else [1]:
+            if ring := _best_ring(Program(layer, gemm, replace(tile, repeat=repeat), chip)):
+                variants += [replace(ring, atomic=a, group=group) for a, group in _orders(ring)]
     return tuple(variants)
+
+
+def _best_ring(program: Program) -> GemmVariant | None:
+    """The deepest that fits, or a shallower one if that keeps its tokens between tiles."""
+    rings = (replace(program, tile=replace(program.tile, num_stages=s)) for s in (6, 5, 4, 3))
+    fitting = [ring for ring in rings if ring.fits]
+    return max(fitting, key=lambda ring: ring.keeps_tokens).tile if fitting else None
 
 
 def fused_variants(

@@ -70,8 +70,6 @@ _PORTABLE: Starts = {
 }
 # Not measured either: the tiles that AITER's own MXFP4 kernels use most.
 _SCALED: Starts = {160: (("scaled_t{}x64x256_w4_s2", "scaled_t{}x128x256_w4_s2"),)}
-# The bytes of a token in stage 2, up to which a persistent program gains by taking several tiles.
-MOST_REPEATED_BYTES = 1536
 
 
 def has_measured_starts(workload: Workload) -> bool:
@@ -100,10 +98,8 @@ def starting_plans(workload: Workload, block_m: int, *, atomic: bool) -> list[Mo
 
 def _down_target(name: str, workload: Workload) -> GemmVariant:
     """Keeping tokens on chip for several tiles pays only where K is short."""
-    target, gemm = GemmVariant.parse(f"moetune_moe2_{name}_reduce"), workload.layer.gemm(2)
-    if target.persistent and gemm.k * gemm.activation_bytes > MOST_REPEATED_BYTES:
-        return replace(target, repeat=1)
-    if not target.persistent and target.block_m > 1 and target.repeat > 4 and gemm.k > 256:
+    target = GemmVariant.parse(f"moetune_moe2_{name}_reduce")
+    if target.block_m > 1 and target.repeat > 4 and workload.layer.inter_dim > target.block_k:
         return replace(target, block_n=128, block_k=128, repeat=1, tma=False)
     return target
 
