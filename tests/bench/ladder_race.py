@@ -47,7 +47,13 @@ class LayerRace:
         stopwatches = {}
         for name, cycle_calls in calls.items():
             judge = our_error if name in self._tables else peer_error
-            stopwatch, error = _judged_stopwatch(clock, cycle_calls, judge)
+            try:
+                stopwatch, error = _judged_stopwatch(clock, cycle_calls, judge)
+            except Exception as fault:  # A peer that runs may still refuse a graph's capture.
+                if name in self._tables:
+                    raise
+                results[name] = {"failure": f"{fault!r:.200}"}
+                continue
             results[name] = {"error": round(error, 4)}
             if name in self._tables or error <= ERROR_LIMIT:
                 stopwatches[name] = stopwatch
