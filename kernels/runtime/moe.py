@@ -132,8 +132,13 @@ def _run(
         return
     from moetune.kernels.moe.layer import MoeLaunch
 
+    # The persistent kernels move 16 bytes at a time, and a view may start anywhere.
+    inputs = inputs._replace(x=x.clone()) if x.data_ptr() % 16 else inputs
+    target = torch.empty_like(out) if out.data_ptr() % 16 else out
     with tensors.on_device_of(x):
-        MoeLaunch(layer, plan, tensors.chip_of(x.device), first, second, inputs, out).run()
+        MoeLaunch(layer, plan, tensors.chip_of(x.device), first, second, inputs, target).run()
+    if target is not out:
+        out.copy_(target)
 
 
 _operator = torch.library.custom_op("moetune::fused_moe", _run, mutates_args=("out",))

@@ -41,7 +41,8 @@ ALL_TO_ALLS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 PROCESSED_LOAD_FORMATS = ("ipc_cache", "modelexpress")
 INT4_GROUPS = (32, 64, 128)
 FP8_BLOCKS = (128, 64, 32)
-# The quantisations whose heuristic has been checked and timed on a GPU, in their usual block.
+# Before Hopper, only these are served without rows, and only in their usual block. The others'
+# default has been checked and timed on an H100 alone.
 SERVED_UNTUNED = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4_w")
 
 
@@ -89,7 +90,8 @@ def served_layer(runner: MoERunner) -> ServedLayer:
         deterministic=wants_fixed_order(),
         zero_points=zero_points,
     )
-    if quant not in SERVED_UNTUNED or spec.gemm(1).narrow_blocks:
+    needs_rows = quant not in SERVED_UNTUNED or spec.gemm(1).narrow_blocks
+    if needs_rows and current_platform.get_device_capability().to_int() < 90:
         _require_rows(served, torch.device(config.device))
     return served
 
@@ -99,9 +101,9 @@ def _require_rows(served: ServedLayer, device: torch.device) -> None:
     if untuned := served.row_sources(device)["untuned"]:
         blocks = f" in blocks of {served.spec.block}" if served.spec.block else ""
         raise Unsupported(
-            f"{served.spec.quant}{blocks} is served only from tuned rows, and there are none for "
-            f"{','.join(map(str, untuned))} tokens; tune the model with `moetune sweep MODEL "
-            "--backend triton --engine vllm`, and set MOETUNE_CONFIG_FMOE"
+            f"{served.spec.quant}{blocks} is served before Hopper only from tuned rows, and there "
+            f"are none for {','.join(map(str, untuned))} tokens; tune the model with `moetune "
+            "sweep MODEL --backend triton --engine vllm`, and set MOETUNE_CONFIG_FMOE"
         )
 
 

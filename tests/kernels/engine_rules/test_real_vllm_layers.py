@@ -157,12 +157,11 @@ def test_a_checkpoint_that_vllm_quantises_as_it_loads(moe, online, quant):
 
 
 @pytest.mark.parametrize("name", ["qwen3-235b-fp8", "qwen35-awq", "kimi-k2-int4", "glm5-nvfp4"])
-def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, monkeypatch, name):
+def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, name):
     model = json.loads((CASES / f"{name}.json").read_text())
     with running_vllm(device):
         from moetune.kernels.engines.vllm import Unsupported, support
 
-        monkeypatch.setattr(support, "_require_rows", lambda *_: None)
         for tp, ep in ((1, False), (4, False), (8, False), (16, False), (8, True)):
             theirs = ours = None
             with (

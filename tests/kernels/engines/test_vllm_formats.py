@@ -1,4 +1,4 @@
-"""Each toolkit's checkpoint through vLLM's real loaders, in the formats that need tuned rows."""
+"""Each toolkit's checkpoint through vLLM's real loaders, in int4, NVFP4 and FP8."""
 
 from dataclasses import replace
 

@@ -53,12 +53,9 @@ CASES = {
     "--load-format ipc_cache": (SHAPE, setting("load_config", load_format="ipc_cache")),
     "elastic": (SHAPE, setting("parallel_config", enable_elastic_ep=True)),
     "activations are torch.float32": (SHAPE, {"params_dtype": torch.float32}),
-    "fp8_tensor is served only from tuned rows": (SHAPE.with_quant("fp8_tensor"), {}),
-    "int4_w in blocks of 32 .* none for 1,2,4,8,16 tokens": (SHAPE.with_quant("int4_w"), {}),
     "int4_w weights have interleaved": (SHAPE.with_quant("int4_w"), {"activation": "swigluoai"}),
     "WNA16.* is none": (replace(SHAPE.with_quant("int8_w"), q_type=PER_1X64), {}),
     "Int8.* is none": (SHAPE.with_quant("int8_token"), {}),
-    "fp8_block in blocks of 64 is served only": (FP8, {"ranks": 2}),
     "a MoE runner of its own, OwnMoERunner": (SHAPE, {"runner_cls": subclass("MoERunner")}),
     "experts of its own, OwnRoutedExperts": (
         SHAPE,
@@ -106,13 +103,34 @@ def test_fused_shared_experts(stays_stock, monkeypatch):
     stays_stock("shared experts are fused", n_shared_experts=1, fuse_shared_experts=True)
 
 
-def test_blackwell(stays_stock, monkeypatch):
+def pretend_capability(monkeypatch, major, minor):
     from vllm.platforms import current_platform
     from vllm.platforms.interface import DeviceCapability
 
-    newer = staticmethod(lambda device_id=0: DeviceCapability(10, 0))
-    monkeypatch.setattr(type(current_platform), "get_device_capability", newer)
+    capability = staticmethod(lambda device_id=0: DeviceCapability(major, minor))
+    monkeypatch.setattr(type(current_platform), "get_device_capability", capability)
+
+
+def test_blackwell(stays_stock, monkeypatch):
+    pretend_capability(monkeypatch, 10, 0)
     stays_stock("from sm_80 to sm_90")
+
+
+@pytest.mark.parametrize(
+    ("reason", "shape", "ranks"),
+    [
+        ("fp8_tensor is served before Hopper only", SHAPE.with_quant("fp8_tensor"), 1),
+        ("int4_w in blocks of 32 .* none for 1,2,4,8,16 tokens", SHAPE.with_quant("int4_w"), 1),
+        ("fp8_block in blocks of 64 is served before Hopper only", FP8, 2),
+    ],
+)
+def test_weights_that_need_rows_before_hopper(
+    device, logged, stays_stock, monkeypatch, reason, shape, ranks
+):
+    assert VllmLayer(shape, device, ranks=ranks).is_served
+    logged.clear()
+    pretend_capability(monkeypatch, 8, 9)
+    stays_stock(reason, shape, ranks=ranks)
 
 
 def test_a_layer_that_stays_stock_runs_on_vllms_kernels(device, logged):

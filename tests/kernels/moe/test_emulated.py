@@ -67,6 +67,12 @@ def test_the_default_is_right_on_gfx942(child, quant):
     assert error < 0.02
 
 
+def test_a_long_batch_is_sorted_in_runs_on_gfx950(child):
+    shape = MoeShape(260, 32, 32, 9, 8).with_quant("fp8_token")
+    tall = plan("tile_t128x32x32_w4_s2", "tile_t128x32x32_w4_s2_atomic")
+    assert child(checked, "gfx950", shape, tall.candidate())[0] < 0.02
+
+
 @pytest.mark.parametrize("case", SCALED_CASES)
 @pytest.mark.parametrize("quant", MX_QUANTS)
 def test_the_scaled_kernels_are_right_and_use_only_scaled_instructions(child, quant, case):

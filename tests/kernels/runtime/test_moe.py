@@ -156,6 +156,23 @@ def test_the_result_is_written_to_out(layer, table):
         layer.run(out=x.view(x.shape))
 
 
+def test_views_that_start_off_16_bytes_reach_the_kernels_as_aligned_copies(layer, monkeypatch):
+    x, out = (
+        layer.inputs.x.new_empty(layer.inputs.x.numel() + 1)[1:].view_as(layer.inputs.x)
+        for _ in range(2)
+    )
+    offsets, run = [], MoeLaunch.run
+
+    def record(call):
+        offsets.extend(tensor.data_ptr() % 16 for tensor in (call.x, call.out))
+        return run(call)
+
+    monkeypatch.setattr(MoeLaunch, "run", record)
+    layer.run(x=x.copy_(layer.inputs.x), out=out)
+    assert offsets == [0, 0]
+    assert layer.error(out) < 0.006
+
+
 def test_parameters_and_autocast_change_nothing_on_a_cpu():
     layer = Layer(SHAPE.with_quant("fp16"), "cpu")
     expected = layer.run()

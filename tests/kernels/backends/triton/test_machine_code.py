@@ -100,6 +100,11 @@ def test_persistent_kernels_compile_to_specialised_warps(build, quant, tiles, op
     assert set(re.findall(r"wgmma\.mma_async\S+\.f32\.(\S+)", code)) == {operands}
 
 
+def test_the_sort_of_a_long_batch_compiles_for_amd(build):
+    kernels = build(MI300X, SHAPE.with_token(4096), moe_space(SHAPE, MI300X).default)
+    assert {"sort_runs_kernel", "merge_runs_kernel"} < set(kernels)
+
+
 def test_the_fused_kernel_compiles(build):
     chosen = plan("fused_t16x128x128_w4_s3", "fused_t16x256x128_w4_s3_atomic")
     kernels = build(H100, SHAPE.with_quant("mxfp4_w"), chosen.candidate())
