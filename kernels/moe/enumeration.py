@@ -8,15 +8,13 @@ from itertools import product
 from triton import next_power_of_2
 
 from moetune.kernels.chips import Chip
-from moetune.kernels.moe.persistent.program import Program, step_depth
+from moetune.kernels.moe.persistent.program import MOST_ACCUMULATORS, Program, step_depth
 from moetune.kernels.moe.rules import refusal
 from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import FUSED, GEMV, PERSISTENT, SCALED, SWAP, TILE, GemmVariant
 
 # A group this large is the whole column, so the sums that it adds to stay in L2.
 WHOLE_COLUMN = 1024
-# Of 255 registers. Block FP8 needs its accumulators twice.
-MOST_ACCUMULATORS = 160
 # The rows of Hopper's wgmma instruction.
 WARPGROUP_ROWS = 64
 # With lower blocks, the many small programs of the other families stream the weights faster.
@@ -101,7 +99,7 @@ def gemv_variants(stage: int, topk: int, gemm: GemmSpec, chip: Chip) -> tuple[Ge
 
 
 def accumulators(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
-    """The registers that each thread's sums take."""
+    """The registers that each thread's sums take. Block FP8 needs them twice."""
     copies = 2 if gemm.quant == "fp8_block" else 1
     return copies * tile.block_m * gemm.halves * tile.block_n / (tile.warps * chip.warp_size)
 

@@ -16,8 +16,6 @@ from moetune.kernels.moe.workload import FP8, SORTED, Workload
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
-# Arranged weights are dequantised once a block, so a long prefill gains from taller ones.
-TALL_BLOCKS_M = (192, 256)
 KSPLITS = (2, 4, 8)
 MOST_GEMV_TOKENS = 8
 # Programs for each compute unit. With more, the chip is full without a split of K.
@@ -33,7 +31,6 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     # Tuning often finds a block that just holds an expert, where the default allows for skew.
     usual = max(default.gate_up.block_m, min(math.ceil(1.1 * workload.tokens_per_expert), 128))
     nearby = sorted(blocks_m, key=lambda block_m: max(block_m / usual, usual / block_m))
-    tall = [block_m for block_m in blocks_m if block_m in TALL_BLOCKS_M]
     groups = [
         group
         for block_m in blocks_m
@@ -42,7 +39,7 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
     ]
     starts = [
         plan
-        for block_m in ([usual, *tall] if tall else nearby[:3])
+        for block_m in nearby[:3]
         for each in _families(workload, block_m, deterministic)
         for plan in starting_plans(each, block_m, atomic=not deterministic)
     ]
@@ -58,8 +55,6 @@ def _blocks_m(workload: Workload) -> list[int]:
     covering = next((block_m for block_m in BLOCKS_M if block_m >= workload.tokens), BLOCKS_M[-1])
     least = min(workload.tokens_per_expert / 8, 64)
     blocks_m = [block_m for block_m in BLOCKS_M if least <= block_m <= covering]
-    if workload.arranged:
-        blocks_m += [tall for tall in TALL_BLOCKS_M if tall <= workload.tokens_per_expert]
     return [1] * (workload.tokens <= MOST_GEMV_TOKENS) + blocks_m
 
 

@@ -55,7 +55,7 @@ _ARRANGED: Starts = {
         ("swap_t{}x32x128_w4_s5", "swap_t{}x64x128_w4_s4"),
     ),
     80: (_WIDE_PERSISTENT, ("swap_t{}x64x128_w4_s4", "swap_t{}x64x256_w4_s3_r16")),
-    256: (
+    160: (
         _WIDE_PERSISTENT,
         ("swap_t{}x64x128_w8_s4_g8_tail", "swap_t{}x128x128_w8_s3_g8_tail"),
     ),

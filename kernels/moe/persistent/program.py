@@ -8,7 +8,7 @@ from moetune.kernels.moe.variants import GemmVariant
 
 CONSUMERS = 2
 SLAB_ROWS = 64
-# For each thread, of about 220 registers.
+# The registers of a thread that may hold sums, in any family.
 MOST_ACCUMULATORS = 160
 # The widest row that a swizzle of shared memory spans.
 PANEL_BYTES = 128

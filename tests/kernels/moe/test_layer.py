@@ -10,7 +10,7 @@ from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.problems import Routing
 from moetune.kernels.moe import layer as host
 from moetune.kernels.moe.layouts import plain_operand
-from moetune.kernels.moe.space import TALL_BLOCKS_M, moe_space
+from moetune.kernels.moe.space import moe_space
 from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.quant import Scales
@@ -192,15 +192,6 @@ def test_an_expert_map_that_points_past_the_weights_adds_nothing(device, family)
     out = layer.launch(FAMILIES[family])
     layer.inputs.expert_map[-1] = -1
     assert layer.error(out) < 0.006
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("block_m", TALL_BLOCKS_M)
-def test_tall_blocks_of_arranged_mxfp4(block_m):
-    layer = Layer(MoeShape(700, 320, 320, 4, 2, SWIGLU).with_quant("mxfp4_w"), "cuda", biased=True)
-    tile = f"swap_t{block_m}x{{}}x128_w8_s3"
-    chosen = plan(tile.format(64), tile.format(128) + "_tail" * (block_m == 256) + "_reduce")
-    assert layer.error(layer.launch(chosen)) < 0.006
 
 
 @pytest.mark.parametrize("is_long", [False, True])
