@@ -79,7 +79,7 @@ def test_rounding_and_packing_are_exactly_the_references(device, quant):
         options = launch_options(
             chip_of(x.device), warps=1, LAYER=LayerSpec(256, 256, 1, 1, quant)
         )
-        quantise_kernel[(4,)](x, target, 256, 128, **options)
+        quantise_kernel[(2,)](x, target, 4, 2, 256, 128, **options)
     expected = round_activations(x, quant)
     assert torch.equal(rounded.float(), expected)
     assert torch.equal((dequantize_mxfp4 if is_fp4 else dequantize_mxfp8)(*packed), expected)
