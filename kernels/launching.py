@@ -61,9 +61,10 @@ def await_previous_kernel(CHIP: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_early(pointers: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
-    # From L2, since L1 is only known to be fresh after the wait.
-    return tl.load(pointers, cache_modifier=".cg" if CHIP.hopper else "")
+def load_early(pointers: tl.tensor, CHIP: tl.constexpr, mask: tl.tensor = None) -> tl.tensor:
+    """Reads from L2, since L1 is only known to be fresh after the wait. Zeros where masked."""
+    other = None if mask is None else 0
+    return tl.load(pointers, mask, other, cache_modifier=".cg" if CHIP.hopper else "")
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton import next_power_of_2
 
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.persistent.program import MOST_ACCUMULATORS, Program, step_depth
-from moetune.kernels.moe.rules import refusal
+from moetune.kernels.moe.rules import has_scaled_mma, refusal
 from moetune.kernels.moe.specs import CHUNK, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import FUSED, GEMV, PERSISTENT, SCALED, SWAP, TILE, GemmVariant
 
@@ -32,6 +32,8 @@ def sorted_variants(
     stage: int, block_m: int, gemm: GemmSpec, chip: Chip, scaled: bool = False
 ) -> tuple[GemmVariant, ...]:
     """The `tile` and `swap` variants, or else the `scaled` ones."""
+    if scaled and not has_scaled_mma(gemm, chip):
+        return ()
     tiles = (t for t in _tiles(stage, block_m, gemm, chip, scaled) if _fits(t, gemm, chip))
     variants = (variant for tile in tiles for variant in _schedules(tile, gemm, chip))
     return tuple(variant for variant in variants if refusal(variant, gemm, chip) is None)

@@ -42,5 +42,6 @@ class Workload:
             return fused_variants(*place)
         if self.family == FP8:
             return persistent_variants(*place, fp8=True)
-        tiles = sorted_variants(stage, block_m, gemm, self.chip, self.family == SCALED)
-        return tiles + persistent_variants(*place) * (self.family == SORTED)
+        if self.family == SCALED:
+            return sorted_variants(stage, block_m, gemm, self.chip, scaled=True)
+        return sorted_variants(stage, block_m, gemm, self.chip) + persistent_variants(*place)

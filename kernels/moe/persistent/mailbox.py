@@ -6,7 +6,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moetune.kernels.launching import await_previous_kernel
+from moetune.kernels.launching import await_previous_kernel, load_early
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.persistent.ring import (
     Ring,
@@ -57,8 +57,8 @@ def post(
     """An item with no tokens tells the consumers to end."""
     within = gl.arange(0, mailbox.rows.shape[1], by_thread())
     live, positions = within < item.tokens, item.start + within
-    slots = gl.load(SORTED.order + positions, live, 0, cache_modifier=".cg")
-    routing = gl.load(ROUTES.weights + slots, live, 0.0, cache_modifier=".cg").to(gl.float32)
+    slots = load_early(SORTED.order + positions, P.chip, live)
+    routing = load_early(ROUTES.weights + slots, P.chip, live).to(gl.float32)
     scales = routing if P.tile.stage == 1 and P.layer.doweight_stage1 else 1.0
     if P.tile.stage == 2:  # Up to here, it has read only what the sort wrote.
         await_previous_kernel(P.chip)

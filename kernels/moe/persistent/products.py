@@ -97,9 +97,7 @@ def _add_scaled_step(
     added = ()
     for slab in gl.static_range(P.slabs):
         weights = load_slab(stages, slot, slab, P)
-        await_tensor_cores(P)
         started = _start_mmas(weights, stages, slot, empty_sums(BANDS, P)[slab], False)
-        pass_tensor_cores(P)
         scales = ()
         for band in gl.static_range(len(BANDS)):
             scales += (_step_scales(stages, slot, band, sums[slab][band], P),)
