@@ -18,6 +18,12 @@ from moetune.kernels.moe.persistent.schedule import Item, Queue, find_item, plan
 from moetune.kernels.moe.persistent.stages import Stages, for_fitting_height, weight_rows
 from moetune.kernels.moe.sort import Routes, Sorted
 
+# Triton 3.6 has only the long name, and Triton 3.9 only the short one.
+async_load, tma_load = (
+    getattr(module, "async_load", None) or module.async_copy_global_to_shared
+    for module in (async_copy, tma)
+)
+
 
 @gluon.jit
 def produce(
@@ -118,10 +124,10 @@ def _copy_panel(
 ) -> None:
     """Copies the columns from `k` of the rows at `pointers`. Past K they are zeros."""
     if P.gemm.k % P.tile.block_k == 0:
-        async_copy.async_copy_global_to_shared(buffer, pointers + k)
+        async_load(buffer, pointers + k)
     else:
         columns = k + gl.arange(0, P.panel_depth, gl.SliceLayout(0, pointers.type.layout))
-        async_copy.async_copy_global_to_shared(buffer, pointers + k, columns[None, :] < P.gemm.k)
+        async_load(buffer, pointers + k, columns[None, :] < P.gemm.k)
 
 
 @gluon.jit
@@ -135,7 +141,7 @@ def _copy_tokens(
             _copy_panel(buffer, pointers, k, P)
             if P.has_step_scales:
                 scales = stages.token_scales[band].index(slot).slice(0, pointers.shape[0])
-                async_copy.async_copy_global_to_shared(scales, bands[band][1] + step)
+                async_load(scales, bands[band][1] + step)
 
 
 @gluon.jit
@@ -157,10 +163,10 @@ def _copy_weights(
         filled, row = stages.ring.filled.index(slot), expert * P.gemm.rows + first
         mbarrier.expect(filled, 128 * P.width)
         box = buffer.reshape(W_TMA.block_shape)
-        tma.async_copy_global_to_shared(W_TMA, [row // 8, 0, 0, k], filled, box)
+        tma_load(W_TMA, [row // 8, 0, 0, k], filled, box)
     elif P.gemm.arranged:
         chunk = W.data + ((expert.to(gl.int64) * P.steps + step) * P.gemm.rows + first) * DEPTH
-        async_copy.async_copy_global_to_shared(buffer, _row_pointers(chunk, rows * DEPTH, DEPTH))
+        async_load(buffer, _row_pointers(chunk, rows * DEPTH, DEPTH))
     else:
         corner = W.data + (expert.to(gl.int64) * P.gemm.rows + first) * P.gemm.k
         _copy_panel(buffer, _row_pointers(corner, rows * P.gemm.k, DEPTH), k, P)
@@ -186,4 +192,4 @@ def _copy_weight_scales(
         rows = first + weight_rows(places * (8 if P.gemm.gated else P.width // 2), tile, P)
         offsets = (expert * P.gemm.rows + rows) // 128 * P.steps + step
     pointers = W.block_scales.to(gl.pointer_type(gl.int32)) + offsets
-    async_copy.async_copy_global_to_shared(stages.weight_scales.index(slot), pointers)
+    async_load(stages.weight_scales.index(slot), pointers)
