@@ -34,7 +34,9 @@ def convert(handle, target):
 def repair():
     builder = InterpreterBuilder
     binary_op, dot, atomic = builder.binary_op, builder.create_dot, builder.create_atomic_rmw
-    patch_tensor = interpreter._patch_lang_tensor
+    load, patch_tensor = builder.create_masked_load, interpreter._patch_lang_tensor
+    # Triton 3.9 takes one cache hint where earlier versions take two.
+    hints = [None] * (load.__code__.co_argcount - 5)
 
     def bf16_binary_op(self, a, b, op):
         if a.dtype.scalar.name != "bf16":
@@ -45,9 +47,13 @@ def repair():
     def bf16_atomic_add(self, op, pointers, values, mask, *ordering):
         if values.dtype.scalar.name != "bf16":
             return atomic(self, op, pointers, values, mask, *ordering)
-        before = self.create_masked_load(pointers, mask, None, None, None, False)
-        self.create_masked_store(pointers, self.create_fadd(before, values), mask, None, None)
+        before = self.create_masked_load(pointers, mask, None, *hints, False)
+        self.create_masked_store(pointers, self.create_fadd(before, values), mask, *hints)
         return before
+
+    def load_with_boolean_mask(self, pointers, mask, *rest):
+        # A comparison of scalars is broadcast as integers, which Triton 3.9 refuses as a mask.
+        return load(self, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest)
 
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)
@@ -55,6 +61,7 @@ def repair():
 
     builder.binary_op = bf16_binary_op
     builder.create_atomic_rmw = bf16_atomic_add
+    builder.create_masked_load = load_with_boolean_mask
     builder.cast_impl = lambda self, source, target: convert(source, target)
     builder.create_fp_to_fp = lambda self, source, target, rounding: convert(source, target)
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
