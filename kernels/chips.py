@@ -18,9 +18,32 @@ class Chip:
         return self.arch.startswith("gfx")
 
     @property
+    def nvidia(self) -> bool:
+        return self.arch.startswith("sm_")
+
+    @property
     def hopper(self) -> bool:
-        """Hopper or later: TMA, overlapped launches and packed bf16 arithmetic."""
-        return self.arch.startswith("sm_") and int(self.arch.removeprefix("sm_")) >= 90
+        """Whether it is the architecture on which the starts and the cost model were measured."""
+        return self.arch == "sm_90"
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether it has warpgroup MMAs, which later chips replace with other instructions."""
+        return self.arch == "sm_90"
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether a kernel can start while the one before it runs."""
+        return self._compute_capability >= 90
+
+    @property
+    def has_tma(self) -> bool:
+        return self._compute_capability >= 90
+
+    @property
+    def has_packed_bf16(self) -> bool:
+        """Whether it adds, multiplies and converts bf16 values in pairs."""
+        return self._compute_capability >= 90
 
     @property
     def warp_size(self) -> int:
@@ -29,3 +52,7 @@ class Chip:
     @property
     def shared_bytes(self) -> int:
         return SHARED_BYTES.get(self.arch, (64 if self.amd else 99) * KIB)
+
+    @property
+    def _compute_capability(self) -> int:
+        return int(self.arch.removeprefix("sm_")) if self.nvidia else 0

@@ -1,6 +1,6 @@
 """How our kernels are launched, and how they load what is read only once.
 
-On Hopper they use programmatic dependent launch (PDL): a kernel starts while the one before it
+From Hopper on they use programmatic dependent launch (PDL): a kernel starts while the one before it
 still runs. Every program therefore calls `await_previous_kernel` before it writes anything, and
 before it reads anything that kernel wrote. What earlier kernels wrote may be read sooner,
 through `load_early`.
@@ -9,9 +9,13 @@ Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key dep
 kernel a process ran first, and a worker would miss what the compiling processes have built.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, is_dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import triton
@@ -19,6 +23,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moetune.kernels.chips import Chip
+
+MOST_COMPILER_THREADS = 16
+
+_only_compiles = ContextVar("only_compiles", default=False)
 
 
 @dataclass(frozen=True)
@@ -34,28 +42,50 @@ class Constants:
         return tl.constexpr(Constants(value) if is_dataclass(value) else value)
 
 
-def kernel(jit: Any = triton.jit, **options: Any) -> Callable[[Callable[..., None]], Any]:
+@dataclass(frozen=True)
+class Kernel:
+    """A jitted function that is launched as `kernel[grid](...)`, and obeys `compiling_only`."""
+
+    function: Any
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        return partial(self.function.run, grid=grid, warmup=_only_compiles.get())
+
+
+def kernel(jit: Any = triton.jit, **options: Any) -> Callable[[Callable[..., None]], Kernel]:
     """`triton.jit` for a kernel that is launched. Profiles show it as `moetune_moe_sort`, say."""
 
-    def define(function: Callable[..., None]) -> Any:
+    def define(function: Callable[..., None]) -> Kernel:
         package = function.__module__.split(".")[2]
         name = f"moetune_{package}_{function.__name__.removesuffix('_kernel')}"
-        return jit(function, repr=lambda _: name, **options)
+        return Kernel(jit(function, repr=lambda _: name, **options))
 
     return define
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside, this thread's launches of our kernels only compile, side by side on a pool."""
+    threads = min(len(os.sched_getaffinity(0)), MOST_COMPILER_THREADS)
+    token = _only_compiles.set(True)
+    try:
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _only_compiles.reset(token)
 
 
 @lru_cache(4096)
 def launch_options(chip: Chip, warps: int, stages: int = 1, **constants: object) -> dict[str, Any]:
     """The keyword arguments of a launch: its options, CHIP, and other frozen values."""
     options = {name: Constants(value) for name, value in {"CHIP": chip, **constants}.items()}
-    overlap = {"launch_pdl": True} if chip.hopper else {}
+    overlap = {"launch_pdl": True} if chip.has_pdl else {}
     return {**options, "num_warps": warps, "num_stages": stages, **overlap}
 
 
 @triton.jit
 def await_previous_kernel(CHIP: tl.constexpr) -> None:
-    if CHIP.hopper:
+    if CHIP.has_pdl:
         gdc_wait()
         gdc_launch_dependents()
 
@@ -64,7 +94,7 @@ def await_previous_kernel(CHIP: tl.constexpr) -> None:
 def load_early(pointers: tl.tensor, CHIP: tl.constexpr, mask: tl.tensor = None) -> tl.tensor:
     """Reads from L2, since L1 is only known to be fresh after the wait. Zeros where masked."""
     other = None if mask is None else 0
-    return tl.load(pointers, mask, other, cache_modifier=".cg" if CHIP.hopper else "")
+    return tl.load(pointers, mask, other, cache_modifier=".cg" if CHIP.has_pdl else "")
 
 
 @triton.jit

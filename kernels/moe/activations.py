@@ -61,7 +61,7 @@ def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.const
 
 @triton.jit
 def _sigmoid(x: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
-    if CHIP.hopper:  # a third of tl.sigmoid's instructions, which go on subnormals
+    if CHIP.nvidia:  # Two thirds of tl.sigmoid's instructions go on subnormals.
         return tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
             "=f,f",

@@ -111,7 +111,7 @@ def shared_bytes(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> float:
     rows = tile.block_m * tile.block_k * gemm.activation_bytes
     weights = gemm.halves * tile.block_n * tile.block_k
     # Hopper's tensor cores still read one buffer while the next fills.
-    buffers = tile.num_stages if chip.hopper else max(tile.num_stages - 1, 1)
+    buffers = tile.num_stages if chip.has_wgmma else max(tile.num_stages - 1, 1)
     if tile.scaled:
         rows //= 4 if gemm.quant == "mxfp4" else 2
     if gemm.four_bit and not gemm.arranged and not tile.scaled:
@@ -129,18 +129,18 @@ def _tiles(
     for family, block_n, block_k, warps, stages in product(
         (SCALED,) if scaled else (TILE, SWAP),
         widths,
-        _up_to(depths if chip.hopper or scaled else (64, 128, 256), max(gemm.k, 128)),
+        _up_to(depths if chip.has_wgmma or scaled else (64, 128, 256), max(gemm.k, 128)),
         (4, 8),
-        (2, 3, 4, 5) if chip.hopper else (2, 3),
+        (2, 3, 4, 5) if chip.has_wgmma else (2, 3),
     ):
         yield GemmVariant(stage, family, block_m, block_n, block_k, warps, stages)
 
 
 def _fits(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> bool:
     width = gemm.halves * tile.block_n
-    if chip.hopper and gemm.arranged:  # only the swapped operand can come from registers
+    if chip.has_wgmma and gemm.arranged:  # only the swapped operand can come from registers
         fills_warps = tile.family == SWAP and width >= 16 * tile.warps
-    elif chip.hopper:
+    elif chip.has_wgmma:
         height = width if tile.family == SWAP else tile.main_band
         fills_warps = height >= WARPGROUP_ROWS and (tile.warps == 4 or width >= 128)
     else:
@@ -157,7 +157,7 @@ def _schedules(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVa
     orders, tails = _orders(tile), [False]
     if tile.block_m >= 64 and tile.block_m == tile.main_band:
         tails = [False, True] if tile.stage == 1 else [True]
-    repeats = [1] if tile.num_stages > 2 or not chip.hopper else []
+    repeats = [1] if tile.num_stages > 2 or not chip.has_wgmma else []
     if tile.stage == 2 and gemm.k <= tile.block_k:
         repeats = _up_to((1, 4, 8, 16), -(-gemm.n // tile.block_n))
         repeats = repeats[tile.num_stages > 2 :]  # one step alone has no pipeline to deepen

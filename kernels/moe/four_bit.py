@@ -149,7 +149,7 @@ def _decode_e2m1(
 @triton.jit
 def _scale_pair(bits: tl.tensor, scales: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
     bits &= 0x81C081C0
-    if CHIP.hopper:
+    if CHIP.has_packed_bf16:
         low, high = tl.inline_asm_elementwise(
             "{ .reg .b32 p; mov.b32 p, {$3, $3}; mul.bf16x2 p, $2, p; mov.b32 {$0, $1}, p; }",
             "=h,=h,r,h",
@@ -205,7 +205,7 @@ def _offset_pair(
 ) -> tl.tensor:
     """The low nibble of each half of `bits`. One fused multiply-add would round the zero point."""
     HALF: tl.constexpr = scales.dtype
-    if CHIP.hopper:  # The compiler's own code takes three more instructions a pair.
+    if CHIP.has_packed_bf16:  # The compiler's own code takes three more instructions a pair.
         low, high = tl.inline_asm_elementwise(
             _offset_pair_ptx(OFFSET, HALF),
             "=h,=h,r,h,h",

@@ -78,7 +78,7 @@ def gemv_down_kernel(
     for first in range(0, LAYER.topk, CHOICES):
         choices = first + tl.arange(0, CHOICES)[:, None]
         slots = token * LAYER.topk + choices
-        experts = local_experts(ROUTES, slots, choices < LAYER.topk, GLOBAL, LAYER, CHIP.hopper)
+        experts = local_experts(ROUTES, slots, choices < LAYER.topk, GLOBAL, LAYER, CHIP.has_pdl)
         live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
         first_rows = n + tl.zeros_like(choices)
         dots = _row_dots(HIDDEN + slots * GEMM.k, live, W, experts, first_rows, GEMM, TILE, CHIP)

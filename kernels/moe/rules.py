@@ -41,7 +41,7 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     has_one_scale = gemm.quant == "fp8_block" and (tile.family == GEMV or not gemm.narrow_blocks)
     if has_one_scale and tile.block_n > gemm.block:
         return "its columns would span several scales"
-    if tile.tma and not (chip.hopper and _has_descriptor(tile, gemm)):
+    if tile.tma and not (chip.has_tma and _has_descriptor(tile, gemm)):
         return "TMA needs Hopper or later, and whole 16-byte rows of plain values"
     if tile.family == GEMV:
         is_whole = tile.block_m == 1 and tile.repeat.bit_count() == 1 and not tile.atomic
@@ -59,7 +59,7 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
 def has_persistent(gemm: GemmSpec, chip: Chip) -> bool:
     """Whether the chip has `wgmma`, and the GEMM a format and sizes that the family reads."""
     is_readable = gemm.arranged or not (gemm.four_bit or gemm.narrow_blocks)
-    return chip.arch == "sm_90" and is_readable and gemm.n % 16 == gemm.k % 16 == 0
+    return chip.has_wgmma and is_readable and gemm.n % 16 == gemm.k % 16 == 0
 
 
 def _persistent_refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:

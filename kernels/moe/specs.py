@@ -24,7 +24,7 @@ ACT_TYPES = {name: act_type for act_type, name in ACTIVATIONS.items() if name !=
 
 def arranges(quant: str, chip: Chip) -> bool:
     """Whether prepared weights take the arranged layout."""
-    return quant in FOUR_BIT_QUANTS and chip.hopper
+    return quant in FOUR_BIT_QUANTS and chip.has_packed_bf16
 
 
 @dataclass(frozen=True)

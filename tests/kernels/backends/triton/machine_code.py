@@ -38,6 +38,5 @@ def compiled(chip, shape, candidate):
 def source_keys(step):
     """What each kernel's source adds to its cache key, taken forwards or backwards."""
     names = {**vars(layer), **vars(launch)}
-    return {
-        name: names[name].cache_key for name in list(names)[::step] if name.endswith("_kernel")
-    }
+    kernels = [name for name in list(names)[::step] if name.endswith("_kernel")]
+    return {name: names[name].function.cache_key for name in kernels}
