@@ -19,6 +19,7 @@ from moetune.db.records import (
     Trial,
     UnknownSweep,
     Winner,
+    WritesStopped,
 )
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "Trial",
     "UnknownSweep",
     "Winner",
+    "WritesStopped",
 ]

@@ -40,6 +40,10 @@ class Database:
         """Why it can no longer be used, such as that its file was deleted or replaced."""
         return self._storage.trouble
 
+    def stop_writes(self) -> None:
+        """Every write that has not been committed raises WritesStopped, a waiting one too."""
+        self._storage.stop_writes()
+
     def close(self) -> None:
         self._storage.close()
 

@@ -16,6 +16,10 @@ class StorageError(MoetuneError):
     """The database could not be read or written. What it held before is intact."""
 
 
+class WritesStopped(StorageError):
+    """This process is stopping, so the write was not made."""
+
+
 class UnknownSweep(InputError):
     """No sweep, or no import, has this id."""
 

@@ -6,23 +6,25 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from sqlalchemy import Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from moetune.db import schema, watch
-from moetune.db.records import StorageError
+from moetune.db.records import StorageError, WritesStopped
 from moetune.kernels.errors import InputError
 
-# SQLite waits this long at a time, deaf to Ctrl-C. A writer goes on asking for far longer,
-# since a sweep should rather stall than fail.
+# SQLite waits this long for a lock, deaf to Ctrl-C and to other threads.
 BUSY_TIMEOUT_S = 5.0
+# A writer waits far longer, since a sweep should rather stall than fail. It does so in short
+# spells, so that it soon notices a stop.
 WRITE_PATIENCE_S = 900.0
+WRITE_SPELL_S = 0.1
 
 
 class Storage:
@@ -39,7 +41,7 @@ class Storage:
         self._uri = _uri(path, self._read_only) if path else ":memory:"
         self._watch: watch.FileWatch | None = None
         self._scratch: TemporaryDirectory[str] | None = None
-        self._closed = False
+        self._closed = self._writes_stopped = False
         # SQLite's writers poll for their turn, so threads queue here instead.
         self._writer = threading.Lock()
         self._engine = create_engine(
@@ -79,10 +81,16 @@ class Storage:
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
         """Keeps out every other thread and process that asks for a turn of this name."""
-        self._require_writable()
         try:
-            with FileLock(self.lock_path(name)):
+            lock = FileLock(self.lock_path(name))
+            while not lock.is_locked:
+                self._require_writable()
+                with suppress(Timeout):
+                    lock.acquire(WRITE_SPELL_S)
+            try:
                 yield
+            finally:
+                lock.release()
         except OSError as error:
             raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
 
@@ -98,6 +106,9 @@ class Storage:
         if self.path is None:
             raise StorageError("the database does not exist")
         return self.path.with_name(f"{self.path.name}-locks") / name
+
+    def stop_writes(self) -> None:
+        self._writes_stopped = True
 
     def close(self) -> None:
         self._closed = True
@@ -138,23 +149,38 @@ class Storage:
     def _transaction(self) -> Iterator[Connection]:
         deadline = time.monotonic() + WRITE_PATIENCE_S
         with self._writer, self._connection("write to") as connection:
+            self._begin_writing(connection, deadline)
+            yield connection
+            self._require_not_stopped()
+            self._require_usable()
+            connection.commit()
+
+    def _begin_writing(self, connection: Connection, deadline: float) -> None:
+        _set_busy_timeout(connection, WRITE_SPELL_S)
+        try:
             while True:
+                self._require_not_stopped()
                 try:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
-                    break
+                    return
                 except OperationalError as error:
                     if "is locked" not in str(error.orig) or time.monotonic() > deadline:
                         raise
                     self._require_usable()
-            yield connection
-            self._require_usable()
-            connection.commit()
+        finally:
+            if not connection.invalidated:  # Ctrl-C has discarded the connection.
+                _set_busy_timeout(connection, BUSY_TIMEOUT_S)
 
     def _require_usable(self) -> None:
         if trouble := self.trouble:
             raise StorageError(trouble)
 
+    def _require_not_stopped(self) -> None:
+        if self._writes_stopped:
+            raise WritesStopped("the server is stopping")
+
     def _require_writable(self) -> None:
+        self._require_not_stopped()
         if self._read_only:
             raise StorageError(f"cannot write to {self.path}: it or its folder is read-only")
 
@@ -206,6 +232,10 @@ class Storage:
             if "not a database" not in str(error):
                 raise
         raise InputError("is not a moetune database", source=str(self.path))
+
+
+def _set_busy_timeout(connection: Connection, seconds: float) -> None:
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
 
 
 def _is_read_only(path: Path) -> bool:

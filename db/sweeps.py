@@ -34,6 +34,7 @@ class Sweeps:
         label: str | None = None,
         seconds: Mapping[str, float] | None = None,
         warnings: Sequence[str] = (),
+        request_key: str | None = None,
     ) -> Claim:
         """Queue a sweep. It is claimed before any other process can see it."""
         with ExitStack() as on_error:
@@ -47,6 +48,7 @@ class Sweeps:
                     "seconds": dict(seconds or {}),
                     "options": dict(options),
                     "warnings": list(warnings),
+                    "request_key": request_key,
                 }
                 sweep_id = connection.execute(sweeps.insert(), row).lastrowid
                 _add_shapes(connection, sweep_id, planned)
@@ -78,9 +80,6 @@ class Sweeps:
     def launched_by(self, request_key: str) -> int | None:
         with self._storage.reading() as connection:
             return connection.scalar(select(sweeps.c.id).filter_by(request_key=request_key))
-
-    def set_request_key(self, sweep_id: int, request_key: str) -> None:
-        self._update(sweep_id, request_key=request_key)
 
     def options(self, sweep_id: int) -> dict[str, Any]:
         return self._column(sweep_id, sweeps.c.options)

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from moetune.api.result_views import Problem, input_error
-from moetune.db import StorageError, SweepBusy, UnknownSweep
+from moetune.db import StorageError, SweepBusy, UnknownSweep, WritesStopped
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 
@@ -20,6 +20,7 @@ _STATUSES = (
     (NothingFound, 404),
     (InputError, 422),
     (SweepBusy, 409),
+    (WritesStopped, 503),
     (StorageError, 507),
     (MoetuneError, 503),
 )

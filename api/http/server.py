@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,10 @@ from moetune.kernels.errors import InputError, MoetuneError
 from moetune.tuner.pools import open_pool
 from moetune.tuner.sweep import SweepQueue
 
+# Once told to stop, the server gives its requests and sweeps this long to write.
 GRACE_S = 3
+# A request whose write is then refused has this long to answer before it is cancelled.
+LAST_ANSWER_S = 1
 # A request takes the GIL anew after each system call, and a search thread would keep it for
 # Python's default of 5 ms every time.
 SWITCH_INTERVAL_S = 0.0002
@@ -40,12 +44,13 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
         open_pool(ray) as pool,
     ):
         queue = SweepQueue(database, pool, notice)
+        service = Service(database, pool, queue)
         config = uvicorn.Config(
-            create_app(Service(database, pool, queue), token),
+            create_app(service, token),
             log_level="warning",
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=GRACE_S,
+            timeout_graceful_shutdown=GRACE_S + LAST_ANSWER_S,
         )
         gc.freeze()  # Spares every large answer a walk through all the modules.
         listener.listen()
@@ -53,9 +58,33 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
         notice(f"Serving {database.path} at http://{name}:{listener.getsockname()[1]}")
         try:
             queue.start()
-            uvicorn.Server(config).run([listener])
+            _Server(config, service).run([listener])
         finally:
             queue.stop()
+
+
+class _Server(uvicorn.Server):
+    """Ends what its requests wait for when it stops.
+
+    Uvicorn only cancels their tasks, which stops no thread. Anyio 4.17 then waits for the
+    thread, and older versions let it go on writing after the request has been answered.
+    """
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self._service
+        service.queue.leave()
+        # The grace is timed in a thread, since a sweep may outlast the event loop.
+        grace = threading.Timer(GRACE_S, service.database.stop_writes)
+        grace.daemon = True
+        grace.start()
+        await super().shutdown(sockets)
+        if self.server_state.tasks:  # These will get 503, and may be waiting for a worker.
+            service.database.stop_writes()
+            service.pool.close()
 
 
 def _listener(host: str, port: int) -> socket.socket:

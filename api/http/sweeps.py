@@ -206,16 +206,13 @@ def _plan(order: Order, request: SweepRequest, notices: list[str], service: Serv
 def _launch(
     order: Order, request: SweepRequest, notices: list[str], key: str | None, service: Service
 ) -> Response:
-    sweeps = service.database.sweeps
     # The same launch may have been planned while this one waited for its turn.
-    if key and (known := sweeps.launched_by(key)):
+    if key and (known := service.database.sweeps.launched_by(key)):
         return _launched(known, service)
     service.require_room()
     plan = sweep.plan(request, service.pool, notices.append, skip=order.skip)
     with service.place_in_queue():
-        queued = service.queue.submit(order.recorded(plan, request, notices))
-    if key:
-        sweeps.set_request_key(queued.id, key)
+        queued = service.queue.submit(order.recorded(plan, request, notices), key or None)
     return _launched(queued.id, service)
 
 

@@ -65,7 +65,7 @@ def test_a_running_sweep_outlives_the_deletion_of_its_lock(database, tmp_path):
 
 
 def test_a_writer_outwaits_a_lock(tmp_path, monkeypatch):
-    monkeypatch.setattr("moetune.db.storage.BUSY_TIMEOUT_S", 0.01)
+    monkeypatch.setattr("moetune.db.storage.WRITE_SPELL_S", 0.01)
     with Database(tmp_path / "db") as database:
         with closing(sqlite3.connect(database.path, check_same_thread=False)) as other:
             other.execute("BEGIN IMMEDIATE")

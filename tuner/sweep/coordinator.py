@@ -16,6 +16,7 @@ from moetune.db import (
     Sweep,
     SweepStatus,
     Target,
+    WritesStopped,
 )
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner.measure.ledger import GPU_WAIT, WALL
@@ -151,6 +152,8 @@ class Coordinator:
         try:
             self._store_seconds()
             self._database.sweeps.set_status(self._id, status, message)
+        except WritesStopped:
+            pass  # With its claim released, it reads as queued, and the next server goes on.
         except StorageError as error:
             self._claim.note_failure(message if status is SweepStatus.FAILED else str(error))
 

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from moetune.db import Claim, Database, StorageError, Sweep, SweepBusy, SweepStatus
+from moetune.db import Claim, Database, StorageError, Sweep, SweepBusy, SweepStatus, WritesStopped
 from moetune.tuner.measure.ledger import START_UP, WALL
 from moetune.tuner.pools import Pool
 from moetune.tuner.sources import Notice
@@ -14,17 +14,21 @@ CANCEL_PATIENCE_S = 5.0
 CANCEL_POLL_S = 0.05
 
 
-def enter(database: Database, plan: Plan) -> Claim:
+def enter(database: Database, plan: Plan, request_key: str | None = None) -> Claim:
     """Store a planned sweep as queued."""
     seconds = dict.fromkeys((WALL, START_UP), round(plan.planning_s, 3))
     options = plan.options.to_json()
-    return database.sweeps.add(plan.targets, options, plan.label, seconds, plan.warnings)
+    return database.sweeps.add(
+        plan.targets, options, plan.label, seconds, plan.warnings, request_key=request_key
+    )
 
 
 def requeue(database: Database, claim: Claim) -> bool:
     """Queue a claimed sweep again. False if it is done, and no shape of it has failed."""
     try:
         return database.sweeps.requeue(claim.sweep_id)
+    except WritesStopped:
+        raise
     except StorageError as error:  # Claiming it has wiped the note of why it stopped.
         claim.note_failure(str(error))
         raise

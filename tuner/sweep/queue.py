@@ -39,17 +39,21 @@ class SweepQueue:
     def start(self) -> None:
         self._dispatcher.start()
 
-    def stop(self) -> None:
-        """What is running goes back into the queue."""
+    def leave(self) -> None:
+        """Start no more sweeps, and tell those that are running to go back into the queue."""
         self._leaving.set()
         self._changed.set()
+
+    def stop(self) -> None:
+        """Leave, and wait for the running sweeps to do so."""
+        self.leave()
         if self._dispatcher.is_alive():
             self._dispatcher.join(STOP_PATIENCE_S)
         for thread, _ in list(self._running.values()):
             thread.join(STOP_PATIENCE_S)
 
-    def submit(self, plan: Plan) -> Sweep:
-        with enter(self._database, plan) as claim:
+    def submit(self, plan: Plan, request_key: str | None = None) -> Sweep:
+        with enter(self._database, plan, request_key) as claim:
             queued = self._database.sweeps.get(claim.sweep_id)
         self._changed.set()
         return queued

@@ -1,11 +1,16 @@
+import json
 import signal
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from filelock import FileLock
 from prometheus_client.parser import text_string_to_metric_families
 
+from moetune.db import SweepStatus
 from tests.api.servers import client_for, serve_command, served, until
+from tests.tuner.simulated.rig import environment
 from tests.tuner.stock import AITER_TABLE, store_sweep
 
 TINY = {"token": 4, "model_dim": 64, "inter_dim": 32, "expert": 4, "topk": 2}
@@ -66,6 +71,42 @@ def test_sigterm_during_an_import_is_a_quiet_stop_that_stores_nothing(database):
         assert (answer.result().status_code, process.wait()) == (503, 0)
         assert "Traceback" not in process.stderr.read()
     assert database.imports.newest_first() == []
+
+
+def test_sigterm_refuses_every_waiting_write_and_leaves_a_waiting_sweep_queued(database, tmp_path):
+    done = store_sweep(database)
+    slow = {**environment(tmp_path), "MOETUNE_SIMULATED": json.dumps({"trial_s": 0.2})}
+    launch = {"shapes": [TINY], "backend": "simulated", "budget": "all"}
+    requests = {
+        "/v1/imports": {"content": AITER_TABLE},
+        "/v1/sweeps": {"json": launch},
+        f"/v1/sweeps/{done}/promote": {"json": {"to": "prod"}},
+        f"/v1/sweeps/{done}/withdraw": {},
+        f"/v1/sweeps/{done}/resume": {},
+        f"/v1/sweeps/{done + 1}/cancel": {},
+    }
+    with (
+        serve_command(database.path, **slow) as (process, url),
+        client_for(url) as client,
+        ThreadPoolExecutor(len(requests)) as threads,
+        closing(sqlite3.connect(database.path)) as writer,
+    ):
+        running = client.post("/v1/sweeps", json=launch).json()["id"]
+        until(lambda: database.sweeps.get(running).trials)
+        writer.execute("BEGIN IMMEDIATE")
+        with FileLock(database.path.with_name("moetune.db-locks") / "import"):
+            answers = [threads.submit(client.post, at, **body) for at, body in requests.items()]
+            time.sleep(1)  # Nothing shows from outside that a request has begun to wait.
+            process.send_signal(signal.SIGTERM)
+            assert [answer.result().status_code for answer in answers] == [503] * len(requests)
+        writer.rollback()
+        assert process.wait() == 0
+        assert "Traceback" not in process.stderr.read()
+
+    statuses = [sweep.status for sweep in database.sweeps.newest_first()]
+    assert statuses == [SweepStatus.QUEUED, SweepStatus.DONE]
+    assert not database.sweeps.cancel_requested(running)
+    assert database.imports.newest_first() == database.history.events() == []
 
 
 def test_a_queue_that_cannot_start_sweeps_turns_the_server_unhealthy(database, monkeypatch):
