@@ -3,12 +3,28 @@
 import hashlib
 from pathlib import Path
 
+from moetune.kernels.errors import MoetuneError
+
+DIGEST_PREFIX = "moetune="
+# Every backend's kernels take constants and rounding rules from these.
+SHARED_SOURCES = ("quant.py", "reference.py", "shapes.py")
+
 _KERNELS = Path(__file__).parent
 
 
 def source_version(*patterns: str) -> str:
     """`moetune=DIGEST` of the files under `kernels/` that match the glob patterns."""
     digest = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in _KERNELS.glob(pattern)):
+    for path in source_files(*patterns):
         digest.update(path.read_bytes())
-    return f"moetune={digest.hexdigest()[:8]}"
+    return f"{DIGEST_PREFIX}{digest.hexdigest()[:8]}"
+
+
+def source_files(*patterns: str) -> list[Path]:
+    """Raises MoetuneError if a pattern matches nothing, since stale trials would be reused."""
+    files: set[Path] = set()
+    for pattern in patterns:
+        if not (matches := list(_KERNELS.glob(pattern))):
+            raise MoetuneError(f"no kernel source matches {_KERNELS / pattern}")
+        files.update(matches)
+    return sorted(files)

@@ -16,7 +16,7 @@ from moetune.kernels.backends.cpu.moe import fused_moe
 from moetune.kernels.backends.cpu.router import route
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.digest import source_version
+from moetune.kernels.digest import SHARED_SOURCES, source_version
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.problems import (
     STATIC_ACTIVATION_SCALE,
@@ -29,6 +29,7 @@ from moetune.kernels.reference import MoeWeights
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
 
+KERNEL_SOURCES = (*SHARED_SOURCES, "backends/cpu/*.py")
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -41,7 +42,7 @@ class CpuRunner(TorchRunner):
         self._deterministic = bool(settings.get("deterministic"))
 
     def device(self) -> Device:
-        software = f"torch={torch.__version__} {source_version('backends/cpu/*.py')}"
+        software = f"torch={torch.__version__} {source_version(*KERNEL_SOURCES)}"
         return Device("cpu", 0, _processor(), software, _free_memory())
 
     def space(self, shape: Shape) -> Space:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.chips import Chip
-from moetune.kernels.digest import source_version
+from moetune.kernels.digest import SHARED_SOURCES, source_version
 from moetune.kernels.engines.vllm.peer import StockPeer, is_peer, may_have_peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
@@ -37,7 +37,7 @@ from moetune.kernels.router.variants import RouterPlan
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 
-KERNEL_SOURCES = ("launching.py", "moe/**/*.py", "router/*.py")
+KERNEL_SOURCES = (*SHARED_SOURCES, "chips.py", "launching.py", "moe/**/*.py", "router/*.py")
 
 
 class TritonRunner(TorchRunner):
