@@ -46,13 +46,54 @@ GPT_OSS_20B = {
     "num_local_experts": 32,
     "num_experts_per_tok": 4,
     "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 201088,
     "swiglu_limit": 7.0,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+# Part of one rank of DeepSeek-V3 at TP8, without its all-reduce.
+DEEPSEEK_V3_RANK = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "hidden_size": 7168,
+    "intermediate_size": 2304,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "first_k_dense_replace": 0,
+    "moe_layer_freq": 1,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "vocab_size": 16384,
+    "max_position_embeddings": 16384,
+    "num_nextn_predict_layers": 0,
+    "quantization_config": BLOCK_FP8,
+}
+# Qwen's own FP8 checkpoint keeps its routers in bf16.
+QWEN3_GATES = [f"model.layers.{n}.mlp.gate" for n in range(QWEN3_30B["num_hidden_layers"])]
 MODELS = {
     "gpt-oss-20b": GPT_OSS_20B,
-    "qwen3-30b-fp8": {**QWEN3_30B, "quantization_config": BLOCK_FP8},
-    "qwen3-30b": QWEN3_30B,
+    "qwen3-30b-fp8": {
+        **QWEN3_30B,
+        "quantization_config": {**BLOCK_FP8, "modules_to_not_convert": QWEN3_GATES},
+    },
+    "deepseek-v3-rank": DEEPSEEK_V3_RANK,
 }
 # The root mean square of MXFP4's sixteen values.
 E2M1_RMS = 2.93
@@ -63,14 +104,8 @@ def write_config(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def graph_options(batches):
-    """Decode runs in full CUDA graphs. vLLM 0.35's torch.compile mode needs torch 2.14."""
-    sizes = {"cudagraph_capture_sizes": list(batches)} if batches else {}
-    return {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", **sizes}
-
-
-def fill(model, layers):
-    """Seeds every parameter by its name, so that each process gets the same model.
+def fill(named_tensors, layers):
+    """Seeds every tensor by its name, so that each process gets the same model.
 
     vLLM's own dummy weights are so small that every token takes the same experts. Here the
     routers are decisive, the activations are far from linear, and the experts together make
@@ -80,7 +115,9 @@ def fill(model, layers):
 
     down = 0.2 / math.sqrt(layers)
     gains = {"w13_": 2, "w2_": down, ".gate.": 2, ".router.": 2, "o_proj": 0.1}
-    for name, parameter in model.named_parameters():
+    for name, parameter in named_tensors:
+        if parameter.dtype in (torch.int32, torch.int64):
+            continue
         torch.manual_seed(zlib.crc32(name.encode()))
         data = parameter.data
         gain = next((gain for part, gain in gains.items() if part in name), 0.45)
@@ -101,3 +138,50 @@ def fill(model, layers):
             data.normal_(std=1 if "w13" in name else 2 * down)
         else:
             data.normal_(std=gain / math.sqrt(data.size(-1)) if data.dim() > 1 else 0.01)
+
+
+def write_gpt_oss_checkpoint(folder, config):
+    """Writes seeded weights under the names and in the MXFP4 layout of OpenAI's checkpoint."""
+    import torch
+    from safetensors.torch import save_file
+
+    hidden, inter = config["hidden_size"], config["intermediate_size"]
+    experts, heads = config["num_local_experts"], config["num_attention_heads"]
+    queries, keys = heads * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
+    layer = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.sinks": (heads,),
+    }
+    for name, shape in {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.router": (experts, hidden),
+    }.items():
+        layer |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    for prefix, rows, columns in (("w13", 2 * inter, hidden), ("w2", hidden, inter)):
+        layer[f"mlp.experts.{prefix}_weight"] = (experts, rows, columns // 32, 16)
+        layer[f"mlp.experts.{prefix}_weight_scale"] = (experts, rows, columns // 32)
+        layer[f"mlp.experts.{prefix}_bias"] = (experts, rows)
+    shapes = {
+        "model.embed_tokens.weight": (config["vocab_size"], hidden),
+        "model.norm.weight": (hidden,),
+        "lm_head.weight": (config["vocab_size"], hidden),
+    }
+    for number in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+    tensors = {
+        name: torch.empty(shape, dtype=torch.uint8 if len(shape) > 2 else torch.bfloat16)
+        for name, shape in shapes.items()
+    }
+    fill(tensors.items(), config["num_hidden_layers"])
+    renamed = {_name_in_checkpoint(name): tensor for name, tensor in tensors.items()}
+    save_file(renamed, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _name_in_checkpoint(name):
+    """`fill` knows the experts' tensors by vLLM's names."""
+    name = name.replace("_weight_scale", "_scales").replace("_weight", "_blocks")
+    return name.replace(".w13_", ".gate_up_proj_").replace(".w2_", ".down_proj_")
