@@ -16,3 +16,8 @@ def is_on(variable: str, *other_modes: str) -> bool:
         choices = " or ".join(["0", "1", *other_modes])
         raise InputError(f"must be {choices}, not {value!r:.40}", variable)
     return True
+
+
+def setting_of(variable: str) -> bool | None:
+    """Whether it is on, or None if it is unset or empty."""
+    return is_on(variable) if os.environ.get(variable, "").strip() else None

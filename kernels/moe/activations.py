@@ -47,16 +47,23 @@ def adjust(
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.constexpr) -> tl.tensor:
     if LAYER.activation == "swiglu":
-        gate = tl.minimum(gate, reference.SWIGLU_LIMIT)
+        gate = tl.minimum(gate, reference.SWIGLU_LIMIT, propagate_nan=tl.PropagateNan.ALL)
         gate *= _sigmoid(reference.SWIGLU_ALPHA * gate, CHIP)
-        up = tl.clamp(up, -reference.SWIGLU_LIMIT, reference.SWIGLU_LIMIT) + 1
+        up = _clip(up, reference.SWIGLU_LIMIT) + 1
     elif LAYER.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     elif LAYER.activation == "relu2":
         gate *= tl.maximum(gate, 0.0)
     else:
+        tl.static_assert(LAYER.activation == "silu", "the kernels lack this activation")
         gate *= _sigmoid(gate, CHIP)
     return gate * up if LAYER.gated else gate
+
+
+@triton.jit
+def _clip(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Clips to ±LIMIT. NaN stays NaN, as in torch, where a plain clamp would hide it."""
+    return tl.clamp(values, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -97,7 +104,7 @@ def to_fp8_blocks(
 @triton.jit
 def to_static_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     """What the scale does not span is clipped."""
-    return tl.clamp(values * (1.0 / scale), -_largest(FP8), _largest(FP8)).to(FP8)
+    return _clip(values * (1.0 / scale), _largest(FP8)).to(FP8)
 
 
 @triton.jit

@@ -170,7 +170,7 @@ def _orders(tile: GemmVariant) -> list[tuple[bool, int]]:
     is_tall = tile.block_m >= 64  # only then do several blocks often share weights
     if tile.stage == 1:
         return [(False, 1), (False, 8)] if is_tall else [(False, 1)]
-    return [(False, 8 if is_tall else 1), (True, 8 if is_tall else 1), (True, WHOLE_COLUMN)]
+    return list(product((False, True), (8 if is_tall else 1, WHOLE_COLUMN)))
 
 
 def _up_to(sizes: tuple[int, ...], covered: int) -> list[int]:

@@ -18,10 +18,10 @@ from moetune.kernels.moe.gate_up import gate_up_kernel, merge_kernel
 from moetune.kernels.moe.gemv import gemv_down_kernel, gemv_gate_up_kernel
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.persistent.launch import launch_persistent
-from moetune.kernels.moe.persistent.program import Program, queue_rows
+from moetune.kernels.moe.persistent.program import Program
 from moetune.kernels.moe.routed_sort import routed_sort_kernel
 from moetune.kernels.moe.sort import Routes, Sorted, sort_kernel
-from moetune.kernels.moe.specs import FP8_QUANTS, GemmSpec, LayerSpec
+from moetune.kernels.moe.specs import FP8_QUANTS, QUEUE_COUNTERS, GemmSpec, LayerSpec
 from moetune.kernels.moe.variants import GEMV, GemmVariant, MoePlan
 from moetune.kernels.quant import MX_BLOCK
 from moetune.kernels.reference import MoeInputs
@@ -42,6 +42,7 @@ class MoeLaunch:
     """The launches of one call of a layer. Its arguments must be valid and contiguous.
 
     With `scores` it routes the tokens too, and fills the weights and ids of `inputs`.
+    `out` may overlap `x`, and either may be a view that starts anywhere.
     """
 
     def __init__(
@@ -59,6 +60,10 @@ class MoeLaunch:
         if layer.quant == "fp8_tensor" and w1.input_scale is None:
             # A scale for each token is finer than one for the batch, and needs no pass over it.
             layer = replace(layer, quant="fp8_token")
+        # An atomic sum zeroes its output while stage 1 still reads the tokens.
+        is_overwritten = plan.down.atomic and out is not None and _share_storage(out, x)
+        if is_overwritten or not _is_aligned(x):
+            x = x.clone()
         self.layer, self.plan, self.chip = layer, plan, chip
         self.x, self.w1, self.w2, self.routes = x, w1, w2, routes
         self.tokens, self.slots = x.size(0), x.size(0) * layer.topk
@@ -67,7 +72,8 @@ class MoeLaunch:
         block_m = plan.gate_up.block_m
         self.block_count = min(self.slots, (self.slots + layer.experts * (block_m - 1)) // block_m)
         self._is_fp8 = layer.quant in FP8_QUANTS or plan.gate_up.fp8
-        self.out, self.scores = torch.empty_like(x) if out is None else out, scores
+        self.out = out if out is not None and _is_aligned(out) else torch.empty_like(x)
+        self._result, self.scores = self.out if out is None else out, scores
 
     def run(self) -> Tensor:
         if self.tokens:
@@ -78,7 +84,7 @@ class MoeLaunch:
                 self._both_gemms(by_expert)
             else:
                 self._down(hidden, by_expert)
-        return self.out
+        return self.out if self._result is self.out else self._result.copy_(self.out)
 
     def first_stage(self) -> tuple[Rows, Sorted | None]:
         if self.plan.gate_up.family == GEMV:
@@ -96,16 +102,15 @@ class MoeLaunch:
 
     def _sort(self) -> tuple[Rows, Sorted]:
         layer, scores = self.layer, self.scores
-        has_queues = self.plan.gate_up.persistent or self.plan.down.persistent
-        last_row = self.block_count + has_queues * 2 * queue_rows(self.chip)
         by_expert = Sorted(
-            self.x.new_empty(self.slots, dtype=torch.int32),
-            self.x.new_empty((last_row + 1, 3), dtype=torch.int32),
+            order=self.x.new_empty(self.slots, dtype=torch.int32),
+            blocks=self.x.new_empty((self.block_count + 1, 3), dtype=torch.int32),
+            counters=self.x.new_empty((2, QUEUE_COUNTERS), dtype=torch.int32),
         )
         x = self._rows(1) if layer.quantises_activations else Rows(self.x)
         grid = (1 + layer.experts + self.tokens * layer.quantises_activations,)
         bins = max(next_power_of_2(layer.experts), self.chip.warp_size)
-        cuts = self.plan.gate_up.block_m, last_row
+        cuts = self.plan.gate_up.block_m, self.block_count
         step = min(next_power_of_2(layer.model_dim), QUANTISED_AT_ONCE)
         options = launch_options(self.chip, warps=8, LAYER=layer)
         constants = {"GLOBAL": self.global_experts, "BINS": bins, "STEP": step, **options}
@@ -198,7 +203,7 @@ class MoeLaunch:
             )
         if not tile.atomic:
             step = min(next_power_of_2(layer.model_dim), 1024)
-            sum_kernel[(self.tokens * cdiv(layer.model_dim, step),)](
+            sum_kernel[(self.tokens, cdiv(layer.model_dim, step))](
                 *(parts, self.routes, self.out, self.global_experts, step),
                 **launch_options(self.chip, warps=4, LAYER=layer),
             )
@@ -281,6 +286,15 @@ class MoeLaunch:
             return Rows(values, weight.input_scale)
         blocks = width // layer.block if layer.quant == "fp8_block" else 1
         return Rows(values, self.x.new_empty((count, blocks), dtype=torch.float32))
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """The persistent kernels move 16 bytes at a time."""
+    return tensor.data_ptr() % 16 == 0
+
+
+def _share_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _descriptor(weight: Operand, gemm: GemmSpec, tile: GemmVariant) -> TensorDescriptor | None:

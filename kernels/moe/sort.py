@@ -3,6 +3,7 @@
 A slot is one of a token's top-k choices. `order` lists the slots expert by expert, with no
 padding. `blocks` cuts that list into rows of (expert, start, count), with at most `block_m`
 slots in each. Spare rows are zeros, and the last row starts with the number of blocks.
+The sort also zeroes `counters`, which saves the persistent kernels a launch to clear their queues.
 
 No program waits for another: each expert's program counts for itself how many slots come before
 its own. One more program counts them all and cuts the blocks. A long batch takes `counting_sort`.
@@ -15,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moetune.kernels.launching import await_previous_kernel, kernel, load_early
+from moetune.kernels.moe import specs
 from moetune.kernels.moe.activations import Rows, quantise_rows
 
 
@@ -27,6 +29,7 @@ class Routes(NamedTuple):
 class Sorted(NamedTuple):
     order: Tensor
     blocks: Tensor
+    counters: Tensor
 
 
 @triton.jit
@@ -124,6 +127,7 @@ def cut_blocks(counts: tl.tensor, SORTED: Sorted, block_m: tl.tensor, last_row: 
         spare = first + tl.arange(0, BINS)
         tl.store(SORTED.blocks + spare, 0, spare < 3 * last_row)
     tl.store(SORTED.blocks + 3 * last_row, tl.sum(blocks))
+    tl.store(SORTED.counters + tl.arange(0, 2 * specs.QUEUE_COUNTERS), 0)
 
 
 @triton.jit

@@ -16,6 +16,8 @@ from moetune.kernels.shapes import (
 
 # The columns that arranged weights keep together, with their scales.
 CHUNK = 128
+# The zeroed counters that the sort leaves for the queue of each persistent stage.
+QUEUE_COUNTERS = 512
 # The quantisations of MXFP4 weights whose activations are MX too: FP4, or FP8.
 MX_ACTIVATIONS = ("mxfp4", "mxfp4_a8")
 FP8_QUANTS = ("fp8_block", "fp8_token", "fp8_tensor")

@@ -39,7 +39,7 @@ _FP8: Starts = {
     ),
     48: (
         ("swap_t{}x64x256_w4_s3_tma", "swap_t{}x128x256_w4_s3_r4"),
-        ("swap_t{}x32x256_w4_s5", "swap_t{}x64x256_w4_s3_g1024_r4"),
+        ("swap_t{}x32x256_w4_s5", "swap_t{}x64x256_w4_s3_r4"),
     ),
     80: (("tile_t{}x64x128_w4_s3_tma_tail", "tile_t{}x64x256_w4_s3_g8_r16_tma_tail"),),
     160: (_WIDE_PERSISTENT,),

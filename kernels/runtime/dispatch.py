@@ -12,7 +12,7 @@ from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.runtime.tables import blaming, find_row, log
 from moetune.kernels.runtime.tensors import chip_of
-from moetune.kernels.switches import is_on
+from moetune.kernels.switches import setting_of
 
 
 class MoeKey(NamedTuple):
@@ -28,9 +28,13 @@ class MoeKey(NamedTuple):
     arranged: bool
 
 
-def wants_fixed_order() -> bool:
-    """Whether this process asks for the same bits from every run."""
-    return is_on("MOETUNE_DETERMINISTIC") or torch.are_deterministic_algorithms_enabled()
+def wants_fixed_order(deterministic: bool | None = None) -> bool:
+    """Whether to sum in a fixed order: yes, unless someone declines it and nobody asks for it.
+
+    `deterministic` is the call's own wish. The variable and torch's setting are the process's.
+    """
+    wishes = deterministic, setting_of("MOETUNE_DETERMINISTIC")
+    return True in wishes or False not in wishes or torch.are_deterministic_algorithms_enabled()
 
 
 @lru_cache(4096)

@@ -39,14 +39,15 @@ def fused_moe(
     w1_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     out: Tensor | None = None,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
 ) -> Tensor:
     """One MoE layer: `x` is `[tokens, K]`, and so is the result.
 
     Plain weights are w1 `[E, 2N, K]`, gate rows first (or `[E, N, K]`, ungated), and w2
     `[E, K, N]`. `expert_map` gives each global expert's index here, or -1. `table` is a
     `tuned_fmoe.csv`, by default MOETUNE_CONFIG_FMOE; a key that it lacks takes the shipped row.
-    The result is written to `out` if that is given. `deterministic` sums in a fixed order.
+    The result is written to `out` if that is given. A batch gives the same bits in every run,
+    unless `deterministic=False` or MOETUNE_DETERMINISTIC=0 admits sums in any order.
     """
     first, second = checked_weights(w1, w2, quant, w1_scale, w2_scale)
     experts = first.data.shape[0]
@@ -77,7 +78,8 @@ def fused_moe(
         *first.operand(w1_bias),
         *second.operand(w2_bias),
         *(first.quant, first.block, first.rows, second.columns, activation, bool(doweight_stage1)),
-        *(None if table is None else str(table), bool(deterministic)),
+        None if table is None else str(table),
+        None if deterministic is None else bool(deterministic),
     )
     return out
 
@@ -107,20 +109,20 @@ def _run(
     activation: str,
     doweight_stage1: bool,
     table: str | None,
-    deterministic: bool,
+    deterministic: bool | None,
 ) -> None:
     (tokens, model_dim), experts, topk = x.shape, w1.shape[0], topk_ids.shape[1]
     if topk_ids.numel() > MOST_SLOTS:
         raise InputError(f"has more than {MOST_SLOTS} elements", "topk_ids")
     if tensors.overlap(out, x):
-        raise InputError("must not share memory with x, which is read as it is written", "out")
+        raise InputError("must not share memory with x", "out")
     layer = LayerSpec(
         *(model_dim, inter_dim, experts, topk, quant, activation),
         *(w1_rows != inter_dim, doweight_stage1, x.dtype == torch.float16, block),
     )
     key = MoeKey(
         *(table_path("moe", table), x.device, tensors.runs_triton(x)),
-        *(deterministic or wants_fixed_order(), round_up(tokens), layer),
+        *(wants_fixed_order(deterministic), round_up(tokens), layer),
         *(experts if expert_map is None else expert_map.shape[0], w1.dtype == torch.int32),
     )
     plan, inputs = plan_for(key), MoeInputs(x, topk_weights, topk_ids, expert_map)
@@ -132,13 +134,8 @@ def _run(
         return
     from moetune.kernels.moe.layer import MoeLaunch
 
-    # The persistent kernels move 16 bytes at a time, and a view may start anywhere.
-    inputs = inputs._replace(x=x.clone()) if x.data_ptr() % 16 else inputs
-    target = torch.empty_like(out) if out.data_ptr() % 16 else out
     with tensors.on_device_of(x):
-        MoeLaunch(layer, plan, tensors.chip_of(x.device), first, second, inputs, target).run()
-    if target is not out:
-        out.copy_(target)
+        MoeLaunch(layer, plan, tensors.chip_of(x.device), first, second, inputs, out).run()
 
 
 _operator = torch.library.custom_op("moetune::fused_moe", _run, mutates_args=("out",))

@@ -85,7 +85,7 @@ class Layer:
     def run(self, **changes):
         return fused_moe(**self.arguments(**changes))
 
-    def launch(self, chosen, arranged=False, scores=None):
+    def launch(self, chosen, arranged=False, scores=None, out=None):
         """Runs one plan. With `arranged`, 4-bit weights take Hopper's layout on any chip."""
         weights, chip, spec = self.weights, chip_of(self.inputs.x.device), LayerSpec.of(self.shape)
         pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
@@ -98,4 +98,4 @@ class Layer:
         w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
         require_runnable(chosen, spec, chip)
         with poisoned_allocations():
-            return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, scores=scores).run()
+            return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, out, scores).run()

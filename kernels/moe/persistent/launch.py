@@ -10,21 +10,19 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moetune.kernels.launching import await_previous_kernel, kernel, launch_options
+from moetune.kernels.moe import specs
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.persistent.consumer import consume
 from moetune.kernels.moe.persistent.mailbox import new_mailbox
 from moetune.kernels.moe.persistent.producer import produce
-from moetune.kernels.moe.persistent.program import PANEL_BYTES, Program, queue_rows
+from moetune.kernels.moe.persistent.program import PANEL_BYTES, Program
 from moetune.kernels.moe.persistent.schedule import Queue
 from moetune.kernels.moe.persistent.stages import new_stages
 from moetune.kernels.moe.sort import Routes, Sorted
 
 
-@kernel(
-    gluon.jit,
-    do_not_specialize=["counters_row", "last_row", "group", "repeat", "cleared"],
-)
+@kernel(gluon.jit, do_not_specialize=["last_row", "group", "repeat", "cleared"])
 def persistent_kernel(
     X: Rows,
     W: Operand,
@@ -34,7 +32,6 @@ def persistent_kernel(
     TARGET: Rows,
     PARTIALS: gl.tensor,
     OUT: gl.tensor,
-    counters_row: gl.tensor,
     last_row: gl.tensor,
     group: gl.tensor,
     repeat: gl.tensor,
@@ -44,7 +41,9 @@ def persistent_kernel(
 ) -> None:
     """Writes a stage's result to TARGET. Stage 1 also zeroes the first `cleared` rows of OUT."""
     stages, mailbox = new_stages(X, P), new_mailbox(P)
-    queue = Queue(SORTED.blocks + 3 * counters_row, PARTIALS, last_row, group, repeat)
+    gl.static_assert(P.counter_count <= specs.QUEUE_COUNTERS)
+    counters = SORTED.counters + (P.tile.stage - 1) * specs.QUEUE_COUNTERS
+    queue = Queue(counters, PARTIALS, last_row, group, repeat)
     if P.tile.stage == 1:  # Stage 2 waits as it posts an item.
         await_previous_kernel(CHIP)
     gl.warp_specialize(
@@ -76,7 +75,7 @@ def launch_persistent(
     last_row = by_expert.blocks.size(0) - 1
     persistent_kernel[(chip.cu_num,)](
         *(x, weight, _descriptor(weight, program), routes, by_expert, target, partials, out),
-        *(last_row - tile.stage * queue_rows(chip), last_row, tile.group, tile.repeat, cleared),
+        *(last_row, tile.group, tile.repeat, cleared),
         **launch_options(chip, warps=4, P=replace(program, tile=tile.compiled())),
     )
 

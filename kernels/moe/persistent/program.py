@@ -25,14 +25,6 @@ def step_depth(gemm: GemmSpec) -> int:
     return gemm.chunk or PANEL_BYTES // gemm.activation_bytes
 
 
-def queue_rows(chip: Chip) -> int:
-    """The spare rows of the sort's blocks that serve one launch as counters, since they are zero.
-
-    One counts the items taken, and the others each consumer's pieces of each cut tile.
-    """
-    return 1 + CONSUMERS * chip.cu_num // 3
-
-
 @dataclass(frozen=True)
 class Program:
     layer: LayerSpec
@@ -122,6 +114,11 @@ class Program:
     @property
     def piece_count(self) -> int:
         return PIECE_WAVES * self.chip.cu_num
+
+    @property
+    def counter_count(self) -> int:
+        """One counts the items taken, and the others each consumer's pieces of each cut tile."""
+        return 1 + CONSUMERS * self.chip.cu_num
 
     @property
     def keeps_tokens(self) -> bool:

@@ -1,12 +1,15 @@
 import random
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 from triton import OutOfResources
 
+from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import poisoned_allocations
+from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.problems import Routing
 from moetune.kernels.moe import layer as host
 from moetune.kernels.moe.layouts import plain_operand
@@ -22,6 +25,7 @@ from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 
 SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
 GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x64x128_w8_s2_r2_reduce")
+FUSED = plan("fused_t16x128x128_w4_s3", "fused_t16x128x128_w4_s3_atomic")
 FAMILIES = {
     "tile": SORTED,
     "swap": plan("swap_t16x64x128_w4_s3_g8", "swap_t16x64x256_w4_s3_g1024_r4_atomic"),
@@ -65,8 +69,7 @@ def test_arranged_weights_match_the_reference(device, quant, family, dtype):
 )
 def test_one_kernel_runs_both_gemms_and_adds_each_bias_once(device, quant, changes):
     layer = Layer(ragged(quant, token=2, **changes), device, Routing.EQUAL, biased=True)
-    fused = plan("fused_t16x128x128_w4_s3", "fused_t16x128x128_w4_s3_atomic")
-    assert layer.error(layer.launch(fused, arranged=quant != "bf16")) < 0.006
+    assert layer.error(layer.launch(FUSED, arranged=quant != "bf16")) < 0.006
 
 
 @pytest.mark.parametrize("arranged", [False, True], ids=["plain", "arranged"])
@@ -194,6 +197,36 @@ def test_an_expert_map_that_points_past_the_weights_adds_nothing(device, family)
     assert layer.error(out) < 0.006
 
 
+@pytest.mark.parametrize("family", [*FAMILIES, "fused"])
+def test_a_call_may_write_its_output_over_its_tokens(device, family):
+    layer = Layer(MoeShape(2, 128, 128, 3, 2), device)
+    tokens = layer.inputs.x.clone()
+    out = layer.launch(FAMILIES.get(family, FUSED), out=layer.inputs.x)
+    assert out is layer.inputs.x
+    layer.inputs = layer.inputs._replace(x=tokens)
+    assert layer.error(out) < 0.006
+
+
+def test_an_activation_that_the_kernels_lack_is_refused(device, monkeypatch):
+    layer = Layer(MoeShape(1, 128, 128, 1, 1), device)
+    unknown = replace(LayerSpec.of(layer.shape), activation="mish")
+    monkeypatch.setattr(LayerSpec, "of", lambda shape: unknown)
+    with (
+        pytest.raises(InvalidCandidate, match="lack this activation"),
+        invalid_if_triton_refuses(),
+    ):
+        layer.launch(GEMV)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("family", ["tile", "gemv"])
+@pytest.mark.parametrize("row", [0, 128], ids=["gate", "up"])
+def test_the_clamps_of_swiglu_pass_nan_on(device, family, row):
+    layer = Layer(MoeShape(1, 128, 128, 1, 1, SWIGLU), device)
+    layer.weights.w1[0, row, 0] = torch.nan
+    assert layer.launch(FAMILIES[family]).isnan().all()
+
+
 @pytest.mark.parametrize("is_long", [False, True])
 def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_long):
     monkeypatch.setattr(host, "QUICK_HISTOGRAM", 0 if is_long else 2**30)
@@ -205,7 +238,8 @@ def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_
         LayerSpec.of(layer.shape), SORTED, chip_of(ids.device), w1, w2, layer.inputs
     )
     with poisoned_allocations():
-        order, blocks = call._sort()[1]
+        order, blocks, counters = call._sort()[1]
+    assert not counters.any()
     listed = []
     *blocks, (block_count, _, _) = blocks.tolist()
     assert block_count == sum(count > 0 for *_, count in blocks)

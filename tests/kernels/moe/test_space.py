@@ -75,6 +75,13 @@ def test_a_family_is_offered_only_where_it_can_run(quant, token, chip, special):
     assert parts & {"fused", "persistent", "fp8", "scaled"} == special
 
 
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_chips_after_hopper_start_from_the_portable_tiles_and_not_the_h100s(arch):
+    shape = MoeShape(4096, 2048, 768, 128, 8)
+    later, ada = (moe_space(shape, Chip(each, 148)).default for each in (arch, "sm_89"))
+    assert later == ada != moe_space(shape, H100).default
+
+
 def test_a_fused_row_runs_as_two_kernels_in_a_fixed_order():
     fused = plan("fused_t16x128x128_w4_s3", "fused_t16x256x128_w4_s3_atomic")
     assert fused.in_fixed_order() == plan(

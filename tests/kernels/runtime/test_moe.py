@@ -24,7 +24,8 @@ from tests.kernels.runtime.tables import write_table
 
 RELEASED = Path(__file__).parents[2] / "data/releases/3b2f505/shipped_fmoe.csv"
 SHAPE = MoeShape(3, 128, 128, 4, 2)
-TUNED = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_atomic", ksplit=2)
+TUNED = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_reduce", ksplit=2)
+ATOMIC = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_atomic", ksplit=2)
 
 
 @pytest.fixture
@@ -134,14 +135,26 @@ def test_a_key_that_the_table_lacks_takes_the_shipped_row(
     assert (launched == [TUNED]) == is_shipped
 
 
-def test_deterministic_keeps_the_rows_tiles_and_drops_its_atomic_sum(
-    layer, table, launched, monkeypatch
+@pytest.mark.parametrize(
+    ("variable", "argument", "expected"),
+    [
+        ("", None, TUNED),
+        ("", False, ATOMIC),
+        ("0", None, ATOMIC),
+        ("0", True, TUNED),
+        ("1", False, TUNED),
+    ],
+)
+def test_an_atomic_row_runs_its_fixed_order_twin_unless_any_order_is_admitted(
+    layer, table, launched, monkeypatch, variable, argument, expected
 ):
-    first = layer.run(table=table(), deterministic=True)
-    monkeypatch.setenv("MOETUNE_DETERMINISTIC", "1")
-    assert layer.run(table=table()).equal(first)
-    fixed = plan("swap_t32x64x128_w4_s2", "swap_t32x128x128_w4_s2_reduce", ksplit=2)
-    assert launched == [fixed, fixed]
+    monkeypatch.setenv("MOETUNE_DETERMINISTIC", variable)
+    out = layer.run(table=table(candidate=ATOMIC.candidate()), deterministic=argument)
+    assert launched == [expected]
+    assert layer.error(out) < 0.006
+
+
+def test_a_misspelt_switch_is_an_error(layer, monkeypatch):
     monkeypatch.setenv("MOETUNE_DETERMINISTIC", "ture")
     with pytest.raises(InputError, match="MOETUNE_DETERMINISTIC: must be 0 or 1, not 'ture'"):
         layer.run()

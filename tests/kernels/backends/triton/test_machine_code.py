@@ -2,14 +2,18 @@ import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.chips import Chip
 from moetune.kernels.moe.space import moe_space
+from moetune.kernels.moe.variants import GemmVariant
 from moetune.kernels.router.space import router_space
-from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.kernels.runtime.tables import SHIPPED
+from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
+from moetune.kernels.table import read_rows
 from tests.kernels.backends.triton.machine_code import compiled, routing, source_keys
 from tests.kernels.layers import QUANTS, in_quant, plan
 
@@ -17,6 +21,10 @@ H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 2
 SHAPE = MoeShape(16, 1024, 256, 8, 2)
 ROUTER = RouterShape(16, 1024, 64)
 NON_TEMPORAL_LOAD = re.compile(r"_load_\w+ .* nt\b|ld\.global.*evict_first")
+ARRIVAL = "mbarrier.arrive.shared"
+SHARED_MEMORY_STEP = re.compile(
+    rf"\s({ARRIVAL}|bar\.sync|ld\.shared|st\.shared|ldmatrix|stmatrix|wgmma\.\w+)\b"
+)
 
 
 def child():
@@ -98,6 +106,48 @@ def test_persistent_kernels_compile_to_specialised_warps(build, quant, tiles, op
     code, _ = build(H100, SHAPE.with_quant(quant), chosen.candidate())["persistent_kernel"]
     assert "setmaxnreg" in code
     assert set(re.findall(r"wgmma\.mma_async\S+\.f32\.(\S+)", code)) == {operands}
+
+
+def shipped_kinds():
+    """For each family and height of kernel in the shipped table, a row that names one."""
+    return {
+        f"{tile.family}{'_fp8' * tile.fp8}-{tile.block_m}": row
+        for row in read_rows(SHIPPED["moe"])
+        for tile in map(
+            GemmVariant.parse, (row.candidate.kernel_name1, row.candidate.kernel_name2)
+        )
+    }
+
+
+@pytest.mark.parametrize(
+    "row", [pytest.param(row, id=kind) for kind, row in shipped_kinds().items()]
+)
+def test_a_shipped_row_of_each_family_and_height_compiles(build, row):
+    kernels = build(H100, row.shape, row.candidate)
+    assert fits(kernels, H100)
+    if "persistent_kernel" in kernels:
+        # One thread arrives for its warpgroup, so all of it must have finished with the slot.
+        steps = SHARED_MEMORY_STEP.findall(kernels["persistent_kernel"][0])
+        assert {before for before, step in pairwise(steps) if step == ARRIVAL} == {"bar.sync"}
+
+
+@pytest.mark.parametrize(
+    ("quant", "changes"),
+    [("bf16", {"act_type": SWIGLU}), ("fp8_tensor", {})],
+    ids=["swiglu", "fp8"],
+)
+def test_clamps_compile_to_instructions_that_pass_nan_on(build, quant, changes):
+    shape = replace(SHAPE, **changes).with_quant(quant)
+    code, _ = build(H100, shape, moe_space(shape, H100).default)["gate_up_kernel"]
+    clamps = re.findall(r"\b(?:min|max)\.\S*f32", code)
+    assert clamps
+    assert all(".NaN" in clamp for clamp in clamps)
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_the_default_compiles_for_chips_after_hopper(build, arch):
+    chip, shape = Chip(arch, 148), SHAPE.with_quant("mxfp4_w")
+    assert fits(build(chip, shape, moe_space(shape, chip).default), chip)
 
 
 def test_the_sort_of_a_long_batch_compiles_for_amd(build):
