@@ -23,7 +23,7 @@ from moetune.kernels.harness.timing import GraphClock
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.table.writing import csv_bytes
 from tests.bench import graphs, peers
-from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, as_vllm_runs, floor_us, unseen_inputs
+from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, as_vllm_runs, drawn_inputs, floor_us
 from tests.bench.ladder_race import LayerRace
 from tests.bench.seeded_models import OFFLINE
 
@@ -57,7 +57,7 @@ def measure(layers, device, clock, ceilings, tables, vllm_folder=None, only=None
         theirs = peers.entrants(as_vllm_runs(layer).quant, device, vllm_folder)
         race = LayerRace(layer, device, chosen(tables), chosen(theirs))
         for shape, routing in product(map(layer.with_token, tokens), ZIPF_EXPONENTS):
-            cycle = unseen_inputs(shape, routing, clock.cycle, device)
+            cycle = drawn_inputs(shape, routing, clock.cycle, device)
             case = dict(zip(CASE, (suite, name, layer.quant, shape.token, routing), strict=True))
             case["floor_us"] = floor_us(shape, cycle, *ceilings)
             for entrant, result in race.run(shape, cycle, clock).items():

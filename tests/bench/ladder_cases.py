@@ -10,41 +10,41 @@ from moetune.kernels.harness.problems import MoeProblem, Routing
 from moetune.kernels.shapes import SWIGLU, MoeShape
 
 
-def _layer(model_dim, inter_dim, experts, topk, quant="bf16", **fields):
+def layer_shape(model_dim, inter_dim, experts, topk, quant="bf16", **fields):
     return MoeShape(1, model_dim, inter_dim, experts, topk, **fields).with_quant(quant)
 
 
-_qwen3_30b = partial(_layer, 2048, 768, 128, 8)
-_r1 = partial(_layer, 7168, topk=9, quant="mxfp4_w", shared_experts=1)
-_gpt_oss = partial(_layer, 2880, topk=4, quant="mxfp4_w", act_type=SWIGLU)
+qwen3_30b = partial(layer_shape, 2048, 768, 128, 8)
+r1 = partial(layer_shape, 7168, topk=9, quant="mxfp4_w", shared_experts=1)
+gpt_oss = partial(layer_shape, 2880, topk=4, quant="mxfp4_w", act_type=SWIGLU)
 
 TOKENS = (1, 16, 128, 512, 4096)
 HELD_OUT_TOKENS = (1, 3, 24, 72, 200, 900, 3000, 8192)
 SUITES = {
     "main": [
-        ("Qwen3-30B-A3B", _qwen3_30b(), TOKENS),
-        ("Mixtral-8x7B TP2", _layer(4096, 7168, 8, 2), TOKENS),
-        ("DeepSeek-V3 TP8", _layer(7168, 256, 256, 8, "fp8_block"), TOKENS),
-        ("DeepSeek-R1 257x256", _r1(256, 257), (16, 128, 512)),
-        ("DeepSeek-R1 33x512", _r1(512, 33), (16, 128, 512)),
-        ("DeepSeek-R1 33x2048", _r1(2048, 33), (512,)),
+        ("Qwen3-30B-A3B", qwen3_30b(), TOKENS),
+        ("Mixtral-8x7B TP2", layer_shape(4096, 7168, 8, 2), TOKENS),
+        ("DeepSeek-V3 TP8", layer_shape(7168, 256, 256, 8, "fp8_block"), TOKENS),
+        ("DeepSeek-R1 257x256", r1(256, 257), (16, 128, 512)),
+        ("DeepSeek-R1 33x512", r1(512, 33), (16, 128, 512)),
+        ("DeepSeek-R1 33x2048", r1(2048, 33), (512,)),
     ],
     "prefill": [
-        ("Qwen3-30B-A3B", _qwen3_30b("fp8_block"), (4096,)),
-        ("gpt-oss-20b", _gpt_oss(2880, 32), (8192,)),
+        ("Qwen3-30B-A3B", qwen3_30b("fp8_block"), (4096,)),
+        ("gpt-oss-20b", gpt_oss(2880, 32), (8192,)),
     ],
-    "four_bit": [("Qwen3-30B-A3B", _qwen3_30b(quant), TOKENS) for quant in ("int4_w", "nvfp4_w")],
+    "four_bit": [("Qwen3-30B-A3B", qwen3_30b(quant), TOKENS) for quant in ("int4_w", "nvfp4_w")],
     "mx_activations": [
-        ("DeepSeek-R1 33x512", _r1(512, 33, quant=quant), (16, 128, 512))
+        ("DeepSeek-R1 33x512", r1(512, 33, quant=quant), (16, 128, 512))
         for quant in ("mxfp4", "mxfp4_a8")
     ],
     # These judge the untuned default, so none may shape it or have shipped rows.
     "held_out": [
-        ("DeepSeek-V2-Lite", _layer(2048, 1408, 64, 6), HELD_OUT_TOKENS),
-        ("Phi-3.5-MoE TP4", _layer(4096, 1600, 16, 2), HELD_OUT_TOKENS),
-        ("OLMoE-1B-7B", _layer(2048, 1024, 64, 8, "fp8_block"), HELD_OUT_TOKENS),
-        ("dots.llm1", _layer(4096, 1408, 128, 6, "fp8_token"), HELD_OUT_TOKENS),
-        ("gpt-oss-120b TP4", _gpt_oss(768, 128), HELD_OUT_TOKENS),
+        ("DeepSeek-V2-Lite", layer_shape(2048, 1408, 64, 6), HELD_OUT_TOKENS),
+        ("Phi-3.5-MoE TP4", layer_shape(4096, 1600, 16, 2), HELD_OUT_TOKENS),
+        ("OLMoE-1B-7B", layer_shape(2048, 1024, 64, 8, "fp8_block"), HELD_OUT_TOKENS),
+        ("dots.llm1", layer_shape(4096, 1408, 128, 6, "fp8_token"), HELD_OUT_TOKENS),
+        ("gpt-oss-120b TP4", gpt_oss(768, 128), HELD_OUT_TOKENS),
     ],
 }
 
@@ -61,20 +61,20 @@ def as_vllm_runs(layer):
     return replace(layer, shared_experts=0)
 
 
-def unseen_inputs(shape, routing, count, device):
+def drawn_inputs(shape, routing, count, device, seed=UNSEEN_SEED):
     """`count` calls' inputs. Each ranks the experts anew, as a model's layers do."""
-    first = MoeProblem(shape, device).inputs(shape.token, Routing.UNEQUAL, UNSEEN_SEED)
+    first = MoeProblem(shape, device).inputs(shape.token, Routing.UNEQUAL, seed)
     routed = shape.global_experts - shape.shared_experts
-    generator = torch.Generator().manual_seed(UNSEEN_SEED)
-    shared = torch.arange(routed, shape.global_experts).expand(shape.token, -1)
+    generator = torch.Generator(device).manual_seed(seed)
+    shared = torch.arange(routed, shape.global_experts, device=device).expand(shape.token, -1)
     cycle = []
     for _ in range(count):
-        ranks = torch.randperm(routed, generator=generator) + 1.0
+        ranks = torch.randperm(routed, generator=generator, device=device) + 1.0
         popularity = (ranks ** -ZIPF_EXPONENTS[routing]).expand(shape.token, -1)
         chosen = popularity.multinomial(shape.routes - shape.shared_experts, generator=generator)
         ids = torch.cat([chosen, shared], 1).to(first.topk_ids)
         # They sum to one, since some peers route for themselves, with a softmax.
-        weights = torch.randn(ids.shape, generator=generator).softmax(1).to(device)
+        weights = torch.randn(ids.shape, generator=generator, device=device).softmax(1)
         cycle.append(first._replace(topk_weights=weights, topk_ids=ids))
     return cycle
 

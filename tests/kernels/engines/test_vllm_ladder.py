@@ -17,7 +17,7 @@ from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import read_rows
 from moetune.tuner.sources import ShapeOptions, load_shapes
 from tests.bench import graphs, ladder, ladder_race, peers
-from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, floor_us, unseen_inputs
+from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, floor_us, drawn_inputs
 from tests.bench.presorted_flashinfer import best_tactic, padded_sort
 
 SMALL = MoeShape(2, 128, 128, 4, 2)
@@ -55,7 +55,7 @@ def test_no_held_out_layer_has_shipped_rows():
 @pytest.mark.parametrize(("routing", "least", "most"), [("uniform", 1, 1.3), ("zipf", 6, 12)])
 def test_routings_are_new_valid_and_as_skewed_as_they_say(routing, least, most):
     shape = MoeShape(2048, 16, 16, 65, 5, shared_experts=1)
-    cycle = unseen_inputs(shape, routing, 3, "cpu")
+    cycle = drawn_inputs(shape, routing, 3, "cpu")
     seen = MoeProblem(shape, "cpu").timing_inputs(shape.token, 8)
     for inputs in cycle:
         ids = inputs.topk_ids
@@ -70,7 +70,7 @@ def test_routings_are_new_valid_and_as_skewed_as_they_say(routing, least, most):
 
 def test_the_floor_is_the_longer_of_reading_and_multiplying():
     shape = MoeShape(1, 1024, 512, 8, 2)
-    cycle = unseen_inputs(shape, "uniform", 2, "cpu")
+    cycle = drawn_inputs(shape, "uniform", 2, "cpu")
     weights = 2 * 3 * 1024 * 512
     assert floor_us(shape, cycle, 1, 1e9) == 2 * weights + 4 * 1024
     assert floor_us(shape, cycle, 1e9, 1) == 2 * weights
@@ -102,7 +102,7 @@ def test_a_wrong_peer_gets_no_time_and_a_wrong_kernel_of_ours_stops_the_run(
 ):
     wrong = {"echo": lambda _, cycle: [inputs.x.clone for inputs in cycle]}
     race = ladder_race.LayerRace(layer, "cpu", {"ours": None}, wrong)
-    arguments = layer, unseen_inputs(layer, "zipf", 2, "cpu"), WallClock()
+    arguments = layer, drawn_inputs(layer, "zipf", 2, "cpu"), WallClock()
     results = race.run(*arguments)
     assert results["ours"].keys() == {"us", "error"}
     assert results["echo"].keys() == {"failure", "error"}
@@ -131,7 +131,7 @@ def test_vllms_backends_race_ours_and_only_the_tuned_one_reads_the_folder(
     groups = {}
     for name, make_calls in peers.entrants("bf16", device, tmp_path).items():
         if name != "deep_gemm":
-            make_calls(SMALL, unseen_inputs(SMALL, "uniform", 1, device))[0]()
+            make_calls(SMALL, drawn_inputs(SMALL, "uniform", 1, device))[0]()
             groups[name] = theirs.get_moe_configs(4, 128, None, 0, 0)
     assert groups == {"triton": None, peers.TUNED_TRITON: {2: config}}
     peers.use_tuned_folder(None)
