@@ -67,7 +67,7 @@ class SweepKeywords(TypedDict, total=False):
     baseline: PathLike
     min_gain: float
     sampler: str
-    deterministic: bool
+    deterministic: bool | None
     fresh: bool
     label: str
     patched: bool

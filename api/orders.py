@@ -59,7 +59,11 @@ class SweepOptions(BaseModel):
     seed: int = 0
     min_gain: float = Field(0, description="The percent by which what serves now must lose.")
     sampler: str = Field(SAMPLERS[0], description="What chooses candidates.", examples=[*SAMPLERS])
-    deterministic: bool = Field(False, description="Only kernels that sum in a fixed order.")
+    deterministic: bool | None = Field(
+        None,
+        description="Kernels sum in a fixed order where the backend can promise it. "
+        "False admits any order, and true rules out the backends that cannot.",
+    )
     fresh: bool = Field(False, description="Reuse no stored trial.")
     label: str | None = Field(None, description="A name to filter by later.")
     patched: bool = Field(False, description="Also sweep what only a patched engine can run.")
@@ -135,11 +139,11 @@ def _read(table: Table) -> TunedTable:
 
 def _words(options: dict[str, Any]) -> Iterator[str]:
     for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
         if name == "tokens" and isinstance(value, list):
             value = ",".join(map(str, value))
         for each in value if isinstance(value, list) else [value]:
-            yield from [flag] if each is True else [flag, str(each)]
+            yield from [flag] if isinstance(each, bool) else [flag, str(each)]
 
 
 def _model_layers(request: SweepRequest, plan: Plan) -> Iterator[ModelLayers]:

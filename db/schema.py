@@ -129,8 +129,9 @@ sweep_shapes = Table(
     UniqueConstraint("sweep_id", "shape_id"),
 )
 
-# A row belongs to one sweep, and only ever gains `retimings`. A timing is a list: the whole
-# layer's microseconds, then each stage's. A `reused` row re-times an earlier sweep's trial.
+# A row belongs to one sweep, and only ever gains `retimings`, unless that sweep tries it again
+# on another target. A timing is a list: the whole layer's microseconds, then each stage's.
+# A `reused` row re-times an earlier sweep's trial.
 trials = Table(
     "trials",
     metadata,

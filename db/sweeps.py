@@ -84,6 +84,11 @@ class Sweeps:
     def options(self, sweep_id: int) -> dict[str, Any]:
         return self._column(sweep_id, sweeps.c.options)
 
+    def in_fixed_order(self) -> set[int]:
+        """The ids of the sweeps that searched only among sums in a fixed order."""
+        with self._storage.reading() as connection:
+            return set(connection.scalars(values.FIXED_ORDER_SWEEPS))
+
     def progress(self, sweep_id: int) -> list[ShapeProgress]:
         """Each shape of a sweep, in the order in which they were asked for."""
         query = (
@@ -117,11 +122,12 @@ class Sweeps:
         return True
 
     def retarget(self, sweep_id: int, planned: Target, actual: Target) -> None:
-        """Move a claimed sweep's shapes to the target that it really runs on."""
+        """Move a claimed sweep's undecided shapes to the target that it really runs on."""
         with self._storage.writing() as connection:
             planned_id, actual_id = (values.target_id(connection, t) for t in (planned, actual))
             own = sweep_shapes.update().filter_by(sweep_id=sweep_id, target_id=planned_id)
-            connection.execute(own.values(target_id=actual_id))
+            undecided = own.where(sweep_shapes.c.state != ShapeState.DONE.value)
+            connection.execute(undecided.values(target_id=actual_id))
 
     def warn(self, sweep_id: int, warning: str) -> None:
         """Add a warning to a claimed sweep, unless it has it already."""

@@ -46,7 +46,7 @@ _SUMMARY_COLUMNS = (
 )
 _SUMMARIES = _TRIALS.with_only_columns(*_SUMMARY_COLUMNS, trials.c.id, *_VALUE_COLUMNS)
 _STANDING = (
-    select(trials.c.id, _STATUS, _REUSED)
+    select(trials.c.id, trials.c.target_id, _STATUS, _REUSED)
     .select_from(_RECHECKED)
     .where(*(trials.c[n] == bindparam(n) for n in ("shape_id", "candidate_id", "sweep_id")))
 )
@@ -114,6 +114,10 @@ class Trials:
             if earlier := connection.execute(_STANDING, ids).first():
                 trial_id, had_failed = earlier.id, earlier.status != TrialStatus.OK.value
                 connection.execute(rechecks.insert(), {"trial_id": trial_id, **result})
+                if earlier.target_id != target_id:
+                    # Its sweep was resumed under other software, whose times do not compare.
+                    moved = {"trial": trial_id, "target_id": target_id, "retimings": []}
+                    connection.execute(_UPDATE, moved)
                 more, more_reused = int(earlier.reused), -int(earlier.reused)
             else:
                 row = {**ids, **result, "retimings": [], "reused": reused}

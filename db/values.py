@@ -17,12 +17,17 @@ from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
 
 LARGEST_INTEGER = 2**63 - 1
 DECODED_VALUES = 16384
+# Version 0.1 ended the software of a fixed-order sweep with this, so rows and pins still have it.
+FIXED_ORDER_SUFFIX = " deterministic=1"
 
 SHAPE_COLUMNS = (schema.shapes.c.kind, schema.shapes.c.fields.label("shape_fields"))
 CANDIDATE_COLUMN = schema.candidates.c.fields.label("candidate_fields")
 TARGET_COLUMNS = tuple(column for column in schema.targets.c if column.name != "id")
 
 _sweeps = schema.sweeps.alias("any_sweep")
+FIXED_ORDER_SWEEPS = select(_sweeps.c.id).where(
+    func.json_extract(_sweeps.c.options, "$.settings.deterministic") == 1
+)
 WITHDRAWN_SWEEPS = select(_sweeps.c.id).where(_sweeps.c.withdrawn).correlate(None)
 
 
@@ -81,11 +86,12 @@ def selected(selection: Selection, table: Table) -> list[ColumnElement[bool]]:
     wanted = [
         (target.backend, selection.backend),
         (target.cu_num, selection.cu_num),
-        (target.software, selection.software),
         (table.c.sweep_id, selection.sweep_id),
         (schema.shapes.c.kind, selection.kind),
     ]
     conditions = [column == value for column, value in wanted if value is not None]
+    if selection.software is not None:
+        conditions.append(_has_software(table, selection.software))
     if selection.device is not None:
         device = func.lower(selection.device)
         # File names spell a card with underscores.
@@ -96,6 +102,15 @@ def selected(selection: Selection, table: Table) -> list[ColumnElement[bool]]:
     if selection.columns:
         conditions.append(table.c.shape_id.in_(_shapes_with(selection.kind, selection.columns)))
     return conditions
+
+
+def _has_software(table: Table, software: str) -> ColumnElement[bool]:
+    """A pin with the fixed-order suffix also takes the fixed-order sweeps that lack it."""
+    stored = schema.targets.c.software
+    if not software.endswith(FIXED_ORDER_SUFFIX):
+        return stored == software
+    plain = stored == software.removesuffix(FIXED_ORDER_SUFFIX)
+    return (stored == software) | (plain & table.c.sweep_id.in_(FIXED_ORDER_SWEEPS))
 
 
 def sweeps_of_label(label: str) -> Select[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TunedTable
-from moetune.kernels.backends.protocol import Settings
+from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
@@ -27,6 +27,9 @@ class SweepRequest:
     `budget` of None is exhaustive, and `min_gain` is in percent. `tries` are tables, or single
     shapes and candidates. `settings` go to the runners. `origin` is how the user gave the
     request, as JSON values, and is stored for reports.
+
+    With `deterministic` None, a backend that can keep its sums in a fixed order does so. True
+    also rules out the backends that cannot, and False admits any order.
     """
 
     shapes: Sources | Sequence[Shape]
@@ -44,7 +47,7 @@ class SweepRequest:
     min_gain: float = 0.0
     sampler: str = SAMPLERS[0]
     patched: bool = False
-    deterministic: bool = False
+    deterministic: bool | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -79,9 +82,9 @@ class SweepRequest:
                 raise InputError(reason, option)
         return names
 
-    @property
-    def runner_settings(self) -> Settings:
-        flags = {"patched": self.patched, "deterministic": self.deterministic}
+    def runner_settings(self, backend: Dialect) -> Settings:
+        in_fixed_order = backend.can_be_deterministic and self.deterministic is not False
+        flags = {"patched": self.patched, "deterministic": in_fixed_order}
         return {**self.settings, **{name: True for name, asked in flags.items() if asked}}
 
 

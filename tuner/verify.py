@@ -14,6 +14,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
+from moetune.kernels.switches import setting_of
 from moetune.kernels.table import TableRow
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import WorkerLost
@@ -31,6 +32,10 @@ HEATS = 3  # a row is slower only if it is still losing after this many
 # Repeat timings differ by about 1% on a GPU, and by far more on a CPU that has other work.
 GPU_TOLERANCE = 0.02
 CPU_TOLERANCE = 0.10
+TWINS_TIMED = (
+    "rows that sum atomically run as their fixed-order twins, as in serving; "
+    "MOETUNE_DETERMINISTIC=0 runs them as written"
+)
 
 
 class Verdict(str, Enum):
@@ -160,7 +165,15 @@ def _verify_backend(
         info = first_idle(served) if served else found[0]
         notice(f"verifying on {describe(info.device)} with {info.device.software}")
         verdicts, live = _sift(entries, backend, info)
+        if any(e.candidate and _as_served(e.candidate, backend) != e.candidate for e in live):
+            notice(TWINS_TIMED)
         return [*verdicts, *_measure(live, backend, info.session)]
+
+
+def _as_served(candidate: Candidate, backend: Dialect) -> Candidate:
+    """What a server with this process's environment would run for a row."""
+    in_any_order = setting_of("MOETUNE_DETERMINISTIC") is False
+    return candidate if in_any_order else backend.in_fixed_order(candidate)
 
 
 def _sift(
@@ -219,8 +232,8 @@ def _measure(
             yield entry.judged(Verdict.FAILED, str(error))
             continue
         untuned = space.shipped if entry.in_diff and space.shipped else space.default
-        sides = dict.fromkeys([entry.candidate or untuned, entry.rival or untuned])
-        pair = [Proposal(entry.shape, each) for each in sides]
+        sides = (_as_served(side or untuned, backend) for side in (entry.candidate, entry.rival))
+        pair = [Proposal(entry.shape, each) for each in dict.fromkeys(sides)]
         session.compile_ahead(pair)
         contests.append((entry, pair))
     for entry, pair in contests:

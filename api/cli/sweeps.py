@@ -72,8 +72,13 @@ def run_sweep(
         str, Option(metavar="NAME", help=f"What chooses candidates: {', '.join(SAMPLERS)}.")
     ] = SAMPLERS[0],
     deterministic: Annotated[
-        bool, Option("--deterministic", help="Only kernels that sum in a fixed order.")
-    ] = False,
+        bool | None,
+        Option(
+            "--deterministic/--no-deterministic",
+            help="Only kernels that sum in a fixed order: the default where the backend can.",
+            show_default=False,
+        ),
+    ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Reuse no stored trial.")] = False,
     label: Annotated[str | None, Option(metavar="L", help="A name to filter by later.")] = None,
     patched: Annotated[

@@ -112,7 +112,8 @@ class Dialect:
     export_format: ClassVar[str] = "tuned_fmoe"
     # Whether it also sweeps candidates that only a patched engine can run, when asked to.
     has_patched_tier: ClassVar[bool] = False
-    # Whether, when asked to, it offers only kernels that sum in a fixed order.
+    # Whether it can offer only kernels that sum in a fixed order. Sweeps then ask it to, by the
+    # setting `deterministic`, unless the user admits any order.
     can_be_deterministic: ClassVar[bool] = False
     # How the names start of the environment variables that change what its engine launches.
     environment: ClassVar[tuple[str, ...]] = ()
@@ -183,6 +184,13 @@ class Dialect:
     def candidate_of(self, row: TableRow) -> Candidate | None:
         """What a table's row asks for; None for a row that only backs up another."""
         return row.candidate
+
+    def in_fixed_order(self, candidate: Candidate) -> Candidate:
+        """What its engine runs for a row that names `candidate`, when sums keep a fixed order.
+
+        That is the candidate itself, unless it sums atomically and the engine has a twin for it.
+        """
+        return candidate
 
     def doctor_shapes(self, *, full: bool) -> Sequence[Shape]:
         """What `doctor` runs, less what is refused. The `full` list reaches every family."""

@@ -106,3 +106,9 @@ def test_importing_moetune_imports_nothing_else():
         "import sys, moetune; sys.exit(any(name.startswith('moetune.') for name in sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_sweep_is_in_fixed_order_unless_it_declines(client, database):
+    for options in ({}, {"deterministic": False}):
+        client.sweep([CALL], backend="cpu", budget=1, wait=False, **options)
+    assert database.sweeps.in_fixed_order() == {1}

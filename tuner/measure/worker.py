@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from moetune.kernels.backends import dialect
@@ -272,8 +272,6 @@ class Worker:
         device = worker.call(max(START_TIMEOUT_S, self._dialect.compile_timeout_s), Runner.device)
         if self._held:
             worker.call(START_TIMEOUT_S, Runner.hold, self._held)
-        if self._settings.get("deterministic"):  # Its trials and winners are a set apart.
-            return replace(device, software=f"{device.software} deterministic=1")
         return device
 
     def _spawn(self) -> RpcClient:

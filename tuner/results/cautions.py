@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from moetune.db import Database, Origin, SweepStatus, Winner
+from moetune.kernels.backends import dialect
 from moetune.kernels.backends.formats import Export, Format, TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import spelled
@@ -54,6 +55,19 @@ def lost_to_peers(winners: Sequence[Winner]) -> Iterator[str]:
         yield (
             f"the engine's own kernels ({peer}) are faster, so do not deploy this table for: "
             f"{'; '.join(named)}{more}"
+        )
+
+
+def in_any_order(winners: Sequence[Winner]) -> Iterator[str]:
+    """Where the runtime would by default run another kernel than the one that was timed."""
+    atomic = [
+        w for w in winners if dialect(w.target.backend).in_fixed_order(w.candidate) != w.candidate
+    ]
+    if atomic:
+        yield (
+            f"{len(atomic)} of the {len(winners)} winners sum in any order, so their fixed-order "
+            "twins run in their place, and may be slower. Sweep them again in fixed order, or "
+            "serve with MOETUNE_DETERMINISTIC=0"
         )
 
 

@@ -62,6 +62,7 @@ def export(
         *cautions.of_sweep(database, filters.sweep_id),
         *cautions.failed_checks(winners, imported),
         *cautions.lost_to_peers(winners),
+        *cautions.in_any_order(winners),
         *cautions.displaced(found, winners, table_format),
         *written.warnings,
         *cautions.audit_errors(written, table_format),

@@ -3,7 +3,7 @@
 import heapq
 import threading
 from bisect import bisect, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import log2
 
 from moetune.db import Winner
@@ -24,9 +24,14 @@ _Place = tuple[Shape, Device]
 class Hints:
     """One backend's best candidates on one architecture, by layer. Threads may share it."""
 
-    def __init__(self, device: Device, winners: Iterable[Winner]) -> None:
-        """`winners` come in order of precedence."""
-        self._device = device
+    def __init__(
+        self,
+        device: Device,
+        winners: Iterable[Winner],
+        as_run: Callable[[Candidate], Candidate] = lambda candidate: candidate,
+    ) -> None:
+        """`winners` come in order of precedence. Each is hinted at in the form `as_run` gives."""
+        self._device, self._as_run = device, as_run
         self._state = threading.Lock()
         self._layers: dict[_Place, dict[int, Candidate]] = {}
         for winner in winners:
@@ -54,18 +59,19 @@ class Hints:
                 if other[0].kind == layer.kind and not (others_only and other == own)
             )
             nearest = heapq.nsmallest(NEAREST_LAYERS, distances, key=lambda pair: pair[0])
-            return {shape: _winners_near(shape.token, nearest) for shape in shapes}
+            found = {shape: _winners_near(shape.token, nearest) for shape in shapes}
+        return {shape: tuple(dict.fromkeys(map(self._as_run, found[shape]))) for shape in shapes}
 
 
 def _winners_near(
     token: int, layers: Sequence[tuple[float, dict[int, Candidate]]]
-) -> tuple[Candidate, ...]:
+) -> list[Candidate]:
     ranked = []
     for distance, by_token in layers:
         gap, tuned = min((abs(log2(tuned / token)), tuned) for tuned in by_token)
         ranked.append((distance + gap, by_token[tuned]))
     ranked.sort(key=lambda pair: pair[0])
-    return tuple(dict.fromkeys(candidate for _, candidate in ranked))
+    return [candidate for _, candidate in ranked]
 
 
 def _size(place: _Place) -> tuple[str | int, ...]:

@@ -1,7 +1,7 @@
 """What stored trials and winners mean for a new search: what is reused, retried or defended."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,27 +51,31 @@ def recall(trials: Sequence[Trial], incumbents: Collection[Candidate], sweep_id:
     return recalled
 
 
-def charged(tasks: Sequence[ShapeTask], budget: int | None) -> list[ShapeTask]:
+def charged(
+    tasks: Sequence[ShapeTask], budget: int | None, exempt: Mapping[Shape, Collection[Candidate]]
+) -> list[ShapeTask]:
     """Counts earlier sweeps' trials as spent, so that a repeated sweep only holds its finals.
 
     They use up the budget of their own shapes at most, and none of a new token count's.
+    The `exempt` ones use up none.
     """
-    owed = (budget or 0) * sum(bool(task.reused) for task in tasks)
+    earlier = {t.shape: [c for c in t.reused if c not in exempt[t.shape]] for t in tasks}
+    owed = (budget or 0) * sum(map(bool, earlier.values()))
     charged = []
     for task in tasks:
-        earlier = list(task.reused.items())
-        counted, free = dict(earlier[:owed]), dict(earlier[owed:])
+        counted = {c: task.reused[c] for c in earlier[task.shape][:owed]}
+        free = {c: outcome for c, outcome in task.reused.items() if c not in counted}
         owed -= len(counted)
         charged.append(replace(task, spent={**counted, **task.spent}, reused=free))
     return charged
 
 
 def serving_candidates(
-    database: Database, target: Target, shape: Shape, *, patched: bool, own_software: bool
+    database: Database, target: Target, shape: Shape, *, patched: bool
 ) -> tuple[Candidate, ...]:
     """The stored winners that a new one would displace, the one that serves now first.
 
-    Those are this software's and, unless `own_software`, any other's or an import's that serves.
+    Those are this software's, and any other's or an import's that serves.
     """
     device = target.device
     key = Selection(target.backend, None, device.cu_num, kind=shape.kind, columns=shape.key())
@@ -84,5 +88,5 @@ def serving_candidates(
             and (winner.target.device.name == device.name or winner.origin is Origin.IMPORTED)
         ]
         same = [winner for winner in winners if winner.target == target]
-        candidates += [winner.candidate for winner in winners[: not own_software] + same[:1]]
+        candidates += [winner.candidate for winner in winners[:1] + same[:1]]
     return tuple(dict.fromkeys(candidates))

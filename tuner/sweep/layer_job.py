@@ -70,7 +70,8 @@ class LayerJob:
         self._report_spaces(tasks)
         # A layer that was interrupted in its finals has spent its budget.
         is_spent = self._was_searched and all(recorder.records[t.shape].best_us for t in tasks)
-        self._tasks = {task.shape: task for task in history.charged(tasks, options.budget)}
+        exempt = {task.shape: recorder.records[task.shape].exempt for task in tasks}
+        self._tasks = {t.shape: t for t in history.charged(tasks, options.budget, exempt)}
         self._waiting = {shape: [] for shape in self._tasks}
         self._search = LayerSearch(
             list(self._tasks.values()),

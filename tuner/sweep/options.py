@@ -19,7 +19,8 @@ class Options:
     """A request's options, with its tables reduced to the planned shapes' rows.
 
     `baseline_cells` are the baseline's rows as written, for an export to keep where a shape
-    fails. `left_out` names each row of the sources that the backend lacks.
+    fails. `left_out` names each row of the sources that the backend lacks. `planned_by` tells
+    whether moetune has been upgraded since.
     """
 
     budget: int | None = DEFAULT_BUDGET
@@ -34,6 +35,11 @@ class Options:
     sampler: str = SAMPLERS[0]
     left_out: tuple[str, ...] = ()
     origin: Mapping[str, Any] = field(default_factory=dict)
+    planned_by: str = ""
+
+    @property
+    def in_fixed_order(self) -> bool:
+        return bool(self.settings.get("deterministic"))
 
     def baseline_rows(self, shapes: Iterable[Shape]) -> list[TableRow]:
         """The baseline's rows that have these shapes' keys."""

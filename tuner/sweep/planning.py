@@ -17,7 +17,7 @@ from moetune.tuner.request import AUTO, SweepRequest
 from moetune.tuner.sources import PRESETS, Keys, Notice, ShapeOptions, Sources
 from moetune.tuner.sources.options import once_each
 from moetune.tuner.sources.rows import Row
-from moetune.tuner.sweep import table_rows
+from moetune.tuner.sweep import table_rows, upgrades
 from moetune.tuner.sweep.options import Options
 
 
@@ -63,14 +63,18 @@ def plan(
     baseline_rows = table_rows.read_baseline(request.baseline)
     placements = _Planner(request, pool, notice, dry_run).place_all(skip)
     first = placements[0]
+    backend = backends.dialect(first.target.backend)
     targets = {shape: placed.target for placed in placements for shape in placed.keys.shapes}
     baseline = table_rows.serving_rows(baseline_rows, targets)
     if request.baseline and (without := len(targets) - len(baseline)):
         lack = f"has no row on this device for {without} of the {len(targets)} shapes"
         notice(f"warning: {request.baseline.source} {lack}, so the engine's own is their baseline")
     options = Options(
-        *(request.budget, request.time_limit_s, request.seed, request.fresh),
-        settings={**first.keys.settings, **request.runner_settings},
+        budget=request.budget,
+        time_limit_s=request.time_limit_s,
+        seed=request.seed,
+        fresh=request.fresh,
+        settings={**first.keys.settings, **request.runner_settings(backend)},
         requested=table_rows.requested_rows(tries, targets, notice),
         baseline={shape: (each.candidate,) for shape, each in baseline.items()},
         baseline_cells=tuple(dict(row.cells) for row, _ in baseline.values() if not row.backend),
@@ -78,6 +82,7 @@ def plan(
         sampler=request.sampler,
         left_out=tuple(sentence for placed in placements for sentence in placed.keys.left_out),
         origin=request.origin,
+        planned_by=upgrades.this_moetune(),
     )
     found = (info for placed in placements for info in placed.devices)
     devices = tuple(dict.fromkeys(f"{info.slot.name}: {describe(info.device)}" for info in found))
@@ -166,7 +171,7 @@ class _Planner:
         remark: Notice,
         insist: bool,
     ) -> _Placement:
-        settings = {**preview.settings, **self.request.runner_settings}
+        settings = {**preview.settings, **self.request.runner_settings(backend)}
         upcoming = () if self.dry_run else preview.shapes
         with probe(
             self.pool,

@@ -2,12 +2,13 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from moetune.db import Database, Selection, Target
+from moetune.db import Database, Selection, Target, Trial
+from moetune.kernels.backends import dialect
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.results import Decision, Outcome, TrialStatus
+from moetune.kernels.results import Decision, Device, Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.search.protocol import ShapeTask
@@ -23,13 +24,17 @@ REASONS_SHOWN = 3
 
 @dataclass
 class ShapeRecord:
-    """What is known of one shape. `trial_ids` are this sweep's; other `outcomes` are reused."""
+    """What is known of one shape. `trial_ids` are this sweep's; other `outcomes` are reused.
+
+    The `exempt` ones among those do not count against the budget.
+    """
 
     outcomes: dict[Candidate, Outcome]
     trial_ids: dict[Candidate, int]
     errors: dict[Candidate, float | None] = field(default_factory=dict)
     fatal_reasons: Counter[str] = field(default_factory=Counter)
     best_us: float | None = None
+    exempt: set[Candidate] = field(default_factory=set)
 
     @property
     def is_hopeless(self) -> bool:
@@ -60,25 +65,36 @@ class Recorder:
         self.stopping = threading.Event()
         self.records: dict[Shape, ShapeRecord] = {}
         similar = Selection(backend=target.backend, device=target.device.arch)
-        self.hints = Hints(target.device, () if options.fresh else database.winners.find(similar))
+        winners = () if options.fresh else database.winners.find(similar)
+        self.hints = Hints(target.device, winners, self._as_run)
+        self._backend = dialect(target.backend)
         self._said: set[str] = set()
+
+    def retarget(self, device: Device) -> None:
+        """Turn to the software that the workers really have, before anything is measured."""
+        actual = replace(self.target, device=device)
+        self.database.sweeps.retarget(self.sweep_id, self.target, actual)
+        self.target = actual
 
     def task(self, shape: Shape, space: Space, hints: tuple[Candidate, ...]) -> ShapeTask:
         """A shape with all that the database knows of it."""
         options = self.options
-        table_row = next(iter(options.baseline.get(shape, ())), None)
-        requested = options.requested.get(shape, ())
+        table_row = next(iter(self._all_as_run(options.baseline.get(shape, ()))), None)
+        requested = self._all_as_run(options.requested.get(shape, ()))
         task = ShapeTask(
             shape, space, {}, {}, requested, hints, table_row, self.serving(shape, space)
         )
-        trials = self.database.trials.of_shape(self.target, shape)
+        stored = self.database.trials.of_shape(self.target, shape)
+        trials = [trial for trial in stored if self._as_run(trial.candidate) == trial.candidate]
         own = [trial for trial in trials if trial.sweep_id == self.sweep_id]
         outcomes, retries = history.recall(
             own if options.fresh else trials, task.incumbents, self.sweep_id
         )
         times = [outcome.us for outcome in outcomes.values() if outcome.ok and outcome.us]
         trial_ids = {trial.candidate: trial.id for trial in own}
-        self.records[shape] = ShapeRecord(outcomes, trial_ids, best_us=min(times, default=None))
+        self.records[shape] = ShapeRecord(
+            outcomes, trial_ids, best_us=min(times, default=None), exempt=self._exempt(trials)
+        )
         paid = {trial.candidate for trial in own if not trial.reused}
         return replace(
             task,
@@ -88,10 +104,9 @@ class Recorder:
         )
 
     def serving(self, shape: Shape, space: Space) -> tuple[Candidate, ...]:
-        return history.serving_candidates(
-            *(self.database, self.target, shape),
-            patched=not all(group.stock for group in space.groups),
-            own_software=bool(self.options.settings.get("deterministic")),
+        patched = not all(group.stock for group in space.groups)
+        return self._all_as_run(
+            history.serving_candidates(self.database, self.target, shape, patched=patched)
         )
 
     def add_trial(
@@ -157,6 +172,26 @@ class Recorder:
         if text not in self._said:
             self._said.add(text)
             self.notice(text)
+
+    def _as_run(self, candidate: Candidate) -> Candidate:
+        """In a fixed-order sweep an atomic kernel stands for its twin, as it does in serving."""
+        if not self.options.in_fixed_order:
+            return candidate
+        return self._backend.in_fixed_order(candidate)
+
+    def _all_as_run(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
+        return tuple(dict.fromkeys(map(self._as_run, candidates)))
+
+    def _exempt(self, trials: Sequence[Trial]) -> set[Candidate]:
+        """What fixed-order sweeps tried, if this sweep admits any order.
+
+        Those never saw the atomic kernels, and their trials would leave no budget for them.
+        """
+        if self.options.in_fixed_order or not self._backend.can_be_deterministic:
+            return set()
+        narrower = self.database.sweeps.in_fixed_order()
+        counted = {t.candidate for t in trials if not (t.sweep_id in narrower or t.reused)}
+        return {trial.candidate for trial in trials} - counted
 
     def _require_running(self) -> None:
         if self.stopping.is_set():

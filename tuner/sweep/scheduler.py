@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from moetune.db import ShapeProgress, ShapeState, StorageError
@@ -19,6 +18,7 @@ from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import ANOTHER_SWEEP, WorkerLost
 from moetune.tuner.pools import Pool, Slot
 from moetune.tuner.pools.probe import describe, no_device
+from moetune.tuner.sweep import upgrades
 from moetune.tuner.sweep.assignment import Assignment, Shares
 from moetune.tuner.sweep.layer_job import LayerJob
 from moetune.tuner.sweep.recorder import Recorder
@@ -69,6 +69,7 @@ class Scheduler:
         self._losses: Counter[Slot] = Counter()
         self._seconds: Counter[str] = Counter()
         self._failure: Exception | None = None
+        self._has_begun = False
         self._last_poll = self._last_usable = time.monotonic()
         self._next_device_poll = self._waited_s = 0.0
         self._deadline = self._now() + limit_s
@@ -218,14 +219,18 @@ class Scheduler:
             planned = recorder.target.device
             # A sweep that was planned while its GPUs were being timed learns its software here.
             if not planned.software and (device.arch, device.name) == (planned.arch, planned.name):
-                actual = replace(recorder.target, device=device)
-                recorder.database.sweeps.retarget(recorder.sweep_id, recorder.target, actual)
-                recorder.target = actual
+                recorder.retarget(device)
             elif device != planned:
-                raise MoetuneError(
-                    f"it is {describe(device)} with {device.software}, "
-                    f"and the sweep is for {describe(planned)} with {planned.software}"
-                )
+                if self._has_begun or not upgrades.only_moetune_changed(
+                    planned, device, recorder.options.planned_by
+                ):
+                    raise MoetuneError(
+                        f"it is {describe(device)} with {device.software}, "
+                        f"and the sweep is for {describe(planned)} with {planned.software}"
+                    )
+                recorder.retarget(device)
+                recorder.warn(upgrades.SEARCHED_AGAIN)
+            self._has_begun = True
 
     def _outwait(self, slot: Slot, obstacle: Callable[[], str | None]) -> bool:
         try:

@@ -92,7 +92,8 @@ function requestBody(form) {
     const { type } = form.elements[name];
     if (name === "source" || !value.trim()) continue;
     if (name === "model") body.model = parseConfig(value);
-    else body[name] = type === "checkbox" || (type === "number" ? Number(value) : value);
+    else if (type === "checkbox") body[name] = value !== "false";
+    else body[name] = type === "number" ? Number(value) : value;
   }
   return body;
 }

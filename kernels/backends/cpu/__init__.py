@@ -1,7 +1,10 @@
 """A blocked MoE and router in plain torch: the backend for a machine with no GPU."""
 
+from moetune.kernels.backends.cpu import variants
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.table import TableRow
 
 
@@ -27,6 +30,12 @@ class CpuDialect(Dialect):
 
     def owns(self, row: TableRow) -> bool:
         return row.gfx == "cpu"
+
+    def in_fixed_order(self, candidate: Candidate) -> Candidate:
+        try:
+            return variants.in_fixed_order(candidate)
+        except InvalidCandidate:  # A router has no twin, and the runner refuses anything else.
+            return candidate
 
 
 DIALECT = CpuDialect()

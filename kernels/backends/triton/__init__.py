@@ -3,6 +3,9 @@
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.shapes import FOUR_BIT_QUANTS, MoeShape, Shape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
@@ -32,6 +35,13 @@ class TritonDialect(Dialect):
     def owns(self, row: TableRow) -> bool:
         is_named = row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX)
         return is_named or row.gfx.startswith("sm_") or not isinstance(row.shape, MoeShape)
+
+    def in_fixed_order(self, candidate: Candidate) -> Candidate:
+        try:
+            plan = MoePlan.of(candidate)
+        except InvalidCandidate:  # A router has no twin, and the runner refuses anything else.
+            return candidate
+        return candidate if (twin := plan.in_fixed_order()) == plan else twin.candidate()
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         # Our MXFP8 activations are E4M3 on every chip, as the MX standard has them.

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.chips import Chip
 from moetune.kernels.digest import SHARED_SOURCES, source_version
@@ -66,7 +67,7 @@ class TritonRunner(TorchRunner):
         if not isinstance(shape, MoeShape):
             return replace(router_space(shape, chip), shipped=shipped)
         if shipped and self._deterministic:
-            shipped = variants.MoePlan.of(shipped).in_fixed_order().candidate()
+            shipped = DIALECT.in_fixed_order(shipped)
         for_vllm = self.settings.get("engine") == "vllm"
         return replace(
             moe_space(shape, chip, deterministic=self._deterministic),

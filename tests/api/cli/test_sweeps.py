@@ -47,6 +47,13 @@ def test_a_dry_run_prints_keys_and_devices_and_stores_nothing(moetune):
     assert [path.name for path in Path().iterdir()] == ["shapes.csv"]
 
 
+@pytest.mark.parametrize("flag", ["", " --deterministic", " --no-deterministic"])
+def test_a_sweep_is_in_fixed_order_unless_told_otherwise_and_its_command_says_so(moetune, flag):
+    ended = moetune(f"{SWEEP} --budget 1{flag} --json").json()
+    assert ended["command"] == f"moetune {SWEEP} --budget 1{flag}"
+    assert ended["winners"][0]["kernelName2"].endswith("atomic" if "no-" in flag else "reduce")
+
+
 def test_a_sweep_writes_both_tables_which_verify_and_seed_another(moetune):
     sweep = moetune(f"{SWEEP} --with-router --budget 3 --label a -o out/table.csv --json").json()
     assert (sweep["id"], sweep["status"], sweep["failed_shapes"]) == (1, "done", 0)

@@ -81,3 +81,11 @@ def test_a_lost_reply_makes_one_sweep_whose_notices_outlast_a_reload(form, datab
         "Sweep 1, queued \xb7 moetune",
         1,
     )
+
+
+@pytest.mark.parametrize("any_order", [False, True])
+def test_a_sweep_is_in_fixed_order_unless_the_box_is_ticked(form, database, any_order):
+    form.get_by_label("Admit sums in any order").set_checked(any_order)
+    press(form, "Launch")
+    form.wait_for_selector("#sweep")
+    assert database.sweeps.in_fixed_order() == (set() if any_order else {1})

@@ -5,6 +5,7 @@ import pytest
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import PRESETS
 from moetune.tuner.sweep.options import Options
 from tests.tuner.simulated.backend import kernel
@@ -92,7 +93,17 @@ def test_only_a_fall_to_the_cpu_for_more_than_the_demo_is_warned_of(rig, machine
     assert rig.plan(pool, layer(1), backend="cpu").warnings == ()
 
 
-def test_deterministic_results_are_kept_apart_from_others(rig, machine):
-    (target,) = rig.plan(machine(0), layer(1), backend="cpu", deterministic=True).targets.values()
-    assert target.device.software.endswith(" deterministic=1")
-    assert " moetune=" in target.device.software
+def test_fixed_order_is_the_default_where_a_backend_has_it_and_is_no_software(rig, pool):
+    default, fixed, free = (
+        rig.plan(pool, layer(1), backend="cpu", deterministic=wish) for wish in (None, True, False)
+    )
+    assert [plan.options.in_fixed_order for plan in (default, fixed, free)] == [True, True, False]
+    assert default.targets == fixed.targets == free.targets
+    for wish in (None, False):
+        assert "deterministic" not in rig.plan(pool, layer(1), deterministic=wish).options.settings
+
+
+def test_only_an_explicit_fixed_order_makes_auto_pass_over_aiter():
+    assert SweepRequest(layer(1)).backends()[0] == "aiter"
+    assert SweepRequest(layer(1), backend="aiter").runner_settings(dialect("aiter")) == {}
+    assert "aiter" not in SweepRequest(layer(1), deterministic=True).backends()

@@ -1,5 +1,9 @@
+from dataclasses import replace
+from itertools import islice
+
 import pytest
 
+from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.backends.triton.runner import TritonRunner
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.results import Device
@@ -35,14 +39,24 @@ class H100Runner(InterpretedRunner):
         return Device("sm_90", 132, "H100", "triton")
 
 
-def test_a_deterministic_runner_races_the_shipped_tiles_without_their_atomic_sum():
+def test_a_deterministic_runner_runs_an_atomic_row_only_as_its_twin():
     shape, runner = MoeShape(16, 2048, 768, 128, 8), H100Runner({"deterministic": True})
-    usual, fixed = (each.space(shape).shipped for each in (H100Runner({}), runner))
-    assert (
-        fixed.kernel_name2 == usual.kernel_name2.replace("atomic", "reduce") != usual.kernel_name2
-    )
-    with pytest.raises(InvalidCandidate, match="sums atomically"), runner.launcher(shape, usual):
+    atomic = next(c for c in H100Runner({}).space(shape) if c.kernel_name2.endswith("atomic"))
+    twin = DIALECT.in_fixed_order(atomic)
+    assert twin == replace(atomic, kernel_name2=atomic.kernel_name2.replace("atomic", "reduce"))
+    with pytest.raises(InvalidCandidate, match="sums atomically"), runner.launcher(shape, atomic):
         pass
+    with runner.launcher(shape, twin):
+        pass
+
+
+@pytest.mark.parametrize(
+    "shape", [MoeShape(16, 2048, 768, 128, 8), RouterShape(16, 64, 8)], ids=str
+)
+def test_what_a_deterministic_runner_offers_is_its_own_twin(shape):
+    space = H100Runner({"deterministic": True}).space(shape)
+    offered = filter(None, [space.default, space.shipped, *space.starts, *islice(space, 500)])
+    assert all(DIALECT.in_fixed_order(candidate) == candidate for candidate in offered)
 
 
 @pytest.mark.parametrize(("engine", "batches"), [("vllm", (72, 96)), ("none", ())])
