@@ -1,9 +1,10 @@
 """Device code: `hidden @ expert_ground.T` at fp32 accuracy, with top-k as its epilogue."""
 
-import triton
 import triton.language as tl
 
 from moetune.kernels.launching import await_previous_kernel, below, kernel, load_streamed
+from moetune.kernels.router.prefetch import prefetch
+from moetune.kernels.router.products import exact_dot
 from moetune.kernels.router.selection import Choices, store_choices, top_k
 
 
@@ -27,6 +28,7 @@ def grounding_kernel(
 
     With PARTIALS it is a split-K GEMM along the grid's second axis, and `select_kernel` finishes.
     """
+    prefetch(GROUND, EXPERTS * WIDTH, CHIP)
     await_previous_kernel(CHIP)
     EXPERT_TILES: tl.constexpr = (EXPERTS + TILE.block_e - 1) // TILE.block_e
     first_token = (tl.program_id(0) // EXPERT_TILES).to(tl.int64) * TILE.block_m
@@ -44,34 +46,15 @@ def grounding_kernel(
         x = load_streamed(HIDDEN + tokens * WIDTH + columns, live & in_range, NON_TEMPORAL, CHIP)
         rows = GROUND + experts[:, None].to(tl.int64) * WIDTH
         ground = tl.load(rows + columns, known[:, None] & in_range, 0.0)
-        acc = _exact_dot(x, ground, acc, CHIP)
+        acc = exact_dot(x, ground, acc, CHIP)
 
     offsets, mask = tokens * EXPERTS + experts[None, :], live & known[None, :]
     if PARTIALS is not None:
+        # `select_kernel` reads them next.
+        prefetch(LOGITS, token_count.to(tl.int64) * EXPERTS, CHIP)
         part = tl.program_id(1).to(tl.int64) * token_count * EXPERTS
         tl.store(PARTIALS + part + offsets, acc, mask)
     else:
         scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
         weights, ids = top_k(scores, EXPERTS, TOPK)
         store_choices(OUT, weights, ids, tokens, live, TOPK)
-
-
-@triton.jit
-def _exact_dot(x: tl.tensor, ground: tl.tensor, acc: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
-    """A dot at fp32 accuracy: on NVIDIA, whose tensor cores lack fp32, three TF32 products.
-
-    Triton's own `tf32x3` takes over twice the instructions to split the values.
-    """
-    if x.dtype == tl.float32 and not CHIP.amd:
-        x_high, ground_high = _tf32_part(x), _tf32_part(ground)
-        product = tl.dot(x - x_high, ground_high.T, input_precision="tf32")
-        product = tl.dot(x_high, (ground - ground_high).T, product, input_precision="tf32")
-        # Summed outside the tensor cores, whose own sums truncate.
-        return acc + tl.dot(x_high, ground_high.T, product, input_precision="tf32")
-    else:
-        return tl.dot(x, ground.T, acc, input_precision="ieee")
-
-
-@triton.jit
-def _tf32_part(values: tl.tensor) -> tl.tensor:
-    return (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)

@@ -48,8 +48,17 @@ def run_router(
     if tile.family == SPLIT:
         partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
     grounding_kernel[(cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e), splits)](
-        *(hidden, ground, logits, partials, out, alpha, tokens),
-        *(hidden.size(1), experts, out.ids.size(1), plan.non_temporal),
+        HIDDEN=hidden,
+        GROUND=ground,
+        LOGITS=logits,
+        PARTIALS=partials,
+        OUT=out,
+        alpha=alpha,
+        token_count=tokens,
+        WIDTH=hidden.size(1),
+        EXPERTS=experts,
+        TOPK=out.ids.size(1),
+        NON_TEMPORAL=plan.non_temporal,
         **launch_options(chip, tile.warps, tile.num_stages, TILE=tile),
     )
     if tile.family != FUSED:
@@ -89,8 +98,17 @@ def _select(
     (tokens, experts), splits = scores.logits.shape, 0 if partials is None else len(partials)
     affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
     select_kernel[(cdiv(tokens, tile.block_m),)](
-        *(scores.logits, scores.padding, partials, out, alpha, tokens, splits),
-        *(experts, out.ids.size(1), scores.renormalise, tile.block_m),
+        LOGITS=scores.logits,
+        PADDING=scores.padding,
+        PARTIALS=partials,
+        OUT=out,
+        alpha=alpha,
+        token_count=tokens,
+        splits=splits,
+        EXPERTS=experts,
+        TOPK=out.ids.size(1),
+        RENORMALISE=scores.renormalise,
+        BLOCK_M=tile.block_m,
         PARTS=max(min(affordable, next_power_of_2(splits)), 1),
         **launch_options(chip, tile.warps),
     )
