@@ -1,5 +1,6 @@
 """The router's variants, and the grammar of their kernel names."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -75,6 +76,12 @@ class RouterPlan:
         if variant.family == LIBRARY and shape.dtype != FP32:
             raise InvalidCandidate("the library's GEMM would round the scores to 16 bits")
         return cls(variant, candidate.ksplit, candidate.use_non_temporal_load)
+
+    def programs(self, shape: RouterShape) -> int:
+        """The size of the GEMM's grid."""
+        tile = self.variant
+        tiles = math.ceil(shape.token / tile.block_m) * math.ceil(shape.expert / tile.block_e)
+        return tiles * max(self.ksplit, 1)
 
     def candidate(self) -> Candidate:
         variant = self.variant

@@ -153,8 +153,8 @@ def kernels_for(key: RouterKey) -> Kernels:
 
 
 def _on_triton(tuned: RouterPlan | None, shape: RouterShape, chip: Chip) -> Kernels:
+    from moetune.kernels.router.heuristics import default_plan
     from moetune.kernels.router.launch import Choices, library_gemm_is_exact, run_router
-    from moetune.kernels.router.space import default_plan
 
     own = tuned if tuned and tuned.variant.family != LIBRARY else default_plan(shape, chip)
 

@@ -1,8 +1,9 @@
-"""Times `runtime.grounded_top2` beside torch's addmm, topk and softmax, on six router sizes.
+"""Times the router beside torch's addmm, topk and softmax, on six tuned and six untuned sizes.
 
     python -m tests.bench.router OUT.csv [--table CSV]
 
-Every input, the ground too, rotates through enough copies to come from HBM.
+The untuned sizes have no row in any table, and were held out when the default was fitted. Every
+input, the ground too, rotates through enough copies to come from HBM.
 """
 
 import argparse
@@ -13,41 +14,50 @@ from statistics import geometric_mean
 import torch
 
 from moetune.kernels.harness.accuracy import check_routes
-from moetune.kernels.harness.problems import RouterProblem
-from moetune.kernels.runtime import grounded_top2
-from moetune.kernels.shapes import RouterShape
-from tests.bench import graphs
+from moetune.kernels.runtime import route
+from tests.bench import graphs, router_sizes
 
-SIZES = Path(__file__).parents[1] / "data/shapes/routers.csv"
-COLUMNS = ("token", "model_dim", "expert", "torch_us", "us", "floor_us", "error")
+SIZES = {"tuned": router_sizes.SHIPPED, "untuned": router_sizes.HELD_OUT}
+SIZE_COLUMNS = ("token", "model_dim", "expert", "topk", "dtype")
+COLUMNS = ("sizes", *SIZE_COLUMNS, "torch_us", "us", "floor_us", "error")
 
 
-def with_torch(hidden, logits, ground, alpha):
-    scores, ids = torch.addmm(logits, hidden, ground.T, alpha=alpha).topk(2)
-    return ids, scores.softmax(-1)
+def with_torch(topk, logits, hidden, ground, alpha):
+    if hidden is not None:
+        logits = torch.addmm(logits, hidden, ground.T, alpha=alpha)
+    scores, ids = logits.topk(topk)
+    return scores.softmax(-1), ids
+
+
+def with_moetune(table, topk, logits, hidden, ground, alpha):
+    return route(logits, topk, hidden=hidden, expert_ground=ground, alpha=alpha, table=table)
+
+
+def race(shape, routers, device="cuda"):
+    """Each router's time on a size, in microseconds."""
+    count = max(router_sizes.copies_to_outlast_the_cache(shape), 8)
+    calls = router_sizes.distinct_calls(shape, count, device)
+    return graphs.race(
+        {
+            name: graphs.capture([partial(run, *call) for call in calls])
+            for name, run in routers.items()
+        }
+    )
 
 
 def measure(table):
     bandwidth, _ = graphs.ceilings()
-    cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-    for line in SIZES.read_text().split()[1:]:
-        shape = RouterShape(*map(int, line.split(",")))
-        problem = RouterProblem(shape, "cuda")
-        ground, alpha = problem.weights()
-        moved = 4 * shape.token * (shape.model_dim + shape.expert) + problem.weight_bytes()
-        inputs = problem.timing_inputs(shape.token, max(4 * cache_bytes // moved, 8))
-        calls = [(hidden, logits, ground.clone(), alpha) for logits, hidden in inputs]
-        routers = {"torch_us": with_torch, "us": partial(grounded_top2, table=table)}
-        out = routers["us"](*calls[0])
-        error = check_routes(out[:, 1], out[:, 0], *inputs[0], ground, alpha)
-        times = graphs.race(
-            {
-                name: graphs.capture([partial(run, *call) for call in calls])
-                for name, run in routers.items()
+    for name, shapes in SIZES.items():
+        for shape in shapes:
+            ours = partial(with_moetune, table, shape.topk)
+            [call] = router_sizes.distinct_calls(shape, 1)
+            yield {
+                "sizes": name,
+                **{column: getattr(shape, column) for column in SIZE_COLUMNS},
+                "error": f"{check_routes(*ours(*call), *call):.1e}",
+                **race(shape, {"torch_us": partial(with_torch, shape.topk), "us": ours}),
+                "floor_us": round(router_sizes.read_bytes(shape) / bandwidth, 1),
             }
-        )
-        size = {name: getattr(shape, name) for name in COLUMNS[:3]}
-        yield {**size, **times, "floor_us": round(moved / bandwidth, 1), "error": f"{error:.1e}"}
 
 
 def main():
@@ -55,12 +65,15 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--table")
     arguments = parser.parse_args()
-    rows = graphs.record(arguments.out, COLUMNS, measure(arguments.table))
-    gains = [row["torch_us"] / row["us"] for row in rows]
-    floors = geometric_mean(row["us"] / row["floor_us"] for row in rows)
-    print(
-        f"{geometric_mean(gains):.2f}x torch, {min(gains):.2f}x at least; {floors:.2f}x the floor"
-    )
+    all_rows = graphs.record(arguments.out, COLUMNS, measure(arguments.table))
+    for name in SIZES:
+        rows = [row for row in all_rows if row["sizes"] == name]
+        gains = [row["torch_us"] / row["us"] for row in rows]
+        floors = geometric_mean(row["us"] / row["floor_us"] for row in rows)
+        print(
+            f"{name}: {geometric_mean(gains):.2f}x torch, {min(gains):.2f}x at least;",
+            f"{floors:.2f}x the floor",
+        )
 
 
 if __name__ == "__main__":
