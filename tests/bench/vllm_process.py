@@ -203,7 +203,9 @@ def finish():
     import torch
 
     reserved = torch.cuda.memory_reserved()
-    if compiled_at_start:
+    if "MOETUNE_VLLM" in os.environ:
+        if not compiled_at_start:
+            raise RuntimeError("no compiled kernel of ours was found, so none can be counted")
         with torch.inference_mode():
             _run_every_kind_of_batch(_runners()[0])
     _release_activations()
@@ -259,9 +261,10 @@ def _runners():
 
 def _compiled():
     """How many binaries of moetune's kernels this process holds."""
-    from triton.runtime import JITFunction
+    from moetune.kernels.launching import Kernel
 
     modules = [module for name, module in sys.modules.items() if name.startswith("moetune.")]
     members = (member for module in modules for member in vars(module).values())
-    kernels = {id(each): each for each in members if isinstance(each, JITFunction)}.values()
-    return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
+    kernels = {each for each in members if isinstance(each, Kernel)}
+    caches = (cache for kernel in kernels for cache in kernel.function.device_caches.values())
+    return sum(len(binaries) for binaries, *_ in caches)
