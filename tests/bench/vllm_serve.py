@@ -83,7 +83,10 @@ def fail(reason, log):
 def sweep(model, table, options, deadline):
     command = ["moetune", "sweep", model, "--backend", "triton", "--engine", "vllm", "-o", table]
     log, database = table.with_name("sweep.log"), table.with_name("moetune.db")
-    with running([*command, *options], log, MOETUNE_DB=database) as process:
+    # A sweep refuses a GPU that another job keeps busy, unless the caller has set this.
+    ignore_load = os.environ.get("MOETUNE_IGNORE_LOAD", "")
+    variables = {"MOETUNE_DB": database, "MOETUNE_IGNORE_LOAD": ignore_load}
+    with running([*command, *options], log, **variables) as process:
         with suppress(subprocess.TimeoutExpired):
             process.wait(deadline - time.monotonic())
         if process.returncode != 0:
