@@ -57,7 +57,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile.worker
       args:
-        BASE: ${WORKER_IMAGE:-vllm/vllm-openai:v0.35.0}
+        BASE: ${WORKER_IMAGE:-vllm/vllm-openai:v0.36.0}
     deploy:
       resources:
         reservations:

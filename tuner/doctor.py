@@ -5,20 +5,26 @@ repeat a failure, and names no host or user.
 """
 
 import getpass
+import json
 import os
 import platform
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from moetune.kernels.backends import AUTO_ORDER, dialect, dialects, plugin_names
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate, Group, Space
+from moetune.kernels.engine_rules import ENGINES
+from moetune.kernels.engines.vllm import VARIABLE
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
+from moetune.kernels.switches import OFF
 from moetune.tuner.measure.compile_pool import usable_cores
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.pools import Pool
@@ -29,6 +35,12 @@ GPU_VARIABLES = ("CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE")
 # A space may hold kernels that turn out too large, so a family gets several tries. These are
 # places in its list of options, from 0 to 1.
 PLACES_TRIED = (0.5, 0.0, 0.25)
+PLUG_IN = "vLLM plug-in"
+# It imports torch and vLLM, and so has a process of its own.
+PLUG_IN_TRIAL = "moetune.kernels.engines.vllm.trial"
+PLUG_IN_TIMEOUT_S = 600
+# These keep vLLM from reporting usage, and from asking the network for this machine's address.
+VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 Progress = Callable[[str], None]
 # A line of the report, and whether it tells of no failure.
@@ -37,7 +49,7 @@ Finding = tuple[str, bool]
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """One part of the report. `works` is None for the machine, and for an absent backend."""
+    """One part of the report. `works` is None for the machine, and for what is absent."""
 
     subject: str
     summary: str
@@ -58,7 +70,8 @@ def doctor(
     """The machine, then each backend as soon as it has been tried, plug-ins included.
 
     Each shape runs its default. With `full`, it also runs its shipped row and one kernel of each
-    family, and each must pass a winner's checks.
+    family, and each must pass a winner's checks. Unless `backends` are named, the last part says
+    whether the vLLM plug-in would serve.
     """
     counts = f"{usable_cores()} cores, {len(pool.slots(gpu=True))} GPUs visible"
     prefixes = (*GPU_VARIABLES, *(prefix for each in dialects() for prefix in each.environment))
@@ -75,6 +88,51 @@ def doctor(
             yield Diagnosis(name, f"not available: {error.reason}")
         except MoetuneError as error:
             yield Diagnosis(name, f"failed: {error}", works=False)
+    if not backends:
+        yield examine_plug_in(pool, progress)
+
+
+def examine_plug_in(pool: Pool, progress: Progress) -> Diagnosis:
+    """Whether a vLLM server started from here would run our kernels, and with which table.
+
+    That it would not is a failure only where MOETUNE_VLLM asks for it.
+    """
+    setting = os.environ.get(VARIABLE, "")
+    is_wanted = setting.strip().lower() not in OFF
+    details = [f"{VARIABLE}={setting}" if is_wanted else f"it is off until you set {VARIABLE}=1"]
+    serves, summary, found = False, "would not serve: vLLM is not installed", list[str]()
+    if ENGINES["vllm"].is_installed():
+        progress(f"{PLUG_IN}: trying a small layer beside vLLM's own kernels")
+        try:
+            serves, summary, found = _try_plug_in(pool)
+        except MoetuneError as error:
+            summary = f"could not be tried: {error}"
+    works = True if serves else False if is_wanted else None
+    return Diagnosis(PLUG_IN, summary, (*found, *details), works)
+
+
+def _try_plug_in(pool: Pool) -> tuple[bool, str, list[str]]:
+    with ExitStack() as held:
+        try:  # This reserves the GPU, so that the trial disturbs no sweep.
+            gpu = first_idle(held.enter_context(probe(pool, dialect("triton"), {}))).slot.gpu
+        except BackendUnavailable:
+            gpu = None
+        try:
+            trial = subprocess.run(
+                [sys.executable, "-m", PLUG_IN_TRIAL],
+                env={**os.environ, **VLLM_OFFLINE, "CUDA_VISIBLE_DEVICES": gpu or ""},
+                capture_output=True,
+                text=True,
+                timeout=PLUG_IN_TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired:
+            raise MoetuneError(f"it took over {PLUG_IN_TIMEOUT_S} s") from None
+    for line in reversed(trial.stdout.splitlines()):  # vLLM logs there too, even as it exits.
+        with suppress(ValueError, TypeError):
+            serves, summary, details = json.loads(line)
+            return serves, summary, details
+    last_words = trial.stderr.strip().rpartition("\n")[2]
+    raise MoetuneError(f"its process ended with status {trial.returncode}: {last_words:.300}")
 
 
 def anonymous(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The keys that vLLM 0.35 asks for: of its own Triton kernels, of AITER, and of our plug-in.
+"""The keys that vLLM asks for: of its own Triton kernels, of AITER, and of our plug-in.
 
 Names in comments are those of vLLM's `model_executor/layers`.
 """
@@ -9,6 +9,7 @@ import re
 from dataclasses import replace
 
 from moetune.kernels.backends.vllm.file_names import QUANTS_OF_DTYPE, FileName, dtype_name
+from moetune.kernels.engine_rules import vllm_served
 from moetune.kernels.engine_rules.base import (
     ONLINE,
     EngineRules,
@@ -123,7 +124,7 @@ def _with_integer_groups(layer: Layer) -> MoeShape:
 def _aiter_key(layer: Layer) -> MoeShape:
     """`rocm_aiter_fused_experts`, after each method's `maybe_roundup_sizes`."""
     if reason := _why_not_aiter(layer):
-        layer.note(f"warning: vLLM 0.35 reads no AITER row for this layer: {reason}")
+        layer.note(f"warning: vLLM reads no AITER row for this layer: {reason}")
     shape = layer.shape
     if shape.quant in ("bf16", "fp16"):
         shape = padded(shape, intermediate=64 if shape.inter_dim <= 192 else 128)
@@ -188,17 +189,30 @@ def _situ_key(layer: Layer) -> MoeShape:
 
 
 def _plugin_key(layer: Layer) -> MoeShape:
-    """The plug-in takes weights that vLLM has allocated for its own choice of kernel."""
-    if reason := _why_stock(layer):
+    """The key of a layer that the plug-in serves, by the table that it reads too."""
+    reason = _why_stock(layer)
+    if reason is None:
+        shape = _as_allocated(layer)
+        is_gpt_oss = layer.checkpoint.model_type == "gpt_oss"
+        reason = vllm_served.layer_refusal(shape, interleaved=is_gpt_oss)
+    if reason is not None:
         raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
-    if re.fullmatch(r"gfx\w+|sm_1\d\d\w*", layer.arch or ""):
-        layer.note(f"warning: the vLLM plug-in serves no layer on {layer.arch}")
+    is_gpu = (layer.arch or "").startswith(("sm_", "gfx"))
+    if is_gpu and (reason := vllm_served.gpu_refusal(str(shape.quant), str(layer.arch))):
+        layer.note(f"warning: the vLLM plug-in serves no such layer on {layer.arch}: {reason}")
+    return shape
+
+
+def _as_allocated(layer: Layer) -> MoeShape:
+    """The plug-in takes weights that vLLM has allocated for its own choice of kernel."""
     # vLLM applies the routing weight to the input itself.
     shape = replace(layer.shape, doweight_stage1=0)
+    is_before_hopper = (layer.arch or "").startswith("sm_8")
     # A list of shapes names no model, and there SwiGLU stands for gpt-oss.
     is_gpt_oss = shape.activation == "swiglu" and layer.checkpoint.model_type in ("", "gpt_oss")
-    if shape.quant in ("bf16", "fp16") and not is_gpt_oss:
-        shape = padded(shape, intermediate=32)  # gpt-oss's biases rule out FlashInfer, which pads.
+    # FlashInfer's CuTe-DSL kernel pads. It needs Hopper, and gpt-oss's biases rule it out.
+    if shape.quant in ("bf16", "fp16") and not (is_gpt_oss or is_before_hopper):
+        shape = padded(shape, intermediate=32)
     elif shape.quant == "fp8_block":
         if layer.checkpoint.method != ONLINE and math.gcd(shape.model_dim, shape.inter_dim) % 32:
             require_whole_blocks(shape, "vLLM pads it only under an explicit --moe-backend")
@@ -206,10 +220,9 @@ def _plugin_key(layer: Layer) -> MoeShape:
     elif shape.quant == "int4_w":
         require_whole_blocks(shape, "vLLM then runs its own kernel, which --backend vllm tunes")
     elif shape.quant in MXFP4_QUANTS:
-        has_marlin = (layer.arch or "").startswith("sm_8")
         shape = (
-            padded(shape, intermediate=128, hidden=256)
-            if has_marlin
+            padded(shape, intermediate=128, hidden=256)  # for Marlin
+            if is_before_hopper
             else padded(shape, intermediate=64)
         )
         shape = shape.with_quant("mxfp4_w")
@@ -218,35 +231,22 @@ def _plugin_key(layer: Layer) -> MoeShape:
 
 
 def _why_stock(layer: Layer) -> str | None:
-    shape, checkpoint = layer.shape, layer.checkpoint
+    """What a model's config says against serving it, whatever widths vLLM allocates."""
+    shape, checkpoint, method = layer.shape, layer.checkpoint, layer.checkpoint.method
     if shape.shared_experts:
         return "it has a fused shared expert, so leave --fuse-shared out"
     if checkpoint.has_clamp and shape.activation != "swiglu":
         return f"its {shape.activation} is clamped (swiglu_limit)"
     if shape.quant in MXFP4_QUANTS and checkpoint.model_type.startswith("deepseek_v4"):
         return "its MXFP4 experts take FP8 activations"
-    if shape.quant == "int4_w" and (reason := _why_stock_int4(layer)):
-        return reason
-    is_gpt_oss = checkpoint.model_type == "gpt_oss"
-    is_served = checkpoint.method != "quark" and shape.quant not in MXFP4_QUANTS
-    if checkpoint.method == "modelopt":
-        is_served = shape.quant in ("fp8_tensor", "nvfp4_w")
-    if checkpoint.method in _RIGID_METHODS and not is_served:
-        return f"it is in {checkpoint.method}'s {shape.quant}"
-    if is_gpt_oss and shape.quant not in ("bf16", "fp16", *MXFP4_QUANTS):
-        return f"its {shape.quant} weights have interleaved gate and up rows"
-    return None
-
-
-def _why_stock_int4(layer: Layer) -> str | None:
-    shape, method = layer.shape, layer.checkpoint.method
-    if layer.checkpoint.reorders:
-        return "its weights have activation ordering"
-    if method == "gptq" and shape.zero_points:
-        return "it is asymmetric GPTQ"
-    if method == "awq" and not shape.zero_points:
-        return "it is AWQ without zero points"
+    # vLLM hands other toolkits' checkpoints on to whichever method fits them.
+    if method in _RIGID_METHODS and (why := vllm_served.toolkit_refusal(method, str(shape.quant))):
+        return why
+    if shape.quant != "int4_w":
+        return None
     # vLLM then takes `MoeWNA16Method`, which only `--backend vllm` tunes.
     if method in ("awq", "gptq") and shape.model_dim % 128:
         return f"its hidden size of {shape.model_dim} is no multiple of 128"
-    return None
+    return vllm_served.int4_refusal(
+        method, zero_points=bool(shape.zero_points), reorders=checkpoint.reorders
+    )

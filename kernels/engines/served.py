@@ -1,21 +1,15 @@
 """A MoE layer as a server holds it: checked once, and compiled before the first request."""
 
 import os
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
-from unittest.mock import patch
 
 import torch
-import triton
 from torch import Tensor
-from triton.runtime import JITFunction
 
 from moetune.kernels.buckets import LARGEST_BUCKET, round_up
+from moetune.kernels.launching import compiling_only
 from moetune.kernels.moe.layer import ROUTED_TILES, MoeLaunch
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.specs import LayerSpec
@@ -26,8 +20,6 @@ from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape
-
-MOST_COMPILER_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -56,8 +48,14 @@ class ServedLayer:
         """Fills `out`. Unlike `fused_moe`, it trusts its arguments and prepared weights."""
         device, chip = out.device, tensors.chip_of(out.device)
         key = MoeKey(
-            *(self.table, device, True, self.deterministic, round_up(out.shape[0])),
-            *(self.spec, self.global_experts, w1.arranged),
+            table=self.table,
+            device=device,
+            triton=True,
+            deterministic=self.deterministic,
+            bucket=round_up(out.shape[0]),
+            layer=self.spec,
+            global_experts=self.global_experts,
+            arranged=w1.arranged,
         )
         plan = plan_for(key)
         assert isinstance(plan, MoePlan)  # only a CPU's rows name other kernels
@@ -80,7 +78,7 @@ class ServedLayer:
 
     def warm_up(self, w1: Operand, w2: Operand, expert_map: Tensor | None) -> None:
         """Compiles and loads every kernel that a call can launch."""
-        with _compiling_side_by_side():
+        with compiling_only():
             self._run_every_kind_of_call(w1, w2, expert_map)
         self._run_every_kind_of_call(w1, w2, expert_map)
 
@@ -103,20 +101,3 @@ class ServedLayer:
             for dtype, padding in product((x.dtype, torch.float32), paddings):
                 logits = x.new_zeros((len(x), self.global_experts), dtype=dtype)
                 yield Scores(logits, padding, self.renormalise)
-
-
-@contextmanager
-def _compiling_side_by_side() -> Iterator[None]:
-    """Inside, this thread's Triton launches only compile, on a pool of threads."""
-    run, thread = JITFunction.run, threading.get_ident()
-
-    def compile_instead(kernel: JITFunction, *args: Any, warmup: bool, **kwargs: Any) -> Any:
-        return run(kernel, *args, warmup=warmup or threading.get_ident() == thread, **kwargs)
-
-    threads = min(len(os.sched_getaffinity(0)), MOST_COMPILER_THREADS)
-    with (
-        ThreadPoolExecutor(threads) as pool,
-        triton.AsyncCompileMode(pool),
-        patch.object(JITFunction, "run", compile_instead),
-    ):
-        yield

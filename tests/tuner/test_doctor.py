@@ -1,9 +1,14 @@
+import hashlib
 import json
 import platform
 import re
 
+import pytest
+
 from moetune.kernels.backends import dialect
-from moetune.tuner.doctor import Diagnosis, doctor
+from moetune.kernels.engine_rules import ENGINES
+from moetune.kernels.runtime.tables import SHIPPED
+from moetune.tuner.doctor import Diagnosis, doctor, examine_plug_in
 
 
 def test_a_working_backend_is_shown_with_its_devices_and_a_time(machine):
@@ -49,6 +54,29 @@ def test_a_family_that_fails_is_reported_with_its_kernel_and_whole_shape(machine
     assert broken.works is False
     assert re.search(rf"{kernel} .* is wrong: relative error", str(broken))
     assert "token=8 model_dim=512 inter_dim=256 expert=8 topk=2 act_type=" in str(broken)
+
+
+@pytest.mark.parametrize(("setting", "works"), [("", None), ("strict", False)])
+def test_a_plug_in_that_would_not_serve_fails_only_if_it_is_asked_for(
+    machine, monkeypatch, setting, works
+):
+    monkeypatch.setattr(ENGINES["vllm"], "is_installed", lambda: False)
+    monkeypatch.setenv("MOETUNE_VLLM", setting)
+    report = examine_plug_in(machine(0), print)
+
+    assert (report.summary, report.works) == ("would not serve: vLLM is not installed", works)
+
+
+def test_the_plug_ins_table_is_named_even_without_a_gpu(machine, monkeypatch, tmp_path):
+    table = tmp_path / "tuned.csv"
+    table.write_text("".join(SHIPPED["moe"].read_text().splitlines(keepends=True)[:3]))
+    monkeypatch.setattr(ENGINES["vllm"], "is_installed", lambda: True)
+    monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(table))
+    report = examine_plug_in(machine(0), print)
+
+    digest = hashlib.sha256(table.read_bytes()).hexdigest()[:12]
+    assert report.summary == "would not serve: no GPU is visible"
+    assert report.details[0] == f"table {table} sha256={digest} (from MOETUNE_CONFIG_FMOE): 2 rows"
 
 
 def test_the_report_names_no_host_or_user(monkeypatch):

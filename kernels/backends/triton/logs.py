@@ -1,7 +1,9 @@
 """The summary line that the vLLM plug-in logs at start-up: its writer and its reader."""
 
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from moetune.kernels.backends.logs import Log, LogLines
 from moetune.kernels.errors import InputError
@@ -37,6 +39,11 @@ def summary_line(
         f"moetune: serving {count} of {total} MoE layers ({sizes} {kind}); "
         f"token counts {tokens}; {', '.join(notes)}"
     )
+
+
+def table_note(path: str) -> str:
+    """Names a table by its file, and by the first digits that `sha256sum` prints for it."""
+    return f"table {path} sha256={hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]}"
 
 
 class PluginLines(LogLines):

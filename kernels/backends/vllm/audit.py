@@ -28,7 +28,7 @@ def audit(file: ConfigFile) -> Iterator[Fault]:
     elif reason := file.name_fault():
         yield error(1, reason)
     elif name and name.device in _RENAMED_CARDS:
-        yield warning(1, f"vLLM 0.35 knows this card as {_RENAMED_CARDS[name.device]}")
+        yield warning(1, f"vLLM knows this card as {_RENAMED_CARDS[name.device]}")
     try:
         entries = file.entries
     except InputError as fault:

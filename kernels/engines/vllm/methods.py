@@ -21,10 +21,10 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.utils import move_parameter, replace_parameter, retire_parameter
 
+from moetune.kernels.engine_rules.vllm_served import INTERLEAVED
 from moetune.kernels.engines.served import ServedLayer
 from moetune.kernels.engines.vllm import checkpoints
 from moetune.kernels.engines.vllm.experts import MoetuneExperts
-from moetune.kernels.engines.vllm.support import INTERLEAVED
 from moetune.kernels.moe.layouts import prepared_operand
 from moetune.kernels.moe.specs import FP8_QUANTS
 from moetune.kernels.runtime.tensors import chip_of
@@ -49,7 +49,7 @@ SPENT_PARTS = (
 
 
 def adopt(layer: RoutedExperts, served: ServedLayer) -> None:
-    """Makes a layer that has yet to load its weights build moetune's experts when it has."""
+    """Lays out a layer's loaded weights for moetune's experts, now and after each reload."""
     method = layer.quant_method
     layer.moetune, method.experts_cls = served, MoetuneExperts
     if served.spec.quant in FP8_QUANTS:
@@ -58,9 +58,7 @@ def adopt(layer: RoutedExperts, served: ServedLayer) -> None:
     else:
         # The method keeps all that it learnt when it allocated the weights.
         method.__class__ = _subclass(method.__class__)
-    # vLLM then refuses weights that another process has laid out for other kernels.
-    if method.supports_pre_processed_weights:
-        method.supports_pre_processed_weights = False
+    method.process_weights_after_loading(layer)
 
 
 class MoetuneUnquantizedMethod(UnquantizedFusedMoEMethod):

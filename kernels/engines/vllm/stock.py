@@ -44,10 +44,9 @@ def build_layer(shape: MoeShape, ranks: int = 1, rank: int = 0, **options: Any) 
         "dp_size": 1,
         **options,
     }
-    # Building a layer asks only these two things of the process group.
-    with patch.object(
-        parallel_state, "_TP", SimpleNamespace(world_size=ranks, rank_in_group=rank)
-    ):
+    # Where there is no process group, building a layer asks only these two things of one.
+    group = parallel_state._TP or SimpleNamespace(world_size=ranks, rank_in_group=rank)
+    with patch.object(parallel_state, "_TP", group):
         return FusedMoEFactory(
             *(shape.expert, shape.topk, shape.model_dim, shape.inter_dim),
             tp_size=ranks,

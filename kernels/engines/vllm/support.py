@@ -1,49 +1,36 @@
-"""Which of vLLM's MoE layers moetune's kernels compute exactly as vLLM's would.
+"""Describes a vLLM layer in moetune's terms, or says why our kernels cannot compute it.
 
-Each rule lists what is known to be right, so that anything new in vLLM is refused.
+`engine_rules.vllm_served` holds the table of what is served, and `options` the server's side.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import torch
-from vllm import envs
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.platforms import current_platform
 
+from moetune.kernels.engine_rules import vllm_served
+from moetune.kernels.engine_rules.vllm_served import ACTIVATIONS, BLOCKS, INTERLEAVED, METHODS
 from moetune.kernels.engines.served import ServedLayer
-from moetune.kernels.engines.vllm import Unsupported
-from moetune.kernels.moe.specs import FP8_QUANTS, LayerSpec
+from moetune.kernels.engines.vllm import Unsupported, Untuned
+from moetune.kernels.engines.vllm.options import require_plain_deployment
+from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.quant import FP8_BLOCK, NVFP4_BLOCK
 from moetune.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT
 from moetune.kernels.runtime.dispatch import wants_fixed_order
 from moetune.kernels.runtime.tables import table_path
-from moetune.kernels.runtime.tensors import HALVES
 from moetune.kernels.shapes import MAX_ROUTER_EXPERTS, MAX_ROUTER_TOPK
 
-# vLLM's name for gpt-oss's activation, whose gate and up rows alternate.
-INTERLEAVED = "swigluoai"
-ACTIVATIONS = {
-    "silu": "silu",
-    "gelu": "gelu",
-    "silu_no_mul": "silu",
-    "gelu_no_mul": "gelu",
-    "relu2_no_mul": "relu2",
-    INTERLEAVED: "swiglu",
-    "swigluoai_uninterleave": "swiglu",
-}
 EXPERTS_CLASSES = ("RoutedExperts", "GptOssRoutedExperts")
-# These hand over unquantised tokens in a plain list.
-ALL_TO_ALLS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
-# These loaders bring weights that another process has laid out for its own kernels.
-PROCESSED_LOAD_FORMATS = ("ipc_cache", "modelexpress")
-INT4_GROUPS = (32, 64, 128)
-FP8_BLOCKS = (128, 64, 32)
-# Before Hopper, only these are served without rows, and only in their usual block. The others'
-# default has been checked and timed on an H100 alone.
-SERVED_UNTUNED = ("bf16", "fp16", "fp8_block", "fp8_token", "mxfp4_w")
+# The parameters that we read, or that mean nothing to any kernel. The last is the router's.
+KNOWN_PARAMETERS = re.compile(
+    r"w(13|2)_(weight(_packed|_shape|_zero_point|_global_scale|_scale(_inv|_2)?)?"
+    r"|input(_global)?_scale|bias|qweight|qzeros|scales)|e_score_correction_bias"
+)
 
 
 class Scheme(NamedTuple):
@@ -54,33 +41,30 @@ class Scheme(NamedTuple):
     zero_points: bool = False
 
 
-def served_layer(runner: MoERunner) -> ServedLayer:
-    """How to serve a layer whose weights are allocated but not loaded. Raises Unsupported."""
+def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
+    """How to serve a layer whose weights have not been laid out. Raises Unsupported."""
     layer, config = runner.routed_experts, runner.moe_config
-    _require_plain_deployment(config)
+    require_plain_deployment(server, config)
     if type(layer).__name__ not in EXPERTS_CLASSES:
         raise Unsupported(f"the model has experts of its own, {type(layer).__name__}")
     if layer.expert_map_manager.num_fused_shared_experts:
         raise Unsupported("shared experts are fused into the routed ones")
+    if not config.num_local_experts:
+        raise Unsupported("this rank holds no expert")
     quant, block, zero_points = _scheme(layer)
-    _require_gpu(quant)
+    _refuse(vllm_served.gpu_refusal(quant, _arch()))
+    _require_known_parameters(layer)
     spec = LayerSpec(
         model_dim=config.hidden_dim,
         inter_dim=config.intermediate_size_per_partition,
         experts=config.num_local_experts,
         topk=config.experts_per_token,
         quant=quant,
-        activation=_activation(config, quant),
+        activation=_activation(config),
         gated=config.is_act_and_mul,
         fp16=config.in_dtype == torch.float16,
         block=block,
     )
-    block = spec.block or 1
-    if spec.model_dim % block or spec.inter_dim % block:
-        widths = f"{spec.model_dim} and {spec.inter_dim}"
-        raise Unsupported(f"{quant} needs widths that are multiples of {block}, not {widths}")
-    if not spec.experts:
-        raise Unsupported("this rank holds no expert")
     served = ServedLayer(
         spec,
         config.num_experts,
@@ -90,70 +74,52 @@ def served_layer(runner: MoERunner) -> ServedLayer:
         deterministic=wants_fixed_order(),
         zero_points=zero_points,
     )
-    needs_rows = quant not in SERVED_UNTUNED or spec.gemm(1).narrow_blocks
-    if needs_rows and current_platform.get_device_capability().to_int() < 90:
-        _require_rows(served, torch.device(config.device))
+    interleaved = config.activation.value == INTERLEAVED
+    _refuse(vllm_served.layer_refusal(served.shape(1), interleaved=interleaved))
+    # On any GPU, this shows a table that cannot be read before the weights are loaded.
+    untuned = served.row_sources(torch.device(config.device))["untuned"]
+    if untuned and _arch() != "sm_90":
+        raise Untuned(
+            f"off Hopper a layer is served only from tuned rows, and there are none for "
+            f"{','.join(map(str, untuned))} tokens; tune the model with `moetune sweep MODEL "
+            "--backend triton --engine vllm`, and set MOETUNE_CONFIG_FMOE"
+        )
     return served
 
 
-def _require_rows(served: ServedLayer, device: torch.device) -> None:
-    """A sweep holds each row to the reference on this kind of GPU, and compares it with stock."""
-    if untuned := served.row_sources(device)["untuned"]:
-        blocks = f" in blocks of {served.spec.block}" if served.spec.block else ""
-        raise Unsupported(
-            f"{served.spec.quant}{blocks} is served before Hopper only from tuned rows, and there "
-            f"are none for {','.join(map(str, untuned))} tokens; tune the model with `moetune "
-            "sweep MODEL --backend triton --engine vllm`, and set MOETUNE_CONFIG_FMOE"
-        )
+def _refuse(reason: str | None) -> None:
+    if reason is not None:
+        raise Unsupported(reason)
 
 
-def _require_plain_deployment(config: FusedMoEConfig) -> None:
-    server, parallel = get_current_vllm_config(), config.moe_parallel_config
-    load_format = server.load_config.load_format
-    exchanges = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
-    refusals = {
-        f"--moe-backend {config.moe_backend} was asked for": config.moe_backend != "auto",
-        "LoRA is enabled": config.is_lora_enabled,
-        "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
-        "elastic expert parallelism is enabled": server.parallel_config.enable_elastic_ep,
-        f"--load-format {load_format} brings weights in another kernel's layout": (
-            load_format in PROCESSED_LOAD_FORMATS
-        ),
-        f"the all-to-all backend {parallel.all2all_backend} has a format of its own": (
-            exchanges and parallel.all2all_backend not in ALL_TO_ALLS
-        ),
-        "the model was trained with quantised activations": config.qat_activation_key is not None,
-        f"the activations are {config.in_dtype}": config.in_dtype not in HALVES,
-    }
-    for reason, applies in refusals.items():
-        if applies:
-            raise Unsupported(reason)
-
-
-def _require_gpu(quant: str) -> None:
-    # On Blackwell and on AMD, models read the experts' weights in the stock kernels' layouts.
+def _arch() -> str:
     capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
-    least = 89 if quant in FP8_QUANTS else 80
-    if capability is None or not least <= capability.to_int() <= 90:
-        raise Unsupported(f"{quant} is served on NVIDIA GPUs from sm_{least} to sm_90")
+    return "" if capability is None else f"sm_{capability.to_int()}"
+
+
+def _require_known_parameters(layer: RoutedExperts) -> None:
+    """A model that adds a parameter to its experts means them to compute something more."""
+    for name, parameter in layer.named_parameters():
+        if parameter.numel() and not KNOWN_PARAMETERS.fullmatch(name):
+            raise Unsupported(f"the experts have a parameter that moetune does not read, {name}")
 
 
 def _scheme(layer: RoutedExperts) -> Scheme:
-    """By the method's exact class, since a subclass may compute anything."""
     method, config = layer.quant_method, layer.moe_config
     name = type(method).__name__
+    scheme = _fp8_scheme(name, method) or _four_bit_scheme(name, method, config)
     if name == "UnquantizedFusedMoEMethod" and layer.params_dtype == config.in_dtype:
-        return Scheme("fp16" if config.in_dtype == torch.float16 else "bf16")
-    if scheme := _fp8_scheme(name, method) or _four_bit_scheme(name, method, config):
-        return scheme
-    served = "16 bits, FP8, and MXFP4, NVFP4 or grouped int4 weights"
-    raise Unsupported(f"this layer's {name} is none of the quantisations served: {served}")
+        scheme = Scheme("fp16" if config.in_dtype == torch.float16 else "bf16")
+    if scheme is None or scheme.quant not in METHODS[name].quants:
+        served = "16 bits, FP8, and MXFP4, NVFP4 or grouped int4 weights"
+        raise Unsupported(f"this layer's {name} is none of the quantisations served: {served}")
+    return scheme
 
 
 def _fp8_scheme(name: str, method: Any) -> Scheme | None:
     match name:
         case "Fp8MoEMethod" if method.block_quant:
-            for block in FP8_BLOCKS:
+            for block in BLOCKS["fp8_block"]:
                 if list(method.moe_block_shape) == list(method.scale_block_size) == [block] * 2:
                     return Scheme("fp8_block", block)
         case "CompressedTensorsW8A8Fp8MoEMethod":
@@ -176,38 +142,51 @@ def _four_bit_scheme(name: str, method: Any, config: FusedMoEConfig) -> Scheme |
     """Before Blackwell, vLLM too leaves NVFP4's activations in 16 bits."""
     interleaves = config.activation.value == INTERLEAVED
     match name:
+        case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod" if getattr(method, "activation_key", None):
+            raise Unsupported("its MXFP4 experts take quantised activations")
         # gpt-oss's method clamps whatever the activation, and the other never interleaves.
         case "GptOssMxfp4MoEMethod" if interleaves:
             return Scheme("mxfp4_w")
-        case "Mxfp4MoEMethod" if not interleaves and method.activation_key is None:
+        case "Mxfp4MoEMethod" if not interleaves:
             return Scheme("mxfp4_w")
         case "ModelOptNvFp4FusedMoE" if not method.csf_scales:
             return Scheme("nvfp4_w") if method.quant_config.group_size == NVFP4_BLOCK else None
         case "CompressedTensorsW4A4Nvfp4MoEMethod":
             return Scheme("nvfp4_w")
         case "CompressedTensorsWNA16MoEMethod" if method.input_quant is None:
-            if method.weight_quant.actorder != "group":
-                return _int4_scheme(method.num_bits, method.group_size, not method.symmetric)
-        case "AutoGPTQMoEMethod" if (
-            method.quant_config.is_sym and not method.quant_config.desc_act
-        ):
-            return _int4_scheme(method.quant_config.weight_bits, method.quant_config.group_size)
-        case "AutoAWQMoEMethod" if method.quant_config.zero_point:
-            settings = method.quant_config
-            return _int4_scheme(settings.weight_bits, settings.group_size, zero_points=True)
+            return _int4_scheme(
+                name,
+                method.num_bits,
+                method.group_size,
+                zero_points=not method.symmetric,
+                reorders=method.weight_quant.actorder == "group",
+            )
+        case "AutoGPTQMoEMethod" | "AutoAWQMoEMethod":
+            settings, is_awq = method.quant_config, name == "AutoAWQMoEMethod"
+            return _int4_scheme(
+                name,
+                settings.weight_bits,
+                settings.group_size,
+                zero_points=settings.zero_point if is_awq else not settings.is_sym,
+                reorders=not is_awq and settings.desc_act,
+            )
     return None
 
 
-def _int4_scheme(bits: int, group: int, zero_points: bool = False) -> Scheme | None:
-    return Scheme("int4_w", group, zero_points) if bits == 4 and group in INT4_GROUPS else None
+def _int4_scheme(
+    name: str, bits: int, group: int, *, zero_points: bool, reorders: bool
+) -> Scheme | None:
+    if bits != 4 or group not in BLOCKS["int4_w"]:
+        return None
+    toolkit = METHODS[name].toolkit
+    _refuse(vllm_served.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
+    return Scheme("int4_w", group, zero_points)
 
 
-def _activation(config: FusedMoEConfig, quant: str) -> str:
+def _activation(config: FusedMoEConfig) -> str:
     name = config.activation.value
     if name not in ACTIVATIONS:
         raise Unsupported(f"the kernels lack the activation {name}")
-    if name == INTERLEAVED and quant not in ("bf16", "fp16", "mxfp4_w"):
-        raise Unsupported(f"its {quant} weights have interleaved gate and up rows")
     given = config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit
     computed = (SWIGLU_ALPHA, 1.0, SWIGLU_LIMIT) if ACTIVATIONS[name] == "swiglu" else (None,) * 3
     for setting, value, ours in zip(("alpha", "beta", "limit"), given, computed, strict=True):

@@ -160,6 +160,8 @@ def test_a_checkpoint_that_vllm_quantises_as_it_loads(moe, online, quant):
 def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, name):
     model = json.loads((CASES / f"{name}.json").read_text())
     with running_vllm(device):
+        from vllm.config import get_current_vllm_config
+
         from moetune.kernels.engines.vllm import Unsupported, support
 
         for tp, ep in ((1, False), (4, False), (8, False), (16, False), (8, True)):
@@ -168,7 +170,7 @@ def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, name):
                 suppress(Unsupported, ValueError, AssertionError),
                 built(model, tp, ep, backend="auto") as runner,
             ):
-                theirs = support.served_layer(runner).shape(16)
+                theirs = support.served_layer(runner, get_current_vllm_config()).shape(16)
             wanted = ShapeOptions(tp, tp if ep else 1, (16,), engine="vllm")
             with suppress(InputError):
                 sources = read_content(print, model=model)

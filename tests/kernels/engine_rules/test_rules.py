@@ -181,6 +181,12 @@ def test_the_plug_ins_keys_read_back_as_themselves(quant):
     assert keys("triton", "sm_90", text=shapes_csv(shapes), engine="vllm").shapes == shapes
 
 
+@pytest.mark.parametrize(("arch", "width"), [("sm_90", 480), ("sm_80", 464)])
+def test_16_bit_widths_are_padded_for_the_plug_in_only_on_hopper(arch, width):
+    model = case("qwen3-30b-bf16", moe_intermediate_size=464)
+    assert keys("triton", arch, model=model, engine="vllm").shapes[0].inter_dim == width
+
+
 def test_our_kernels_are_tuned_up_to_vllms_largest_batch():
     planned = keys("triton", "sm_90", model=case("qwen3-30b-bf16"), engine="vllm")
     assert (planned.shapes[-1].token, planned.settings) == (16384, {"engine": "vllm"})

@@ -48,7 +48,8 @@ def running_vllm(device):
             patch.object(plugin.log, "handle", lambda r: lines.append(r.getMessage()))
         )
         plugin.log.setLevel(logging.INFO)
-        plugin._warn_once.cache_clear()
+        plugin._warned.clear()
+        import_module(f"{plugin.__name__}.verdicts").kinds.clear()
         import_module(f"{plugin.__name__}.runner")._unreported.clear()
         yield lines
 
@@ -94,10 +95,16 @@ class VllmLayer:
             server(self.config)
         with torch.device(device):
             torch.empty(0)  # torch lists its factories on first use, which must precede the poison
+        options = {"reduce_results": False, **options}
         with set_current_vllm_config(self.config), torch.device(device), poisoned_allocations():
-            self.runner = stock.build_layer(shape, ranks, rank, reduce_results=False, **options)
+            self.runner = stock.build_layer(shape, ranks, rank, **options)
             record_metadata_for_reloading(self.runner)  # as a model's loader does
         self.method = self.runner.routed_experts.quant_method
+
+    @property
+    def awaits_weights(self):
+        """Whether the plug-in has no objection so far, and will check the layer once loaded."""
+        return "process_weights_after_loading" in vars(self.method)
 
     @property
     def is_served(self):

@@ -19,7 +19,7 @@ from tests.kernels.engines.rig import MOST_TOKENS, RoutedLayer, VllmLayer, check
 from tests.kernels.layers import in_quant, plan
 from tests.kernels.runtime.tables import write_table
 
-pytestmark = pytest.mark.usefixtures("logged")
+pytestmark = pytest.mark.usefixtures("strict")
 
 SHAPE = MoeShape(2, 128, 128, 3, 2)
 ROW = plan("swap_t16x64x128_w4_s2", "swap_t16x128x128_w4_s2_reduce").candidate()
@@ -101,7 +101,7 @@ def awq_words(codes):
 def built_for(layer, device, config=None, **options):
     options.update({"quant_config": config()} if config else {})
     built = VllmLayer(layer.shape, device, **options)
-    assert built.is_served
+    assert built.awaits_weights
     return built
 
 

@@ -1,5 +1,6 @@
 """The plug-in inside vLLM's real layers, against the fp32 reference."""
 
+import hashlib
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.triton.logs import PluginLines
+from moetune.kernels.engines import vllm as plugin
 from moetune.kernels.moe.layer import MoeLaunch
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
@@ -14,7 +16,7 @@ from tests.kernels.engines.rig import RoutedLayer, VllmLayer, checkpoint
 from tests.kernels.layers import plan
 from tests.kernels.runtime.tables import write_table
 
-pytestmark = pytest.mark.usefixtures("logged")
+pytestmark = pytest.mark.usefixtures("strict")
 
 SHAPE = MoeShape(3, 128, 128, 4, 2)
 GPT_OSS = MoeShape(3, 192, 96, 4, 2, SWIGLU)
@@ -106,6 +108,8 @@ def test_uninitialised_padding_is_zeroed(device, monkeypatch):
         "unquantized_fused_moe_method.unquantized_round_up_hidden_size_and_intermediate_size"
     )
     monkeypatch.setattr(f"vllm.model_executor.layers.fused_moe.{rounding}", lambda *_: (160, 64))
+    # vLLM's kernels zero only the padding that they have asked for, and so cannot be compared.
+    monkeypatch.setattr("moetune.kernels.engines.vllm.self_check.require_agreement", lambda *_: 0)
     layer = RoutedLayer(replace(SHAPE, inter_dim=40), device)
     assert layer.error(served(layer, device)(layer.x, layer.logits)) < 0.01
 
@@ -131,6 +135,58 @@ def test_reloaded_weights_are_laid_out_again_at_the_same_addresses(device, monke
         reload.finalize_layerwise_reload(built.runner, None)
     assert layer.error(built(layer.x, layer.logits)) < 0.01
     assert {name: weight.data_ptr() for name, weight in experts.named_parameters()} == addresses
+
+
+@pytest.mark.parametrize("quant", ["bf16", "fp8_tensor", "mxfp4_w", "int4_w"])
+def test_a_direct_reload_lays_the_weights_out_again(device, monkeypatch, quant):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import direct
+
+    from moetune.kernels.engines.vllm import stock
+
+    monkeypatch.setattr("moetune.kernels.moe.layouts.arranges", lambda quant, _: "4" in quant)
+    layer = RoutedLayer(SHAPE.with_quant(quant), device)
+    built = VllmLayer(layer.shape, device)
+    direct.record_checkpoint_layout(built.runner)
+    experts = built.load(layer.weights).runner.routed_experts
+    addresses = {name: weight.data_ptr() for name, weight in experts.named_parameters()}
+    layer.weights = layer.weights._replace(
+        w1=layer.weights.w1.view(torch.uint8).flip(0).view(layer.weights.w1.dtype)
+    )
+    with set_current_vllm_config(built.config):
+        direct.begin_direct_reload(built.runner)
+        stock.load_checkpoint(experts, layer.weights)
+        experts.quant_method.process_weights_after_loading(experts)
+    assert layer.error(built(layer.x, layer.logits)) < 0.02
+    assert {name: weight.data_ptr() for name, weight in experts.named_parameters()} == addresses
+
+
+def test_a_reload_in_kernel_format_is_taken_only_where_the_layouts_are_the_same(device):
+    from vllm.model_executor.utils import weights_already_processed
+
+    layer = RoutedLayer(SHAPE.with_quant("fp8_tensor"), device)
+    same, reordered = served(layer, device), served(RoutedLayer(GPT_OSS, device, True), device)
+    same.runner.routed_experts.w2_weight_scale.mul_(2)
+    with weights_already_processed():
+        same.runner.process_weights_after_loading()
+        with pytest.raises(plugin.Unsupported, match="reload them in checkpoint format"):
+            reordered.runner.process_weights_after_loading()
+    assert layer.error(same(layer.x, layer.logits) / 2) < 0.02
+
+
+def test_a_hook_in_place_of_the_weighted_sum_is_an_error(device):
+    layer = RoutedLayer(SHAPE, device)
+    built = served(layer, device)
+    built.method.moe_kernel.fused_experts.post_gemm2_hook = print
+    with pytest.raises(plugin.Unsupported, match="replaces the experts' weighted sum"):
+        built(layer.x, layer.logits)
+
+
+def test_a_served_layer_changes_the_key_of_vllms_compile_cache(device):
+    built = VllmLayer(SHAPE, device)
+    stock_key = repr(built.config.compile_factors())
+    built.load(RoutedLayer(SHAPE, device).weights)
+    assert repr(built.config.compile_factors()) != stock_key
 
 
 def test_torch_compile_sees_only_vllms_own_operator(device):
@@ -214,7 +270,7 @@ def test_the_summary_names_the_tuned_rows_and_is_a_source_of_shapes(
         tmp_path / "t.csv", layer.x.device, (SHAPE.with_token(4), tuned.candidate())
     )
     monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(table))
-    monkeypatch.setenv("MOETUNE_DETERMINISTIC", "1")
+    monkeypatch.setenv("MOETUNE_VLLM", "1")
     model = [VllmLayer(SHAPE, device, **options) for options in ({}, {}, {"swiglu_limit": 9.0})]
     for built in model[:2]:
         built.load(layer.weights, finish=False)
@@ -223,10 +279,11 @@ def test_the_summary_names_the_tuned_rows_and_is_a_source_of_shapes(
     model[0](layer.x, layer.logits)
 
     assert launches[-1].plan == tuned.in_fixed_order()
-    assert logged[1:] == [
+    digest = hashlib.sha256(table.read_bytes()).hexdigest()[:12]
+    assert logged[-1:] == [
         "moetune: serving 2 of 3 MoE layers (model_dim=128 inter_dim=128 expert=4 topk=2 ep=1 "
         "gated=1 quant=bf16 dtype=bfloat16 activation=silu); token counts tuned=4 shipped=none "
-        "untuned=1,2,8,16; routed by moetune, deterministic"
+        f"untuned=1,2,8,16; routed by moetune, table {table} sha256={digest}"
     ]
     log, text = Log("server.log"), "\n".join(logged).encode()
     PluginLines().read(log, text, len(text), 0)

@@ -14,6 +14,8 @@ from moetune.kernels.engines import vllm as plugin
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import PER_1X64, SWIGLU, MoeShape
 from tests.kernels.engines.rig import RoutedLayer, VllmLayer
+from tests.kernels.layers import plan
+from tests.kernels.runtime.tables import write_table
 
 SHAPE = MoeShape(3, 128, 128, 4, 2)
 
@@ -37,6 +39,12 @@ def with_lora(config):
     config.lora_config = LoRAConfig()
 
 
+def with_sparse_updates(config):
+    from vllm.config import WeightTransferConfig
+
+    config.weight_transfer_config = WeightTransferConfig(backend="sparse_nccl")
+
+
 FP8 = SHAPE.with_quant("fp8_block")
 CASES = {
     "the activation gelu_tanh": (SHAPE, {"activation": "gelu_tanh"}),
@@ -51,6 +59,11 @@ CASES = {
     "LoRA": (SHAPE, {"server": with_lora}),
     "--moe-backend triton": (SHAPE, setting("kernel_config", moe_backend="triton")),
     "--load-format ipc_cache": (SHAPE, setting("load_config", load_format="ipc_cache")),
+    "--load-format sharded_state": (SHAPE, setting("load_config", load_format="sharded_state")),
+    "model sharing": (SHAPE, {"server": lambda config: vars(config).update(model_share_config=1)}),
+    "weight transfer": (SHAPE, {"server": with_sparse_updates}),
+    "deepep_v2_do_expand=True": (SHAPE, setting("kernel_config", deepep_v2_do_expand=True)),
+    "monokernel=True": (SHAPE, setting("kernel_config", monokernel=True)),
     "elastic": (SHAPE, setting("parallel_config", enable_elastic_ep=True)),
     "activations are torch.float32": (SHAPE, {"params_dtype": torch.float32}),
     "int4_w weights have interleaved": (SHAPE.with_quant("int4_w"), {"activation": "swigluoai"}),
@@ -70,7 +83,7 @@ def stays_stock(device, logged, monkeypatch):
         lazy = ("quant_config", "runner_cls", "routed_experts_cls")
         options = {name: value() if name in lazy else value for name, value in options.items()}
         for built in [VllmLayer(shape, device, **options) for _ in range(2)]:
-            assert not built.is_served
+            assert not built.awaits_weights
             assert type(built.method).__module__.startswith("vllm.")
         [line] = logged
         assert line.startswith("moetune: leaving MoE layers to vLLM's own kernels: ")
@@ -116,21 +129,38 @@ def test_blackwell(stays_stock, monkeypatch):
     stays_stock("from sm_80 to sm_90")
 
 
-@pytest.mark.parametrize(
-    ("reason", "shape", "ranks"),
-    [
-        ("fp8_tensor is served before Hopper only", SHAPE.with_quant("fp8_tensor"), 1),
-        ("int4_w in blocks of 32 .* none for 1,2,4,8,16 tokens", SHAPE.with_quant("int4_w"), 1),
-        ("fp8_block in blocks of 64 is served before Hopper only", FP8, 2),
-    ],
-)
-def test_weights_that_need_rows_before_hopper(
-    device, logged, stays_stock, monkeypatch, reason, shape, ranks
-):
-    assert VllmLayer(shape, device, ranks=ranks).is_served
-    logged.clear()
+def test_off_hopper_a_layer_needs_tuned_rows(device, stays_stock, monkeypatch, tmp_path):
     pretend_capability(monkeypatch, 8, 9)
-    stays_stock(reason, shape, ranks=ranks)
+    row = plan("swap_t16x64x128_w4_s2", "swap_t16x128x128_w4_s2_reduce").candidate()
+    rows = [(SHAPE.with_token(2**power), row) for power in range(5)]
+    table = write_table(tmp_path / "tuned.csv", torch.empty(0, device=device).device, *rows)
+    monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(table))
+    assert VllmLayer(SHAPE, device).awaits_weights
+    monkeypatch.delenv("MOETUNE_CONFIG_FMOE")
+    stays_stock("off Hopper a layer is served only from tuned rows.* none for 1,2,4,8,16 tokens")
+
+
+def test_a_table_that_cannot_be_read(stays_stock, monkeypatch, tmp_path):
+    monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(tmp_path / "absent.csv"))
+    stays_stock("absent.csv")
+
+
+def test_an_activation_override_for_gpt_oss(stays_stock, monkeypatch):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
+
+    resolver = "vllm.model_executor.layers.quantization.mxfp4._resolve_activation_key"
+    monkeypatch.setattr(resolver, lambda _: kMxfp8Dynamic)
+    stays_stock(
+        "take quantised activations", replace(SHAPE, act_type=SWIGLU).with_quant("mxfp4_w")
+    )
+
+
+def test_a_layer_that_gains_a_parameter_after_it_is_built(device, logged):
+    layer, built = RoutedLayer(SHAPE, device), VllmLayer(SHAPE, device)
+    norm = torch.nn.Parameter(torch.ones(4, device=device), requires_grad=False)
+    built.runner.routed_experts.register_parameter("expert_output_norm_scale", norm)
+    assert not built.load(layer.weights).is_served
+    assert logged[0].endswith("a parameter that moetune does not read, expert_output_norm_scale")
 
 
 def test_a_layer_that_stays_stock_runs_on_vllms_kernels(device, logged):
@@ -140,16 +170,24 @@ def test_a_layer_that_stays_stock_runs_on_vllms_kernels(device, logged):
     assert logged[-1] == "moetune: serving none of the 1 MoE layers"
 
 
-@pytest.mark.parametrize("version", ["0.34.2", "0.36.0", "0.35.1.dev12+gabc", "dev"])
-def test_an_unknown_vllm(device, stock_vllm, monkeypatch, version):
-    monkeypatch.setattr("vllm.__version__", version)
-    monkeypatch.setenv("MOETUNE_VLLM", "1")
-    plugin.register()
-    assert not VllmLayer(SHAPE, device).is_served
-    assert f"this is vLLM {version}" in stock_vllm[0]
-    monkeypatch.setenv("MOETUNE_VLLM", "strict")
-    with pytest.raises(plugin.Unsupported, match=r"moetune knows 0\.35"):
-        plugin.register()
+@pytest.mark.parametrize(
+    ("capability", "variables", "summary"),
+    [
+        ((9, 0), {}, "would serve"),
+        ((8, 9), {}, "would serve only layers that have tuned rows"),
+        ((10, 0), {}, "would not serve: bf16 is served on NVIDIA GPUs from sm_80 to sm_90"),
+        ((9, 0), {"VLLM_PLUGINS": "other"}, "would not serve: VLLM_PLUGINS: leaves moetune out"),
+    ],
+)
+def test_doctors_trial(device, checked, monkeypatch, capability, variables, summary):
+    from moetune.kernels.engines.vllm import trial
+
+    pretend_capability(monkeypatch, *capability)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    found = trial.examine(torch.empty(0, device=device).device)
+    assert found.summary == summary
+    assert re.search(r"tuned_fmoe.csv sha256=\w{12} \(shipped\)", found.details[0])
 
 
 def test_another_plug_ins_runner_is_kept(stock_vllm, monkeypatch):

@@ -59,8 +59,11 @@ def pretend_gpu(arch="sm_90"):
     operators = {
         "silu_and_mul": lambda out, x: out.copy_(activate(x.float(), "silu", True)),
         "gelu_and_mul": lambda out, x: out.copy_(activate(x.float(), "gelu", True)),
+        "relu_squared": lambda out, x: out.copy_(activate(x.float(), "relu2", False)),
         "swigluoai_and_mul": _swigluoai,
         "per_token_group_fp8_quant": _quantise_groups,
+        "silu_and_mul_with_clamp": _clamped_silu,
+        "silu_and_mul_per_block_quant": _silu_in_groups,
         "static_scaled_fp8_quant": lambda values, x, scale, _: values.copy_(x.float() / scale),
         "dynamic_per_token_scaled_fp8_quant": _quantise_rows,
     }
@@ -87,6 +90,15 @@ def _quantise_groups(x, values, scales, group, *_):
     scales.copy_(factors)
 
 
+def _clamped_silu(out, x, limit, *_):
+    gate, up = x.float().chunk(2, 1)
+    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+def _silu_in_groups(values, x, scales, group, *_):
+    _quantise_groups(activate(x.float(), "silu", True), values, scales, group)
+
+
 def _quantise_rows(values, x, scales, _):
     _quantise_groups(x, values, scales, x.size(1))
 
@@ -96,7 +108,9 @@ def _quantise_int8(x):
     return quantize_blocks(x, (1, x.size(1)), torch.int8)
 
 
-def _sum(by_slot, out, *_):
+def _sum(by_slot, out, topk_ids=None, expert_map=None):
+    if expert_map is not None:
+        by_slot = torch.where(expert_map[topk_ids][..., None] >= 0, by_slot, 0)
     out.copy_(by_slot.float().sum(1))
 
 
