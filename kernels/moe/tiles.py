@@ -127,6 +127,8 @@ def accumulate(
     DTYPE: tl.constexpr = inputs[0][0][0].dtype
     DEPTH: tl.constexpr = inputs[0][0][0].shape[1]
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
+    if GEMM.four_bit and CHIP.has_wgmma:
+        _await_earlier_mmas()
     for part in tl.static_range(len(inputs)):
         column = _within_k(k + part * DEPTH, part * DEPTH, GEMM, TILE)
         if TILE.tma:
@@ -152,6 +154,18 @@ def accumulate(
             sums += (_dot(tiles[band], inputs[part][band], w, W, expert, n, column, GEMM, TILE),)
         tiles = sums
     return tiles
+
+
+@triton.jit
+def _await_earlier_mmas() -> None:
+    """Waits until the tensor cores have read the last step's decoded weights from registers.
+
+    Triton leaves an MMA running into the next step, whose decoding then overwrites its operand
+    (triton-lang/triton#9433). That gives wrong results when the tensor cores are busy.
+    """
+    tl.inline_asm_elementwise(
+        "wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+    )
 
 
 @triton.jit

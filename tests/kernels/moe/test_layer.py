@@ -277,6 +277,15 @@ def test_candidates_are_right_at_sizes_that_tiles_do_not_divide(shape, quant, so
 
 
 @pytest.mark.gpu
+def test_4_bit_weights_give_the_same_bits_while_the_tensor_cores_are_busy():
+    layer = Layer(MoeShape(64, 7168, 256, 64, 8).with_quant("int4_w"), "cuda")
+    chosen = plan("swap_t16x64x128_w4_s3", "swap_t16x64x256_w4_s3_r8_reduce", ksplit=4)
+    first, *others = (layer.launch(chosen) for _ in range(50))
+    assert layer.error(first) < 0.006
+    assert all(map(first.equal, others))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("quant", ["fp8_token", "mxfp4", "nvfp4_w", "int4_w/128z"])
 def test_fp16_activations_beside_quantised_weights(quant):
     layer = Layer(in_quant(MoeShape(40, 512, 256, 8, 2, dtype=FP16), quant), "cuda")

@@ -11,6 +11,7 @@ from moetune.kernels.moe.specs import LayerSpec
 from moetune.kernels.moe.variants import MoePlan
 from moetune.kernels.router import launch
 from moetune.kernels.router.selection import Scores
+from tests.kernels.backends.triton import sass
 
 
 def routing(chip, shape, candidate):
@@ -32,6 +33,19 @@ def compiled(chip, shape, candidate):
             kernel.metadata.shared,
         )
         for kernel in compiled_kernels(chip, shape, candidate)
+    }
+
+
+def overwritten_operands(chip, shape, candidate):
+    """For each kernel that multiplies from registers, the writes that race with those MMAs."""
+    codes = {
+        kernel.name: sass.of(kernel.asm["cubin"])
+        for kernel in compiled_kernels(chip, shape, candidate)
+    }
+    return {
+        name: sass.writes_to_operands_in_use(code)
+        for name, code in codes.items()
+        if any(map(sass.register_operand, code))
     }
 
 

@@ -14,7 +14,12 @@ from moetune.kernels.router.space import router_space
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
 from moetune.kernels.table import read_rows
-from tests.kernels.backends.triton.machine_code import compiled, routing, source_keys
+from tests.kernels.backends.triton.machine_code import (
+    compiled,
+    overwritten_operands,
+    routing,
+    source_keys,
+)
 from tests.kernels.layers import QUANTS, in_quant, plan
 
 H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
@@ -170,6 +175,22 @@ def test_arranged_weights_are_decoded_in_registers(build, quant):
     assert "st.shared" not in pipeline
     assert "stmatrix" not in pipeline
     assert "ld.global" not in pipeline
+
+
+@pytest.mark.parametrize(
+    ("quant", "chosen"),
+    [
+        ("int4_w", plan("swap_t16x64x128_w4_s3", "swap_t16x64x256_w4_s3_r8_reduce", ksplit=4)),
+        ("mxfp4_w", plan("swap_t16x32x256_w4_s3", "swap_t16x64x128_w4_s4_reduce")),
+        ("mxfp4_w", plan("fused_t16x128x128_w4_s3", "fused_t16x256x128_w4_s3_atomic")),
+    ],
+    ids=["split", "deep", "fused"],
+)
+def test_no_compiled_step_overwrites_weights_that_an_mma_still_reads(compiler, quant, chosen):
+    call = H100, SHAPE.with_quant(quant), chosen.candidate()
+    writes = compiler.submit(overwritten_operands, *call).result()
+    assert writes
+    assert not any(writes.values())
 
 
 @pytest.mark.parametrize(
