@@ -3,7 +3,6 @@
 import triton.language as tl
 
 from moetune.kernels.launching import await_previous_kernel, below, kernel, load_streamed
-from moetune.kernels.router.prefetch import prefetch
 from moetune.kernels.router.products import exact_dot
 from moetune.kernels.router.selection import Choices, store_choices, top_k
 
@@ -28,7 +27,6 @@ def grounding_kernel(
 
     With PARTIALS it is a split-K GEMM along the grid's second axis, and `select_kernel` finishes.
     """
-    prefetch(GROUND, EXPERTS * WIDTH, CHIP)
     await_previous_kernel(CHIP)
     EXPERT_TILES: tl.constexpr = (EXPERTS + TILE.block_e - 1) // TILE.block_e
     first_token = (tl.program_id(0) // EXPERT_TILES).to(tl.int64) * TILE.block_m
@@ -50,8 +48,6 @@ def grounding_kernel(
 
     offsets, mask = tokens * EXPERTS + experts[None, :], live & known[None, :]
     if PARTIALS is not None:
-        # `select_kernel` reads them next.
-        prefetch(LOGITS, token_count.to(tl.int64) * EXPERTS, CHIP)
         part = tl.program_id(1).to(tl.int64) * token_count * EXPERTS
         tl.store(PARTIALS + part + offsets, acc, mask)
     else:

@@ -43,13 +43,6 @@ def test_fp32_tiles_pass_through_shared_memory_once(build, sizes):
     assert not re.search(r"cvt\.\S*tf32", ptx)
 
 
-def test_the_ground_is_prefetched_while_the_previous_kernel_runs(build):
-    ptx, _ = build(H100, SHAPE, default_plan(SHAPE, H100))["grounding_kernel"]
-    before_the_wait = ptx[: ptx.index("griddepcontrol.wait")]
-    assert "prefetch.L2" in before_the_wait
-    assert not re.search(r"(ld|st)\.global|cp\.async\.c[ag]", before_the_wait)
-
-
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 @pytest.mark.parametrize("shape", [SHAPE, RouterShape(16, 7168, 256, 8, BF16)], ids=str)
 def test_the_portable_default_fits_other_nvidia_chips(build, arch, shape):
