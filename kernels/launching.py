@@ -1,8 +1,8 @@
 """How our kernels are launched, and how they load what is read only once.
 
-From Hopper on they use programmatic dependent launch (PDL): a kernel starts while the one before it
-still runs. Every program therefore calls `await_previous_kernel` before it writes anything, and
-before it reads anything that kernel wrote. What earlier kernels wrote may be read sooner,
+From Hopper on they use programmatic dependent launch (PDL): a kernel starts while the one before
+it still runs. Every program therefore calls `await_previous_kernel` before it writes anything,
+and before it reads anything that kernel wrote. What earlier kernels wrote may be read sooner,
 through `load_early`.
 
 Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key depends on which
@@ -83,10 +83,26 @@ def launch_options(chip: Chip, warps: int, stages: int = 1, **constants: object)
     return {**options, "num_warps": warps, "num_stages": stages, **overlap}
 
 
+@triton.constexpr_function
+def next_power_of_2(count: int) -> int:
+    """Triton's function, for device code. SGLang replaces that with one that cannot compile."""
+    return 1 << (count - 1).bit_length()
+
+
 @triton.jit
 def await_previous_kernel(CHIP: tl.constexpr) -> None:
     if CHIP.has_pdl:
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def admit_next_kernel(CHIP: tl.constexpr) -> None:
+    """Lets the next kernel start even before this one's wait, which hides its launch.
+
+    Only a call's last kernel may do so, since a call's first kernel reads nothing early.
+    """
+    if CHIP.has_pdl:
         gdc_launch_dependents()
 
 

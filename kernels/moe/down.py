@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel, below, kernel, load_streamed
+from moetune.kernels.launching import admit_next_kernel, await_previous_kernel, below, kernel
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.layouts import Operand
 from moetune.kernels.moe.sort import Routes, Sorted, claim_tile, local_experts
@@ -118,22 +118,20 @@ def sum_kernel(
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """Adds each token's rows of PARTS in fp32, in the order of its choices.
-
-    It takes the last columns first, since those are the ones that may still be in L2.
-    """
-    token = tl.program_id(0).to(tl.int64)
-    columns = (tl.num_programs(1) - 1 - tl.program_id(1)) * STEP + tl.arange(0, STEP)
+    """Adds each token's rows of PARTS in fp32, in the order of its choices."""
+    admit_next_kernel(CHIP)
+    token = tl.program_id(0).to(tl.int64) // tl.cdiv(LAYER.model_dim, STEP)
+    columns = tl.program_id(0) % tl.cdiv(LAYER.model_dim, STEP) * STEP + tl.arange(0, STEP)
     in_range = below(columns, LAYER.model_dim, STEP)
     masks = ()
     for choice in tl.static_range(LAYER.topk):
-        slot = token * LAYER.topk + choice
-        masks += (
-            in_range & (local_experts(ROUTES, slot, True, GLOBAL, LAYER, CHIP.has_pdl) >= 0),
+        expert = local_experts(
+            ROUTES, token * LAYER.topk + choice, True, GLOBAL, LAYER, CHIP.has_pdl
         )
+        masks += (in_range & (expert >= 0),)
     await_previous_kernel(CHIP)
     total = tl.zeros((STEP,), tl.float32)
     for choice in tl.static_range(LAYER.topk):
         row = PARTS + (token * LAYER.topk + choice) * LAYER.model_dim
-        total += load_streamed(row + columns, masks[choice], CHIP.nvidia, CHIP)
+        total += tl.load(row + columns, masks[choice], 0.0)
     tl.store(OUT + token * LAYER.model_dim + columns, total, in_range)

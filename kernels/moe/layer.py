@@ -202,10 +202,11 @@ class MoeLaunch:
                 **self._compiled_for(gemm, tile),
             )
         if not tile.atomic:
-            step = min(next_power_of_2(layer.model_dim), 1024)
-            sum_kernel[(self.tokens, cdiv(layer.model_dim, step))](
+            # A program is one warp with 16 bytes a lane, so that few tokens still spread widely.
+            step = 8 * self.chip.warp_size
+            sum_kernel[(self.tokens * cdiv(layer.model_dim, step),)](
                 *(parts, self.routes, self.out, self.global_experts, step),
-                **launch_options(self.chip, warps=4, LAYER=layer),
+                **launch_options(self.chip, warps=1, LAYER=layer),
             )
 
     def _persistent(

@@ -3,10 +3,9 @@
 Every program routes all the tokens for itself, in registers, so none waits for another.
 """
 
-import triton
 import triton.language as tl
 
-from moetune.kernels.launching import await_previous_kernel, kernel
+from moetune.kernels.launching import await_previous_kernel, kernel, next_power_of_2
 from moetune.kernels.moe.activations import Rows, quantise_rows
 from moetune.kernels.moe.sort import Routes, Sorted, cut_blocks, to_local
 from moetune.kernels.router.selection import top_k, without_padding
@@ -39,7 +38,7 @@ def routed_sort_kernel(
     program = tl.program_id(0)
     if program <= LAYER.experts:
         tokens = tl.arange(0, TOKENS)[:, None]
-        columns = tl.arange(0, triton.next_power_of_2(GLOBAL))[None, :]
+        columns = tl.arange(0, next_power_of_2(GLOBAL))[None, :]
         live = tokens < token_count
         scores = tl.load(LOGITS + tokens * GLOBAL + columns, live & (columns < GLOBAL), 0.0)
         weights, ids = top_k(scores, GLOBAL, LAYER.topk, RENORMALISE)

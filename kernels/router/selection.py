@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moetune.kernels.launching import await_previous_kernel, kernel
+from moetune.kernels.launching import await_previous_kernel, kernel, next_power_of_2
 
 
 class Choices(NamedTuple):
@@ -29,12 +29,6 @@ class Scores(NamedTuple):
     renormalise: bool = True
 
 
-@triton.constexpr_function
-def _padded(count: int) -> int:
-    """The next power of two. SGLang replaces Triton's function with one that cannot compile."""
-    return 1 << (count - 1).bit_length()
-
-
 @triton.jit
 def top_k(
     scores: tl.tensor, EXPERTS: tl.constexpr, TOPK: tl.constexpr, RENORMALISE: tl.constexpr = True
@@ -45,7 +39,7 @@ def top_k(
     tl.static_assert(EXPERTS <= 1024)
     scores = scores.to(tl.float32)
     experts = tl.arange(0, scores.shape[1])[None, :]
-    places = tl.arange(0, _padded(TOPK))[None, :]
+    places = tl.arange(0, next_power_of_2(TOPK))[None, :]
     # Integers have room below -inf for what is taken, and give NaN a place in the order.
     TAKEN: tl.constexpr = -(2**31)
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
@@ -131,7 +125,7 @@ def select_kernel(
     """
     await_previous_kernel(CHIP)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    experts = tl.arange(0, _padded(EXPERTS))[None, :]
+    experts = tl.arange(0, next_power_of_2(EXPERTS))[None, :]
     live = tokens < token_count
     offsets, mask = tokens * EXPERTS + experts, live & (experts < EXPERTS)
     scores = tl.load(LOGITS + offsets, mask, 0.0)

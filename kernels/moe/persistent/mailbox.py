@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moetune.kernels.launching import await_previous_kernel, load_early
+from moetune.kernels.launching import await_previous_kernel, load_early, next_power_of_2
 from moetune.kernels.moe.activations import Rows
 from moetune.kernels.moe.persistent.ring import (
     Ring,
@@ -34,7 +33,7 @@ class Mailbox(NamedTuple):
 
 @gluon.jit
 def new_mailbox(P: gl.constexpr) -> Mailbox:
-    SHAPE: gl.constexpr = (2, triton.next_power_of_2(P.tile.block_m))
+    SHAPE: gl.constexpr = (2, next_power_of_2(P.tile.block_m))
     return Mailbox(
         new_ring(2, 1),
         gl.allocate_shared_memory(gl.int32, [2, 8], unswizzled()),
