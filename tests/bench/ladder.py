@@ -24,10 +24,11 @@ from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.table.writing import csv_bytes
 from tests.bench import graphs, peers
 from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, as_vllm_runs, drawn_inputs, floor_us
-from tests.bench.ladder_race import LayerRace
+from tests.bench.ladder_race import ANY_ORDER, LayerRace
 from tests.bench.seeded_models import OFFLINE
 
-TUNED, UNTUNED = OURS = ("moetune", "moetune_untuned")
+TUNED, UNTUNED = "moetune", "moetune_untuned"
+OURS = TUNED, UNTUNED, ANY_ORDER
 BEST_PEER = "best peer"
 CASE = ("suite", "layer", "quant", "token", "routing")
 COLUMNS = (*CASE, "entrant", "us", "floor_us", "error", "failure")
@@ -97,6 +98,8 @@ def compare(arguments):
         header_only = Path(folder, "untuned.csv")
         header_only.write_text(SHIPPED["moe"].read_text().partition("\n")[0] + "\n")
         tables = {TUNED: arguments.table, UNTUNED: header_only}
+        if arguments.any_order:
+            tables[ANY_ORDER] = arguments.any_order
         setting = "cuda", GraphClock(), graphs.ceilings()
         rows = measure(layers, *setting, tables, arguments.vllm_folder, arguments.entrants)
         graphs.record(arguments.csv, COLUMNS, rows)
@@ -112,6 +115,7 @@ def main():
     for command in (comparing, summing):
         command.add_argument("csv", type=Path)
     comparing.add_argument("--table", help="of our tuned entrant; by default the shipped one")
+    comparing.add_argument("--any-order", help="adds an entrant: this table, with atomic sums")
     comparing.add_argument("--vllm-folder", help="of a sweep with --backend vllm")
     comparing.add_argument("--entrants", nargs="+", choices=(*OURS, *peers.NAMES))
     arguments = parser.parse_args()

@@ -9,6 +9,9 @@ from moetune.kernels.runtime import fused_moe, prepare
 from tests.bench import graphs
 from tests.bench.ladder_cases import as_vllm_runs
 
+# Our one entrant that admits atomic sums.
+ANY_ORDER = "moetune_any_order"
+
 
 class LayerRace:
     """`tables` gives the table of each of our entrants, and `peers` is from `peers.entrants`."""
@@ -37,7 +40,9 @@ class LayerRace:
             except Exception as error:  # vLLM's kernels and compilers raise errors of every kind
                 results[name] = {"failure": f"{error!r:.200}"}
         for name, table in self._tables.items():
-            ours = partial(fused_moe, **self._arguments, table=table)
+            ours = partial(
+                fused_moe, **self._arguments, table=table, deterministic=name != ANY_ORDER
+            )
             calls[name] = [partial(ours, **inputs._asdict()) for inputs in cycle]
 
         our_error, peer_error = (

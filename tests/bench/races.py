@@ -46,9 +46,8 @@ PTX_EDITS = {
         (r"(mbarrier\.init.*\]), 2;", r"\1, 256;"),
         (r"(mbarrier\.init.*\]), 1;", r"\1, 128;"),
     ],
-    "renumbered": [(r"bar\.sync\s+0, 128;", "bar.sync 14, 128;")],
-    "counted": [(r"barrier\.sync\s+1;", "bar.sync 1, 384;")],
-    "uncounted": [(r"barrier\.sync\s+1;", "bar.sync 1;")],
+    "late-exit": [(r"\bret;", "barrier.sync 1; ret;")],
+    "doubled": [(r"barrier\.sync\s+1;", "barrier.sync 1; barrier.sync 1;")],
 }
 PLANTED = "planted-race"
 

@@ -3,8 +3,8 @@
     python -m tests.bench.shipped_rows OUT_DIR [--layers NAME ...] [--neighbours N]
 
 A sweep of all its rows would mostly wait for compiles. So each layer compiles one pool of
-kernels, and each bucket takes the best pair from it. A pair must beat the untuned default under
-both routings, twice over. OUT_DIR gets the whole table after each layer, and every timing.
+kernels, and each bucket takes the best pair from it. A pair must beat the untuned default in two
+separate races. OUT_DIR gets the whole table after each layer, and every timing.
 """
 
 import argparse
@@ -38,6 +38,8 @@ FINALISTS, HEAT_ROUNDS, FINAL_ROUNDS = 3, 2, 5
 HOPELESS = 1.12
 # The best start of another height is varied too, if it is this near the best of all.
 CLOSE = 1.05
+# A plan that is faster overall may take this much longer than the default under Zipf routing.
+ZIPF_NOISE = 1.02
 
 
 class BucketRace:
@@ -96,8 +98,9 @@ class BucketRace:
             self.timings[plan] = [median(each) for each in zip(*times, strict=True)]
 
     def _beats(self, plan, other):
-        pairs = zip(self.timings[plan], self.timings[other], strict=True)
-        return all(ours <= theirs for ours, theirs in pairs)
+        (uniform, zipf), (other_uniform, other_zipf) = self.timings[plan], self.timings[other]
+        is_no_slower = uniform <= other_uniform and zipf <= ZIPF_NOISE * other_zipf
+        return is_no_slower and self._score(plan) <= self._score(other)
 
     def _score(self, plan):
         return geometric_mean(self.timings[plan])

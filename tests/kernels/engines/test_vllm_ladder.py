@@ -17,7 +17,7 @@ from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import read_rows
 from moetune.tuner.sources import ShapeOptions, load_shapes
 from tests.bench import graphs, ladder, ladder_race, peers
-from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, floor_us, drawn_inputs
+from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, drawn_inputs, floor_us
 from tests.bench.presorted_flashinfer import best_tactic, padded_sort
 
 SMALL = MoeShape(2, 128, 128, 4, 2)

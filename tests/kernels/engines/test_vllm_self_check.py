@@ -4,6 +4,7 @@ import gc
 import re
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -131,13 +132,11 @@ def test_a_clamp_dropped_in_small_weights(device, checked, monkeypatch, shape):
 
 @pytest.mark.gpu
 def test_gpt_oss_loses_its_clamp_in_vllm(device, checked, monkeypatch):
-    from vllm.model_executor.layers.quantization import mxfp4
+    from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as stock
 
-    def unclamped(**options):
-        return make(**{**options, "swiglu_limit": 1e9})
-
-    make = mxfp4.make_mxfp4_moe_quant_config
-    monkeypatch.setattr(mxfp4, "make_mxfp4_moe_quant_config", unclamped)
+    # This backend takes its limit from the function's default, whatever the layer's config says.
+    unclamped = partial(stock.triton_kernel_fused_experts, swiglu_limit=1e9)
+    monkeypatch.setattr(stock, "triton_kernel_fused_experts", unclamped)
     require_caught(loaded(seeded(GPT_OSS.with_quant("mxfp4_w"), device), device), checked)
 
 
