@@ -10,7 +10,10 @@ from matplotlib.figure import Figure
 
 from tests.bench.ladder import BEST_PEER, TUNED, times_by_case
 
-ENTRANTS = {BEST_PEER: ("vLLM's best backend", "#a8b0bb"), TUNED: ("moetune", "#1f6feb")}
+ENTRANTS = {
+    BEST_PEER: ("the best of vLLM's backends that were timed", "#a8b0bb"),
+    TUNED: ("moetune", "#1f6feb"),
+}
 
 
 def draw(measured, routing):
