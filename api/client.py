@@ -16,14 +16,14 @@ import pandas as pd
 from pydantic import BaseModel, ValidationError
 from typing_extensions import Self, Unpack
 
-from moetune.api import result_views
-from moetune.api.comparing import compare
-from moetune.api.connecting import connect, set_withdrawn
-from moetune.api.launchers import Watcher
-from moetune.api.orders import Order, SweepOptions
-from moetune.api.report import Report
-from moetune.api.result_views import ChangeView, EventView, ImportView, StoredImport
-from moetune.api.views import PlanView, SweepView, WinnerView
+from moetune.api.schema import result_views
+from moetune.api.schema.result_views import ChangeView, EventView, ImportView, StoredImport
+from moetune.api.schema.views import PlanView, SweepView, WinnerView
+from moetune.api.service.comparing import compare
+from moetune.api.service.connecting import connect, set_withdrawn
+from moetune.api.service.launchers import Watcher
+from moetune.api.service.orders import Order, SweepOptions
+from moetune.api.service.report import Report
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
 from moetune.tuner.results import files

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from moetune.api.cli import diff, machine, releases, results, shapes, streams, sweeps, tables
+from moetune.api.cli import diff, machine, results, shapes, streams, sweeps, tables
+from moetune.api.cli import promotions as releases
 from moetune.api.cli.terminal import notice
 from moetune.kernels.errors import InputError, MoetuneError
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from moetune.api.cli.terminal import notice
-from moetune.api.connecting import connect
+from moetune.api.service.connecting import connect
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.api.connecting import AnyOperations
+    from moetune.api.service.connecting import AnyOperations
 
 Server = Annotated[
     str | None,

@@ -41,8 +41,8 @@ def print_diff(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Show the rows that differ between two tables, sweeps or labels."""
-    from moetune.api.comparing import compare
-    from moetune.api.result_views import change_view
+    from moetune.api.schema.result_views import change_view
+    from moetune.api.service.comparing import compare
     from moetune.db import Selection
 
     changes = compare(

@@ -17,8 +17,8 @@ from moetune.tuner.results import files
 from moetune.tuner.results.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
-    from moetune.api.connecting import AnyOperations
-    from moetune.api.views import PlanView, SweepView
+    from moetune.api.schema.views import PlanView, SweepView
+    from moetune.api.service.connecting import AnyOperations
     from moetune.kernels.backends.formats import Export
 
 ROUTER_TABLE = "tuned_router.csv"

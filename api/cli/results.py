@@ -55,7 +55,7 @@ def print_best(
 ) -> None:
     """Print the winner that serves a call."""
     given = dict(locals())
-    from moetune.api import views
+    from moetune.api.schema import views
     from moetune.db import Selection
     from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from moetune.api.cli.terminal import micros, notice, plain, print_table, times, when
 
 if TYPE_CHECKING:
-    from moetune.api.views import SweepView, WinnerView
+    from moetune.api.schema.views import SweepView, WinnerView
 
 
 def print_winners(winners: Sequence[WinnerView]) -> None:
     """Each winner beside its baseline, and beside the engine's own kernels if they were timed."""
-    from moetune.api.result_views import candidate_in, shape_in
+    from moetune.api.schema.result_views import candidate_in, shape_in
 
     peers = ["peer us", "over peer"] * any(winner.peer for winner in winners)
 
@@ -74,7 +74,7 @@ def print_details(sweep: SweepView) -> None:
 
 
 def say_outcome(sweep: SweepView) -> None:
-    from moetune.api.result_views import shape_in
+    from moetune.api.schema.result_views import shape_in
 
     for part in sweep.progress:
         if part.state == "failed":

@@ -17,8 +17,8 @@ from moetune.tuner.results.table_files import read_tables
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
 if TYPE_CHECKING:
-    from moetune.api.connecting import AnyOperations
-    from moetune.api.views import PlanView, SweepView
+    from moetune.api.schema.views import PlanView, SweepView
+    from moetune.api.service.connecting import AnyOperations
 
 NoWait = Annotated[bool, Option("--no-wait", help="Queue the sweep, and print its id.")]
 Output = Annotated[
@@ -97,8 +97,8 @@ def run_sweep(
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
     given = dict(locals())
-    from moetune.api.launchers import Watcher
-    from moetune.api.orders import Order, SweepOptions
+    from moetune.api.service.launchers import Watcher
+    from moetune.api.service.orders import Order, SweepOptions
 
     place = _destination(output, db, merge, no_wait)
     order = Order(
@@ -131,7 +131,7 @@ def resume_sweep(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Go on with a stopped sweep, and try its failed shapes again."""
-    from moetune.api.launchers import Watcher
+    from moetune.api.service.launchers import Watcher
 
     place = _destination(output, db, merge, no_wait)
     with terminal.stoppable(), connected(context, server, db) as operations:
@@ -166,7 +166,7 @@ def list_sweeps(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """List the sweeps, newest first."""
-    from moetune.api.views import as_json
+    from moetune.api.schema.views import as_json
 
     with connected(context, server, db) as operations:
         sweeps = operations.sweeps(label)
@@ -190,7 +190,7 @@ def show_sweep(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Print a sweep's source, options, device and winners."""
-    from moetune.api.views import as_json
+    from moetune.api.schema.views import as_json
 
     with connected(context, server, db) as operations:
         sweep = operations.sweep(sweep_id)
@@ -213,7 +213,7 @@ def print_report(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Print a sweep's kernels and times, before and after, as Markdown for a pull request."""
-    from moetune.api.views import as_json
+    from moetune.api.schema.views import as_json
 
     with connected(context, server, db) as operations:
         report = operations.report(sweep_id)
@@ -234,8 +234,8 @@ def _destination(
 
 
 def _print_plan(plan: PlanView, as_json: bool) -> None:
-    from moetune.api import views
-    from moetune.api.result_views import shape_in
+    from moetune.api.schema import views
+    from moetune.api.schema.result_views import shape_in
     from moetune.tuner.sources import shapes_csv
 
     if as_json:
@@ -256,7 +256,7 @@ def _conclude(
     as_json: bool,
     no_wait: bool,
 ) -> None:
-    from moetune.api import views
+    from moetune.api.schema import views
 
     if as_json:
         print_json(views.as_json(sweep))

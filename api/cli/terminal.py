@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 if TYPE_CHECKING:
-    from moetune.api.views import SweepView
+    from moetune.api.schema.views import SweepView
     from moetune.db import Sweep
 
     ShowProgress = Callable[[Sweep | SweepView, float], None]

@@ -10,7 +10,8 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from moetune.api import web
-from moetune.api.http import examples, exports, metrics, releases, results, sweeps
+from moetune.api.http import examples, exports, metrics, results, sweeps
+from moetune.api.http import promotions as releases
 from moetune.api.http.errors import documented, handle_errors
 from moetune.api.http.guards import MAX_BODY_BYTES, Guard, known_parameters
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from moetune.api.result_views import input_error
+from moetune.api.schema.result_views import input_error
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import parse_json
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from moetune.api.result_views import Problem, input_error
+from moetune.api.schema.result_views import Problem, input_error
 from moetune.db import StorageError, SweepBusy, UnknownSweep, WritesStopped
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches

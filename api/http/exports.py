@@ -12,7 +12,6 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from moetune.api import envelope
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.requests import (
@@ -20,7 +19,8 @@ from moetune.api.http.requests import (
     TableQuery,
 )
 from moetune.api.http.service import RawBody, ServiceOf
-from moetune.api.uploads import MOST_UPLOADS, Unpacker, Upload
+from moetune.api.schema import export_archive as envelope
+from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
 from moetune.tuner.results import files
 from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names

@@ -10,8 +10,8 @@ from fastapi import HTTPException, Request, Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from moetune.api.hosts import is_loopback
 from moetune.api.http.errors import problem
+from moetune.api.service.hosts import is_loopback
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import MAX_DOCUMENT_BYTES
 

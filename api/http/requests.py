@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from moetune.api.orders import Device, Quant
+from moetune.api.service.orders import Device, Quant
 from moetune.db import Selection
 from moetune.kernels.shapes import LARGEST_SIZE
 

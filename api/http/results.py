@@ -15,7 +15,7 @@ from moetune.api.http.requests import (
     RouterQuery,
 )
 from moetune.api.http.service import RawBody, ServiceOf
-from moetune.api.result_views import (
+from moetune.api.schema.result_views import (
     MOST_WINNERS,
     ChangeView,
     FilterChoices,
@@ -23,7 +23,7 @@ from moetune.api.result_views import (
     StoredImport,
     WinnerList,
 )
-from moetune.api.views import WinnerView
+from moetune.api.schema.views import WinnerView
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import decode, unpacked

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import uvicorn
 
-from moetune.api.hosts import is_loopback
 from moetune.api.http.app import create_app
 from moetune.api.http.service import Service
+from moetune.api.service.hosts import is_loopback
 from moetune.db import Database
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.tuner.pools import open_pool

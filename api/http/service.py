@@ -11,7 +11,7 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 
 from moetune.api.http.guards import limited_body
-from moetune.api.operations import Operations
+from moetune.api.service.local import Operations
 from moetune.db import Database
 from moetune.tuner.pools import Pool
 from moetune.tuner.sweep import SweepQueue

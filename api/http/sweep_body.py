@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from moetune.api.orders import Order, SweepOptions, Table
-from moetune.api.uploads import MOST_UPLOADS, Unpacker, Upload
+from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
+from moetune.api.service.orders import Order, SweepOptions, Table
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.tuner.request import AUTO, SweepRequest

@@ -11,17 +11,17 @@ from fastapi import APIRouter, Depends, Header, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from moetune.api import views
 from moetune.api.http import examples
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented, json_response
 from moetune.api.http.requests import Count, TrialsQuery
 from moetune.api.http.service import RawBody, Service, ServiceOf
 from moetune.api.http.sweep_body import INLINE_SOURCES, SweepBody
-from moetune.api.launchers import Planned
-from moetune.api.orders import Order
-from moetune.api.report import Report
-from moetune.api.views import SweepView, TrialView
+from moetune.api.schema import views
+from moetune.api.schema.views import SweepView, TrialView
+from moetune.api.service.launchers import Planned
+from moetune.api.service.orders import Order
+from moetune.api.service.report import Report
 from moetune.db import Selection, ShapeProgress, Sweep, UnknownSweep
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError

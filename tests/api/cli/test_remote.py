@@ -153,7 +153,7 @@ def test_ctrl_c_cancels_a_servers_sweep_and_no_wait_prints_its_id(
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("moetune.api.launchers.POLL_S", 0)
+    monkeypatch.setattr("moetune.api.service.launchers.POLL_S", 0)
     monkeypatch.setattr("moetune.api.cli.terminal._progress_lines", lambda: interrupt)
     with served(database.path, pool=pool) as url:
         assert moetune("sweep demo --backend cpu --no-wait --server", url).out == "1\n"
@@ -180,7 +180,7 @@ def test_a_missing_token_or_server_is_named_and_db_outranks_the_variable(
         assert (refused.status, "set MOETUNE_TOKEN" in refused.err) == (2, True)
         assert moetune("imports --db moetune.db").status == 0
         assert moetune("imports --db moetune.db --server", url).status == 2
-    monkeypatch.setattr("moetune.api.remote.RETRY_PAUSES_S", ())
+    monkeypatch.setattr("moetune.api.service.remote.RETRY_PAUSES_S", ())
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         ran = moetune(f"imports --server http://127.0.0.1:{unheard.getsockname()[1]}")

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from moetune.api import result_views, views
-from moetune.api.report import Report, report
-from moetune.api.result_views import (
+from moetune.api.schema import result_views, views
+from moetune.api.schema.result_views import (
     ChangeView,
     EventView,
     FilterChoices,
@@ -19,7 +18,8 @@ from moetune.api.result_views import (
     StoredImport,
     WinnerList,
 )
-from moetune.api.views import SweepView, WinnerView
+from moetune.api.schema.views import SweepView, WinnerView
+from moetune.api.service.report import Report, report
 from moetune.db import Database, Selection
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
@@ -32,7 +32,7 @@ from moetune.tuner.results.imports import import_table
 from moetune.tuner.results.serving import check_filters, serving
 
 if TYPE_CHECKING:
-    from moetune.api.launchers import LocalLauncher
+    from moetune.api.service.launchers import LocalLauncher
 
 
 class Operations:
@@ -56,7 +56,7 @@ class Operations:
         self._database.close()
 
     def launcher(self, ray: str | None = None) -> "LocalLauncher":
-        from moetune.api.launchers import LocalLauncher
+        from moetune.api.service.launchers import LocalLauncher
 
         return LocalLauncher(self, ray)
 

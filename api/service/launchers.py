@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from moetune.api import views
-from moetune.api.orders import Order
-from moetune.api.uploads import Upload
-from moetune.api.views import PlanView, SweepView
+from moetune.api.schema import views
+from moetune.api.schema.uploads import Upload
+from moetune.api.schema.views import PlanView, SweepView
+from moetune.api.service.orders import Order
 from moetune.db import Sweep, SweepBusy
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner import pools, sweep
@@ -20,8 +20,8 @@ from moetune.tuner.sources.documents import as_document
 from moetune.tuner.sweep import Plan, lifecycle
 
 if TYPE_CHECKING:
-    from moetune.api.operations import Operations
-    from moetune.api.remote import RemoteOperations
+    from moetune.api.service.local import Operations
+    from moetune.api.service.remote import RemoteOperations
 
 POLL_S = 1.0
 # How long a server may be away, as for a restart, before the wait for its sweep is given up.
@@ -134,7 +134,7 @@ class RemoteLauncher:
         return self._operations.sweep(sweep_id)
 
     def _standing(self, sweep_id: int, watcher: Watcher) -> SweepView:
-        from moetune.api.remote import ServerUnreachable
+        from moetune.api.service.remote import ServerUnreachable
 
         lost_at, query = None, {"progress": "false", "wait": POLL_S}
         while True:

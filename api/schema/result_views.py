@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from pydantic import BaseModel, ConfigDict, Field
 
 from moetune import db
-from moetune.api.views import WinnerView
+from moetune.api.schema.views import WinnerView
 from moetune.kernels.candidates import Candidate, ParamValue
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of

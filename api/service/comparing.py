@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from moetune.api.result_views import change_of
+from moetune.api.schema.result_views import change_of
 from moetune.db import Selection
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.matches import NothingFound
@@ -15,7 +15,7 @@ from moetune.tuner.results import diff, files
 from moetune.tuner.results.table_files import read_tables
 
 if TYPE_CHECKING:
-    from moetune.api.connecting import AnyOperations
+    from moetune.api.service.connecting import AnyOperations
 
 
 def compare(

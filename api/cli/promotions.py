@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.terminal import notice, plain, print_json
-from moetune.api.connecting import set_withdrawn
+from moetune.api.service.connecting import set_withdrawn
 from moetune.kernels.errors import InputError
 
 Subject = Annotated[
@@ -25,7 +25,7 @@ def promote_sweep(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Make a label serve a finished sweep's winners. An older sweep rolls it back."""
-    from moetune.api.result_views import shape_in
+    from moetune.api.schema.result_views import shape_in
     from moetune.db import Selection
 
     with connected(context, server, db) as operations:

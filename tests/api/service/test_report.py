@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from moetune.api.report import report
+from moetune.api.service.report import report
 from moetune.db import Database, SweepStatus
 from moetune.kernels.results import Baseline, BaselineKind, Decision
 from tests.db.releases import unpack

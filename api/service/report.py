@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from moetune import db
-from moetune.api import views
-from moetune.api.result_views import shape_in
-from moetune.api.views import ModelLayers, SweepView, View, WinnerView
+from moetune.api.schema import views
+from moetune.api.schema.result_views import shape_in
+from moetune.api.schema.views import ModelLayers, SweepView, View, WinnerView
 from moetune.kernels.results import BaselineKind
 from moetune.tuner.results import cautions
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from moetune.api.views import ModelLayers, Provenance
+from moetune.api.schema.views import ModelLayers, Provenance
 from moetune.db.values import storable
 from moetune.kernels.backends import AUTO_ORDER, dialect, read_tuned_files
 from moetune.kernels.backends.formats import TunedTable

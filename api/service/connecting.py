@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.api.operations import Operations
-    from moetune.api.remote import RemoteOperations
+    from moetune.api.service.local import Operations
+    from moetune.api.service.remote import RemoteOperations
 
     AnyOperations = Operations | RemoteOperations
 
@@ -20,10 +20,10 @@ def connect(
 ) -> AnyOperations:
     """The server at `url`, or else the database, which is created only when it is written to."""
     if url:
-        from moetune.api.remote import RemoteOperations
+        from moetune.api.service.remote import RemoteOperations
 
         return RemoteOperations(url, token)
-    from moetune.api.operations import Operations
+    from moetune.api.service.local import Operations
     from moetune.db import Database
 
     return Operations(Database(db, create=False))

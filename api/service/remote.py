@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import httpx
 from pydantic import TypeAdapter
 
-from moetune.api import envelope
-from moetune.api.hosts import is_loopback
-from moetune.api.report import Report
-from moetune.api.result_views import (
+from moetune.api.schema import export_archive as envelope
+from moetune.api.schema.result_views import (
     ChangeView,
     EventView,
     FilterChoices,
@@ -24,8 +22,10 @@ from moetune.api.result_views import (
     StoredImport,
     WinnerList,
 )
-from moetune.api.uploads import Upload
-from moetune.api.views import SweepView, WinnerView
+from moetune.api.schema.uploads import Upload
+from moetune.api.schema.views import SweepView, WinnerView
+from moetune.api.service.hosts import is_loopback
+from moetune.api.service.report import Report
 from moetune.db import Selection, SweepBusy, UnknownSweep
 from moetune.db.values import storable
 from moetune.kernels.backends.formats import Export
@@ -36,7 +36,7 @@ from moetune.tuner.results.bundle import is_bundle
 from moetune.tuner.results.serving import named_filters
 
 if TYPE_CHECKING:
-    from moetune.api.launchers import RemoteLauncher
+    from moetune.api.service.launchers import RemoteLauncher
 
 # Planning a sweep may have to start workers, and an export is built before it is sent.
 TIMEOUT = httpx.Timeout(600.0, connect=10.0)
@@ -72,7 +72,7 @@ class RemoteOperations:
         self._http.close()
 
     def launcher(self, ray: str | None = None) -> "RemoteLauncher":
-        from moetune.api.launchers import RemoteLauncher
+        from moetune.api.service.launchers import RemoteLauncher
 
         if ray:
             raise InputError("a server measures on its own cluster; give this to `serve`", "ray")

@@ -1,0 +1,1 @@
+"""The JSON that the command line, HTTP and the client share."""
