@@ -26,9 +26,9 @@ from moetune.api.service.orders import Order, SweepOptions
 from moetune.api.service.report import Report
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
-from moetune.tuner.results import files
-from moetune.tuner.results.bundle import MAX_BUNDLE_BYTES
-from moetune.tuner.results.table_files import read_file, read_tables
+from moetune.tuner.formats import files
+from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
+from moetune.tuner.formats.table_files import read_file, read_tables
 from moetune.tuner.sources.documents import Document
 
 PathLike = str | os.PathLike[str]

@@ -20,7 +20,7 @@ from moetune.api.cli.terminal import notice, print_json
 if TYPE_CHECKING:
     from moetune.kernels.table import TableRow
     from moetune.tuner.results.diff import Change
-    from moetune.tuner.verify import RowVerdict
+    from moetune.tuner.verify.tables import RowVerdict
 
 Side = Annotated[str, Argument(help="A tuned table, a folder of them, sweep:ID or label:L.")]
 
@@ -73,8 +73,8 @@ def _measured(
 ) -> list[RowVerdict]:
     from moetune.db import Database
     from moetune.tuner.pools import open_pool
-    from moetune.tuner.results.measured_diff import measure
     from moetune.tuner.sources import read_sources
+    from moetune.tuner.verify.measured_diff import measure
 
     layers = read_sources([model], notice) if model else None
     with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:

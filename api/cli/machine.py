@@ -30,8 +30,8 @@ def examine_machine(
 ) -> None:
     """Say what this machine can tune, in a report that names no host or user."""
     from moetune.api.version import installed_version
-    from moetune.tuner.doctor import doctor
     from moetune.tuner.pools import open_pool
+    from moetune.tuner.verify.doctor import doctor
 
     print(f"moetune {installed_version()}")
     works = set()

@@ -13,8 +13,8 @@ from moetune.api.cli.options import located
 from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
-from moetune.tuner.results import files
-from moetune.tuner.results.table_files import NamedContent, read_tables
+from moetune.tuner.formats import files
+from moetune.tuner.formats.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
     from moetune.api.schema.views import PlanView, SweepView
@@ -62,7 +62,7 @@ def destination(output: str | None, db: Path, merge: Sequence[str] = ()) -> Outp
 
 def check_for_plan(output: Output, plan: PlanView) -> None:
     """Refuse, before any GPU time is spent, what the sweep's export would refuse."""
-    from moetune.tuner.results.export import check_merge
+    from moetune.tuner.formats.export import check_merge
 
     dialect = backends.dialect(plan.backend)
     files.check_destination(output.path, folder=dialect.writes_folder and not output.is_folder)

@@ -10,8 +10,8 @@ from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.summary import print_winners
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels.errors import InputError
-from moetune.tuner.results.catalog import file_names
-from moetune.tuner.results.table_files import read_tables
+from moetune.tuner.formats.catalog import file_names
+from moetune.tuner.formats.table_files import read_tables
 
 FORMAT_HELP = f"One of {', '.join(file_names(plugins=False))}. [default: the backend's own]"
 Column = Annotated[str | None, Option(metavar="VALUE", help="Only shapes with this column.")]

@@ -13,7 +13,7 @@ from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
-from moetune.tuner.results.table_files import read_tables
+from moetune.tuner.formats.table_files import read_tables
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
 if TYPE_CHECKING:

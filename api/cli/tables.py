@@ -11,7 +11,7 @@ from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Server, connected
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
-from moetune.tuner.results.table_files import files_of, read_file, read_tables
+from moetune.tuner.formats.table_files import files_of, read_file, read_tables
 
 Model = Annotated[
     str | None,
@@ -26,7 +26,7 @@ def import_tables(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Store engines' tuned tables, or bundles from another database."""
-    from moetune.tuner.results.bundle import MAX_BUNDLE_BYTES
+    from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
 
     def store(name: str) -> None:
         imported = operations.store(*read_file(name, MAX_BUNDLE_BYTES))
@@ -71,7 +71,7 @@ def check_tables(
 ) -> None:
     """Audit tuned tables for dead, damaged or overridden rows. Needs no GPU."""
     from moetune.kernels.backends.formats import TableFile
-    from moetune.tuner.results.audit import Finding, audit_file, audit_together
+    from moetune.tuner.formats.audit import Finding, audit_file, audit_together
 
     findings: list[Finding] = []
     audited: list[TableFile] = []
@@ -112,7 +112,7 @@ def verify_table(
     from moetune.kernels.backends import read_tuned_files
     from moetune.tuner.pools import open_pool
     from moetune.tuner.sources import read_sources
-    from moetune.tuner.verify import verify
+    from moetune.tuner.verify.tables import verify
 
     rows = read_tuned_files(dict(read_tables([table])), table)
     layers = read_sources([model], notice) if model else None

@@ -22,9 +22,9 @@ from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.schema import export_archive as envelope
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
-from moetune.tuner.results import files
-from moetune.tuner.results.catalog import DATABASE_FORMATS, file_names
-from moetune.tuner.results.offers import previews
+from moetune.tuner.formats import files
+from moetune.tuner.formats.catalog import DATABASE_FORMATS, file_names
+from moetune.tuner.formats.downloads import previews
 from moetune.tuner.results.serving import named_filters
 
 IN_MEMORY_BYTES = 16 * 2**20

@@ -8,8 +8,8 @@ from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.api.service.orders import Order, SweepOptions, Table
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
-from moetune.tuner.request import AUTO, SweepRequest
 from moetune.tuner.sources import PRESETS, Notice, read_content
+from moetune.tuner.sweep.request import AUTO, SweepRequest
 
 MOST_TRIED_TABLES = 32
 INLINE_SOURCES = ("shapes", "routers", "model", "preset", "text")

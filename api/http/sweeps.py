@@ -26,7 +26,7 @@ from moetune.db import Selection, ShapeProgress, Sweep, UnknownSweep
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.tuner import sweep
-from moetune.tuner.request import SweepRequest
+from moetune.tuner.sweep.request import SweepRequest
 
 LISTED_SHAPES = 5000
 LONGEST_WAIT_S = 5  # well within the time-outs of clients and proxies

@@ -10,7 +10,7 @@ from typing import IO
 
 from moetune.kernels.backends.formats import Content, Export
 from moetune.kernels.text import MAX_DOCUMENT_BYTES
-from moetune.tuner.results.files import pieces
+from moetune.tuner.formats.files import pieces
 
 PIECE_BYTES = 2**20
 _ABOUT, _FOLDER = "export.json", "files/"

@@ -11,8 +11,9 @@ from moetune.db import Selection
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.matches import NothingFound
 from moetune.kernels.table import TableRow
-from moetune.tuner.results import diff, files
-from moetune.tuner.results.table_files import read_tables
+from moetune.tuner.formats import files
+from moetune.tuner.formats.table_files import read_tables
+from moetune.tuner.results import diff
 
 if TYPE_CHECKING:
     from moetune.api.service.connecting import AnyOperations

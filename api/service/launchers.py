@@ -14,10 +14,10 @@ from moetune.api.service.orders import Order
 from moetune.db import Sweep, SweepBusy
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner import pools, sweep
-from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import Notice
 from moetune.tuner.sources.documents import as_document
 from moetune.tuner.sweep import Plan, lifecycle
+from moetune.tuner.sweep.request import SweepRequest
 
 if TYPE_CHECKING:
     from moetune.api.service.local import Operations

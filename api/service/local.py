@@ -24,12 +24,13 @@ from moetune.db import Database, Selection
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
 from moetune.kernels.text import unpacked
-from moetune.tuner.request import LONGEST_LABEL
-from moetune.tuner.results import bundle, diff
+from moetune.tuner.formats import bundle
+from moetune.tuner.formats.export import export
+from moetune.tuner.formats.imports import import_table
+from moetune.tuner.results import diff
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.export import export
-from moetune.tuner.results.imports import import_table
 from moetune.tuner.results.serving import check_filters, serving
+from moetune.tuner.sweep.request import LONGEST_LABEL
 
 if TYPE_CHECKING:
     from moetune.api.service.launchers import LocalLauncher

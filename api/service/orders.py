@@ -15,13 +15,13 @@ from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.engine_rules import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import QUANTS, MoeShape
-from moetune.tuner.request import AUTO, SweepRequest, parse_budget
-from moetune.tuner.results.table_files import NamedContent
+from moetune.tuner.formats.table_files import NamedContent
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 from moetune.tuner.sources import Notice, ShapeOptions, Sources, parse_tokens
 from moetune.tuner.sources.documents import Document, read_documents
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sweep import Plan
+from moetune.tuner.sweep.request import AUTO, SweepRequest, parse_budget
 
 MOST_NOTICES = 100
 

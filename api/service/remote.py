@@ -32,7 +32,7 @@ from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 from moetune.kernels.text import MAX_DOCUMENT_BYTES
-from moetune.tuner.results.bundle import is_bundle
+from moetune.tuner.formats.bundle import is_bundle
 from moetune.tuner.results.serving import named_filters
 
 if TYPE_CHECKING:

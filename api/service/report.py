@@ -13,7 +13,7 @@ from moetune.api.schema import views
 from moetune.api.schema.result_views import shape_in
 from moetune.api.schema.views import ModelLayers, SweepView, View, WinnerView
 from moetune.kernels.results import BaselineKind
-from moetune.tuner.results import cautions
+from moetune.tuner.formats import warnings as cautions
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&#@~$!])")
 _BASELINES = {

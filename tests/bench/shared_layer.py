@@ -18,7 +18,7 @@ from moetune.kernels.backends.replay import ReplayDialect
 from moetune.kernels.backends.replay.runner import ReplayRunner, config_of
 from moetune.tuner import sweep
 from moetune.tuner.pools import open_pool
-from moetune.tuner.request import SweepRequest
+from moetune.tuner.sweep.request import SweepRequest
 from tests.tuner.search.recorded import LANDSCAPES, Recorded
 
 MODULE = "tests.bench.shared_layer"

@@ -10,7 +10,7 @@ from moetune.db import Database
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner import sweep
 from moetune.tuner.pools import open_pool
-from moetune.tuner.request import SweepRequest
+from moetune.tuner.sweep.request import SweepRequest
 
 MIB = 2**20
 EVERY = 500

@@ -5,7 +5,7 @@ import pytest
 from moetune.db import Action, Selection, SweepStatus
 from moetune.kernels.errors import InputError
 from moetune.kernels.results import Decision, Outcome, TrialStatus
-from moetune.tuner.results.imports import import_table
+from moetune.tuner.formats.imports import import_table
 from tests.tuner.stock import AITER_TABLE, H100, SHAPE, TUNED, store_sweep
 
 OTHER = SHAPE.with_token(64)

@@ -1,1 +1,1 @@
-"""The released import path of `audit`. The code is in `moetune.tuner.results`."""
+"""Files in and out: exports, imports, audits and bundles."""

@@ -1,1 +1,1 @@
-"""What has been tuned: the winner of a call, exports, imports and audits."""
+"""Which stored winner is in force for a call, and how two sets of them differ."""

@@ -11,7 +11,7 @@ from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import SeveralMatches, spelled
 from moetune.kernels.table import TableRow
-from moetune.tuner.results.export import table_row
+from moetune.tuner.formats.export import table_row
 from moetune.tuner.results.serving import check_filters, serving
 
 

@@ -14,7 +14,7 @@ from moetune.kernels import backends
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP16, UNQUANTISED, MoeShape, Shape
-from moetune.tuner.results.export import export_request, table_row
+from moetune.tuner.formats.export import export_request, table_row
 from moetune.tuner.results.serving import serving
 
 

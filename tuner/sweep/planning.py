@@ -13,12 +13,12 @@ from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import RouterShape, Shape
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, on_device, probe, shortages
-from moetune.tuner.request import AUTO, SweepRequest
 from moetune.tuner.sources import PRESETS, Keys, Notice, ShapeOptions, Sources
 from moetune.tuner.sources.options import once_each
 from moetune.tuner.sources.rows import Row
 from moetune.tuner.sweep import table_rows, upgrades
 from moetune.tuner.sweep.options import Options
+from moetune.tuner.sweep.request import AUTO, SweepRequest
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import zipfile
 from urllib.parse import unquote
 
 from moetune.db import Selection
-from moetune.tuner.results.export import export
+from moetune.tuner.formats.export import export
 from tests.tuner import stock
 from tests.tuner.stock import AITER_TABLE, CALL, MI355, ROUTER, SHAPE, store_sweep
 
@@ -86,8 +86,8 @@ def test_an_imported_name_is_no_formula_in_the_export(client):
 
 def test_a_large_table_is_listed_without_being_built(client, monkeypatch):
     client.post("/v1/imports", content=AITER_TABLE)
-    monkeypatch.setattr("moetune.tuner.results.offers.PREVIEWED_ROWS", 0)
-    monkeypatch.setattr("moetune.tuner.results.offers.export", None)
+    monkeypatch.setattr("moetune.tuner.formats.downloads.PREVIEWED_ROWS", 0)
+    monkeypatch.setattr("moetune.tuner.formats.downloads.export", None)
     (listed,) = client.get("/v1/export").json()
     assert "AITER_CONFIG_FMOE=$PWD/tuned_fmoe.csv" in listed["install"]
     assert not listed["is_whole"]

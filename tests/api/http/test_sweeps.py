@@ -7,7 +7,7 @@ import pytest
 from moetune.api.http import service
 from moetune.api.http.examples import SWEEP_EXAMPLES
 from moetune.db import Database, Selection
-from moetune.tuner.results.export import export
+from moetune.tuner.formats.export import export
 from tests.tuner.stock import CALL, H100, REASON, SHAPE, store_sweep
 
 SMALL = {"shapes": [CALL], "backend": "cpu"}

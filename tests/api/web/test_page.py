@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from moetune.db import Selection, SweepStatus
-from moetune.tuner.results.imports import import_table
+from moetune.tuner.formats.imports import import_table
 from tests.api.servers import served
 from tests.tuner.stock import AITER_TABLE, H100, REASON, ROUTER, SHAPE, store_sweep
 

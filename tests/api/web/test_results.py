@@ -10,7 +10,7 @@ from moetune.db import Selection, SweepStatus, Target
 from moetune.kernels.backends.vllm import configs
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Baseline, BaselineKind, Decision, Outcome, Timing, TrialStatus
-from moetune.tuner.results.imports import import_table
+from moetune.tuner.formats.imports import import_table
 from tests.kernels.backends.aiter import tables
 from tests.tuner import stock
 from tests.tuner.stock import AITER_TABLE, DEFAULT, H100, MI355, SHAPE, TUNED, store_sweep

@@ -10,10 +10,10 @@ from moetune.db import Origin, Selection, Target
 from moetune.kernels import backends
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.results import Device
-from moetune.tuner.results.audit import audit
+from moetune.tuner.formats.audit import audit
+from moetune.tuner.formats.export import export
+from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.export import export
-from moetune.tuner.results.imports import import_table
 from moetune.tuner.sources.logs import read_log
 from tests.api.servers import client_for, serve_command, until
 from tests.tuner.simulated.rig import environment

@@ -7,8 +7,8 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import FP8_FNUZ, GELU, MoeShape
+from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.imports import import_table
 from tests.tuner import stock
 from tests.tuner.stock import CALL, H100, MI355, ROUTER, SHAPE, VLLM, store_sweep
 

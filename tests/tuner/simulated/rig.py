@@ -14,7 +14,7 @@ import psutil
 from moetune.db import Database, Selection
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner import sweep
-from moetune.tuner.request import SweepRequest
+from moetune.tuner.sweep.request import SweepRequest
 
 PLUGIN_FOLDER = Path(__file__).parent
 ROOT = PLUGIN_FOLDER.parents[2]

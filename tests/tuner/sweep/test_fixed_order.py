@@ -8,12 +8,12 @@ from moetune.db import Selection, SweepStatus
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Outcome, Timing, TrialStatus
 from moetune.kernels.table import read_table
+from moetune.tuner.formats.export import export
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.pools import open_pool
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.export import export
 from moetune.tuner.sweep import upgrades
-from moetune.tuner.verify import TWINS_TIMED, verify
+from moetune.tuner.verify.tables import TWINS_TIMED, verify
 from tests.tuner.simulated.rig import layer
 from tests.tuner.stock import store_sweep
 

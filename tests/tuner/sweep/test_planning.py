@@ -5,9 +5,9 @@ import pytest
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.tuner.request import SweepRequest
 from moetune.tuner.sources import PRESETS
 from moetune.tuner.sweep.options import Options
+from moetune.tuner.sweep.request import SweepRequest
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.rig import layer
 

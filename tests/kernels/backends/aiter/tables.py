@@ -5,7 +5,7 @@ import io
 
 from moetune.db import Selection
 from moetune.kernels.shapes import MoeShape
-from moetune.tuner.results.export import export
+from moetune.tuner.formats.export import export
 
 SHAPE = MoeShape(16, 7168, 256, 257, 9)
 CK1, CK2 = (f"moe_ck2stages_gemm{n}_256x32x64x128_1x4_TypeCast_v1" for n in (1, 2))

@@ -9,7 +9,7 @@ from moetune.kernels.matches import NothingFound, SeveralMatches
 from moetune.kernels.results import Decision, Device
 from moetune.kernels.shapes import FP4, GELU, PER_1X32, SITUV2
 from moetune.kernels.table import FMOE_HEADER
-from moetune.tuner.results.imports import import_table
+from moetune.tuner.formats.imports import import_table
 from tests.kernels.backends.aiter.tables import (
     CK1,
     CK2,

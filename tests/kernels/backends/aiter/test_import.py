@@ -4,8 +4,8 @@ from moetune.db import Origin, Selection
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound
 from moetune.kernels.shapes import FP4, PER_1X32
+from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.imports import import_table
 from tests.kernels.backends.aiter.tables import CK1, ONE_STAGE, SHAPE, column, exported, row, table
 
 

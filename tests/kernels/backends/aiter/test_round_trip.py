@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from moetune.db import Database
-from moetune.tuner.results.imports import import_table
+from moetune.tuner.formats.imports import import_table
 from tests.kernels.backends.aiter.machine import ARCHITECTURES, CHECKOUT, is_august, needs_aiter
 from tests.kernels.backends.aiter.probe import probe, read_cells
 from tests.kernels.backends.aiter.tables import exported

@@ -13,7 +13,7 @@ from moetune.kernels.backends.vllm.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.results import Decision, Device
 from moetune.kernels.shapes import MoeShape
-from moetune.tuner.results.export import export
+from moetune.tuner.formats.export import export
 
 H100 = Target("vllm", Device("sm_90", 132, "NVIDIA H100 80GB HBM3", "vllm=0.35.0"))
 LAYER = MoeShape(1, 2048, 768, 128, 8)

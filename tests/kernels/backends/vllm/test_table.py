@@ -13,13 +13,13 @@ from moetune.kernels.backends.vllm import DIALECT
 from moetune.kernels.backends.vllm.configs import config_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound
-from moetune.tuner.results.audit import audit
+from moetune.tuner.formats.audit import audit
+from moetune.tuner.formats.export import export
+from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.export import export
-from moetune.tuner.results.imports import import_table
-from moetune.tuner.results.workloads import workload
 from moetune.tuner.sources import read_sources
 from moetune.tuner.sweep import table_rows
+from moetune.tuner.verify.workloads import workload
 from tests.kernels.backends.vllm.test_export import (
     H100,
     LAYER,

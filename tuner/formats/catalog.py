@@ -22,19 +22,19 @@ class DatabaseFormat:
 TRIALS = DatabaseFormat(
     "trials",
     "trials.csv",
-    "moetune.tuner.results.trials_csv:write_trials",
+    "moetune.tuner.formats.trials_csv:write_trials",
     "No engine reads {path}: it is for pandas or a spreadsheet, and needs no install.",
 )
 BUNDLE = DatabaseFormat(
     "bundle",
     "bundle.jsonl",
-    "moetune.tuner.results.bundle:write_bundle",
+    "moetune.tuner.formats.bundle:write_bundle",
     "Another moetune reads it. Store it there with: moetune import {path}",
 )
 OPTUNA = DatabaseFormat(
     "optuna",
     "optuna.db",
-    "moetune.tuner.results.optuna_db:write_studies",
+    "moetune.tuner.formats.optuna_db:write_studies",
     "No engine reads {path}. Browse it with: optuna-dashboard sqlite:///{path}",
 )
 DATABASE_FORMATS = {each.name: each for each in (TRIALS, BUNDLE, OPTUNA)}

@@ -16,7 +16,7 @@ from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.writing import inert
-from moetune.tuner.results.catalog import TRIALS
+from moetune.tuner.formats.catalog import TRIALS
 from moetune.tuner.results.serving import named_filters
 
 SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)))

@@ -5,10 +5,10 @@ from moetune.db import Selection
 from moetune.kernels.backends import dialect
 from moetune.kernels.matches import NothingFound
 from moetune.tuner import sweep
+from moetune.tuner.formats.export import export
 from moetune.tuner.pools import open_pool
-from moetune.tuner.request import SweepRequest
-from moetune.tuner.results.export import export
 from moetune.tuner.sources import ShapeOptions, read_sources
+from moetune.tuner.sweep.request import SweepRequest
 from tests.tuner.search.recorded import LANDSCAPES
 
 

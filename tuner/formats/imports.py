@@ -7,7 +7,7 @@ from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.table import TableRow
-from moetune.tuner.results.audit import Finding, errors
+from moetune.tuner.formats.audit import Finding, errors
 
 NO_ROWS = "has a header, but no rows"
 

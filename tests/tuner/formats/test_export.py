@@ -10,9 +10,9 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 from moetune.kernels.results import Decision, Outcome, TrialStatus
 from moetune.kernels.table import read_rows
-from moetune.tuner.results import files
-from moetune.tuner.results.export import export
-from moetune.tuner.results.offers import Offer, offered
+from moetune.tuner.formats import files
+from moetune.tuner.formats.downloads import Offer, offered
+from moetune.tuner.formats.export import export
 from tests.db.releases import FIRST_RELEASE, unpack
 from tests.tuner import stock
 from tests.tuner.simulated.rig import PLUGIN_FOLDER

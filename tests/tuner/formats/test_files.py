@@ -6,7 +6,7 @@ import pytest
 
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.tuner.results import files
+from moetune.tuner.formats import files
 
 TABLE = Export({"tuned_fmoe.csv": b"new"}, "")
 FOLDER = Export({"b.json": b"2", "a.json": b"1"}, "", folder=True)

@@ -7,10 +7,10 @@ from moetune.db import Database
 from moetune.kernels.backends import dialect_of
 from moetune.tuner.pools import Pool
 from moetune.tuner.results.diff import Change
-from moetune.tuner.results.workloads import workload
 from moetune.tuner.sources import Notice, Sources
 from moetune.tuner.sources.options import once_each
-from moetune.tuner.verify import Entry, RowVerdict, Verdict, judge
+from moetune.tuner.verify.tables import Entry, RowVerdict, Verdict, judge
+from moetune.tuner.verify.workloads import workload
 
 
 def measure(

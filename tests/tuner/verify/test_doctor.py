@@ -8,7 +8,7 @@ import pytest
 from moetune.kernels.backends import dialect
 from moetune.kernels.engine_rules import ENGINES
 from moetune.kernels.runtime.tables import SHIPPED
-from moetune.tuner.doctor import Diagnosis, doctor, examine_plug_in
+from moetune.tuner.verify.doctor import Diagnosis, doctor, examine_plug_in
 
 
 def test_a_working_backend_is_shown_with_its_devices_and_a_time(machine):

@@ -10,8 +10,8 @@ from moetune.db.winners import Tally
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import MoetuneError
-from moetune.tuner.results.catalog import DATABASE_FORMATS, TRIALS, file_names
-from moetune.tuner.results.export import export, format_of, kind_of
+from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
+from moetune.tuner.formats.export import export, format_of, kind_of
 from moetune.tuner.results.serving import check_filters
 
 PREVIEWED_ROWS = 2000

@@ -21,8 +21,8 @@ from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, spelled
 from moetune.kernels.text import MAX_DOCUMENT_BYTES, parse_json
-from moetune.tuner.results.bundle_rows import TABLES
-from moetune.tuner.results.catalog import BUNDLE
+from moetune.tuner.formats.bundle_rows import TABLES
+from moetune.tuner.formats.catalog import BUNDLE
 from moetune.tuner.results.serving import named_filters
 
 VERSION = 1

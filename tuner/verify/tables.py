@@ -20,12 +20,12 @@ from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, first_idle, on_device, probe, shortages
-from moetune.tuner.results.workloads import workload
 from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import Proposal
 from moetune.tuner.sources import Sources
 from moetune.tuner.sources.options import once_each
 from moetune.tuner.sweep.table_rows import named_rows
+from moetune.tuner.verify.workloads import workload
 
 ROUNDS = 9
 HEATS = 3  # a row is slower only if it is still losing after this many

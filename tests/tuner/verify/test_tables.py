@@ -5,7 +5,7 @@ import pytest
 from moetune.kernels.backends import dialect, dialect_of
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.table import read_table
-from moetune.tuner.verify import verify
+from moetune.tuner.verify.tables import verify
 from tests.tuner.simulated.rig import layer
 
 HEADER = "gfx,cu_num,token,model_dim,inter_dim,expert,topk,block_m,kernelName1"
@@ -21,7 +21,7 @@ def row(token, kernel, device="sim,8", model_dim=64):
 
 @pytest.fixture
 def simulated(rig, monkeypatch):
-    monkeypatch.setattr("moetune.tuner.verify.dialect_of", lambda _: dialect("simulated"))
+    monkeypatch.setattr("moetune.tuner.verify.tables.dialect_of", lambda _: dialect("simulated"))
 
 
 @pytest.mark.usefixtures("simulated")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from moetune.kernels.backends.formats import Content, Export
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.tuner.results import kept_copies
+from moetune.tuner.formats import kept_copies
 
 
 def pieces(content: Content) -> Iterable[bytes]:

@@ -13,8 +13,8 @@ from moetune.db.trials import TrialSummary
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
-from moetune.tuner.results.catalog import OPTUNA
-from moetune.tuner.results.trials_csv import selected_targets
+from moetune.tuner.formats.catalog import OPTUNA
+from moetune.tuner.formats.trials_csv import selected_targets
 from moetune.tuner.search.parameters import distributions_of, parameters_of
 
 # Optuna stores a trial in several transactions, and its dashboard loads a study whole.

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from moetune.db import Database, Selection, SweepStatus, schema
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
-from moetune.tuner.results import bundle, files
-from moetune.tuner.results.bundle import import_bundle
-from moetune.tuner.results.bundle_rows import TABLES
-from moetune.tuner.results.export import export
-from moetune.tuner.results.imports import import_table
-from moetune.tuner.results.offers import offered
+from moetune.tuner.formats import bundle, files
+from moetune.tuner.formats.bundle import import_bundle
+from moetune.tuner.formats.bundle_rows import TABLES
+from moetune.tuner.formats.downloads import offered
+from moetune.tuner.formats.export import export
+from moetune.tuner.formats.imports import import_table
 from tests.db.releases import unpack
 from tests.tuner import stock
 from tests.tuner.simulated.rig import PLUGIN_FOLDER

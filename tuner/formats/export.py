@@ -14,8 +14,8 @@ from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.writing import csv_bytes
-from moetune.tuner.results import cautions
-from moetune.tuner.results.catalog import DATABASE_FORMATS, TRIALS, file_names
+from moetune.tuner.formats import warnings as cautions
+from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
 from moetune.tuner.results.serving import check_filters, named_filters, serving
 
 
