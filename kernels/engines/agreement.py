@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.engines.served import ServedLayer
-from moetune.kernels.router.selection import Choices
+from moetune.kernels.ops.router.selection import Choices
 
 # Each batch's tokens, and the root mean square that they give the activation's input. At 2 the
 # activation is far from linear, so that gate and up differ. At 16 any clamp shows.

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.buckets import LARGEST_BUCKET, round_up
-from moetune.kernels.launching import compiling_only
-from moetune.kernels.moe.layer import ROUTED_TILES, MoeLaunch
-from moetune.kernels.moe.layouts import Operand
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.ops.launch import compiling_only
+from moetune.kernels.ops.moe.layer import ROUTED_TILES, MoeLaunch
+from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.variants import MoePlan
+from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs
-from moetune.kernels.router.selection import Scores
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for
 from moetune.kernels.runtime.tables import SHIPPED, find_row

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moetune.kernels.errors import BackendUnavailable
+from moetune.kernels.ops.gpus import architecture
 from moetune.kernels.results import Device
 
 BUSY_PERCENT = 20
@@ -16,13 +17,6 @@ LOAD_SAMPLES = 8
 LOAD_INTERVAL_S = 0.25
 # What ROCm calls a card that its table of names lacks.
 PLACEHOLDER_NAMES = ("", "AMD Radeon Graphics")
-
-
-def architecture(index: int | None = 0) -> str:
-    properties = torch.cuda.get_device_properties(index)
-    if torch.version.hip:
-        return properties.gcnArchName.split(":")[0]
-    return f"sm_{properties.major}{properties.minor}"
 
 
 def describe_gpu(*packages: str) -> Device:

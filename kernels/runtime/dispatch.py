@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from moetune.kernels.backends.cpu import variants as cpu_variants
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.moe.rules import require_runnable
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.ops.cpu import variants as cpu_variants
+from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.runtime.tables import blaming, find_row, log
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.switches import setting_of
@@ -48,8 +48,8 @@ def plan_for(key: MoeKey) -> MoePlan | Candidate:
     if row is None:
         if not key.triton:
             return cpu_variants.default_moe(shape, deterministic=key.deterministic)
-        from moetune.kernels.moe.heuristics import default_plan
-        from moetune.kernels.moe.workload import Workload
+        from moetune.kernels.ops.moe.tuning.heuristics import default_plan
+        from moetune.kernels.ops.moe.tuning.workload import Workload
 
         return default_plan(
             Workload(key.layer, chip, key.arranged, key.bucket, key.global_experts)

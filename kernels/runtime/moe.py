@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moetune.kernels.backends.cpu import moe as cpu_moe
 from moetune.kernels.buckets import round_up
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.moe.layouts import Operand
-from moetune.kernels.moe.specs import ACT_TYPES, LayerSpec
+from moetune.kernels.ops.cpu import moe as cpu_moe
+from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.specs import ACT_TYPES, LayerSpec
 from moetune.kernels.quant import Scales
 from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.runtime import tensors
@@ -132,7 +132,7 @@ def _run(
         with tensors.like_a_kernel():
             out.copy_(_on_cpu(layer, plan, first, second, inputs))
         return
-    from moetune.kernels.moe.layer import MoeLaunch
+    from moetune.kernels.ops.moe.layer import MoeLaunch
 
     with tensors.on_device_of(x):
         MoeLaunch(layer, plan, tensors.chip_of(x.device), first, second, inputs, out).run()

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moetune.kernels.backends.cpu import router as cpu_router
-from moetune.kernels.backends.cpu import variants as cpu_variants
 from moetune.kernels.buckets import round_up
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InputError
-from moetune.kernels.router.variants import LIBRARY, RouterPlan
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.cpu import router as cpu_router
+from moetune.kernels.ops.cpu import variants as cpu_variants
+from moetune.kernels.ops.router.variants import LIBRARY, RouterPlan
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.tables import TablePath, blaming, find_row, table_path
 from moetune.kernels.runtime.tensors import FLOATS, require
@@ -153,8 +153,8 @@ def kernels_for(key: RouterKey) -> Kernels:
 
 
 def _on_triton(tuned: RouterPlan | None, shape: RouterShape, chip: Chip) -> Kernels:
-    from moetune.kernels.router.heuristics import default_plan
-    from moetune.kernels.router.launch import Choices, library_gemm_is_exact, run_router
+    from moetune.kernels.ops.router.heuristics import default_plan
+    from moetune.kernels.ops.router.launch import Choices, library_gemm_is_exact, run_router
 
     own = tuned if tuned and tuned.variant.family != LIBRARY else default_plan(shape, chip)
 

@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 
 from moetune.kernels.buckets import rounded_bucket
-from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InputError, InvalidCandidate
-from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow, read_rows
 

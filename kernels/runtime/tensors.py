@@ -8,9 +8,9 @@ from os import environ
 import torch
 from torch import Tensor
 
-from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InputError
-from moetune.kernels.harness.gpu import architecture
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.gpus import architecture
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.moe.layouts import Operand, arranged_operand, plain_operand
-from moetune.kernels.moe.specs import FP8_QUANTS, arranges
+from moetune.kernels.ops.moe.layouts import Operand, arranged_operand, plain_operand
+from moetune.kernels.ops.moe.specs import FP8_QUANTS, arranges
 from moetune.kernels.quant import Scales, scale_size
 from moetune.kernels.runtime.tensors import FLOATS, HALVES, chip_of, require, require_contiguous
 from moetune.kernels.shapes import FOUR_BIT_QUANTS, MXFP4_QUANTS, q_types_by_block, usual_block

@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from moetune.kernels.chips import Chip
-from moetune.kernels.moe.cost_model import RATES, estimate_us
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import GemmVariant, MoePlan
-from moetune.kernels.moe.workload import Workload
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.tuning.cost_model import RATES, estimate_us
+from moetune.kernels.ops.moe.tuning.workload import Workload
+from moetune.kernels.ops.moe.variants import GemmVariant, MoePlan
 
 RECORDING = Path(__file__).parents[1] / "data/shortlists_h100.csv.gz"
 H100 = Chip("sm_90", 132)

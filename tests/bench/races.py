@@ -17,9 +17,9 @@ from triton.experimental import gluon
 
 from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.problems import Routing
-from moetune.kernels.launching import compiling_only
-from moetune.kernels.moe.persistent import products
-from moetune.kernels.moe.persistent.ring import await_filled, signal
+from moetune.kernels.ops.launch import compiling_only
+from moetune.kernels.ops.moe.families.persistent import products
+from moetune.kernels.ops.moe.families.persistent.ring import await_filled, signal
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.layers import Layer, in_quant, plan
 

@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from moetune.kernels.router import cost_model
-from moetune.kernels.router.cost_model import RATES, estimate_us
-from moetune.kernels.router.heuristics import shortlist
-from moetune.kernels.router.variants import RouterPlan, RouterVariant
+from moetune.kernels.ops.router import cost_model
+from moetune.kernels.ops.router.cost_model import RATES, estimate_us
+from moetune.kernels.ops.router.heuristics import shortlist
+from moetune.kernels.ops.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.runtime import tables
 from tests.bench.router_sizes import SHIPPED, shape_of
 from tests.bench.router_trials import H100, OURS, TORCH

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import RouterProblem
-from moetune.kernels.router.launch import run_router
+from moetune.kernels.ops.router.launch import run_router
 from moetune.kernels.shapes import RouterShape
 from tests.bench.router_sizes import SHIPPED
 from tests.bench.router_timer import Timer, as_router

@@ -9,7 +9,7 @@ from statistics import median
 import torch
 
 from moetune.kernels.harness.accuracy import check_routes, poisoned_allocations
-from moetune.kernels.router.launch import new_choices
+from moetune.kernels.ops.router.launch import new_choices
 from tests.bench import graphs, router, router_sizes
 from tests.bench.router_trials import H100, TORCH
 

@@ -3,11 +3,11 @@
 from itertools import zip_longest
 from typing import NamedTuple
 
-from moetune.kernels.chips import Chip
-from moetune.kernels.router.cost_model import estimate_us
-from moetune.kernels.router.enumeration import all_plans
-from moetune.kernels.router.heuristics import filling_plans, promising_plans, shortlist
-from moetune.kernels.router.variants import RouterPlan
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.router.cost_model import estimate_us
+from moetune.kernels.ops.router.enumeration import all_plans
+from moetune.kernels.ops.router.heuristics import filling_plans, promising_plans, shortlist
+from moetune.kernels.ops.router.variants import RouterPlan
 from moetune.kernels.runtime import tables
 from moetune.kernels.shapes import RouterShape
 from tests.bench.router_sizes import SHIPPED, TRAINING

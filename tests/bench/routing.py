@@ -14,11 +14,11 @@ import torch
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
 from moetune.kernels.engines.served import ServedLayer
-from moetune.kernels.moe import layer as host
-from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.ops.moe import layer as host
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.router.launch import new_choices
+from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs
-from moetune.kernels.router.launch import new_choices
-from moetune.kernels.router.selection import Scores
 from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.runtime.weights import checked_weights
 from moetune.kernels.shapes import SWIGLU, MoeShape

@@ -13,7 +13,7 @@ from itertools import groupby
 from unittest.mock import patch
 
 from moetune.kernels.harness.problems import Routing
-from moetune.kernels.moe.layer import MoeLaunch
+from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.runtime import moe
 from moetune.kernels.table import read_rows
 from tests.bench import graphs

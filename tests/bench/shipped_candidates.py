@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.moe.heuristics import default_plan, shortlist
-from moetune.kernels.moe.space import MOST_GEMV_TOKENS
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import MoePlan
-from moetune.kernels.moe.workload import FP8, SORTED, Workload
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.tuning.heuristics import default_plan, shortlist
+from moetune.kernels.ops.moe.tuning.space import MOST_GEMV_TOKENS
+from moetune.kernels.ops.moe.tuning.workload import FP8, SORTED, Workload
+from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.shapes import quant_columns
 from tests.bench.ladder_cases import gpt_oss, layer_shape, qwen3_30b, r1
 

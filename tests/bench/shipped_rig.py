@@ -12,9 +12,9 @@ from moetune.kernels.harness.problems import (
     as_checkpointed,
     copied,
 )
-from moetune.kernels.moe.layer import MoeLaunch
-from moetune.kernels.moe.layouts import prepared_operand
-from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.layer import MoeLaunch
+from moetune.kernels.ops.moe.layouts import prepared_operand
+from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.reference import Numerics, moe_reference
 from moetune.kernels.runtime.tensors import chip_of
 from tests.bench.ladder_cases import drawn_inputs

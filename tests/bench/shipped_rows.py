@@ -22,11 +22,11 @@ from moetune.kernels.backends.formats import ExportRequest, Measured, TableFile
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.backends.triton.runner import compiled_kernels
 from moetune.kernels.backends.triton.tables import RuntimeTable
-from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InvalidCandidate, WrongResult
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.timing import GraphClock
+from moetune.kernels.ops.chips import Chip
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.table import read_rows
 from moetune.kernels.table.writing import csv_bytes

@@ -261,7 +261,7 @@ def _runners():
 
 def _compiled():
     """How many binaries of moetune's kernels this process holds."""
-    from moetune.kernels.launching import Kernel
+    from moetune.kernels.ops.launch import Kernel
 
     modules = [module for name, module in sys.modules.items() if name.startswith("moetune.")]
     members = (member for module in modules for member in vars(module).values())

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moetune.kernels.chips import Chip
+from moetune.kernels.ops.chips import Chip
 from tests.emulator.kernel import Kernel
 
 SCALARS = {

@@ -12,11 +12,11 @@ from moetune.kernels.harness.problems import (
     as_checkpointed,
     torch_dtype,
 )
-from moetune.kernels.moe.layer import MoeLaunch
-from moetune.kernels.moe.layouts import arranged_operand, plain_operand, prepared_operand
-from moetune.kernels.moe.rules import require_runnable
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import GemmVariant, MoePlan
+from moetune.kernels.ops.moe.layer import MoeLaunch
+from moetune.kernels.ops.moe.layouts import arranged_operand, plain_operand, prepared_operand
+from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
 from moetune.kernels.runtime.tensors import chip_of

@@ -1,10 +1,10 @@
 """A blocked MoE and router in plain torch: the backend for a machine with no GPU."""
 
-from moetune.kernels.backends.cpu import variants
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.ops.cpu import variants
 from moetune.kernels.table import TableRow
 
 

@@ -11,9 +11,6 @@ import psutil
 import torch
 from torch import Tensor
 
-from moetune.kernels.backends.cpu import variants
-from moetune.kernels.backends.cpu.moe import fused_moe
-from moetune.kernels.backends.cpu.router import route
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.digest import SHARED_SOURCES, source_version
@@ -25,11 +22,14 @@ from moetune.kernels.harness.problems import (
     as_checkpointed,
 )
 from moetune.kernels.harness.runner import Launcher, TorchRunner
+from moetune.kernels.ops.cpu import variants
+from moetune.kernels.ops.cpu.moe import fused_moe
+from moetune.kernels.ops.cpu.router import route
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
 
-KERNEL_SOURCES = (*SHARED_SOURCES, "backends/cpu/*.py")
+KERNEL_SOURCES = (*SHARED_SOURCES, "ops/cpu/*.py")
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

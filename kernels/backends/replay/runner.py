@@ -13,8 +13,8 @@ from moetune.kernels.backends.replay.landscape import (
 from moetune.kernels.backends.vllm.configs import least_shared_memory
 from moetune.kernels.backends.vllm.roofline import fastest, with_estimates
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
-from moetune.kernels.chips import SHARED_BYTES
 from moetune.kernels.errors import InputError, InvalidCandidate
+from moetune.kernels.ops.chips import SHARED_BYTES
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape, Shape
 

@@ -5,7 +5,7 @@ from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.shapes import FOUR_BIT_QUANTS, MoeShape, Shape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moetune.kernels.backends.logs import Log, LogLines
 from moetune.kernels.errors import InputError
-from moetune.kernels.moe.specs import ACT_TYPES
+from moetune.kernels.ops.moe.specs import ACT_TYPES
 from moetune.kernels.shapes import MoeShape, quant_columns, usual_block
 
 _START = re.compile(rb"moetune: serving \d+ of \d+ MoE layers")

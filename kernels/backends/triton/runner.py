@@ -11,7 +11,6 @@ from torch import Tensor
 
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.chips import Chip
 from moetune.kernels.digest import SHARED_SOURCES, source_version
 from moetune.kernels.engines.vllm.peer import StockPeer, is_peer, may_have_peer
 from moetune.kernels.errors import InvalidCandidate
@@ -25,20 +24,21 @@ from moetune.kernels.harness.problems import (
     problem_for,
 )
 from moetune.kernels.harness.runner import Launcher, TorchRunner
-from moetune.kernels.moe import rules, variants
-from moetune.kernels.moe.layer import MoeLaunch
-from moetune.kernels.moe.layouts import Operand, prepared_operand
-from moetune.kernels.moe.space import moe_space
-from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe import rules, variants
+from moetune.kernels.ops.moe.layer import MoeLaunch
+from moetune.kernels.ops.moe.layouts import Operand, prepared_operand
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.tuning.space import moe_space
+from moetune.kernels.ops.router.launch import new_choices, run_router
+from moetune.kernels.ops.router.space import router_space
+from moetune.kernels.ops.router.variants import RouterPlan
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.router.launch import new_choices, run_router
-from moetune.kernels.router.space import router_space
-from moetune.kernels.router.variants import RouterPlan
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 
-KERNEL_SOURCES = (*SHARED_SOURCES, "chips.py", "launching.py", "moe/**/*.py", "router/*.py")
+KERNEL_SOURCES = (*SHARED_SOURCES, "ops/*.py", "ops/moe/**/*.py", "ops/router/*.py")
 
 
 class TritonRunner(TorchRunner):

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from moetune.kernels.backends.cpu import variants as cpu
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.backends.plain_table import PlainTable
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.moe.variants import MoePlan
-from moetune.kernels.router.variants import RouterPlan
+from moetune.kernels.ops.cpu import variants as cpu
+from moetune.kernels.ops.moe.variants import MoePlan
+from moetune.kernels.ops.router.variants import RouterPlan
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.faults import Fault, error

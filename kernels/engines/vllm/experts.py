@@ -10,10 +10,10 @@ from vllm.model_executor.utils import replace_parameter
 
 from moetune.kernels.engines.served import ServedLayer
 from moetune.kernels.engines.vllm import VARIABLE, Unsupported
-from moetune.kernels.moe.layouts import Operand, plain_operand
+from moetune.kernels.ops.moe.layouts import Operand, plain_operand
+from moetune.kernels.ops.router.launch import new_choices
+from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs
-from moetune.kernels.router.launch import new_choices
-from moetune.kernels.router.selection import Scores
 from moetune.kernels.shapes import FOUR_BIT_QUANTS
 
 _warmed_up: set[tuple[ServedLayer, torch.device, tuple[torch.dtype | None, ...]]] = set()

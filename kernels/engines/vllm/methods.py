@@ -25,8 +25,8 @@ from moetune.kernels.engine_rules.vllm_served import INTERLEAVED
 from moetune.kernels.engines.served import ServedLayer
 from moetune.kernels.engines.vllm import checkpoints
 from moetune.kernels.engines.vllm.experts import MoetuneExperts
-from moetune.kernels.moe.layouts import prepared_operand
-from moetune.kernels.moe.specs import FP8_QUANTS
+from moetune.kernels.ops.moe.layouts import prepared_operand
+from moetune.kernels.ops.moe.specs import FP8_QUANTS
 from moetune.kernels.runtime.tensors import chip_of
 
 Reader = Callable[[RoutedExperts, str], checkpoints.Loaded]

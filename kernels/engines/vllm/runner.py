@@ -17,7 +17,7 @@ from vllm.model_executor.utils import is_weights_pre_processed
 from moetune.kernels.backends.triton.logs import summary_line, table_note
 from moetune.kernels.engines.vllm import VARIABLE, Unsupported, leave_to_vllm, log, verdicts
 from moetune.kernels.engines.vllm.experts import our_experts
-from moetune.kernels.router.selection import Scores
+from moetune.kernels.ops.router.selection import Scores
 
 # What MoetuneRunner uses of vLLM's where the self-check does not reach.
 RUNNER_NEEDS = ("process_weights_after_loading", "shared_experts")

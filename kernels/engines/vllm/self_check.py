@@ -23,9 +23,9 @@ from moetune.kernels.engines.vllm import Unsupported, log
 from moetune.kernels.engines.vllm.experts import our_experts
 from moetune.kernels.engines.vllm.methods import READERS, adopt
 from moetune.kernels.engines.vllm.twins import twin_of
+from moetune.kernels.ops.router.launch import new_choices, select
+from moetune.kernels.ops.router.selection import Choices, Scores
 from moetune.kernels.quant import dequantize_weight
-from moetune.kernels.router.launch import new_choices, select
-from moetune.kernels.router.selection import Choices, Scores
 from moetune.kernels.runtime.tensors import chip_of
 
 # The experts whose weights give the layer's gain.

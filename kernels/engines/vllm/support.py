@@ -18,7 +18,7 @@ from moetune.kernels.engine_rules.vllm_served import ACTIVATIONS, BLOCKS, INTERL
 from moetune.kernels.engines.served import ServedLayer
 from moetune.kernels.engines.vllm import Unsupported, Untuned
 from moetune.kernels.engines.vllm.options import require_plain_deployment
-from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant import FP8_BLOCK, NVFP4_BLOCK
 from moetune.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT
 from moetune.kernels.runtime.dispatch import wants_fixed_order

@@ -27,16 +27,16 @@ def sources(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("runner", "file", "counts"),
     [
-        (triton.TritonRunner, "moe/down.py", True),
-        (triton.TritonRunner, "moe/persistent/consumer.py", True),
-        (triton.TritonRunner, "router/selection.py", True),
+        (triton.TritonRunner, "ops/moe/families/tiled/down.py", True),
+        (triton.TritonRunner, "ops/moe/families/persistent/consumer.py", True),
+        (triton.TritonRunner, "ops/router/selection.py", True),
         (triton.TritonRunner, "reference.py", True),
         (triton.TritonRunner, "quant.py", True),
-        (triton.TritonRunner, "chips.py", True),
-        (triton.TritonRunner, "backends/cpu/moe.py", False),
-        (cpu.CpuRunner, "backends/cpu/moe.py", True),
+        (triton.TritonRunner, "ops/chips.py", True),
+        (triton.TritonRunner, "ops/cpu/moe.py", False),
+        (cpu.CpuRunner, "ops/cpu/moe.py", True),
         (cpu.CpuRunner, "quant.py", True),
-        (cpu.CpuRunner, "moe/down.py", False),
+        (cpu.CpuRunner, "ops/moe/families/tiled/down.py", False),
     ],
 )
 def test_the_software_changes_with_a_backends_own_source(sources, runner, file, counts):
@@ -47,7 +47,7 @@ def test_the_software_changes_with_a_backends_own_source(sources, runner, file, 
 
 
 def test_a_moved_folder_is_an_error_and_not_a_frozen_digest(sources):
-    (sources / "router").rename(sources / "routing")
+    (sources / "ops/router").rename(sources / "routing")
     with pytest.raises(MoetuneError, match=r"no kernel source matches .*router"):
         triton.TritonRunner({}).device()
 

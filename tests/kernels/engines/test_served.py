@@ -7,13 +7,13 @@ from unittest.mock import patch
 import torch
 from triton.runtime import JITFunction
 
-from moetune.kernels.chips import Chip
 from moetune.kernels.engines.served import ServedLayer
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import MoeProblem
-from moetune.kernels.moe.layouts import prepared_operand
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.router.selection import Scores
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe.layouts import prepared_operand
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.shapes import SWIGLU, MoeShape
 

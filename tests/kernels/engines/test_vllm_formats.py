@@ -63,7 +63,7 @@ def tune(device, tmp_path, monkeypatch):
 @pytest.fixture(params=[False, True], ids=["plain", "arranged"])
 def layout(request, monkeypatch):
     monkeypatch.setattr(
-        "moetune.kernels.moe.layouts.arranges", lambda quant, _: request.param and "4" in quant
+        "moetune.kernels.ops.moe.layouts.arranges", lambda quant, _: request.param and "4" in quant
     )
 
 

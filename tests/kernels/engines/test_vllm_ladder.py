@@ -11,7 +11,7 @@ import torch
 from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.problems import MoeProblem
 from moetune.kernels.harness.timing import WallClock
-from moetune.kernels.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import read_rows

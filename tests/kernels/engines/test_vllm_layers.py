@@ -9,7 +9,7 @@ import torch
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.triton.logs import PluginLines
 from moetune.kernels.engines import vllm as plugin
-from moetune.kernels.moe.layer import MoeLaunch
+from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
 from tests.kernels.engines.rig import RoutedLayer, VllmLayer, checkpoint
@@ -90,7 +90,7 @@ def test_block_fp8_from_compressed_tensors(device):
 
 
 def test_arranged_weights_replace_the_checkpoints(device, monkeypatch):
-    monkeypatch.setattr("moetune.kernels.moe.layouts.arranges", lambda *_: True)
+    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda *_: True)
     layer = RoutedLayer(
         replace(GPT_OSS, model_dim=256, inter_dim=128).with_quant("mxfp4_w"), device, True
     )
@@ -121,7 +121,7 @@ def test_reloaded_weights_are_laid_out_again_at_the_same_addresses(device, monke
 
     from moetune.kernels.engines.vllm import stock
 
-    monkeypatch.setattr("moetune.kernels.moe.layouts.arranges", lambda *_: True)
+    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda *_: True)
     layer = RoutedLayer(replace(GPT_OSS, inter_dim=64).with_quant(quant), device, biased=True)
     built = served(layer, device)
     experts = built.runner.routed_experts
@@ -144,7 +144,7 @@ def test_a_direct_reload_lays_the_weights_out_again(device, monkeypatch, quant):
 
     from moetune.kernels.engines.vllm import stock
 
-    monkeypatch.setattr("moetune.kernels.moe.layouts.arranges", lambda quant, _: "4" in quant)
+    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda quant, _: "4" in quant)
     layer = RoutedLayer(SHAPE.with_quant(quant), device)
     built = VllmLayer(layer.shape, device)
     direct.record_checkpoint_layout(built.runner)

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from moetune.kernels.backends.cpu import moe as cpu_moe
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.chips import Chip
 from moetune.kernels.errors import InputError
-from moetune.kernels.moe.layer import MoeLaunch
-from moetune.kernels.moe.rules import require_runnable
-from moetune.kernels.moe.specs import LayerSpec
-from moetune.kernels.moe.variants import MoePlan
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.cpu import moe as cpu_moe
+from moetune.kernels.ops.moe.layer import MoeLaunch
+from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.quant import dequantize_weight, round_activations
 from moetune.kernels.reference import Numerics, activate, moe_reference
 from moetune.kernels.runtime import Scales, fused_moe

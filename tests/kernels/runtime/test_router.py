@@ -4,9 +4,9 @@ import torch
 from moetune.kernels.errors import InputError
 from moetune.kernels.harness.accuracy import check_routes
 from moetune.kernels.harness.problems import RouterProblem, Routing
+from moetune.kernels.ops.router import launch
+from moetune.kernels.ops.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.reference import route_reference, router_scores
-from moetune.kernels.router import launch
-from moetune.kernels.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.runtime import grounded_top2, route
 from moetune.kernels.runtime import router as runtime_router
 from moetune.kernels.runtime.tables import SHIPPED

@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moetune.kernels.backends.cpu import DIALECT, variants
-from moetune.kernels.backends.cpu.moe import fused_moe, sort_by_expert
-from moetune.kernels.backends.cpu.router import route
+from moetune.kernels.backends.cpu import DIALECT
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.problems import Routing, problem_for
+from moetune.kernels.ops.cpu import variants
+from moetune.kernels.ops.cpu.moe import fused_moe, sort_by_expert
+from moetune.kernels.ops.cpu.router import route
 from moetune.kernels.reference import MoeInputs, moe_reference
 from moetune.kernels.shapes import BF16, FP16, FP32, GELU, RELU2, SWIGLU, MoeShape, RouterShape
 from tests.kernels.backends.contract import BackendContract

@@ -1,0 +1,1 @@
+"""A blocked MoE layer and router in plain torch."""

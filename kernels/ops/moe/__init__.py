@@ -1,0 +1,1 @@
+"""The fused MoE layer in Triton. `layer` launches one call."""

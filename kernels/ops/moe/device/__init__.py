@@ -1,0 +1,1 @@
+"""Device code that the kernel families share."""

@@ -1,0 +1,193 @@
+"""Device code: the activation functions, and the quantisation of a GEMM's input rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moetune.kernels import quant, reference
+from moetune.kernels.ops.launch import await_previous_kernel, kernel
+from moetune.kernels.ops.moe import layouts
+from moetune.kernels.ops.moe.device.microscaling import round_to_mx, store_mx
+from moetune.kernels.ops.moe.layouts import Operand
+
+
+class Rows(NamedTuple):
+    """A GEMM's input. FP8 has scales, and so has MX if packed; else MX is kept in 16 bits.
+
+    For the `fp8` kernels, MX is E4M3 with a scale for each row, as `in_lane_order` places it.
+    Per-tensor FP8's one scale is given, and the others are written with the values.
+    """
+
+    data: Tensor
+    scales: Tensor | None = None
+
+
+@triton.jit
+def adjust(
+    gate: tl.tensor,
+    up: tl.tensor,
+    routing: tl.tensor,
+    W: Operand,
+    gate_rows: tl.tensor,
+    in_range: tl.tensor,
+    LAYER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """What comes before the activation: an early routing weight, then the bias."""
+    if LAYER.doweight_stage1:
+        gate, up = gate * routing, up * routing
+    if W.bias is not None:
+        gate += tl.load(W.bias + gate_rows, in_range, 0.0)
+        if LAYER.gated:
+            up += tl.load(W.bias + gate_rows + LAYER.inter_dim, in_range, 0.0)
+    return gate, up
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.constexpr) -> tl.tensor:
+    if LAYER.activation == "swiglu":
+        gate = tl.minimum(gate, reference.SWIGLU_LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        gate *= _sigmoid(reference.SWIGLU_ALPHA * gate, CHIP)
+        up = _clip(up, reference.SWIGLU_LIMIT) + 1
+    elif LAYER.activation == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif LAYER.activation == "relu2":
+        gate *= tl.maximum(gate, 0.0)
+    else:
+        tl.static_assert(LAYER.activation == "silu", "the kernels lack this activation")
+        gate *= _sigmoid(gate, CHIP)
+    return gate * up if LAYER.gated else gate
+
+
+@triton.jit
+def _clip(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Clips to ±LIMIT. NaN stays NaN, as in torch, where a plain clamp would hide it."""
+    return tl.clamp(values, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
+    if CHIP.nvidia:  # Two thirds of tl.sigmoid's instructions go on subnormals.
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f",
+            [x * -1.4426950408889634],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return tl.sigmoid(x)
+
+
+@triton.jit
+def fp8_scale(amax: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    return tl.maximum(amax, quant.SMALLEST_AMAX) / _largest(FP8)
+
+
+@triton.constexpr_function
+def _largest(fp8: tl.dtype) -> float:
+    return 448.0 if fp8 == tl.float8e4nv else 240.0
+
+
+@triton.jit
+def to_fp8_blocks(
+    values: tl.tensor, BLOCK: tl.constexpr, FP8: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`[rows, columns]` as FP8 `[rows, blocks, BLOCK]`, and the blocks' scales."""
+    blocks = values.reshape(values.shape[0], values.shape[1] // BLOCK, BLOCK)
+    scales = fp8_scale(tl.max(tl.abs(blocks), 2), FP8)
+    return (blocks * (1.0 / scales)[:, :, None]).to(FP8), scales
+
+
+@triton.jit
+def to_static_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """What the scale does not span is clipped."""
+    return _clip(values * (1.0 / scale), _largest(FP8)).to(FP8)
+
+
+@triton.jit
+def row_amax(
+    starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """The largest magnitude in each of the rows that begin at `starts`, `[rows, 1]`."""
+    amax = tl.zeros((starts.shape[0], STEP), tl.float32)
+    for first in range(0, WIDTH, STEP):
+        columns = first + tl.arange(0, STEP)[None, :]
+        values = tl.load(starts + columns, live & (columns < WIDTH), 0.0)
+        amax = tl.maximum(amax, tl.abs(values.to(tl.float32)))
+    return tl.max(amax, 1, keep_dims=True)
+
+
+@triton.jit
+def quantise_rows(
+    SOURCE: tl.tensor,
+    TARGET: Rows,
+    nth: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    LAYER: tl.constexpr,
+) -> None:
+    """Quantises the `nth` ROWS of `count` rows. Places past the end repeat the last row."""
+    DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
+    QUANT: tl.constexpr = LAYER.quant
+    BLOCK: tl.constexpr = LAYER.block
+    HAS_MX_SCALES: tl.constexpr = TARGET.scales is not None and LAYER.mx_activations
+    PACKED: tl.constexpr = HAS_MX_SCALES and TARGET.scales.dtype.element_ty == tl.uint8
+    row = tl.minimum(nth.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], count - 1)
+    if QUANT == "fp8_token":
+        scale = fp8_scale(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), DTYPE)
+        tl.store(TARGET.scales + row, scale)
+    elif HAS_MX_SCALES and not PACKED:
+        # A power of two rounds nothing. This one puts the largest value at 128 to 256.
+        amax = tl.maximum(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), 1e-20)
+        scale = (amax.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 128
+        tl.store(TARGET.scales + row, scale / layouts.E5M2_GAIN)
+    for first in range(0, WIDTH, STEP):
+        columns = first + tl.arange(0, STEP)[None, :]
+        values = tl.load(SOURCE + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        if QUANT == "fp8_token":
+            values /= scale
+        elif QUANT == "fp8_tensor":
+            values = to_static_fp8(values, tl.load(TARGET.scales), DTYPE)
+        elif QUANT == "fp8_block":
+            values, scales = to_fp8_blocks(values, BLOCK, DTYPE)
+            blocks = first // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
+            pointers = TARGET.scales + row * (WIDTH // BLOCK) + blocks
+            tl.store(pointers, scales, blocks < WIDTH // BLOCK)
+        elif not PACKED:
+            values = round_to_mx(values, QUANT)
+            if HAS_MX_SCALES:
+                values = in_lane_order((values * (1.0 / scale)).to(DTYPE))
+        if PACKED:
+            store_mx(TARGET, values, row, True, first, WIDTH, QUANT)
+        else:
+            values = values.reshape(ROWS, STEP).to(DTYPE)
+            tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def in_lane_order(values: tl.tensor) -> tl.tensor:
+    """Reorders each 32 columns as an FP8 MMA meets arranged weights: p, q, and j as 2, 1, 0, 3."""
+    values = values.reshape(values.shape[0], values.shape[1] // 32, 2, 2, 4, 2)
+    even, odd = tl.split(values.permute(0, 1, 5, 4, 2, 3))
+    j0, j2 = tl.split(even)
+    return tl.join(tl.join(j2, j0), odd)
+
+
+@kernel(do_not_specialize=["count"])
+def quantise_kernel(
+    SOURCE: tl.tensor,
+    TARGET: Rows,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    LAYER: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    await_previous_kernel(CHIP)
+    quantise_rows(SOURCE, TARGET, tl.program_id(0), count, ROWS, WIDTH, STEP, LAYER)

@@ -1,0 +1,61 @@
+"""Top-k routing fused into the sort, which saves a launch where there are few tokens.
+
+Every program routes all the tokens for itself, in registers, so none waits for another.
+"""
+
+import triton.language as tl
+
+from moetune.kernels.ops.launch import await_previous_kernel, kernel, next_power_of_2
+from moetune.kernels.ops.moe.device.activations import Rows, quantise_rows
+from moetune.kernels.ops.moe.device.sort import Routes, Sorted, cut_blocks, to_local
+from moetune.kernels.ops.router.selection import top_k, without_padding
+
+
+@kernel(
+    do_not_specialize=["token_count", "block_m", "last_row"],
+    do_not_specialize_on_alignment=["PADDING"],
+)
+def routed_sort_kernel(
+    LOGITS: tl.tensor,
+    PADDING: tl.tensor,
+    ROUTES: Routes,
+    SORTED: Sorted,
+    X: tl.tensor,
+    QUANTISED: Rows,
+    token_count: tl.tensor,
+    block_m: tl.tensor,
+    last_row: tl.tensor,
+    GLOBAL: tl.constexpr,
+    TOKENS: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    BINS: tl.constexpr,
+    STEP: tl.constexpr,
+    LAYER: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> None:
+    """Does what `sort_kernel` does, on the same grid, and fills the weights and ids of ROUTES."""
+    await_previous_kernel(CHIP)
+    program = tl.program_id(0)
+    if program <= LAYER.experts:
+        tokens = tl.arange(0, TOKENS)[:, None]
+        columns = tl.arange(0, next_power_of_2(GLOBAL))[None, :]
+        live = tokens < token_count
+        scores = tl.load(LOGITS + tokens * GLOBAL + columns, live & (columns < GLOBAL), 0.0)
+        weights, ids = top_k(scores, GLOBAL, LAYER.topk, RENORMALISE)
+        places = tl.arange(0, ids.shape[1])[None, :]
+        slots, chosen = tokens * LAYER.topk + places, live & (places < LAYER.topk)
+        ids = tl.where(chosen, without_padding(ids, PADDING, tokens, live), -1)
+        experts = to_local(ROUTES, ids, GLOBAL, LAYER).reshape(TOKENS * ids.shape[1])
+        if program == 0:
+            tl.store(ROUTES.weights + slots, weights, chosen)
+            tl.store(ROUTES.ids + slots, ids, chosen)
+            hits = experts[None, :] == tl.arange(0, BINS)[:, None]
+            cut_blocks(tl.sum(hits.to(tl.int32), 1), SORTED, block_m, last_row)
+        else:
+            mine = experts == program - 1
+            earlier = tl.sum(((experts >= 0) & (experts < program - 1)).to(tl.int32))
+            positions = earlier + tl.cumsum(mine.to(tl.int32)) - 1
+            tl.store(SORTED.order + positions, slots.reshape(experts.shape), mine)
+    elif LAYER.quantises_activations:
+        token = program - 1 - LAYER.experts
+        quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)

@@ -1,0 +1,39 @@
+"""Device code: a tile of an expert's weights, from any layout, as values for a dot."""
+
+import triton
+import triton.language as tl
+
+from moetune.kernels.ops.launch import below, load_streamed
+from moetune.kernels.ops.moe.device.four_bit import load_arranged, load_packed
+from moetune.kernels.ops.moe.layouts import Operand
+
+
+@triton.jit
+def load_weights(
+    W: Operand,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    GEMM: tl.constexpr,
+    CHIP: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, DEPTH]` from column `k`, finite past K. 4-bit values come scaled, as DTYPE."""
+    if GEMM.arranged:
+        return load_arranged(W, expert, rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
+    elif GEMM.four_bit:
+        return load_packed(W, expert * GEMM.rows + rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
+    else:
+        columns = tl.arange(0, DEPTH)[None, :]
+        pointers = W.data + (expert * GEMM.rows + rows)[:, None] * GEMM.k + columns
+        mask = below(k + columns, GEMM.k, DEPTH)
+        return load_streamed(pointers + k, mask, GEMM.non_temporal, CHIP)
+
+
+@triton.jit
+def block_scale_row(
+    W: Operand, expert: tl.tensor, row: tl.tensor, GEMM: tl.constexpr
+) -> tl.tensor:
+    """Where the block-FP8 scales of this row begin."""
+    return W.block_scales + (expert * GEMM.rows + row) // GEMM.block * (GEMM.k // GEMM.block)

@@ -1,0 +1,1 @@
+"""The kernel families. Each has its kernels, its variants and its rules."""

@@ -1,0 +1,1 @@
+"""The `fused` family: both GEMMs of a narrow expert in one kernel."""

@@ -1,0 +1,1 @@
+"""The `gemv` family: matrix-vector products for a few tokens."""

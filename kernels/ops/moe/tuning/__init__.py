@@ -1,0 +1,1 @@
+"""The search space, where a search starts, and the untuned default."""

@@ -1,0 +1,114 @@
+"""Host code: launches a router plan's kernels, with no host synchronisation."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.launch import launch_options
+from moetune.kernels.ops.router.grounding import grounding_kernel
+from moetune.kernels.ops.router.selection import Choices, Scores, select_kernel
+from moetune.kernels.ops.router.variants import (
+    FUSED,
+    LIBRARY,
+    SELECT,
+    SPLIT,
+    RouterPlan,
+    RouterVariant,
+)
+
+# The partial scores that a selecting program loads at once.
+SELECT_VALUES = 4096
+
+
+def new_choices(logits: Tensor, topk: int) -> Choices:
+    size = len(logits), topk
+    weights = logits.new_empty(size, dtype=torch.float32)
+    return Choices(weights, logits.new_empty(size, dtype=torch.int32), topk)
+
+
+def run_router(
+    plan: RouterPlan,
+    chip: Chip,
+    logits: Tensor,
+    hidden: Tensor | None,
+    ground: Tensor | None,
+    alpha: float,
+    out: Choices,
+) -> None:
+    """Fills `out`. The arguments are valid and contiguous, and hold at least one token."""
+    tile, (tokens, experts), splits = plan.variant, logits.shape, max(plan.ksplit, 1)
+    if hidden is None or ground is None:
+        return _select(tile, chip, Scores(logits), None, alpha, out)
+    if tile.family == LIBRARY:
+        return _select(
+            tile, chip, Scores(logits), (hidden.detach() @ ground.detach().T)[None], alpha, out
+        )
+    partials = None
+    if tile.family == SPLIT:
+        partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
+    grounding_kernel[(cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e), splits)](
+        HIDDEN=hidden,
+        GROUND=ground,
+        LOGITS=logits,
+        PARTIALS=partials,
+        OUT=out,
+        alpha=alpha,
+        token_count=tokens,
+        WIDTH=hidden.size(1),
+        EXPERTS=experts,
+        TOPK=out.ids.size(1),
+        NON_TEMPORAL=plan.non_temporal,
+        **launch_options(chip, tile.warps, tile.num_stages, TILE=tile),
+    )
+    if tile.family != FUSED:
+        _select(selection_for(tokens, experts, splits), chip, Scores(logits), partials, alpha, out)
+
+
+def select(chip: Chip, scores: Scores, out: Choices) -> None:
+    """Fills `out` from an engine's logits. A warp takes a token, so it needs no barrier."""
+    _select(RouterVariant(SELECT, 1, warps=1), chip, scores, None, 1.0, out)
+
+
+def library_gemm_is_exact() -> bool:
+    """Whether this process has left TF32 and autocast off for torch's fp32 products."""
+    if torch.is_autocast_enabled():
+        return False
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):
+        return matmul.fp32_precision != "tf32"
+    return not matmul.allow_tf32
+
+
+def selection_for(tokens: int, experts: int, splits: int) -> RouterVariant:
+    """The selecting kernel that follows a split GEMM: as few rows as fill its threads."""
+    width = next_power_of_2(experts) * next_power_of_2(splits)
+    values = SELECT_VALUES if tokens * width > 256 * SELECT_VALUES else SELECT_VALUES // 8
+    return RouterVariant(SELECT, max(values // width, 1))
+
+
+def _select(
+    tile: RouterVariant,
+    chip: Chip,
+    scores: Scores,
+    partials: Tensor | None,
+    alpha: float,
+    out: Choices,
+) -> None:
+    (tokens, experts), splits = scores.logits.shape, 0 if partials is None else len(partials)
+    affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
+    select_kernel[(cdiv(tokens, tile.block_m),)](
+        LOGITS=scores.logits,
+        PADDING=scores.padding,
+        PARTIALS=partials,
+        OUT=out,
+        alpha=alpha,
+        token_count=tokens,
+        splits=splits,
+        EXPERTS=experts,
+        TOPK=out.ids.size(1),
+        RENORMALISE=scores.renormalise,
+        BLOCK_M=tile.block_m,
+        PARTS=max(min(affordable, next_power_of_2(splits)), 1),
+        **launch_options(chip, tile.warps),
+    )

@@ -1,0 +1,56 @@
+"""Runs in a child process, where Triton compiles and does not interpret."""
+
+import torch
+
+from moetune.kernels.backends.triton.runner import compiled_kernels
+from moetune.kernels.harness.compiling import compile_only
+from moetune.kernels.harness.problems import MoeProblem
+from moetune.kernels.ops.moe import layer
+from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.moe.variants import MoePlan
+from moetune.kernels.ops.router import launch
+from moetune.kernels.ops.router.selection import Scores
+from tests.kernels.ops import sass
+
+
+def routing(chip, shape, candidate):
+    """The names of the kernels of a call that routes its own tokens."""
+    weights, inputs = MoeProblem(shape, "meta").outline(shape.token)
+    logits = inputs.x.new_empty((shape.token, shape.expert))
+    scores = Scores(logits, logits.new_empty(shape.token, dtype=torch.bool))
+    arguments = LayerSpec.of(shape), MoePlan.of(candidate), chip, *map(Operand, weights[1:3])
+    with compile_only(chip.arch) as kernels:
+        layer.MoeLaunch(*arguments, inputs, scores=scores).first_stage()
+    return [kernel.name for kernel in kernels]
+
+
+def compiled(chip, shape, candidate):
+    """Each kernel's assembly and shared memory, by name."""
+    return {
+        kernel.src.fn.__name__: (
+            kernel.asm["amdgcn" if chip.amd else "ptx"],
+            kernel.metadata.shared,
+        )
+        for kernel in compiled_kernels(chip, shape, candidate)
+    }
+
+
+def overwritten_operands(chip, shape, candidate):
+    """For each kernel that multiplies from registers, the writes that race with those MMAs."""
+    codes = {
+        kernel.name: sass.of(kernel.asm["cubin"])
+        for kernel in compiled_kernels(chip, shape, candidate)
+    }
+    return {
+        name: sass.writes_to_operands_in_use(code)
+        for name, code in codes.items()
+        if any(map(sass.register_operand, code))
+    }
+
+
+def source_keys(step):
+    """What each kernel's source adds to its cache key, taken forwards or backwards."""
+    names = {**vars(layer), **vars(launch)}
+    kernels = [name for name in list(names)[::step] if name.endswith("_kernel")]
+    return {name: names[name].function.cache_key for name in kernels}
