@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from moetune.api.schema.result_views import input_error
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import parse_json
+from moetune.kernels.table.text import parse_json
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 
 _Body = TypeVar("_Body", bound=BaseModel)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from moetune.api.http.errors import problem
 from moetune.api.service.hosts import is_loopback
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 
 MAX_BODY_BYTES = MAX_DOCUMENT_BYTES
 

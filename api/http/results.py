@@ -26,7 +26,7 @@ from moetune.api.schema.result_views import (
 from moetune.api.schema.views import WinnerView
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import decode, unpacked
+from moetune.kernels.table.text import decode, unpacked
 
 router = APIRouter(prefix="/v1", tags=["results"], responses=documented(401, 403, 404, 422))
 

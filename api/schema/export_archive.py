@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from moetune.kernels.backends.formats import Content, Export
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.formats.files import pieces
 
 PIECE_BYTES = 2**20

@@ -6,7 +6,7 @@ import gzip
 from pydantic import BaseModel, Field
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import MAX_DOCUMENT_BYTES, unpacked
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, unpacked
 
 MOST_UPLOADS = 1000
 MAX_UNPACKED_BYTES = 4 * MAX_DOCUMENT_BYTES

@@ -23,7 +23,7 @@ from moetune.api.service.report import Report, report
 from moetune.db import Database, Selection
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import unpacked
+from moetune.kernels.table.text import unpacked
 from moetune.tuner.formats import bundle
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table

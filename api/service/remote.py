@@ -31,7 +31,7 @@ from moetune.db.values import storable
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.formats.bundle import is_bundle
 from moetune.tuner.results.serving import named_filters
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.env import setting_of
 from moetune.kernels.ops.cpu import variants as cpu_variants
 from moetune.kernels.ops.moe.rules import require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.runtime.tables import blaming, find_row, log
 from moetune.kernels.runtime.tensors import chip_of
-from moetune.kernels.switches import setting_of
 
 
 class MoeKey(NamedTuple):

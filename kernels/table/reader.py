@@ -15,7 +15,7 @@ from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import spelling
 from moetune.kernels.table.layout import Section, find_sections, literal_section
 from moetune.kernels.table.rows import TUNED_COLUMNS, Cells, TableRow, parse_row
-from moetune.kernels.text import decode
+from moetune.kernels.table.text import decode
 
 # Enough rows to show a table's decimal mark, if any do.
 _SAMPLED_ROWS = 5000

@@ -19,9 +19,9 @@ from statistics import geometric_mean, median
 import torch
 
 from moetune.kernels.backends.formats import ExportRequest, Measured, TableFile
+from moetune.kernels.backends.runtime_table import RuntimeTable
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.backends.triton.runner import compiled_kernels
-from moetune.kernels.backends.triton.tables import RuntimeTable
 from moetune.kernels.errors import InvalidCandidate, WrongResult
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu

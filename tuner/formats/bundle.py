@@ -20,7 +20,7 @@ from moetune.db.bundles import Arrival, Row, Section
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, spelled
-from moetune.kernels.text import MAX_DOCUMENT_BYTES, parse_json
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, parse_json
 from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.catalog import BUNDLE
 from moetune.tuner.results.serving import named_filters

@@ -9,7 +9,7 @@ from pathlib import Path
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import read_document
+from moetune.kernels.table.text import read_document
 
 
 def loss(old: Path, new: Path, *, is_table: bool) -> str | None:

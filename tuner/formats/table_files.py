@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import MAX_DOCUMENT_BYTES, opened
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, opened
 
 TABLE_SUFFIXES = (".csv", ".json")
 

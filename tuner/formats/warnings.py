@@ -9,7 +9,7 @@ from moetune.kernels.backends import dialect
 from moetune.kernels.backends.formats import Export, Format, TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import spelled
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.formats.audit import errors
 from moetune.tuner.results.serving import row_key
 

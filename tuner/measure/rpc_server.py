@@ -14,10 +14,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from moetune.kernels import garbage
 from moetune.kernels.backends import dialect
 from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
+from moetune.kernels.harness import garbage
 from moetune.kernels.shapes import Shape
 
 # Compilers yield to the measuring process, whose launches must not be kept waiting.

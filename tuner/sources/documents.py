@@ -11,10 +11,10 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO
 
-from moetune.kernels import text
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table import text
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
 from moetune.tuner.sources.keys import Sources
 from moetune.tuner.sources.models import files

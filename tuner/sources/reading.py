@@ -12,12 +12,11 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from moetune.kernels import text
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.kernels.table import layout, read_table
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table import layout, read_table, text
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
 from moetune.tuner.sources.expansion import Part
 from moetune.tuner.sources.keys import Sources

@@ -21,10 +21,10 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate, Group, Space
 from moetune.kernels.engine_rules import ENGINES
 from moetune.kernels.engines.vllm import VARIABLE
+from moetune.kernels.env import OFF
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
-from moetune.kernels.switches import OFF
 from moetune.tuner.measure.compile_pool import usable_cores
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.pools import Pool

@@ -11,10 +11,10 @@ from moetune.kernels.backends import dialect_of
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.env import setting_of
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
-from moetune.kernels.switches import setting_of
 from moetune.kernels.table import TableRow
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import WorkerLost

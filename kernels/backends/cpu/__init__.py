@@ -24,7 +24,7 @@ class CpuDialect(Dialect):
     compiles = False
 
     def formats(self) -> list[Format]:
-        from moetune.kernels.backends.triton.tables import RuntimeTable
+        from moetune.kernels.backends.runtime_table import RuntimeTable
 
         return [RuntimeTable(self, kind) for kind in self.kinds]
 

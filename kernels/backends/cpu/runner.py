@@ -13,8 +13,8 @@ from torch import Tensor
 
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.digest import SHARED_SOURCES, source_version
 from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.harness.digest import SHARED_SOURCES, source_version
 from moetune.kernels.harness.problems import (
     STATIC_ACTIVATION_SCALE,
     RouterInputs,

@@ -23,7 +23,7 @@ class TritonDialect(Dialect):
     environment = ("MOETUNE_CONFIG_",)
 
     def formats(self) -> list[Format]:
-        from moetune.kernels.backends.triton.tables import RuntimeTable
+        from moetune.kernels.backends.runtime_table import RuntimeTable
 
         return [RuntimeTable(self, kind) for kind in self.kinds]
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.digest import SHARED_SOURCES, source_version
 from moetune.kernels.engines.vllm.peer import StockPeer, is_peer, may_have_peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
+from moetune.kernels.harness.digest import SHARED_SOURCES, source_version
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import (
     STATIC_ACTIVATION_SCALE,

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moetune.kernels import garbage
 from moetune.kernels.backends.vllm.configs import (
     Config,
     as_launched,
@@ -29,6 +28,7 @@ from moetune.kernels.backends.vllm.untuned import Untuned
 from moetune.kernels.backends.vllm.weights import ServedWeights, activation_scale, served
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.errors import BackendUnavailable
+from moetune.kernels.harness import garbage
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.quant import dequantize_blocks
 from moetune.kernels.reference import MoeInputs, MoeWeights

@@ -15,7 +15,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE
 from moetune.kernels.table import TableRow
-from moetune.kernels.text import decode, parse_json
+from moetune.kernels.table.text import decode, parse_json
 
 # vLLM drops this key unread. Any other must be a token count.
 VERSION_KEY = "triton_version"

@@ -7,8 +7,8 @@ import logging
 import os
 from importlib import import_module
 
+from moetune.kernels.env import is_on
 from moetune.kernels.errors import MoetuneError
-from moetune.kernels.switches import is_on
 
 VARIABLE = "MOETUNE_VLLM"
 

@@ -4,7 +4,7 @@ import pytest
 
 from moetune.api.http.guards import MAX_BODY_BYTES
 from moetune.db import Database
-from moetune.kernels.text import MAX_JSON_VALUES
+from moetune.kernels.table.text import MAX_JSON_VALUES
 from tests.api.servers import client_for, served
 from tests.tuner.stock import store_sweep
 

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import PRESETS, ShapeOptions, load_shapes, shapes_csv
 from tests.tuner.sources.samples import DEEPSEEK, aiter_miss, layer, read, refusal
 

@@ -12,7 +12,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP8, FP8_FNUZ, GELU, MoeShape
 from moetune.kernels.table import read_rows, read_table
 from moetune.kernels.table.layout import MAX_TABLE_ROWS
-from moetune.kernels.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from tests.tuner.sources.samples import SHARED, needs_shared, read
 
 HEADER = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE
-from moetune.kernels.text import require_shallow
+from moetune.kernels.table.text import require_shallow
 from moetune.tuner.sources.limits import MAX_LAYERS
 from moetune.tuner.sources.models import families
 

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.text import parse_json, read_document, require_small
+from moetune.kernels.table.text import parse_json, read_document, require_small
 
 # Mistral's own format has only the second.
 _CONFIG_FILES = ("config.json", "params.json")

@@ -7,9 +7,9 @@ from moetune.kernels.errors import MoetuneError
 
 DIGEST_PREFIX = "moetune="
 # Every backend's kernels take constants and rounding rules from these.
-SHARED_SOURCES = ("quant.py", "reference.py", "shapes.py")
+SHARED_SOURCES = ("quant/*.py", "reference.py", "shapes.py")
 
-_KERNELS = Path(__file__).parent
+_KERNELS = Path(__file__).parents[1]
 
 
 def source_version(*patterns: str) -> str:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from moetune.kernels import digest
 from moetune.kernels.backends.cpu import runner as cpu
 from moetune.kernels.backends.triton import runner as triton
 from moetune.kernels.errors import MoetuneError
+from moetune.kernels.harness import digest
 from moetune.kernels.results import Device
 
-KERNELS = Path(digest.__file__).parent
+KERNELS = Path(digest.__file__).parents[1]
 # These hold nothing that a kernel computes with.
 NOT_COMPILED = {"candidates.py", "errors.py"}
 
@@ -31,11 +31,11 @@ def sources(tmp_path, monkeypatch):
         (triton.TritonRunner, "ops/moe/families/persistent/consumer.py", True),
         (triton.TritonRunner, "ops/router/selection.py", True),
         (triton.TritonRunner, "reference.py", True),
-        (triton.TritonRunner, "quant.py", True),
+        (triton.TritonRunner, "quant/__init__.py", True),
         (triton.TritonRunner, "ops/chips.py", True),
         (triton.TritonRunner, "ops/cpu/moe.py", False),
         (cpu.CpuRunner, "ops/cpu/moe.py", True),
-        (cpu.CpuRunner, "quant.py", True),
+        (cpu.CpuRunner, "quant/__init__.py", True),
         (cpu.CpuRunner, "ops/moe/families/tiled/down.py", False),
     ],
 )
