@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moetune.kernels.backends import BACKENDS
-from moetune.kernels.engine_rules import ENGINE_NAMES
+from moetune.kernels.engines import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import QUANTS
 

@@ -12,7 +12,7 @@ from moetune.api.schema.views import ModelLayers, Provenance
 from moetune.db.values import storable
 from moetune.kernels.backends import AUTO_ORDER, dialect, read_tuned_files
 from moetune.kernels.backends.formats import TunedTable
-from moetune.kernels.engine_rules import ENGINE_NAMES
+from moetune.kernels.engines import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import QUANTS, MoeShape
 from moetune.tuner.formats.table_files import NamedContent

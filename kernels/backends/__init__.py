@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Files and rows are offered to these from last to first, after the plug-ins.
 BACKENDS = {
     "aiter": "moetune.kernels.backends.aiter",
-    "vllm": "moetune.kernels.backends.vllm",
+    "vllm": "moetune.kernels.engines.vllm.backend",
     "triton": "moetune.kernels.backends.triton",
     "cpu": "moetune.kernels.backends.cpu",
     "replay": "moetune.kernels.backends.replay",

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
-from moetune.kernels.engines.served import ServedLayer
+from moetune.kernels.engines.common.served import ServedLayer
 from moetune.kernels.ops.moe import layer as host
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.launch import new_choices

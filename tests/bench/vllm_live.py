@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import geometric_mean, mean, median, stdev
 
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS, read_landscape
-from moetune.kernels.backends.vllm import DIALECT, TOKENS
+from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS
 from moetune.tuner.measure.compile_pool import usable_cores
 
 LANDSCAPE = Path(__file__).parents[1] / "data/landscapes/qwen3-30b.csv.gz"
@@ -233,14 +233,14 @@ class Stage:
 
 
 def _compile(arch, shape, config):
-    from moetune.kernels.backends.vllm.precompile import precompile
+    from moetune.kernels.engines.vllm.backend.precompile import precompile
 
     precompile(shape, config, arch)
 
 
 def vllms_method(bench):
     """Configs drawn from vLLM's grid, each tried cold and then warm at one token count."""
-    from moetune.kernels.backends.vllm.precompile import specialisation
+    from moetune.kernels.engines.vllm.backend.precompile import specialisation
 
     bench.use_cache("peer")
     runner, chance = DIALECT.runner({}), random.Random(0)
@@ -276,7 +276,7 @@ def seconds_to_try(engine, shape, config):
     """
     import torch
 
-    from moetune.kernels.backends.vllm.weights import ServedWeights
+    from moetune.kernels.engines.vllm.backend.weights import ServedWeights
     from moetune.kernels.errors import InvalidCandidate
     from moetune.kernels.harness.compiling import invalid_if_triton_refuses
     from moetune.kernels.reference import MoeInputs

@@ -20,7 +20,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean
 
-from moetune.kernels.backends.vllm import DIALECT, TOKENS
+from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS
 from moetune.tuner.sources import ShapeOptions, load_shapes
 from tests.bench.vllm_live import MOETUNE, Stage
 

@@ -1,8 +1,8 @@
 """Stocks a database with results, for tests of what reads them. Nothing is measured."""
 
 from moetune.db import SweepStatus, Target
-from moetune.kernels.backends.vllm import configs
-from moetune.kernels.backends.vllm.untuned import Untuned
+from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Decision, Device, Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import MoeShape, RouterShape

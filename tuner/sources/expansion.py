@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.engine_rules import Checkpoint
+from moetune.kernels.engines import Checkpoint
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.tuner.sources.logged import LogReading

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moetune.kernels import backends
 from moetune.kernels.backends.logs import Log, MissingFile
 from moetune.kernels.backends.protocol import Dialect, Settings
-from moetune.kernels.engine_rules import ENGINES, NO_ENGINE
+from moetune.kernels.engines import ENGINES, NO_ENGINE
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.tuner.sources.expansion import Expansion, Part

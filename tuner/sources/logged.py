@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moetune.kernels.backends.logs import Log, MissingFile
-from moetune.kernels.engine_rules import ENGINES
+from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP8_FNUZ, MoeShape
 from moetune.tuner.sources.models import matching

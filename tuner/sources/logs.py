@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from moetune.kernels import backends
 from moetune.kernels.backends.logs import Log, LogLines
-from moetune.kernels.engine_rules import ENGINES
+from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes

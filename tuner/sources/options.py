@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from moetune.kernels.engine_rules import ENGINE_NAMES
+from moetune.kernels.engines import ENGINE_NAMES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, quant_columns
 from moetune.tuner.sources.limits import MAX_SHAPES

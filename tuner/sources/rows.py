@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.engine_rules import ENGINES, Checkpoint, EngineRules, Layer
-from moetune.kernels.engine_rules.base import Rule, require_whole_blocks
+from moetune.kernels.engines import ENGINES, Checkpoint, EngineRules, Layer
+from moetune.kernels.engines.base import Rule, require_whole_blocks
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MXFP4_QUANTS, MoeShape, Shape
 from moetune.tuner.sources.options import Notice

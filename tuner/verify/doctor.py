@@ -19,8 +19,8 @@ from pathlib import Path
 from moetune.kernels.backends import AUTO_ORDER, dialect, dialects, plugin_names
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate, Group, Space
-from moetune.kernels.engine_rules import ENGINES
-from moetune.kernels.engines.vllm import VARIABLE
+from moetune.kernels.engines import ENGINES
+from moetune.kernels.engines.vllm.plugin import VARIABLE
 from moetune.kernels.env import OFF
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
@@ -37,7 +37,7 @@ GPU_VARIABLES = ("CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE")
 PLACES_TRIED = (0.5, 0.0, 0.25)
 PLUG_IN = "vLLM plug-in"
 # It imports torch and vLLM, and so has a process of its own.
-PLUG_IN_TRIAL = "moetune.kernels.engines.vllm.trial"
+PLUG_IN_TRIAL = "moetune.kernels.engines.vllm.plugin.trial"
 PLUG_IN_TIMEOUT_S = 600
 # These keep vLLM from reporting usage, and from asking the network for this machine's address.
 VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}

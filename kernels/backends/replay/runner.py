@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+from moetune.kernels.backends.json_configs.configs import least_shared_memory
+from moetune.kernels.backends.json_configs.roofline import fastest, with_estimates
 from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.backends.replay.landscape import (
     CONFIG_COLUMNS,
@@ -10,8 +12,6 @@ from moetune.kernels.backends.replay.landscape import (
     Samples,
     read_landscape,
 )
-from moetune.kernels.backends.vllm.configs import least_shared_memory
-from moetune.kernels.backends.vllm.roofline import fastest, with_estimates
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
 from moetune.kernels.errors import InputError, InvalidCandidate
 from moetune.kernels.ops.chips import SHARED_BYTES

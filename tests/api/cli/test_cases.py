@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from moetune.kernels.engine_rules import EngineRules
+from moetune.kernels.engines import EngineRules
 from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, INT4, INT8, PER_1X16, PER_64X64
 from tests.tuner.sources.samples import CASES
 

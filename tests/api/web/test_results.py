@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from moetune.db import Selection, SweepStatus, Target
-from moetune.kernels.backends.vllm import configs
+from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Baseline, BaselineKind, Decision, Outcome, Timing, TrialStatus
 from moetune.tuner.formats.imports import import_table

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from moetune.kernels.backends import dialect
-from moetune.kernels.engine_rules import ENGINES
+from moetune.kernels.engines import ENGINES
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.tuner.verify.doctor import Diagnosis, doctor, examine_plug_in
 

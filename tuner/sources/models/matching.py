@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from moetune.kernels.backends.logs import MissingFile
-from moetune.kernels.engine_rules import ENGINES, ONLINE, Checkpoint
+from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MXFP4_QUANTS, OTHER_Q_TYPES, QUANT_BLOCKS, MoeShape
 from moetune.tuner.sources.models.experts import Experts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moetune.kernels.engine_rules import ENGINES, ONLINE, Checkpoint, EngineRules
+from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint, EngineRules
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.sources.models.config import Config

@@ -1,0 +1,1 @@
+"""What the tuners of vLLM's and SGLang's Triton kernels share: configs, and their JSON files."""

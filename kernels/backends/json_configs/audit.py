@@ -1,0 +1,81 @@
+"""What `check` finds in one of vLLM's JSON files."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.table import ConfigFile, Entry
+from moetune.kernels.engines.vllm.backend.file_names import FLYDSL, FileName, arch_of
+from moetune.kernels.errors import InputError
+from moetune.kernels.table.faults import Fault, error, quoted, warning
+
+# vLLM names these cards by their PCI id, and so never by the names that their driver gives.
+_RENAMED_CARDS = {
+    "AMD_Instinct_MI325_OAM": "AMD_Instinct_MI325X",
+    "Radeon_8060S_Graphics": "AMD_Radeon_8060S",
+}
+HOPPER_SHARED_BYTES = 227 * 1024
+
+
+def audit(file: ConfigFile) -> Iterator[Fault]:
+    name = file.name
+    if name and name.rest == FLYDSL:
+        yield warning(1, "only vLLM's FlyDSL kernel reads this file, so it is not audited")
+        return
+    if file.source == "stdin":
+        yield warning(1, "vLLM finds a file by its name, which standard input does not give")
+    elif reason := file.name_fault():
+        yield error(1, reason)
+    elif name and name.device in _RENAMED_CARDS:
+        yield warning(1, f"vLLM knows this card as {_RENAMED_CARDS[name.device]}")
+    try:
+        entries = file.entries
+    except InputError as fault:
+        yield error(fault.line or 1, f"the file {fault.reason}, so vLLM raises as it loads it")
+        return
+    if not _is_plain_json(file.file.content):
+        yield error(1, "vLLM reads only UTF-8 with no byte-order mark, and raises on this file")
+    if not entries:
+        yield warning(1, "has no entry, so vLLM runs its default")
+    yield from _entry_faults(file, entries)
+
+
+def _entry_faults(file: ConfigFile, entries: list[Entry]) -> Iterator[Fault]:
+    last_places = {entry.token: place for place, entry in enumerate(entries)}
+    for place, entry in enumerate(entries):
+        key, last = f"the key {quoted(entry.key)}", last_places[entry.token]
+        if entry.token is not None and place != last:
+            yield warning(
+                entry.line, f"{key} comes again on line {entries[last].line}, which wins"
+            )
+        elif reason := file.entry_fault(entry) or _overflow(file.name, entry):
+            yield error(entry.line, f"{key} {reason}")
+        elif (entry.token or 0) < 1:
+            yield warning(entry.line, f"{key} is no token count that a call can have")
+
+
+def _overflow(name: FileName | None, entry: Entry) -> str | None:
+    """Only on Hopper has the bound been held against what compiles."""
+    if name is None or name.why_unasked() or not (name.quants and name.drives_both_gemms):
+        return None
+    if arch_of(name.device) != "sm_90":
+        return None
+    layer = name.layer()
+    config = configs.as_read(entry.config, layer)
+    if not config.keys() >= {*configs.TILE_KEYS, "num_stages"}:
+        return None
+    needed = configs.least_shared_memory(
+        config, replace(layer, model_dim=layer.inter_dim), "sm_90"
+    )
+    if needed <= HOPPER_SHARED_BYTES:
+        return None
+    return f"needs {needed:,} bytes of shared memory, and the card has {HOPPER_SHARED_BYTES:,}"
+
+
+def _is_plain_json(content: bytes | str) -> bool:
+    try:
+        json.loads(content if isinstance(content, str) else content.decode())
+    except ValueError:
+        return False
+    return True

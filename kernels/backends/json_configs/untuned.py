@@ -1,0 +1,57 @@
+"""What a vLLM runs on a layer before it is given our file. Imports no torch.
+
+A sweep records this, since an export may run on a machine with no vLLM to ask.
+"""
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+
+from moetune.kernels.backends.json_configs.configs import Config
+
+# An eighth of an octave apart, up to a million tokens.
+PROBES = frozenset(round(2 ** (step / 8)) for step in range(161))
+
+
+@dataclass(frozen=True)
+class Untuned:
+    """`configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are its old file's keys.
+
+    With a `_down` file, a server may run the second GEMM in a way that was not measured.
+    Calls below `sorts_from` tokens skip the sort, and run another variant of the kernel.
+    """
+
+    file_name: str
+    starts: list[int]
+    configs: list[Config]
+    shipped_tokens: list[int]
+    has_down_file: bool = False
+    sorts_from: int = 1
+
+    @classmethod
+    def probe(
+        cls, file_name: str, lookup: Callable[[int], Config], shipped_tokens: Collection[int] = ()
+    ) -> "Untuned":
+        """Finds each token count at which `lookup` changes its answer."""
+
+        def changes(low: int, high: int) -> list[int]:
+            if lookup(low) == lookup(high):
+                return []
+            middle = (low + high) // 2
+            return [high] if middle == low else changes(low, middle) + changes(middle, high)
+
+        spans = pairwise(sorted(PROBES.union(token for token in shipped_tokens if token > 0)))
+        starts = [1, *(start for span in spans for start in changes(*span))]
+        return cls(file_name, starts, [lookup(start) for start in starts], sorted(shipped_tokens))
+
+    def at(self, token: int) -> Config:
+        return self.configs[max(bisect_right(self.starts, token) - 1, 0)]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Untuned":
+        return cls(**json.loads(text))

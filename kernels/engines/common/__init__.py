@@ -1,0 +1,1 @@
+"""What the plug-ins share, whichever engine they run in."""

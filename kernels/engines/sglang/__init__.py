@@ -1,0 +1,1 @@
+"""SGLang: the keys that it asks for."""

@@ -1,0 +1,168 @@
+"""Runs a loaded layer on vLLM's own kernels and on ours, and refuses it if they disagree.
+
+Both sides run on twins, one after the other, so the layer itself can still go either way.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import workspace
+
+from moetune.kernels.engines.common import agreement
+from moetune.kernels.engines.common.agreement import Batch
+from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.vllm.plugin import Unsupported, log
+from moetune.kernels.engines.vllm.plugin.experts import our_experts
+from moetune.kernels.engines.vllm.plugin.methods import READERS, adopt
+from moetune.kernels.engines.vllm.plugin.twins import twin_of
+from moetune.kernels.ops.router.launch import new_choices, select
+from moetune.kernels.ops.router.selection import Choices, Scores
+from moetune.kernels.quant import dequantize_weight
+from moetune.kernels.runtime.tensors import chip_of
+
+# The experts whose weights give the layer's gain.
+SAMPLED_EXPERTS = 4
+
+
+def require_agreement(runner: MoERunner, served: ServedLayer, server: VllmConfig) -> None:
+    """Raises unless we compute a layer as vLLM does. Its weights must be as they were loaded.
+
+    It also compiles every kernel of ours that the layer can launch.
+    """
+    started = time.perf_counter()
+    with torch.no_grad(), _scratch_workspace(runner):
+        batches = _batches(runner, served)
+        with twin_of(runner) as twin:
+            layer = twin.routed_experts
+            layer.quant_method.process_weights_after_loading(layer)
+            stock = type(layer.quant_method.moe_kernel.fused_experts).__name__
+            # vLLM's router may not be ready to run yet, so it runs only where it is compared.
+            routes = served.renormalise is not None or layer.quant_method.is_monolithic
+            theirs = [_output(twin, batch, server, routes=routes) for batch in batches]
+        stock_s = time.perf_counter() - started
+        with twin_of(runner) as twin:
+            adopt(twin.routed_experts, served)
+            compile_s = _warm_up(twin)
+            ours = [_output(twin, batch, server, routes=routes) for batch in batches]
+        gap = 0.0 if served.renormalise is None else _routing_gap(runner, served, batches[-1])
+    errors = agreement.errors_of(served, ours, theirs)
+    if errors is None:
+        raise Unsupported(f"the self-check cannot tell, as {stock} gives only zeros, NaN or inf")
+    found = str(errors)
+    if served.renormalise is not None:
+        found += (
+            f", routing weights within {gap:.1e}" if gap < math.inf else ", other experts chosen"
+        )
+    agrees = errors.are_small and gap <= agreement.ROUTING_LIMIT
+    log.info(
+        "moetune: self-check of %s beside %s %s: %s; took %.1f s (vLLM's side %.1f s), "
+        "and our warm-up %.1f s",
+        runner.layer_name,
+        stock,
+        "passed" if agrees else "failed",
+        found,
+        time.perf_counter() - started - compile_s,
+        stock_s,
+        compile_s,
+    )
+    if not agrees:
+        raise Unsupported(f"the self-check disagrees with {stock}: {found}")
+
+
+def _batches(runner: MoERunner, served: ServedLayer) -> Sequence[Batch]:
+    layer, config = runner.routed_experts, runner.moe_config
+    gain, device = _gain(layer, served), _device(runner)
+    if not 0 < gain < math.inf:
+        raise Unsupported("the self-check cannot tell, as the weights are zeros, NaN or inf")
+    return [
+        Batch(
+            x.to(device, config.in_dtype),
+            logits.to(device, config.router_logits_dtype),
+            padding.to(device),
+        )
+        for x, logits, padding in agreement.batches(
+            served, config.hidden_dim_unpadded, gain, layer.expert_map
+        )
+    ]
+
+
+def _gain(layer: RoutedExperts, served: ServedLayer) -> float:
+    """About how much larger the first GEMM's outputs are than its inputs."""
+    config, sample = layer.moe_config, slice(SAMPLED_EXPERTS)
+    if read := READERS.get(type(layer.quant_method).__name__):
+        packed, scales, *_ = read(layer, "w13")
+        experts = range(served.spec.experts)[sample]
+        quant = served.spec.quant
+        parts = [
+            torch.stack(
+                [dequantize_weight(packed[e], scales.of_expert(e), quant) for e in experts]
+            )
+        ]
+    else:
+        parts = [layer.w13_weight.data[sample]]
+        if parts[0].element_size() == 1:
+            scale = getattr(layer, "w13_weight_scale_inv", None)
+            parts.append((layer.w13_weight_scale if scale is None else scale).data[sample])
+    # What follows these rows and columns may be padding that nothing has written yet.
+    width = config.hidden_dim_unpadded
+    parts[0] = parts[0][:, : config.intermediate_size_per_partition_unpadded, :width]
+    return math.sqrt(width * math.prod(part.float().square().mean().item() for part in parts))
+
+
+def _warm_up(twin: MoERunner) -> float:
+    """The seconds that it takes, which a server would spend without the self-check too."""
+    started, experts = time.perf_counter(), our_experts(twin.routed_experts)
+    if experts is None:
+        raise Unsupported("vLLM did not build the experts class that moetune gave it")
+    experts.warm_up()
+    return time.perf_counter() - started
+
+
+def _output(twin: MoERunner, batch: Batch, server: VllmConfig, *, routes: bool) -> Tensor:
+    """The layer's output on the CPU, without the rows and columns that are padding."""
+    context = create_forward_context(None, server, is_padding=batch.padding if routes else None)
+    # A loader makes the model's dtype the default, which it is not when requests are served.
+    with override_forward_context(context), set_default_torch_dtype(torch.float32):
+        if routes:
+            out = twin._forward_impl(batch.x.clone(), batch.logits.clone(), None)
+        else:
+            best, ids = batch.logits.float().topk(twin.moe_config.experts_per_token)
+            # At top-1 a softmax gives 1, which would hide where the weight is applied.
+            weights = best.softmax(1) * 0.75
+            out = twin.routed_experts.forward_modular(batch.x.clone(), weights, ids.int())
+    return out[~batch.padding, : twin.moe_config.hidden_dim_unpadded].cpu()
+
+
+def _routing_gap(runner: MoERunner, served: ServedLayer, batch: Batch) -> float:
+    """Compared alone, since FP8's rounding would hide a small change of weights."""
+    theirs = runner.router.select_experts(
+        hidden_states=batch.x, router_logits=batch.logits, topk_indices_dtype=torch.int32
+    )
+    ours = new_choices(batch.logits, served.spec.topk)
+    scores = Scores(batch.logits, batch.padding, bool(served.renormalise))
+    select(chip_of(batch.x.device), scores, ours)
+    return agreement.routing_gap(ours, Choices(theirs[0], theirs[1], ours.stride), batch.padding)
+
+
+def _device(runner: MoERunner) -> torch.device:
+    """While a layer is laid out, all its parameters are on its GPU, even offloaded ones."""
+    return next(runner.routed_experts.parameters()).device
+
+
+@contextmanager
+def _scratch_workspace(runner: MoERunner) -> Iterator[None]:
+    """The server's own workspace would keep for good whatever vLLM's kernels ask of it."""
+    kept, workspace._manager = workspace._manager, workspace.WorkspaceManager(_device(runner))
+    try:
+        with workspace.use_workspace_lane(0):
+            yield
+    finally:
+        workspace._manager = kept

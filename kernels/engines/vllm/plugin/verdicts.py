@@ -1,0 +1,131 @@
+"""Decides whether moetune serves a layer: first as vLLM builds it, then as its weights arrive.
+
+Until the second verdict, the layer is vLLM's own. So falling back is to do nothing.
+"""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
+from vllm.model_executor.utils import is_weights_pre_processed
+
+from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.vllm.plugin import Unsupported, leave_to_vllm, ranks, self_check
+from moetune.kernels.engines.vllm.plugin.experts import our_experts
+from moetune.kernels.engines.vllm.plugin.methods import adopt
+from moetune.kernels.engines.vllm.plugin.support import served_layer
+from moetune.kernels.engines.vllm.served_cases import INTERLEAVED
+from moetune.kernels.shapes import FOUR_BIT_QUANTS
+
+
+@dataclass
+class Kind:
+    """Layers that run the same code on both sides, so that one self-check speaks for them all.
+
+    `name` is that of the first one built, which is the same on every rank.
+    """
+
+    name: str
+    served: ServedLayer
+    has_stock_layout: bool
+    is_checked: bool = False
+    objection: Exception | None = None
+
+
+# The kinds of the model that is being loaded.
+kinds: dict[tuple[object, ...], Kind] = {}
+
+
+def consider(runner: MoERunner) -> None:
+    """Has a layer that was just built checked once it is loaded, unless a rank objects already."""
+    objection = _error_of(partial(_await_weights, runner))
+    objection = _agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
+    if objection is not None:
+        _error_of(partial(_stop_awaiting_weights, runner))
+        leave_to_vllm(objection)
+
+
+def _await_weights(runner: MoERunner) -> None:
+    server, layer = get_current_vllm_config(), runner.routed_experts
+    served, method = served_layer(runner, server), layer.quant_method
+    key = (
+        served,
+        type(method),
+        method.experts_cls,
+        type(runner.router),
+        layer.activation,
+        layer.apply_router_weight_on_input,
+        tuple((name, each.shape, each.dtype) for name, each in layer.named_parameters()),
+    )
+    has_stock_layout = (
+        method.experts_cls.__name__ == "TritonExperts"
+        and served.spec.quant not in FOUR_BIT_QUANTS
+        and layer.activation.value != INTERLEAVED
+    )
+    kind = kinds.setdefault(key, Kind(runner.layer_name, served, has_stock_layout))
+    # vLLM then refuses to hand the layer's weights to a process that may run other kernels.
+    if method.supports_pre_processed_weights:
+        method.supports_pre_processed_weights = False
+    method.process_weights_after_loading = partial(_decide, runner, method, kind, server)
+
+
+def _stop_awaiting_weights(runner: MoERunner) -> None:
+    vars(runner.routed_experts.quant_method).pop("process_weights_after_loading", None)
+
+
+def _decide(
+    runner: MoERunner, method: Any, kind: Kind, server: VllmConfig, layer: RoutedExperts
+) -> None:
+    """Stands in, once, for the step in which the layer's method lays out the loaded weights."""
+    del vars(method)["process_weights_after_loading"]
+    objection = _error_of(partial(_require_unchanged, runner, method, kind, server))
+    if objection is None and not kind.is_checked:
+        found = _error_of(partial(self_check.require_agreement, runner, kind.served, server))
+        kind.objection = _agreed(runner, "checked", found, ranks.LOAD_PATIENCE_S, kind.name)
+        kind.is_checked = True
+    if objection := objection or kind.objection:
+        leave_to_vllm(objection)
+        method.process_weights_after_loading(layer)
+        return
+    adopt(layer, kind.served)
+    layer.moetune_has_stock_layout = kind.has_stock_layout
+    if experts := our_experts(layer):
+        experts.warm_up()
+    # vLLM keys its compiled graphs and its plan of memory by this, and knows nothing else of us.
+    marks = server.additional_config
+    marks["moetune_layers"] = marks.get("moetune_layers", 0) + 1
+
+
+def _require_unchanged(runner: MoERunner, method: Any, kind: Kind, server: VllmConfig) -> None:
+    """A model may alter a layer after building it. It does so on every rank alike."""
+    if is_weights_pre_processed():
+        raise Unsupported("the weights came in another kernel's layout")
+    if runner.routed_experts.quant_method is not method:
+        raise Unsupported("the model replaced the layer's quantisation method")
+    if served_layer(runner, server) != kind.served:
+        raise Unsupported("the model changed the layer after building it")
+
+
+def _agreed(
+    runner: MoERunner, step: str, objection: Exception | None, patience_s: float, name: str = ""
+) -> Exception | None:
+    try:
+        subject = f"{name or runner.layer_name}/{step}"
+        return ranks.agree(runner.moe_config, subject, objection, patience_s)
+    except Exception as error:  # The other ranks then time out, and so decline too.
+        return objection or error
+
+
+def _error_of(step: Callable[[], None]) -> Exception | None:
+    """What a step raises. A vLLM that has changed under us can raise anything."""
+    try:
+        step()
+    except Exception as error:
+        # The error outlives the step, whose variables may hold a copy of the weights.
+        traceback.clear_frames(error.__traceback__)
+        return error
+    return None
