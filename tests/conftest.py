@@ -23,7 +23,7 @@ elif not HAS_GPU:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         import moetune.kernels.backends.triton.runner  # noqa: F401
-        from tests.interpreter import repair, speed_up
+        from tests.support.interpreter import repair, speed_up
     repair()
     speed_up()
 

@@ -21,7 +21,7 @@ from moetune.kernels.ops.launch import compiling_only
 from moetune.kernels.ops.moe.families.persistent import products
 from moetune.kernels.ops.moe.families.persistent.ring import await_filled, signal
 from moetune.kernels.shapes import MoeShape
-from tests.kernels.layers import Layer, in_quant, plan
+from tests.support.layers import Layer, in_quant, plan
 
 # Each ring is shorter than a tile's steps, so every slot is filled again.
 CASES = (

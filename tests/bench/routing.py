@@ -23,7 +23,7 @@ from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.runtime.weights import checked_weights
 from moetune.kernels.shapes import SWIGLU, MoeShape
 from tests.bench import graphs
-from tests.kernels.layers import Layer
+from tests.support.layers import Layer
 
 LAYERS = {
     "qwen3-30b-fp8": MoeShape(1, 2048, 768, 128, 8).with_quant("fp8_block"),

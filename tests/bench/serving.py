@@ -17,7 +17,7 @@ from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.runtime import moe
 from moetune.kernels.table import read_rows
 from tests.bench import graphs
-from tests.kernels.layers import Layer
+from tests.support.layers import Layer
 
 
 def host_us(call):

@@ -6,7 +6,7 @@ from moetune.kernels.harness.accuracy import check_routes, poisoned_allocations
 from moetune.kernels.harness.problems import RouterProblem, Routing
 from moetune.kernels.reference import route_reference, router_scores
 from moetune.kernels.shapes import MoeShape, RouterShape
-from tests.kernels.layers import Layer
+from tests.support.layers import Layer
 
 
 @pytest.fixture(params=["bf16", "mxfp4"])

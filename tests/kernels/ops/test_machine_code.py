@@ -14,8 +14,8 @@ from moetune.kernels.ops.router.space import router_space
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
 from moetune.kernels.table import read_rows
-from tests.kernels.layers import QUANTS, in_quant, plan
 from tests.kernels.ops.machine_code import compiled, overwritten_operands, routing, source_keys
+from tests.support.layers import QUANTS, in_quant, plan
 
 H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
 SHAPE = MoeShape(16, 1024, 256, 8, 2)

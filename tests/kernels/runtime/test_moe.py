@@ -19,8 +19,8 @@ from moetune.kernels.runtime import Scales, fused_moe
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape
 from moetune.kernels.table import read_rows
-from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 from tests.kernels.runtime.tables import write_table
+from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 
 RELEASED = Path(__file__).parents[2] / "data/releases/3b2f505/shipped_fmoe.csv"
 SHAPE = MoeShape(3, 128, 128, 4, 2)

@@ -12,8 +12,8 @@ from moetune.kernels.runtime import router as runtime_router
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import read_rows
-from tests.kernels.layers import Layer
 from tests.kernels.runtime.tables import write_table
+from tests.support.layers import Layer
 
 SHAPE = RouterShape(7, 72, 12)
 

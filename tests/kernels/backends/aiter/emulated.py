@@ -18,12 +18,12 @@ import torch
 
 from moetune.kernels.backends.aiter import calls
 from moetune.kernels.errors import WrongResult
-from tests.emulator.flydsl_launch import flydsl_on_emulator
-from tests.emulator.kernel import Kernel, executed
 from tests.kernels.backends.aiter import arithmetic as sums
 from tests.kernels.backends.aiter import launches
 from tests.kernels.backends.aiter.machine import CHECKOUT, rocm_machine
 from tests.kernels.backends.aiter.rig import CpuAiterRunner
+from tests.support.emulator.flydsl_launch import flydsl_on_emulator
+from tests.support.emulator.kernel import Kernel, executed
 
 _stack = ExitStack()
 

@@ -4,8 +4,8 @@ import torch
 
 from moetune.kernels.backends.triton.runner import TritonRunner
 from moetune.kernels.results import Device
-from tests.emulator.kernel import executed
-from tests.emulator.triton_driver import triton_on_emulator
+from tests.support.emulator.kernel import executed
+from tests.support.emulator.triton_driver import triton_on_emulator
 
 
 class EmulatedRunner(TritonRunner):

@@ -9,9 +9,9 @@ from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.router.space import router_space
 from moetune.kernels.shapes import FP16, GELU, SWIGLU, MoeShape, RouterShape
-from tests.emulator import needs_emulator, new_child, self_check
-from tests.kernels.layers import QUANTS, in_quant, plan
 from tests.kernels.ops.moe.emulated import checked
+from tests.support.emulator import needs_emulator, new_child, self_check
+from tests.support.layers import QUANTS, in_quant, plan
 
 pytestmark = needs_emulator
 

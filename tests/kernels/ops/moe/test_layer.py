@@ -21,7 +21,7 @@ from moetune.kernels.quant import Scales
 from moetune.kernels.reference import Numerics, moe_reference, route_reference
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import BF16, FP16, GELU, RELU2, SWIGLU, MoeShape
-from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
+from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 
 SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
 GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x64x128_w8_s2_r2_reduce")

@@ -28,7 +28,7 @@ from moetune.kernels.quant import (
 )
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import MoeShape
-from tests.kernels.layers import QUANTS, Layer, in_quant, plan
+from tests.support.layers import QUANTS, Layer, in_quant, plan
 
 MI355X = Chip("gfx950", 256)
 SHAPE = MoeShape(3, 160, 96, 3, 2)

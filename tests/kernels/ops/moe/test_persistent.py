@@ -9,7 +9,7 @@ from moetune.kernels.ops.moe.families.persistent.program import step_depth
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import FP16, GELU, RELU2, SWIGLU, MoeShape
-from tests.kernels.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
+from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 
 pytestmark = pytest.mark.gpu
 READABLE = [quant for quant in QUANTS if quant != "fp8_block/64"]

@@ -13,7 +13,7 @@ from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.moe.variants import GemmVariant, MoePlan
 from moetune.kernels.shapes import MoeShape
 from tests.bench.cost_model import recorded_cases
-from tests.kernels.layers import QUANTS, in_quant, in_whole_blocks, plan
+from tests.support.layers import QUANTS, in_quant, in_whole_blocks, plan
 
 H100, MI355X = Chip("sm_90", 132), Chip("gfx950", 256)
 CHIPS = [H100, Chip("sm_89", 128), Chip("gfx942", 304), MI355X, Chip("cpu", 0)]

@@ -12,7 +12,7 @@ from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.reference import route_reference
 from tests.kernels.engines.vllm.backend.rig import pretend_gpu
-from tests.kernels.layers import Layer
+from tests.support.layers import Layer
 
 MOST_TOKENS = 16
 CUTLASS_PROBES = (

@@ -16,8 +16,8 @@ from moetune.kernels.quant import (
 )
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.engines.vllm.plugin.rig import MOST_TOKENS, RoutedLayer, VllmLayer, checkpoint
-from tests.kernels.layers import in_quant, plan
 from tests.kernels.runtime.tables import write_table
+from tests.support.layers import in_quant, plan
 
 pytestmark = pytest.mark.usefixtures("strict")
 

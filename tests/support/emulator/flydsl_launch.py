@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from tests.emulator.kernel import Kernel
+from tests.support.emulator.kernel import Kernel
 
 _OPERATIONS = {
     **dict.fromkeys(("sext", "zext", "trunc", "ptrtoint", "inttoptr"), int),

@@ -13,9 +13,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tests.emulator.arithmetic import convert, convert_nibble, divide, matrix
-from tests.emulator.memory import buffer_access, global_access, lds_access, scalar_load
-from tests.emulator.wave import (
+from tests.support.emulator.arithmetic import convert, convert_nibble, divide, matrix
+from tests.support.emulator.memory import buffer_access, global_access, lds_access, scalar_load
+from tests.support.emulator.wave import (
     EXEC,
     LANES,
     LITERAL,

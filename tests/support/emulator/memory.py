@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from tests.emulator.arithmetic import decode, encode
-from tests.emulator.wave import (
+from tests.support.emulator.arithmetic import decode, encode
+from tests.support.emulator.wave import (
     HOST,
     LANES,
     M0,

@@ -11,17 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tests.emulator.instructions import decoded, step_for
-from tests.emulator.wave import (
-    EXEC,
-    HOST,
-    VGPR,
-    EmulationError,
-    Memory,
-    Step,
-    Wave,
-    bits,
-)
+from tests.support.emulator.instructions import decoded, step_for
+from tests.support.emulator.wave import EXEC, HOST, VGPR, EmulationError, Memory, Step, Wave, bits
 
 Size = tuple[int, int, int]
 

@@ -5,13 +5,7 @@ import re
 import numpy as np
 import torch
 
-from tests.emulator.wave import (
-    VGPR,
-    Array,
-    EmulationError,
-    Wave,
-    bits,
-)
+from tests.support.emulator.wave import VGPR, Array, EmulationError, Wave, bits
 
 SDWA = 249  # the operand code that announces a sub-dword source
 _BYTES = torch.arange(256, dtype=torch.uint8)

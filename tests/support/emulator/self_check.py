@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.emulator.triton_driver import triton_on_emulator
+from tests.support.emulator.triton_driver import triton_on_emulator
 
 
 @triton.jit

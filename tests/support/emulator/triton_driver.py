@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moetune.kernels.ops.chips import Chip
-from tests.emulator.kernel import Kernel
+from tests.support.emulator.kernel import Kernel
 
 SCALARS = {
     **dict.fromkeys(("i1", "u1", "i8", "u8"), ctypes.c_int8),
