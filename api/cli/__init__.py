@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moetune.api.cli import diff, machine, results, shapes, streams, sweeps, tables
-from moetune.api.cli import promotions as releases
+from moetune.api.cli import diff, machine, promotions, results, shapes, streams, sweeps, tables
 from moetune.api.cli.terminal import notice
 from moetune.kernels.errors import InputError, MoetuneError
 
@@ -26,10 +25,10 @@ app.command("report")(sweeps.print_report)
 app.command("resume")(sweeps.resume_sweep)
 app.command("cancel")(sweeps.cancel_sweep)
 app.command("diff")(diff.print_diff)
-app.command("promote")(releases.promote_sweep)
-app.command("withdraw")(releases.withdraw)
-app.command("restore")(releases.restore)
-app.command("history")(releases.print_history)
+app.command("promote")(promotions.promote_sweep)
+app.command("withdraw")(promotions.withdraw)
+app.command("restore")(promotions.restore)
+app.command("history")(promotions.print_history)
 app.command("best")(results.print_best)
 app.command("export")(results.export_results)
 app.command("import")(tables.import_tables)

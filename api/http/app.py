@@ -10,8 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from moetune.api import web
-from moetune.api.http import examples, exports, metrics, results, sweeps
-from moetune.api.http import promotions as releases
+from moetune.api.http import examples, exports, metrics, promotions, results, sweeps
 from moetune.api.http.errors import documented, handle_errors
 from moetune.api.http.guards import MAX_BODY_BYTES, Guard, known_parameters
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
@@ -37,7 +36,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     app.add_middleware(Guard, token=token)
     app.add_middleware(metrics.RequestTimer, registry=registry)
     handle_errors(app)
-    for router in (sweeps.router, results.router, exports.export_routes(), releases.router):
+    for router in (sweeps.router, results.router, exports.export_routes(), promotions.router):
         app.include_router(router, dependencies=[Depends(known_parameters)])
     app.mount("/static", StaticFiles(directory=STATIC))
 

@@ -19,7 +19,7 @@ from moetune.api.http.requests import (
     TableQuery,
 )
 from moetune.api.http.service import RawBody, ServiceOf
-from moetune.api.schema import export_archive as envelope
+from moetune.api.schema import export_archive
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
 from moetune.tuner.formats import files
@@ -131,7 +131,7 @@ def export_with_notes(
         query.format, query.selection(), merge, query.patched, not query.no_shipped
     )
     spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the response closes it)
-    envelope.pack(written, spool)
+    export_archive.pack(written, spool)
     return StreamingResponse(_read(spool), media_type="application/zip")
 
 
@@ -203,5 +203,5 @@ def _encoded(text: str) -> str:
 def _read(spool: IO[bytes]) -> Iterator[bytes]:
     with spool:
         spool.seek(0)
-        while piece := spool.read(envelope.PIECE_BYTES):
+        while piece := spool.read(export_archive.PIECE_BYTES):
             yield piece

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import httpx
 from pydantic import TypeAdapter
 
-from moetune.api.schema import export_archive as envelope
+from moetune.api.schema import export_archive
 from moetune.api.schema.result_views import (
     ChangeView,
     EventView,
@@ -120,7 +120,7 @@ class RemoteOperations:
         answer = self._send(
             "POST", "export", query | named_filters(filters), json={"merge": tables}
         )
-        return envelope.unpack(io.BytesIO(answer.content))
+        return export_archive.unpack(io.BytesIO(answer.content))
 
     def diff(
         self, old: str, new: str, filters: Selection, patched: bool = False

@@ -13,7 +13,7 @@ from moetune.api.schema import views
 from moetune.api.schema.result_views import shape_in
 from moetune.api.schema.views import ModelLayers, SweepView, View, WinnerView
 from moetune.kernels.results import BaselineKind
-from moetune.tuner.formats import warnings as cautions
+from moetune.tuner.formats import export_warnings
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&#@~$!])")
 _BASELINES = {
@@ -68,7 +68,7 @@ def report(database: db.Database, sweep_id: int) -> Report:
     steps, gaps = _steps(sweep, rows)
     failed = (part for part in sweep.progress if part.state is db.ShapeState.FAILED)
     warnings = [
-        *cautions.of_sweep(database, sweep_id),
+        *export_warnings.of_sweep(database, sweep_id),
         *sweep.warnings,
         *(f"{shape_in(part)} has no winner: {part.reason}" for part in failed),
         *(
@@ -76,7 +76,7 @@ def report(database: db.Database, sweep_id: int) -> Report:
             for w in winners
             if w.failure
         ),
-        *cautions.lost_to_peers(winners),
+        *export_warnings.lost_to_peers(winners),
         *["these winners need a patched engine"] * any(winner.patched for winner in winners),
         *gaps,
     ]

@@ -14,7 +14,7 @@ from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.writing import csv_bytes
-from moetune.tuner.formats import warnings as cautions
+from moetune.tuner.formats import export_warnings
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
 from moetune.tuner.results.serving import check_filters, named_filters, serving
 
@@ -59,17 +59,17 @@ def export(
     tables = [*_kept_baselines(database, filters), *(TableFile(*table) for table in merge)]
     written = _written(table_format, replace(request, merge=tables, patched=patched))
     warnings = (
-        *cautions.of_sweep(database, filters.sweep_id),
-        *cautions.failed_checks(winners, imported),
-        *cautions.lost_to_peers(winners),
-        *cautions.in_any_order(winners),
-        *cautions.displaced(found, winners, table_format),
+        *export_warnings.of_sweep(database, filters.sweep_id),
+        *export_warnings.failed_checks(winners, imported),
+        *export_warnings.lost_to_peers(winners),
+        *export_warnings.in_any_order(winners),
+        *export_warnings.displaced(found, winners, table_format),
         *written.warnings,
-        *cautions.audit_errors(written, table_format),
+        *export_warnings.audit_errors(written, table_format),
     )
     return replace(
         written,
-        install=cautions.advice(winners) + written.install,
+        install=export_warnings.advice(winners) + written.install,
         warnings=tuple(dict.fromkeys(warnings)),
         folder=table_format.writes_folder,
         is_table=True,

@@ -19,7 +19,7 @@ from moetune.kernels.engines.base import (
     separated,
     with_ep_topk,
 )
-from moetune.kernels.engines.vllm import served_cases as vllm_served
+from moetune.kernels.engines.vllm import served_cases
 from moetune.kernels.engines.vllm.backend.file_names import QUANTS_OF_DTYPE, FileName, dtype_name
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
@@ -194,11 +194,11 @@ def _plugin_key(layer: Layer) -> MoeShape:
     if reason is None:
         shape = _as_allocated(layer)
         is_gpt_oss = layer.checkpoint.model_type == "gpt_oss"
-        reason = vllm_served.layer_refusal(shape, interleaved=is_gpt_oss)
+        reason = served_cases.layer_refusal(shape, interleaved=is_gpt_oss)
     if reason is not None:
         raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
     is_gpu = (layer.arch or "").startswith(("sm_", "gfx"))
-    if is_gpu and (reason := vllm_served.gpu_refusal(str(shape.quant), str(layer.arch))):
+    if is_gpu and (reason := served_cases.gpu_refusal(str(shape.quant), str(layer.arch))):
         layer.note(f"warning: the vLLM plug-in serves no such layer on {layer.arch}: {reason}")
     return shape
 
@@ -240,13 +240,15 @@ def _why_stock(layer: Layer) -> str | None:
     if shape.quant in MXFP4_QUANTS and checkpoint.model_type.startswith("deepseek_v4"):
         return "its MXFP4 experts take FP8 activations"
     # vLLM hands other toolkits' checkpoints on to whichever method fits them.
-    if method in _RIGID_METHODS and (why := vllm_served.toolkit_refusal(method, str(shape.quant))):
+    if method in _RIGID_METHODS and (
+        why := served_cases.toolkit_refusal(method, str(shape.quant))
+    ):
         return why
     if shape.quant != "int4_w":
         return None
     # vLLM then takes `MoeWNA16Method`, which only `--backend vllm` tunes.
     if method in ("awq", "gptq") and shape.model_dim % 128:
         return f"its hidden size of {shape.model_dim} is no multiple of 128"
-    return vllm_served.int4_refusal(
+    return served_cases.int4_refusal(
         method, zero_points=bool(shape.zero_points), reorders=checkpoint.reorders
     )

@@ -102,7 +102,7 @@ class StockPeer:
     def _build(self, shape: MoeShape, device: str) -> Any:
         from vllm.config import set_current_vllm_config
 
-        from moetune.kernels.engines.vllm.plugin import stock
+        from moetune.kernels.engines.vllm import stock
 
         config = stock.server_config(self._device, expert_parallel=shape.ep > 1)
         config.kernel_config.moe_backend = self._moe_backend
@@ -116,7 +116,7 @@ class StockPeer:
         from vllm.config import set_current_vllm_config
         from vllm.v1.worker import workspace
 
-        from moetune.kernels.engines.vllm.plugin import stock
+        from moetune.kernels.engines.vllm import stock
 
         if not workspace.is_workspace_manager_initialized():
             workspace.init_workspace_manager(torch.device(self._device))

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.platforms import current_platform
 
 from moetune.kernels.engines.common.served import ServedLayer
-from moetune.kernels.engines.vllm import served_cases as vllm_served
+from moetune.kernels.engines.vllm import served_cases
 from moetune.kernels.engines.vllm.plugin import Unsupported, Untuned
 from moetune.kernels.engines.vllm.plugin.options import require_plain_deployment
 from moetune.kernels.engines.vllm.served_cases import ACTIVATIONS, BLOCKS, INTERLEAVED, METHODS
@@ -52,7 +52,7 @@ def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
     if not config.num_local_experts:
         raise Unsupported("this rank holds no expert")
     quant, block, zero_points = _scheme(layer)
-    _refuse(vllm_served.gpu_refusal(quant, _arch()))
+    _refuse(served_cases.gpu_refusal(quant, _arch()))
     _require_known_parameters(layer)
     spec = LayerSpec(
         model_dim=config.hidden_dim,
@@ -75,7 +75,7 @@ def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
         zero_points=zero_points,
     )
     interleaved = config.activation.value == INTERLEAVED
-    _refuse(vllm_served.layer_refusal(served.shape(1), interleaved=interleaved))
+    _refuse(served_cases.layer_refusal(served.shape(1), interleaved=interleaved))
     # On any GPU, this shows a table that cannot be read before the weights are loaded.
     untuned = served.row_sources(torch.device(config.device))["untuned"]
     if untuned and _arch() != "sm_90":
@@ -179,7 +179,7 @@ def _int4_scheme(
     if bits != 4 or group not in BLOCKS["int4_w"]:
         return None
     toolkit = METHODS[name].toolkit
-    _refuse(vllm_served.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
+    _refuse(served_cases.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
     return Scheme("int4_w", group, zero_points)
 
 

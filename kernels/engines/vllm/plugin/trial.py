@@ -73,7 +73,7 @@ def _serve_sample(device: torch.device) -> None:
 
     from vllm.config import SchedulerConfig, set_current_vllm_config
 
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     tokens = SAMPLE.token
     batches = SchedulerConfig.default_factory(

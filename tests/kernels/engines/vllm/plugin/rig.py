@@ -85,7 +85,7 @@ class VllmLayer:
         from vllm.config import SchedulerConfig, set_current_vllm_config
         from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
-        from moetune.kernels.engines.vllm.plugin import stock
+        from moetune.kernels.engines.vllm import stock
 
         batches = SchedulerConfig.default_factory(
             max_model_len=MOST_TOKENS, max_num_batched_tokens=MOST_TOKENS, max_num_seqs=1
@@ -113,7 +113,7 @@ class VllmLayer:
     def load(self, weights, finish=True):
         from vllm.config import set_current_vllm_config
 
-        from moetune.kernels.engines.vllm.plugin import stock
+        from moetune.kernels.engines.vllm import stock
 
         with set_current_vllm_config(self.config):
             stock.load_weights(self.runner.routed_experts, weights)

@@ -70,7 +70,7 @@ def layout(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def transposing_toolkits(logged, monkeypatch):
     """Teaches `stock` to write GPTQ's and AWQ's tensors, which no peer needs."""
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     def shards(layer, name, values):
         if not name.endswith(("qweight", "scales", "qzeros")):
@@ -123,7 +123,7 @@ def test_reloaded_weights_keep_one_copy_at_the_same_addresses(device, tune, layo
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import reload
 
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     quant, config = CHECKPOINTS[name]
     layer = RoutedLayer(in_quant(SHAPE, quant), device)
@@ -148,7 +148,7 @@ def test_reloaded_weights_keep_one_copy_at_the_same_addresses(device, tune, layo
 
 @pytest.mark.parametrize("name", ["modelopt nvfp4", "compressed-tensors nvfp4"])
 def test_vllm_reads_these_nvfp4_checkpoints_as_the_reference_does(device, name):
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     layer, config = RoutedLayer(SHAPE.with_quant("nvfp4_w"), device), CHECKPOINTS[name][1]
     built = VllmLayer(layer.shape, device, **({"quant_config": config()} if config else {}))
@@ -162,7 +162,7 @@ def test_gate_and_up_keep_their_own_nvfp4_scales(device, tune):
     layer = RoutedLayer(SHAPE.with_quant("nvfp4_w"), device)
     tune(layer.shape)
     built = built_for(layer, device)
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     experts = built.runner.routed_experts
     stock.load_checkpoint(experts, layer.weights)

@@ -121,7 +121,7 @@ def test_reloaded_weights_are_laid_out_again_at_the_same_addresses(device, monke
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import reload
 
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda *_: True)
     layer = RoutedLayer(replace(GPT_OSS, inter_dim=64).with_quant(quant), device, biased=True)
@@ -144,7 +144,7 @@ def test_a_direct_reload_lays_the_weights_out_again(device, monkeypatch, quant):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import direct
 
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda quant, _: "4" in quant)
     layer = RoutedLayer(SHAPE.with_quant(quant), device)

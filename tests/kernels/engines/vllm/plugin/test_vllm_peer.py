@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from moetune.kernels.backends.triton.runner import vllm_batches_below
-from moetune.kernels.engines.vllm.plugin import peer
+from moetune.kernels.engines.vllm import peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
 

@@ -64,7 +64,7 @@ def run_rank(rank, meeting_file):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
-    from moetune.kernels.engines.vllm.plugin import stock
+    from moetune.kernels.engines.vllm import stock
 
     alone = run_layer(1, 0, False, None)
     with set_current_vllm_config(stock.server_config("cpu")):
