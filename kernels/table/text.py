@@ -17,6 +17,7 @@ from moetune.kernels.errors import InputError
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 400_000
+READ_ERRORS = (OSError, EOFError, zlib.error)
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -40,17 +41,26 @@ _NOT_TEXT = {
 }
 
 
+def is_gzipped(content: bytes) -> bool:
+    return content.startswith(_GZIP)
+
+
+def gunzipping(source: bytes | io.BufferedReader) -> IO[bytes]:
+    """A stream of the source's bytes, unpacked if they are gzipped. It may raise READ_ERRORS."""
+    file = io.BufferedReader(io.BytesIO(source)) if isinstance(source, bytes) else source
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzipped(file.peek(2)) else file
+
+
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file's bytes, unpacked if it is gzipped. Whatever goes wrong names the file."""
     source = os.fspath(path)
     try:
         with Path(path).open("rb") as file:
-            packed = file.peek(2).startswith(_GZIP)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+            yield gunzipping(file)
     except InputError as error:
         raise error.at(source=source) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except READ_ERRORS as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot be read: {reason}", source=source) from None
 
@@ -63,11 +73,11 @@ def read_document(path: str | os.PathLike[str]) -> bytes:
 
 def unpacked(content: bytes) -> bytes:
     """As `read_document`, for a file's bytes."""
-    if not content.startswith(_GZIP):
+    if not is_gzipped(content):
         return content
     try:
-        return gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_DOCUMENT_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
+        return gunzipping(content).read(MAX_DOCUMENT_BYTES + 1)
+    except READ_ERRORS as error:
         raise InputError(f"cannot be unpacked: {error}") from None
 
 

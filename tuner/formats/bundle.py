@@ -4,11 +4,8 @@ It is JSON Lines. The first line gives the version. Each table follows as a line
 its columns, then a line for each row. The last line has the SHA-256 of all the others.
 """
 
-import gzip
 import hashlib
-import io
 import json
-import zlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -20,7 +17,7 @@ from moetune.db.bundles import Arrival, Row, Section
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, spelled
-from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, parse_json
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, READ_ERRORS, gunzipping, parse_json
 from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.catalog import BUNDLE
 from moetune.tuner.results.serving import named_filters
@@ -44,8 +41,8 @@ def write_bundle(database: Database, filters: Selection) -> Export:
 def is_bundle(content: bytes) -> bool:
     """Whether content starts as a bundle does, gzipped or not."""
     try:
-        return _opened(content).read(len(_START)) == _START
-    except (OSError, EOFError, zlib.error):
+        return gunzipping(content).read(len(_START)) == _START
+    except READ_ERRORS:
         return False
 
 
@@ -100,11 +97,6 @@ def _line(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode() + b"\n"
 
 
-def _opened(content: bytes) -> io.BufferedIOBase:
-    stream = io.BytesIO(content)
-    return gzip.GzipFile(fileobj=stream) if content.startswith(b"\x1f\x8b") else stream
-
-
 class _Reader:
     """Reads a bundle twice, a line at a time: to verify it, and then for its rows."""
 
@@ -114,7 +106,7 @@ class _Reader:
         self.line = 0
 
     def verify(self) -> None:
-        stream, digest, size, last = _opened(self._content), hashlib.sha256(), 0, b""
+        stream, digest, size, last = gunzipping(self._content), hashlib.sha256(), 0, b""
         ending = len(_line({"sha256": digest.hexdigest()}))
         try:
             if (first := stream.readline(100)) != _line({"moetune_bundle": VERSION}):
@@ -125,7 +117,7 @@ class _Reader:
                     raise InputError(_TOO_LARGE)
                 digest.update((last + piece)[:-ending])
                 last = (last + piece)[-ending:]
-        except (OSError, EOFError, zlib.error) as error:
+        except READ_ERRORS as error:
             raise InputError(f"is damaged: {error}") from None
         if last != _line({"sha256": digest.hexdigest()}):
             raise InputError("is damaged or cut short: its checksum is wrong")
@@ -156,7 +148,7 @@ class _Reader:
                 raise InputError(first["msg"], str(first["loc"][0])) from None
 
     def _values(self) -> Iterator[Any]:
-        stream = _opened(self._content)
+        stream = gunzipping(self._content)
         while text := stream.readline(MAX_DOCUMENT_BYTES + 1):
             self.line += 1
             yield parse_json(text)
