@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from moetune.kernels import specs
 from moetune.kernels.errors import InputError
 
 BF16 = "torch.bfloat16"
@@ -233,6 +234,16 @@ class MoeShape(_Shape):
     @property
     def activation(self) -> str:
         return ACTIVATIONS[self.act_type]
+
+    @property
+    def act(self) -> specs.Activation:
+        """The record of the activation that `activation` names."""
+        return specs.ACTIVATIONS[self.activation]
+
+    @property
+    def format(self) -> specs.WeightFormat:
+        """The record of the format that `quant` names, or UNNAMED_FORMAT if that is None."""
+        return specs.FORMATS.get(self.quant or "", specs.UNNAMED_FORMAT)
 
     @property
     def quant(self) -> str | None:
