@@ -42,7 +42,7 @@ class Layer(NamedTuple):
 Rule = Callable[[Layer], MoeShape]
 
 
-class EngineRules(ABC):
+class Engine(ABC):
     name: ClassVar[str]  # for `--engine`, and the engine's Python package
     title: ClassVar[str]
     log_signs: ClassVar[re.Pattern[bytes]]  # what only this engine writes in a log

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
-from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.ops.moe import layer as host
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.launch import new_choices
@@ -45,7 +45,7 @@ def rows():
         prepared = Layer(shape, "cuda").prepared().values()
         weights = [weight.operand(None) for weight in checked_weights(*prepared, None, None, None)]
         table = table_path("moe", None)
-        served = ServedLayer(LayerSpec.of(shape), shape.expert, max(TOKENS), True, table, False)
+        served = PluginLayer(LayerSpec.of(shape), shape.expert, max(TOKENS), True, table, False)
         gate = torch.randn(shape.expert, shape.model_dim, dtype=torch.bfloat16, device="cuda") / 32
         for tokens in TOKENS:
             cycle, entrants = gate.new_empty(CYCLE, tokens, shape.model_dim).normal_(), {}

@@ -90,7 +90,7 @@ def warm_up(bench):
     coordinator = "import moetune.api.cli, moetune.tuner.sweep.scheduler, moetune.api.schema.views"
     with subprocess.Popen([sys.executable, "-c", coordinator]):
         runner = DIALECT.runner({})
-        device, untuned = runner.device(), runner.engine.untuned(bench.layer)
+        device, untuned = runner.device(), runner.vllm.untuned(bench.layer)
     bench.report(
         "machine",
         device=device.name,
@@ -178,8 +178,8 @@ def through_the_loader(bench, stage):
     chosen = {}
     for folder in (None, bench.export):
         use_tuned_folder(folder)
-        chosen[folder] = {shape: stage.engine.chosen(shape) for shape in shapes}
-    loaded = all(stage.engine.chosen(bench.layer.with_token(t)) == table[t] for t in table)
+        chosen[folder] = {shape: stage.vllm.chosen(shape) for shape in shapes}
+    loaded = all(stage.vllm.chosen(bench.layer.with_token(t)) == table[t] for t in table)
     bench.report("loader", file=file.name, keys=len(table), picked_up=loaded, table=table)
     stage.compile([job for configs in chosen.values() for job in configs.items()])
     for kind, tokens in (("tuned", bench.tokens), ("between", between)):
@@ -205,7 +205,7 @@ class Stage:
         from moetune.kernels.harness.problems import problem_for
         from moetune.kernels.harness.timing import GraphClock
 
-        self.engine, self._device, self._compilers = runner.engine, runner.device(), compilers
+        self.vllm, self._device, self._compilers = runner.vllm, runner.device(), compilers
         self._problem, self._clock = problem_for(layer, "cuda"), GraphClock()
         self._weights = runner.arrange(layer, self._problem.weights())
 
@@ -218,8 +218,8 @@ class Stage:
         seeds = range(100, 100 + ROUTINGS)
         first, *others = (self._problem.inputs(shape.token, Routing.UNEQUAL, s) for s in seeds)
         inputs = [first, *(other._replace(x=first.x) for other in others)]
-        calls = [partial(self.engine.fused_experts, shape, self._weights, each) for each in inputs]
-        with self.engine.forcing(config) if config else nullcontext():
+        calls = [partial(self.vllm.fused_experts, shape, self._weights, each) for each in inputs]
+        with self.vllm.forcing(config) if config else nullcontext():
             stopwatch = self._clock.stopwatch(calls)
         return lambda inputs=inputs: stopwatch()  # A graph holds addresses, not tensors.
 
@@ -247,7 +247,7 @@ def vllms_method(bench):
     shapes, arch = [bench.layer.with_token(t) for t in bench.tokens], runner.device().arch
     variants = {specialisation(shape, 16, arch): shape for shape in shapes}
     for shape in variants.values():  # What is paid only once must not be multiplied.
-        seconds_to_try(runner.engine, shape, runner.engine.default(shape))
+        seconds_to_try(runner.vllm, shape, runner.vllm.default(shape))
     grid = list(next(iter(bench.recordings.values())).samples)
     chance.shuffle(grid)
     chance.shuffle(shapes)
@@ -256,7 +256,7 @@ def vllms_method(bench):
         if index > 1 and time.time() > end:
             break
         config, shape = dict(zip(CONFIG_COLUMNS, values, strict=True)), shapes[index % len(shapes)]
-        (cold_s, runs), (warm_s, _) = (seconds_to_try(runner.engine, shape, config) for _ in "12")
+        (cold_s, runs), (warm_s, _) = (seconds_to_try(runner.vllm, shape, config) for _ in "12")
         bench.report(
             "vLLM's method",
             token=shape.token,
@@ -276,7 +276,7 @@ def seconds_to_try(engine, shape, config):
     """
     import torch
 
-    from moetune.kernels.engines.vllm.backend.weights import ServedWeights
+    from moetune.kernels.engines.vllm.weights import VllmWeights
     from moetune.kernels.errors import InvalidCandidate
     from moetune.kernels.harness.compiling import invalid_if_triton_refuses
     from moetune.kernels.reference import MoeInputs
@@ -287,7 +287,7 @@ def seconds_to_try(engine, shape, config):
     w2 = draw(shape.expert, shape.model_dim, shape.inter_dim)
     scores, ids = draw(PEER_REPLAYS, shape.token, shape.expert).float().topk(shape.topk)
     inputs = MoeInputs(draw(shape.token, shape.model_dim), scores[0].softmax(-1), ids[0].int())
-    call = partial(engine.fused_experts, shape, ServedWeights(w1, w2), inputs)
+    call = partial(engine.fused_experts, shape, VllmWeights(w1, w2), inputs)
     try:
         with engine.forcing(config), invalid_if_triton_refuses():
             call()

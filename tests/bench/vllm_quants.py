@@ -51,10 +51,10 @@ def through_the_loader(stage, layer, tokens, export):
     chosen = {}
     for folder in (None, export):
         use_tuned_folder(folder)
-        chosen[folder] = {shape: stage.engine.chosen(shape) for shape in shapes}
-    file = export / stage.engine.untuned(layer).file_name
+        chosen[folder] = {shape: stage.vllm.chosen(shape) for shape in shapes}
+    file = export / stage.vllm.untuned(layer).file_name
     for token, config in json.loads(file.read_text()).items():
-        if stage.engine.chosen(layer.with_token(int(token))) != config:
+        if stage.vllm.chosen(layer.with_token(int(token))) != config:
             sys.exit(f"vLLM's loader did not pick up {file.name} at {token} tokens")
     stage.compile([job for configs in chosen.values() for job in configs.items()])
     for shape in shapes:
@@ -87,7 +87,7 @@ def main():
             # Meanwhile, this process imports what it needs. It leaves the GPU alone until then.
             runner = DIALECT.runner({})
             compilers = multiprocessing.get_context("fork").Pool()
-            print(f"vLLM {runner.engine.version}")
+            print(f"vLLM {runner.vllm.version}")
             print(f"the sweep exited with {sweep.wait()} in {time.perf_counter() - start:.0f} s")
         with compilers, (arguments.out / "vllm_quants.csv").open("w", buffering=1) as file:
             table = csv.writer(file, lineterminator="\n")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
-from moetune.kernels.engines import ENGINES, Checkpoint, EngineRules, Layer
+from moetune.kernels.engines import ENGINES, Checkpoint, Engine, Layer
 from moetune.kernels.engines.base import Rule, require_whole_blocks
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MXFP4_QUANTS, MoeShape, Shape
@@ -38,7 +38,7 @@ class Server:
     `guess` says why this engine was taken among several, where the user named none.
     """
 
-    engine: EngineRules | None
+    engine: Engine | None
     backend: str | None
     arch: str | None
     dialect: Dialect | None = None
@@ -130,8 +130,8 @@ def as_loaded(key: MoeShape) -> list[MoeShape]:
 
 
 def _guessed(
-    callers: Sequence[EngineRules], logs: Sequence[Log]
-) -> tuple[EngineRules | None, str | None]:
+    callers: Sequence[Engine], logs: Sequence[Log]
+) -> tuple[Engine | None, str | None]:
     logged = [engine for engine in callers if any(log.engine == engine.name for log in logs)]
     likely = logged or [engine for engine in callers if engine.is_installed()]
     if len(likely) != 1:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.table import ConfigFile, Entry
-from moetune.kernels.engines.vllm.backend.file_names import FLYDSL, FileName, arch_of
+from moetune.kernels.engines.vllm.file_names import FLYDSL, FileName, arch_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.faults import Fault, error, quoted, warning
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.backend.file_names import FileName, arch_of
+from moetune.kernels.engines.vllm.file_names import FileName, arch_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE
 from moetune.kernels.table import TableRow

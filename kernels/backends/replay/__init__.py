@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from moetune.kernels import buckets
+from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.shapes import QUANTS, Shape
 
@@ -11,11 +12,13 @@ class ReplayDialect(Dialect):
     name = "replay"
     runner_path = "moetune.kernels.backends.replay.runner:ReplayRunner"
     quants = tuple(QUANTS)
-    # No engine reads a replayed winner.
-    export_format = "trials"
     has_own_inputs = True
     needs_gpu = False
     compiles = False
+
+    def formats(self) -> list[Format]:
+        """No engine reads a replayed winner, so there is no table to write."""
+        return []
 
     def read_inputs(self, paths: Sequence[str]) -> tuple[Sequence[Shape], Settings]:
         from moetune.kernels.backends.replay.landscape import replay_inputs

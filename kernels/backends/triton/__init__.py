@@ -19,7 +19,7 @@ class TritonDialect(Dialect):
     quants = ("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor", *FOUR_BIT_QUANTS)
     other_blocks = True
     sparse_columns = ("zero_points",)
-    compiles_stages = True
+    compiles = "by_stage"
     environment = ("MOETUNE_CONFIG_",)
 
     def formats(self) -> list[Format]:

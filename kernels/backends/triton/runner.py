@@ -92,11 +92,8 @@ class TritonRunner(TorchRunner):
         with invalid_if_triton_refuses():
             yield _launcher(shape, candidate, self._chip)
 
-    def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
-        compiled_kernels(Chip(device.arch, device.cu_num), shape, candidate)
-
-    def compile_stage(
-        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    def compile(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int | None = None
     ) -> None:
         compiled_kernels(Chip(device.arch, device.cu_num), shape, candidate, stage)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.ops.router.selection import Choices
 
 # Each batch's tokens, and the root mean square that they give the activation's input. At 2 the
@@ -48,18 +48,18 @@ class Errors(NamedTuple):
 
 
 def batches(
-    served: ServedLayer, width: int, gain: float, expert_map: Tensor | None
+    plugin_layer: PluginLayer, width: int, gain: float, expert_map: Tensor | None
 ) -> list[Batch]:
     """Seeded fp32 batches on the CPU, for a layer whose gate multiplies a token's size by `gain`.
 
     Columns from `width` on are padding. Each token's best expert is one that this rank holds.
     """
     chance, made = torch.Generator().manual_seed(0), []
-    experts = torch.arange(served.global_experts, device="cpu")
+    experts = torch.arange(plugin_layer.global_experts, device="cpu")
     own = experts if expert_map is None else experts[expert_map.cpu() >= 0]
     for wanted, size in BATCHES:
-        rows = torch.arange(min(wanted, served.most_tokens), device="cpu")
-        x = rows.new_empty((len(rows), served.spec.model_dim), dtype=torch.float32)
+        rows = torch.arange(min(wanted, plugin_layer.most_tokens), device="cpu")
+        x = rows.new_empty((len(rows), plugin_layer.spec.model_dim), dtype=torch.float32)
         x.normal_(std=size / gain, generator=chance)[:, width:] = 0
         order = x.new_empty((len(rows), len(experts))).uniform_(generator=chance)
         order[rows, own[rows % len(own)]] = -1
@@ -71,7 +71,7 @@ def batches(
 
 
 def errors_of(
-    served: ServedLayer, ours: Sequence[Tensor], theirs: Sequence[Tensor]
+    plugin_layer: PluginLayer, ours: Sequence[Tensor], theirs: Sequence[Tensor]
 ) -> Errors | None:
     """Compares each batch's outputs. None if the engine's are all zero or not finite."""
     errors = []
@@ -86,7 +86,7 @@ def errors_of(
     if not errors:
         return None
     rows = torch.cat(errors)
-    limit = FP8_LIMIT if served.spec.quantises_activations else SIXTEEN_BIT_LIMIT
+    limit = FP8_LIMIT if plugin_layer.spec.quantises_activations else SIXTEEN_BIT_LIMIT
     return Errors(rows.mean().item(), rows.max().item(), limit)
 
 

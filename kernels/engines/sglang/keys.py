@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from moetune.kernels.backends.aiter.keys import SITUV2_SWITCHES
 from moetune.kernels.engines.base import (
-    EngineRules,
+    Engine,
     Layer,
     Rule,
     interleaved,
@@ -25,7 +25,7 @@ NO_TRITON_FILES = (
 STORED_ALIGNMENT = 128
 
 
-class SglangRules(EngineRules):
+class SglangRules(Engine):
     name = "sglang"
     title = "SGLang"
     log_signs = re.compile(

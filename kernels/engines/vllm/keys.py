@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from moetune.kernels.engines.base import (
     ONLINE,
-    EngineRules,
+    Engine,
     Layer,
     Rule,
     interleaved,
@@ -19,8 +19,8 @@ from moetune.kernels.engines.base import (
     separated,
     with_ep_topk,
 )
-from moetune.kernels.engines.vllm import served_cases
-from moetune.kernels.engines.vllm.backend.file_names import QUANTS_OF_DTYPE, FileName, dtype_name
+from moetune.kernels.engines.vllm import allow_list
+from moetune.kernels.engines.vllm.file_names import QUANTS_OF_DTYPE, FileName, dtype_name
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     FP4,
@@ -46,7 +46,7 @@ _RIGID_METHODS = ("compressed-tensors", "quark", "modelopt")
 _USE_ANOTHER_SPLIT = "use a smaller --tp, or split by --ep"
 
 
-class VllmRules(EngineRules):
+class VllmRules(Engine):
     name = "vllm"
     title = "vLLM"
     log_signs = re.compile(
@@ -194,11 +194,11 @@ def _plugin_key(layer: Layer) -> MoeShape:
     if reason is None:
         shape = _as_allocated(layer)
         is_gpt_oss = layer.checkpoint.model_type == "gpt_oss"
-        reason = served_cases.layer_refusal(shape, interleaved=is_gpt_oss)
+        reason = allow_list.layer_refusal(shape, interleaved=is_gpt_oss)
     if reason is not None:
         raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
     is_gpu = (layer.arch or "").startswith(("sm_", "gfx"))
-    if is_gpu and (reason := served_cases.gpu_refusal(str(shape.quant), str(layer.arch))):
+    if is_gpu and (reason := allow_list.gpu_refusal(str(shape.quant), str(layer.arch))):
         layer.note(f"warning: the vLLM plug-in serves no such layer on {layer.arch}: {reason}")
     return shape
 
@@ -240,15 +240,13 @@ def _why_stock(layer: Layer) -> str | None:
     if shape.quant in MXFP4_QUANTS and checkpoint.model_type.startswith("deepseek_v4"):
         return "its MXFP4 experts take FP8 activations"
     # vLLM hands other toolkits' checkpoints on to whichever method fits them.
-    if method in _RIGID_METHODS and (
-        why := served_cases.toolkit_refusal(method, str(shape.quant))
-    ):
+    if method in _RIGID_METHODS and (why := allow_list.toolkit_refusal(method, str(shape.quant))):
         return why
     if shape.quant != "int4_w":
         return None
     # vLLM then takes `MoeWNA16Method`, which only `--backend vllm` tunes.
     if method in ("awq", "gptq") and shape.model_dim % 128:
         return f"its hidden size of {shape.model_dim} is no multiple of 128"
-    return served_cases.int4_refusal(
+    return allow_list.int4_refusal(
         method, zero_points=bool(shape.zero_points), reorders=checkpoint.reorders
     )

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, Rou
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from moetune.kernels.engines.vllm.backend.weights import INT8_ZERO
+from moetune.kernels.engines.vllm.weights import INT8_ZERO
 from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
 from moetune.kernels.quant import Scales, pack_nibbles, reinterpreted
 from moetune.kernels.reference import MoeWeights

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from moetune.kernels.engines import EngineRules
+from moetune.kernels.engines import Engine
 from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, INT4, INT8, PER_1X16, PER_64X64
 from tests.tuner.sources.samples import CASES
 
@@ -21,7 +21,7 @@ INT4_FILE = "E=256,N=256,device_name=<card>,dtype=int4_w4a16.json"
 @pytest.fixture(autouse=True)
 def cases(moetune, tmp_path, monkeypatch):
     shutil.copytree(CASES, tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr(EngineRules, "is_installed", lambda _: False)
+    monkeypatch.setattr(Engine, "is_installed", lambda _: False)
 
 
 def sizes(model_dim, inter_dim, expert, topk, **others):

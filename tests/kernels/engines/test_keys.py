@@ -36,7 +36,7 @@ def key(model, engine, backend="aiter", arch="gfx950", tokens=(16,), **options):
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
     names = set()
-    monkeypatch.setattr(base.EngineRules, "is_installed", lambda rules: rules.name in names)
+    monkeypatch.setattr(base.Engine, "is_installed", lambda rules: rules.name in names)
     return names
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint, EngineRules
+from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint, Engine
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.sources.models.config import Config
@@ -27,7 +27,7 @@ class Model:
         return model
 
     def layers(
-        self, experts: Experts, options: ShapeOptions, notice: Notice, engine: EngineRules | None
+        self, experts: Experts, options: ShapeOptions, notice: Notice, engine: Engine | None
     ) -> list[MoeShape]:
         """The ranks' unpadded layers, at one token: two where some ranks hold an expert more."""
         whole = self.quantised(experts.routed, options.quant, notice)
@@ -135,7 +135,7 @@ def described(layer: MoeShape) -> str:
     return f"{layer.expert} experts{fused} of width {layer.inter_dim}, at top-k {layer.topk}"
 
 
-def _expert_counts(experts: int, options: ShapeOptions, engine: EngineRules | None) -> list[int]:
+def _expert_counts(experts: int, options: ShapeOptions, engine: Engine | None) -> list[int]:
     """How many routed experts a rank may hold."""
     ep, redundant = options.ep or 1, options.redundant_experts or 0
     if redundant and ep == 1 and engine is not None and engine.redundancy_needs_ep:

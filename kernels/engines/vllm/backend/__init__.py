@@ -9,7 +9,7 @@ from moetune.kernels.backends.json_configs.configs import is_grouped
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.backend.file_names import FileName, device_name
+from moetune.kernels.engines.vllm.file_names import FileName, device_name
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
@@ -31,12 +31,11 @@ class VllmDialect(Dialect):
     other_blocks = True
     sparse_columns = ("zero_points",)
     activations = (*Dialect.activations, "relu2")
-    export_format = "vllm"
     environment = ("VLLM_TUNED_",)
     engines = ("vllm",)
     unstated_columns = ("model_dim", "topk")
     default_tokens = TOKENS
-    compiles_stages = True
+    compiles = "by_stage"
 
     def runner(self, settings: Settings) -> Runner:
         found = find_spec("vllm")

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from moetune.kernels.backends.logs import Log, LogLines, MissingFile
-from moetune.kernels.engines.vllm.backend.file_names import FileName
+from moetune.kernels.engines.vllm.file_names import FileName
 from moetune.kernels.shapes import MXFP4_QUANTS
 
 # The dense GEMM's warning has the same words, and a name that starts with N. A log that was

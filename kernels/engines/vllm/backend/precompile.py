@@ -30,7 +30,7 @@ from moetune.kernels.backends.json_configs.configs import (
     is_grouped,
     kernel_of,
 )
-from moetune.kernels.engines.vllm.backend.weights import ServedWeights, served
+from moetune.kernels.engines.vllm.weights import VllmWeights, loaded_weights
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import MoeProblem, torch_dtype
@@ -196,8 +196,8 @@ def _operands(shape: MoeShape, stage: int) -> Arguments:
 
 
 @lru_cache
-def _hollow_weights(layer: MoeShape) -> ServedWeights:
-    return served(layer, MoeProblem(layer, "meta").outline(1)[0])
+def _hollow_weights(layer: MoeShape) -> VllmWeights:
+    return loaded_weights(layer, MoeProblem(layer, "meta").outline(1)[0])
 
 
 def _strides(tensor: torch.Tensor | None, *axes: str) -> Arguments:

@@ -16,10 +16,10 @@ from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
 from moetune.kernels.engines.vllm.backend import TOKENS
-from moetune.kernels.engines.vllm.backend.engine import Engine
+from moetune.kernels.engines.vllm.backend.installed import InstalledVllm
 from moetune.kernels.engines.vllm.backend.precompile import precompile, specialisation
-from moetune.kernels.engines.vllm.backend.weights import ServedWeights
 from moetune.kernels.engines.vllm.peer import StockPeer, is_peer
+from moetune.kernels.engines.vllm.weights import VllmWeights
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
 from moetune.kernels.harness.problems import torch_dtype
@@ -43,12 +43,12 @@ class VllmRunner(TorchRunner):
         self._numerics = lru_cache(self._make_numerics)
 
     @cached_property
-    def engine(self) -> Engine:
-        return Engine()
+    def vllm(self) -> InstalledVllm:
+        return InstalledVllm()
 
     def device(self) -> Device:
         device = describe_gpu("triton")
-        return replace(device, software=f"{device.software} vllm={self.engine.version}")
+        return replace(device, software=f"{device.software} vllm={self.vllm.version}")
 
     def early_compiles(self, shapes: Sequence[Shape]) -> list[tuple[Device, Shape, Candidate]]:
         """The roofline's starts, which take no vLLM to find."""
@@ -59,12 +59,12 @@ class VllmRunner(TorchRunner):
 
     def space(self, shape: Shape) -> Space:
         shape = _moe(shape)
-        groups, shipped = self._groups(shape), self.engine.shipped(shape)
-        starts = [*map(configs.candidate_of, self.engine.borrowed(shape))]
+        groups, shipped = self._groups(shape), self.vllm.shipped(shape)
+        starts = [*map(configs.candidate_of, self.vllm.borrowed(shape))]
         starts += fastest(groups) if self._has_roofline else ()
         return Space(
             groups,
-            configs.candidate_of(self.engine.default(shape)),
+            configs.candidate_of(self.vllm.default(shape)),
             configs.candidate_of(shipped) if shipped else None,
             starts=tuple(dict.fromkeys(starts)),
             peer=self._other_kernels(shape),
@@ -80,24 +80,22 @@ class VllmRunner(TorchRunner):
         return super().time(shape, candidate, count)
 
     def layer_notes(self, layer: Shape) -> str:
-        return self.engine.untuned(_moe(layer)).to_json()
+        return self.vllm.untuned(_moe(layer)).to_json()
 
-    def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
-        precompile(_moe(shape), configs.config_of(candidate), device.arch)
-
-    def compile_stage(
-        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    def compile(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int | None = None
     ) -> None:
-        precompile(_moe(shape), configs.config_of(candidate), device.arch, stages=(stage,))
+        stages = (stage,) if stage else (1, 2)
+        precompile(_moe(shape), configs.config_of(candidate), device.arch, stages)
 
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
         config = configs.as_launched(configs.config_of(candidate), _moe(shape))
-        with self.engine.forcing(config), invalid_if_triton_refuses():
-            yield Launcher(partial(self.engine.fused_experts, _moe(shape)))
+        with self.vllm.forcing(config), invalid_if_triton_refuses():
+            yield Launcher(partial(self.vllm.fused_experts, _moe(shape)))
 
-    def arrange(self, shape: Shape, weights: MoeWeights) -> ServedWeights:
-        return self.engine.as_served(_moe(shape), weights)
+    def arrange(self, shape: Shape, weights: MoeWeights) -> VllmWeights:
+        return self.vllm.as_loaded(_moe(shape), weights)
 
     def numerics(self, shape: Shape, candidate: Candidate) -> Numerics:
         return self._numerics(_moe(shape).layer())
@@ -174,7 +172,7 @@ class VllmRunner(TorchRunner):
     def _make_numerics(self, layer: MoeShape) -> Numerics:
         is_quantised = layer.q_dtype_a != layer.dtype
         return Numerics(
-            partial(self.engine.round_activations, layer) if is_quantised else None,
+            partial(self.vllm.round_activations, layer) if is_quantised else None,
             torch_dtype(layer.dtype),
             _interleaved_swiglu if layer.activation == "swiglu" else None,
         )

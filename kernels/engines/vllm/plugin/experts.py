@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.utils import replace_parameter
 
-from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.vllm.plugin import VARIABLE, Unsupported
 from moetune.kernels.ops.moe.layouts import Operand, plain_operand
 from moetune.kernels.ops.router.launch import new_choices
@@ -16,7 +16,7 @@ from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.shapes import FOUR_BIT_QUANTS
 
-_warmed_up: set[tuple[ServedLayer, torch.device, tuple[torch.dtype | None, ...]]] = set()
+_warmed_up: set[tuple[PluginLayer, torch.device, tuple[torch.dtype | None, ...]]] = set()
 
 
 class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
@@ -40,7 +40,7 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
         self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor
     ) -> tuple[int, ...]:
         """vLLM's own reads the sizes off w1, which arranged weights would mislead."""
-        spec = self.served.spec
+        spec = self.plugin_layer.spec
         return spec.experts, a1.shape[0], spec.gemm(1).rows, spec.model_dim, spec.topk
 
     def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
@@ -48,8 +48,8 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
         return (0,), (0,), (M, K)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        self.layer, self.served = layer, layer.moetune
-        if self.served.spec.quant == "fp8_tensor":
+        self.layer, self.plugin_layer = layer, layer.moetune
+        if self.plugin_layer.spec.quant == "fp8_tensor":
             for prefix in ("w13", "w2"):
                 weight, scale = (getattr(layer, f"{prefix}_weight{end}") for end in ("", "_scale"))
                 operand = plain_operand(weight, scale.data.reshape(-1, 1, 1), "fp8_tensor")
@@ -58,9 +58,13 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
     def warm_up(self) -> None:
         """Compiles and loads every kernel that a call can launch, unless an equal layer has."""
         w1, w2 = self._operands(self.layer.w13_weight, self.layer.w2_weight)
-        kind = self.served, w1.data.device, tuple(getattr(t, "dtype", None) for t in (*w1, *w2))
+        kind = (
+            self.plugin_layer,
+            w1.data.device,
+            tuple(getattr(t, "dtype", None) for t in (*w1, *w2)),
+        )
         if w1.data.is_cuda and kind not in _warmed_up:
-            self.served.warm_up(w1, w2, self.layer.expert_map)
+            self.plugin_layer.warm_up(w1, w2, self.layer.expert_map)
             _warmed_up.add(kind)
 
     def apply(
@@ -84,7 +88,10 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
     def route_and_apply(self, hidden_states: Tensor, scores: Scores) -> Tensor:
         """The layer's output, routing included, where ranks exchange no tokens."""
         layer, x = self.layer, hidden_states.contiguous()
-        choices, output = new_choices(scores.logits, self.served.spec.topk), torch.empty_like(x)
+        choices, output = (
+            new_choices(scores.logits, self.plugin_layer.spec.topk),
+            torch.empty_like(x),
+        )
         inputs = MoeInputs(x, choices.weights, choices.ids, layer.expert_map)
         self._run(layer.w13_weight, layer.w2_weight, inputs, output, scores)
         return output
@@ -92,21 +99,21 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
     def _run(
         self, w1: Tensor, w2: Tensor, inputs: MoeInputs, out: Tensor, scores: Scores | None = None
     ) -> None:
-        spec = self.served.spec
+        spec = self.plugin_layer.spec
         if inputs.x.shape[1] != spec.model_dim or inputs.topk_ids.shape[1] != spec.topk:
             sizes = f"{list(inputs.x.shape)} and ids of {list(inputs.topk_ids.shape)}"
             raise ValueError(f"moetune was set up for {spec}, but got tokens of {sizes}")
         # A model sets this after its weights are laid out, when it is too late to fall back.
         if self.post_gemm2_hook is not None:
             raise Unsupported(f"the model replaces the experts' weighted sum, so unset {VARIABLE}")
-        self.served.run(*self._operands(w1, w2), inputs, out, scores)
+        self.plugin_layer.run(*self._operands(w1, w2), inputs, out, scores)
 
     def _operands(self, w1: Tensor, w2: Tensor) -> tuple[Operand, Operand]:
         return self._operand("w13", w1), self._operand("w2", w2)
 
     def _operand(self, prefix: str, weight: Tensor) -> Operand:
         """Read from the layer on each call, since reloading and offloading replace tensors."""
-        held, quant = self.layer._parameters, self.served.spec.quant
+        held, quant = self.layer._parameters, self.plugin_layer.spec.quant
         scale = held.get(f"{prefix}_weight_scale_inv", held.get(f"{prefix}_weight_scale"))
         bias, row_scales = held.get(f"{prefix}_bias"), held.get(f"{prefix}_row_scale")
         if quant in FOUR_BIT_QUANTS:

@@ -21,10 +21,10 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.utils import move_parameter, replace_parameter, retire_parameter
 
-from moetune.kernels.engines.common.served import ServedLayer
-from moetune.kernels.engines.vllm.plugin import checkpoints
+from moetune.kernels.engines.common import checkpoints
+from moetune.kernels.engines.common.layer import PluginLayer
+from moetune.kernels.engines.vllm.allow_list import INTERLEAVED
 from moetune.kernels.engines.vllm.plugin.experts import MoetuneExperts
-from moetune.kernels.engines.vllm.served_cases import INTERLEAVED
 from moetune.kernels.ops.moe.layouts import prepared_operand
 from moetune.kernels.ops.moe.specs import FP8_QUANTS
 from moetune.kernels.runtime.tensors import chip_of
@@ -48,11 +48,11 @@ SPENT_PARTS = (
 )
 
 
-def adopt(layer: RoutedExperts, served: ServedLayer) -> None:
+def adopt(layer: RoutedExperts, plugin_layer: PluginLayer) -> None:
     """Lays out a layer's loaded weights for moetune's experts, now and after each reload."""
     method = layer.quant_method
-    layer.moetune, method.experts_cls = served, MoetuneExperts
-    if served.spec.quant in FP8_QUANTS:
+    layer.moetune, method.experts_cls = plugin_layer, MoetuneExperts
+    if plugin_layer.spec.quant in FP8_QUANTS:
         # vLLM's loaders know these methods by class name, and their layout is already ours.
         method.fp8_backend = Fp8MoeBackend.OOT
     else:

@@ -79,8 +79,8 @@ class MoetuneRunner(MoERunner):
         experts = our_experts(self.routed_experts)
         if (
             experts is None
-            or experts.served.renormalise is None
-            or router_logits.shape != (len(hidden_states), experts.served.global_experts)
+            or experts.plugin_layer.renormalise is None
+            or router_logits.shape != (len(hidden_states), experts.plugin_layer.global_experts)
             # Either of these records the choices as vLLM's router makes them.
             or self.router.capture_fn is not None
             or self.router._routing_replay_out is not None
@@ -94,7 +94,7 @@ class MoetuneRunner(MoERunner):
         order = shared_experts.SharedExpertsOrder.NO_OVERLAP
         self._maybe_apply_shared_experts(shared_experts_input, order)
         padding = get_moe_padding_mask(len(hidden_states))
-        scores = Scores(router_logits.contiguous(), padding, experts.served.renormalise)
+        scores = Scores(router_logits.contiguous(), padding, experts.plugin_layer.renormalise)
         out, shared = experts.route_and_apply(hidden_states, scores), self.shared_experts
         if named.get("shared_experts_overlapping"):
             shared.wait()
@@ -122,13 +122,13 @@ def _log_summary() -> None:
     _unreported.clear()
     verdicts.kinds.clear()
     ours = (our_experts(runner.routed_experts) for runner in runners)
-    counts = Counter(experts.served for experts in ours if experts)
+    counts = Counter(experts.plugin_layer for experts in ours if experts)
     if runners and not counts:
         log.info("moetune: serving none of the %d MoE layers", len(runners))
-    for served, count in counts.items():
-        notes = ["routed by " + ("vLLM" if served.renormalise is None else "moetune")]
-        if not served.deterministic:
+    for plugin_layer, count in counts.items():
+        notes = ["routed by " + ("vLLM" if plugin_layer.renormalise is None else "moetune")]
+        if not plugin_layer.deterministic:
             notes.append("sums in any order")
-        notes.append(table_note(served.table))
-        rows = served.row_sources(torch.device(runners[0].moe_config.device))
-        log.info("%s", summary_line(served.shape(1), count, len(runners), rows, notes))
+        notes.append(table_note(plugin_layer.table))
+        rows = plugin_layer.row_sources(torch.device(runners[0].moe_config.device))
+        log.info("%s", summary_line(plugin_layer.shape(1), count, len(runners), rows, notes))

@@ -18,7 +18,7 @@ from vllm.v1.worker import workspace
 
 from moetune.kernels.engines.common import agreement
 from moetune.kernels.engines.common.agreement import Batch
-from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.vllm.plugin import Unsupported, log
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import READERS, adopt
@@ -32,32 +32,36 @@ from moetune.kernels.runtime.tensors import chip_of
 SAMPLED_EXPERTS = 4
 
 
-def require_agreement(runner: MoERunner, served: ServedLayer, server: VllmConfig) -> None:
+def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: VllmConfig) -> None:
     """Raises unless we compute a layer as vLLM does. Its weights must be as they were loaded.
 
     It also compiles every kernel of ours that the layer can launch.
     """
     started = time.perf_counter()
     with torch.no_grad(), _scratch_workspace(runner):
-        batches = _batches(runner, served)
+        batches = _batches(runner, plugin_layer)
         with twin_of(runner) as twin:
             layer = twin.routed_experts
             layer.quant_method.process_weights_after_loading(layer)
             stock = type(layer.quant_method.moe_kernel.fused_experts).__name__
             # vLLM's router may not be ready to run yet, so it runs only where it is compared.
-            routes = served.renormalise is not None or layer.quant_method.is_monolithic
+            routes = plugin_layer.renormalise is not None or layer.quant_method.is_monolithic
             theirs = [_output(twin, batch, server, routes=routes) for batch in batches]
         stock_s = time.perf_counter() - started
         with twin_of(runner) as twin:
-            adopt(twin.routed_experts, served)
+            adopt(twin.routed_experts, plugin_layer)
             compile_s = _warm_up(twin)
             ours = [_output(twin, batch, server, routes=routes) for batch in batches]
-        gap = 0.0 if served.renormalise is None else _routing_gap(runner, served, batches[-1])
-    errors = agreement.errors_of(served, ours, theirs)
+        gap = (
+            0.0
+            if plugin_layer.renormalise is None
+            else _routing_gap(runner, plugin_layer, batches[-1])
+        )
+    errors = agreement.errors_of(plugin_layer, ours, theirs)
     if errors is None:
         raise Unsupported(f"the self-check cannot tell, as {stock} gives only zeros, NaN or inf")
     found = str(errors)
-    if served.renormalise is not None:
+    if plugin_layer.renormalise is not None:
         found += (
             f", routing weights within {gap:.1e}" if gap < math.inf else ", other experts chosen"
         )
@@ -77,9 +81,9 @@ def require_agreement(runner: MoERunner, served: ServedLayer, server: VllmConfig
         raise Unsupported(f"the self-check disagrees with {stock}: {found}")
 
 
-def _batches(runner: MoERunner, served: ServedLayer) -> Sequence[Batch]:
+def _batches(runner: MoERunner, plugin_layer: PluginLayer) -> Sequence[Batch]:
     layer, config = runner.routed_experts, runner.moe_config
-    gain, device = _gain(layer, served), _device(runner)
+    gain, device = _gain(layer, plugin_layer), _device(runner)
     if not 0 < gain < math.inf:
         raise Unsupported("the self-check cannot tell, as the weights are zeros, NaN or inf")
     return [
@@ -89,18 +93,18 @@ def _batches(runner: MoERunner, served: ServedLayer) -> Sequence[Batch]:
             padding.to(device),
         )
         for x, logits, padding in agreement.batches(
-            served, config.hidden_dim_unpadded, gain, layer.expert_map
+            plugin_layer, config.hidden_dim_unpadded, gain, layer.expert_map
         )
     ]
 
 
-def _gain(layer: RoutedExperts, served: ServedLayer) -> float:
+def _gain(layer: RoutedExperts, plugin_layer: PluginLayer) -> float:
     """About how much larger the first GEMM's outputs are than its inputs."""
     config, sample = layer.moe_config, slice(SAMPLED_EXPERTS)
     if read := READERS.get(type(layer.quant_method).__name__):
         packed, scales, *_ = read(layer, "w13")
-        experts = range(served.spec.experts)[sample]
-        quant = served.spec.quant
+        experts = range(plugin_layer.spec.experts)[sample]
+        quant = plugin_layer.spec.quant
         parts = [
             torch.stack(
                 [dequantize_weight(packed[e], scales.of_expert(e), quant) for e in experts]
@@ -141,13 +145,13 @@ def _output(twin: MoERunner, batch: Batch, server: VllmConfig, *, routes: bool) 
     return out[~batch.padding, : twin.moe_config.hidden_dim_unpadded].cpu()
 
 
-def _routing_gap(runner: MoERunner, served: ServedLayer, batch: Batch) -> float:
+def _routing_gap(runner: MoERunner, plugin_layer: PluginLayer, batch: Batch) -> float:
     """Compared alone, since FP8's rounding would hide a small change of weights."""
     theirs = runner.router.select_experts(
         hidden_states=batch.x, router_logits=batch.logits, topk_indices_dtype=torch.int32
     )
-    ours = new_choices(batch.logits, served.spec.topk)
-    scores = Scores(batch.logits, batch.padding, bool(served.renormalise))
+    ours = new_choices(batch.logits, plugin_layer.spec.topk)
+    scores = Scores(batch.logits, batch.padding, bool(plugin_layer.renormalise))
     select(chip_of(batch.x.device), scores, ours)
     return agreement.routing_gap(ours, Choices(theirs[0], theirs[1], ours.stride), batch.padding)
 

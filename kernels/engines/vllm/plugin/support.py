@@ -13,11 +13,11 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.platforms import current_platform
 
-from moetune.kernels.engines.common.served import ServedLayer
-from moetune.kernels.engines.vllm import served_cases
+from moetune.kernels.engines.common.layer import PluginLayer
+from moetune.kernels.engines.vllm import allow_list
+from moetune.kernels.engines.vllm.allow_list import ACTIVATIONS, BLOCKS, INTERLEAVED, METHODS
 from moetune.kernels.engines.vllm.plugin import Unsupported, Untuned
 from moetune.kernels.engines.vllm.plugin.options import require_plain_deployment
-from moetune.kernels.engines.vllm.served_cases import ACTIVATIONS, BLOCKS, INTERLEAVED, METHODS
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant import FP8_BLOCK, NVFP4_BLOCK
 from moetune.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT
@@ -41,7 +41,7 @@ class Scheme(NamedTuple):
     zero_points: bool = False
 
 
-def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
+def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
     """How to serve a layer whose weights have not been laid out. Raises Unsupported."""
     layer, config = runner.routed_experts, runner.moe_config
     require_plain_deployment(server, config)
@@ -52,7 +52,7 @@ def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
     if not config.num_local_experts:
         raise Unsupported("this rank holds no expert")
     quant, block, zero_points = _scheme(layer)
-    _refuse(served_cases.gpu_refusal(quant, _arch()))
+    _refuse(allow_list.gpu_refusal(quant, _arch()))
     _require_known_parameters(layer)
     spec = LayerSpec(
         model_dim=config.hidden_dim,
@@ -65,7 +65,7 @@ def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
         fp16=config.in_dtype == torch.float16,
         block=block,
     )
-    served = ServedLayer(
+    plugin_layer = PluginLayer(
         spec,
         config.num_experts,
         most_tokens=config.max_num_tokens * config.dp_size * config.pcp_size,
@@ -75,16 +75,16 @@ def served_layer(runner: MoERunner, server: VllmConfig) -> ServedLayer:
         zero_points=zero_points,
     )
     interleaved = config.activation.value == INTERLEAVED
-    _refuse(served_cases.layer_refusal(served.shape(1), interleaved=interleaved))
+    _refuse(allow_list.layer_refusal(plugin_layer.shape(1), interleaved=interleaved))
     # On any GPU, this shows a table that cannot be read before the weights are loaded.
-    untuned = served.row_sources(torch.device(config.device))["untuned"]
+    untuned = plugin_layer.row_sources(torch.device(config.device))["untuned"]
     if untuned and _arch() != "sm_90":
         raise Untuned(
             f"off Hopper a layer is served only from tuned rows, and there are none for "
             f"{','.join(map(str, untuned))} tokens; tune the model with `moetune sweep MODEL "
             "--backend triton --engine vllm`, and set MOETUNE_CONFIG_FMOE"
         )
-    return served
+    return plugin_layer
 
 
 def _refuse(reason: str | None) -> None:
@@ -179,7 +179,7 @@ def _int4_scheme(
     if bits != 4 or group not in BLOCKS["int4_w"]:
         return None
     toolkit = METHODS[name].toolkit
-    _refuse(served_cases.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
+    _refuse(allow_list.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
     return Scheme("int4_w", group, zero_points)
 
 

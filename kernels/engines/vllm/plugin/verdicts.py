@@ -13,12 +13,13 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.utils import is_weights_pre_processed
 
-from moetune.kernels.engines.common.served import ServedLayer
-from moetune.kernels.engines.vllm.plugin import Unsupported, leave_to_vllm, ranks, self_check
+from moetune.kernels.engines.common import ranks
+from moetune.kernels.engines.common.layer import PluginLayer
+from moetune.kernels.engines.vllm.allow_list import INTERLEAVED
+from moetune.kernels.engines.vllm.plugin import Unsupported, leave_to_vllm, self_check
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import adopt
-from moetune.kernels.engines.vllm.plugin.support import served_layer
-from moetune.kernels.engines.vllm.served_cases import INTERLEAVED
+from moetune.kernels.engines.vllm.plugin.support import describe_layer
 from moetune.kernels.shapes import FOUR_BIT_QUANTS
 
 
@@ -30,7 +31,7 @@ class Kind:
     """
 
     name: str
-    served: ServedLayer
+    plugin_layer: PluginLayer
     has_stock_layout: bool
     is_checked: bool = False
     objection: Exception | None = None
@@ -51,9 +52,9 @@ def consider(runner: MoERunner) -> None:
 
 def _await_weights(runner: MoERunner) -> None:
     server, layer = get_current_vllm_config(), runner.routed_experts
-    served, method = served_layer(runner, server), layer.quant_method
+    plugin_layer, method = describe_layer(runner, server), layer.quant_method
     key = (
-        served,
+        plugin_layer,
         type(method),
         method.experts_cls,
         type(runner.router),
@@ -63,10 +64,10 @@ def _await_weights(runner: MoERunner) -> None:
     )
     has_stock_layout = (
         method.experts_cls.__name__ == "TritonExperts"
-        and served.spec.quant not in FOUR_BIT_QUANTS
+        and plugin_layer.spec.quant not in FOUR_BIT_QUANTS
         and layer.activation.value != INTERLEAVED
     )
-    kind = kinds.setdefault(key, Kind(runner.layer_name, served, has_stock_layout))
+    kind = kinds.setdefault(key, Kind(runner.layer_name, plugin_layer, has_stock_layout))
     # vLLM then refuses to hand the layer's weights to a process that may run other kernels.
     if method.supports_pre_processed_weights:
         method.supports_pre_processed_weights = False
@@ -84,14 +85,14 @@ def _decide(
     del vars(method)["process_weights_after_loading"]
     objection = _error_of(partial(_require_unchanged, runner, method, kind, server))
     if objection is None and not kind.is_checked:
-        found = _error_of(partial(self_check.require_agreement, runner, kind.served, server))
+        found = _error_of(partial(self_check.require_agreement, runner, kind.plugin_layer, server))
         kind.objection = _agreed(runner, "checked", found, ranks.LOAD_PATIENCE_S, kind.name)
         kind.is_checked = True
     if objection := objection or kind.objection:
         leave_to_vllm(objection)
         method.process_weights_after_loading(layer)
         return
-    adopt(layer, kind.served)
+    adopt(layer, kind.plugin_layer)
     layer.moetune_has_stock_layout = kind.has_stock_layout
     if experts := our_experts(layer):
         experts.warm_up()
@@ -106,7 +107,7 @@ def _require_unchanged(runner: MoERunner, method: Any, kind: Kind, server: VllmC
         raise Unsupported("the weights came in another kernel's layout")
     if runner.routed_experts.quant_method is not method:
         raise Unsupported("the model replaced the layer's quantisation method")
-    if served_layer(runner, server) != kind.served:
+    if describe_layer(runner, server) != kind.plugin_layer:
         raise Unsupported("the model changed the layer after building it")
 
 

@@ -17,7 +17,7 @@ class InterpretedRunner(TritonRunner):
     def device(self):
         return Device("cpu", 0, "interpreter", "triton")
 
-    def compile(self, device, shape, candidate):
+    def compile(self, device, shape, candidate, stage=None):
         """The interpreter runs the source."""
 
 

@@ -20,7 +20,7 @@ from moetune.kernels.engines.vllm.backend.precompile import precompile
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import Routing, problem_for
 from moetune.kernels.shapes import GELU, PER_1X64, PER_64X64, MoeShape
-from tests.kernels.engines.vllm.backend.rig import CARDS, CpuVllmRunner, OnGpu, pretend_gpu
+from tests.kernels.engines.vllm.fake_gpu import CARDS, CpuVllmRunner, OnGpu, pretend_gpu
 
 TOKENS = (1, 2, 3, 4, 5, 8, 15, 16, 17, 24, 64, 129)
 LAYERS = (

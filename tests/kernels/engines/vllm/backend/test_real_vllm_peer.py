@@ -7,7 +7,7 @@ import pytest
 
 from moetune.kernels.engines.vllm.peer import StockPeer
 from moetune.kernels.shapes import PER_1X64, PER_64X64, MoeShape
-from tests.kernels.engines.vllm.plugin.rig import running_vllm
+from tests.kernels.engines.vllm.layers import running_vllm
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
 

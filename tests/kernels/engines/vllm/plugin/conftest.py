@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from moetune.kernels.engines.vllm import plugin
-from tests.kernels.engines.vllm.plugin.rig import running_vllm
+from tests.kernels.engines.vllm.layers import running_vllm
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from moetune.kernels.quant import (
     unpack_nibbles,
 )
 from moetune.kernels.shapes import MoeShape
-from tests.kernels.engines.vllm.plugin.rig import MOST_TOKENS, RoutedLayer, VllmLayer, checkpoint
+from tests.kernels.engines.vllm.layers import MOST_TOKENS, RoutedLayer, VllmLayer, checkpoint
 from tests.kernels.runtime.tables import write_table
 from tests.support.layers import in_quant, plan
 

@@ -11,7 +11,7 @@ import torch
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.reference import route_reference
-from tests.kernels.engines.vllm.backend.rig import pretend_gpu
+from tests.kernels.engines.vllm.fake_gpu import pretend_gpu
 from tests.support.layers import Layer
 
 MOST_TOKENS = 16

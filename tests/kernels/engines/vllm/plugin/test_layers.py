@@ -12,7 +12,7 @@ from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
-from tests.kernels.engines.vllm.plugin.rig import RoutedLayer, VllmLayer, checkpoint
+from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer, checkpoint
 from tests.kernels.runtime.tables import write_table
 from tests.support.layers import plan
 

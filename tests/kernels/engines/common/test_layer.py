@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 from triton.runtime import JITFunction
 
-from moetune.kernels.engines.common.served import ServedLayer
+from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import MoeProblem
 from moetune.kernels.ops.chips import Chip
@@ -35,7 +35,7 @@ def compiles_before_and_after_warm_up(shape):
     problem = MoeProblem(shape, "meta")
     plain, inputs = problem.outline(1)
     w1, w2 = (prepared_operand(plain[n], plain[n + 2], plain.quant, H100) for n in (1, 2))
-    served = ServedLayer(
+    served = PluginLayer(
         LayerSpec.of(shape),
         shape.global_experts,
         MOST_TOKENS,

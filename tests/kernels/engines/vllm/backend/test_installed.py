@@ -17,7 +17,7 @@ from moetune.kernels.engines.vllm.backend import DIALECT
 from moetune.kernels.engines.vllm.backend.export import entries
 from moetune.kernels.shapes import GELU, PER_1X128, PER_32X32, PER_64X64, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import BackendContract
-from tests.kernels.engines.vllm.backend.rig import CpuVllmRunner, pretend_gpu
+from tests.kernels.engines.vllm.fake_gpu import CpuVllmRunner, pretend_gpu
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends to be a card")
@@ -74,13 +74,13 @@ def test_the_production_call_matches_the_reference(runner, shape):
 
 
 def test_a_forced_config_ends_with_its_context_even_after_an_error(runner):
-    before = runner.engine.chosen(SMALL)
+    before = runner.vllm.chosen(SMALL)
     forced = {**before, "GROUP_SIZE_M": 7}
-    with runner.engine.forcing(forced):
-        assert runner.engine.chosen(SMALL) == forced
-    with pytest.raises(ZeroDivisionError), runner.engine.forcing(forced):
+    with runner.vllm.forcing(forced):
+        assert runner.vllm.chosen(SMALL) == forced
+    with pytest.raises(ZeroDivisionError), runner.vllm.forcing(forced):
         raise ZeroDivisionError
-    assert runner.engine.chosen(SMALL) == before
+    assert runner.vllm.chosen(SMALL) == before
 
 
 @without_a_gpu
@@ -103,14 +103,14 @@ def test_vllms_loader_runs_the_winner_near_its_count_and_the_old_choice_elsewher
     runner, pretended, layer, tmp_path, monkeypatch
 ):
     tokens = [*range(1, 600), *range(600, 40_000, 37)]
-    expected = {token: runner.engine.chosen(layer.with_token(token)) for token in tokens}
+    expected = {token: runner.vllm.chosen(layer.with_token(token)) for token in tokens}
     winner = {**expected[64], "GROUP_SIZE_M": 7}
     expected.update(dict.fromkeys(range(57, 81), winner))
-    untuned = runner.engine.untuned(layer)
+    untuned = runner.vllm.untuned(layer)
     (tmp_path / untuned.file_name).write_text(json.dumps(entries({64: winner}, untuned)))
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
     pretended.get_moe_configs.cache_clear()
-    assert {token: runner.engine.chosen(layer.with_token(token)) for token in tokens} == expected
+    assert {token: runner.vllm.chosen(layer.with_token(token)) for token in tokens} == expected
 
 
 @without_a_gpu

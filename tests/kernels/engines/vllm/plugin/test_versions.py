@@ -10,7 +10,7 @@ import pytest
 
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.shapes import MoeShape
-from tests.kernels.engines.vllm.plugin.rig import RoutedLayer, VllmLayer
+from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer
 
 SHAPE = MoeShape(3, 128, 128, 4, 2)
 MOE = "vllm.model_executor.layers.fused_moe"

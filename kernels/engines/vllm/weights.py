@@ -18,7 +18,7 @@ ROW_PADDING_BYTES = 256
 INT8_ZERO = 128
 
 
-class ServedWeights(NamedTuple):
+class VllmWeights(NamedTuple):
     w1: Tensor
     w2: Tensor
     w1_scale: Tensor | None = None
@@ -28,9 +28,9 @@ class ServedWeights(NamedTuple):
     activation_scale: Tensor | None = None
 
 
-def served(shape: MoeShape, plain: MoeWeights, *, pads_rows: bool = False) -> ServedWeights:
+def loaded_weights(shape: MoeShape, plain: MoeWeights, *, pads_rows: bool = False) -> VllmWeights:
     """A copy of plain weights, which may be on the meta device."""
-    return ServedWeights(
+    return VllmWeights(
         *(_weight(shape, plain.w1, pads_rows), _weight(shape, plain.w2, pads_rows)),
         *(_scale(shape, plain.w1_scale), _scale(shape, plain.w2_scale)),
         *(_zero_points(shape, plain.w1_scale), _zero_points(shape, plain.w2_scale)),

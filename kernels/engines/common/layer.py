@@ -23,7 +23,7 @@ from moetune.kernels.shapes import MoeShape
 
 
 @dataclass(frozen=True)
-class ServedLayer:
+class PluginLayer:
     """What an engine fixes about a layer as it loads. Equal ones run the same kernels.
 
     `renormalise` is as in Scores, and None where the engine routes the tokens itself.

@@ -39,7 +39,7 @@ CASES = [(ep, trouble) for trouble in (None, *TROUBLES) for ep in (False, True)]
 def run_layer(ranks, rank, ep, trouble):
     """Whether the layer is served, its output, and the plug-in's log."""
     from moetune.kernels.engines.vllm import plugin
-    from tests.kernels.engines.vllm.plugin.rig import RoutedLayer, VllmLayer, running_vllm
+    from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer, running_vllm
 
     own = trouble if rank == 1 else None
     variables = {"MOETUNE_VLLM": "0" if own == "no variable" else "1"}

@@ -13,11 +13,11 @@ from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS, read_landscape
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS, engine, precompile
+from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS, installed, precompile
 from moetune.kernels.errors import InvalidCandidate, MoetuneError
 from moetune.kernels.shapes import FP8, FP8_FNUZ, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import DialectContract
-from tests.kernels.engines.vllm.backend.rig import CARDS, CpuVllmRunner
+from tests.kernels.engines.vllm.fake_gpu import CARDS, CpuVllmRunner
 
 LANDSCAPES = Path(__file__).parents[4] / "data/landscapes"
 QWEN = MoeShape(1, 2048, 768, 128, 8)
@@ -31,7 +31,7 @@ class TestDialect(DialectContract):
 @pytest.fixture
 def runner():
     runner = CpuVllmRunner({})
-    runner.engine = SimpleNamespace(
+    runner.vllm = SimpleNamespace(
         default=lambda shape: CONFIG, shipped=lambda shape: None, borrowed=lambda shape: []
     )
     return runner
@@ -153,7 +153,7 @@ def test_kernels_are_loaded_without_running_their_module(tmp_path):
 
 def test_an_unusable_vllm_is_told_apart_from_a_missing_one(tmp_path):
     """In a process of its own, which no real vLLM has been imported into."""
-    package = engine.PACKAGE.replace(".", "/")
+    package = installed.PACKAGE.replace(".", "/")
     files = {
         "broken/vllm/__init__.py": "raise RuntimeError('built for another torch')",
         "old/vllm/__init__.py": "__version__ = '0.6.0'",
@@ -173,7 +173,7 @@ import moetune.kernels.engines.vllm.backend.runner
 for folder in sys.argv[1:]:
     sys.path[:] = [folder]
     try:
-        DIALECT.runner({}).engine
+        DIALECT.runner({}).vllm
     except BackendUnavailable as error:
         print(error)
 """

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from moetune.kernels.engines.vllm.backend.engine import PACKAGE
+from moetune.kernels.engines.vllm.backend.installed import PACKAGE
 from moetune.kernels.engines.vllm.backend.runner import VllmRunner
 from moetune.kernels.quant import quantize_blocks
 from moetune.kernels.reference import activate
@@ -30,7 +30,7 @@ class CpuVllmRunner(VllmRunner):
     def device(self):
         return self._device
 
-    def compile(self, device, shape, candidate):
+    def compile(self, device, shape, candidate, stage=None):
         """Triton's interpreter compiles nothing."""
 
 

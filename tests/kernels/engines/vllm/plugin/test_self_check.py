@@ -12,7 +12,7 @@ import torch
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import RELU2, SWIGLU, MoeShape
-from tests.kernels.engines.vllm.plugin.rig import RoutedLayer, VllmLayer
+from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer
 
 SHAPE = MoeShape(3, 256, 128, 4, 2)
 FP8, GPT_OSS = SHAPE.with_quant("fp8_block"), replace(SHAPE, act_type=SWIGLU)
@@ -102,7 +102,7 @@ def test_activation_scales_that_are_powers_of_two_pass(device, checked, monkeypa
     if device != "cpu":
         pytest.skip("a GPU runs vLLM's real quantiser")
     monkeypatch.setattr(torch.ops._C, "per_token_group_fp8_quant", quantise)
-    monkeypatch.setattr("tests.kernels.engines.vllm.backend.rig._quantise_groups", quantise)
+    monkeypatch.setattr("tests.kernels.engines.vllm.fake_gpu._quantise_groups", quantise)
     assert loaded(seeded(FP8, device), device).is_served
     print(*checked, sep="\n")
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from moetune.kernels.backends import dialect
-from moetune.kernels.engines.vllm.backend.engine import PACKAGE
-from moetune.kernels.engines.vllm.backend.file_names import FileName
+from moetune.kernels.engines.vllm.backend.installed import PACKAGE
+from moetune.kernels.engines.vllm.file_names import FileName
 from moetune.kernels.errors import InputError
 from moetune.tuner.sources import ShapeOptions, read_content
-from tests.kernels.engines.vllm.backend.rig import CARDS, pretend_gpu
-from tests.kernels.engines.vllm.plugin.rig import running_vllm
+from tests.kernels.engines.vllm.fake_gpu import CARDS, pretend_gpu
+from tests.kernels.engines.vllm.layers import running_vllm
 from tests.tuner.sources.samples import CASES, SHARED, layer
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
@@ -170,7 +170,7 @@ def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, name):
                 suppress(Unsupported, ValueError, AssertionError),
                 built(model, tp, ep, backend="auto") as runner,
             ):
-                theirs = support.served_layer(runner, get_current_vllm_config()).shape(16)
+                theirs = support.describe_layer(runner, get_current_vllm_config()).shape(16)
             wanted = ShapeOptions(tp, tp if ep else 1, (16,), engine="vllm")
             with suppress(InputError):
                 sources = read_content(print, model=model)

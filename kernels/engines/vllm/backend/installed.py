@@ -25,8 +25,8 @@ from moetune.kernels.backends.json_configs.configs import (
 )
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
-from moetune.kernels.engines.vllm.backend.file_names import dtype_name
-from moetune.kernels.engines.vllm.backend.weights import ServedWeights, activation_scale, served
+from moetune.kernels.engines.vllm.file_names import dtype_name
+from moetune.kernels.engines.vllm.weights import VllmWeights, activation_scale, loaded_weights
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.harness import garbage
 from moetune.kernels.harness.problems import torch_dtype
@@ -51,7 +51,7 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
 BORROWED_FILES = 2
 
 
-class Engine:
+class InstalledVllm:
     """The installed vLLM. Creating one imports it, which takes many seconds."""
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ class Engine:
         finally:
             override.__exit__(None, None, None)  # told of an exception, it would not restore
 
-    def fused_experts(self, shape: MoeShape, weights: ServedWeights, inputs: MoeInputs) -> Tensor:
+    def fused_experts(self, shape: MoeShape, weights: VllmWeights, inputs: MoeInputs) -> Tensor:
         """The layer, through the kernel that a server runs for it."""
         run = (
             partial(self._grouped_experts, shape) if is_grouped(shape) else self._moe.fused_experts
@@ -145,9 +145,9 @@ class Engine:
             quant_config=self._quant_config(shape, weights),
         )
 
-    def as_served(self, shape: MoeShape, plain: MoeWeights) -> ServedWeights:
+    def as_loaded(self, shape: MoeShape, plain: MoeWeights) -> VllmWeights:
         pads_rows = bool(torch.version.hip and self._envs.VLLM_ROCM_MOE_PADDING)
-        return served(shape, plain, pads_rows=pads_rows)
+        return loaded_weights(shape, plain, pads_rows=pads_rows)
 
     def round_activations(self, layer: MoeShape, rows: Tensor) -> Tensor:
         """Rows as an 8-bit GEMM sees them. vLLM's scales depend on the card and on DeepGEMM."""
@@ -225,7 +225,7 @@ class Engine:
         kind = getattr(self._package, "MoEActivation", str)  # older releases take the name
         return kind(name if shape.use_g1u1 else f"{name}_no_mul")
 
-    def _quant_config(self, shape: MoeShape, weights: ServedWeights) -> Any:
+    def _quant_config(self, shape: MoeShape, weights: VllmWeights) -> Any:
         if weights.w1_scale is None:
             return None
         name = f"{dtype_name(shape) or 'int8_w8a8'}_moe_quant_config"

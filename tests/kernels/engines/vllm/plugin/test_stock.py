@@ -13,7 +13,7 @@ import torch
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import PER_1X64, SWIGLU, MoeShape
-from tests.kernels.engines.vllm.plugin.rig import RoutedLayer, VllmLayer
+from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer
 from tests.kernels.runtime.tables import write_table
 from tests.support.layers import plan
 
