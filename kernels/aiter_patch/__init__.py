@@ -8,18 +8,14 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 from unittest.mock import patch
 
-from moetune.kernels.aiter_patch.buffers import reusing_buffers
-from moetune.kernels.aiter_patch.per_row import honouring_rows
 from moetune.kernels.aiter_patch.rules import Rule, following_rules
-from moetune.kernels.aiter_patch.tiles import registering_tiles
-from moetune.kernels.backends.aiter.installed import Aiter, installed_aiter
-from moetune.kernels.backends.aiter.rows import is_fallback
-from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow, read_rows
+from moetune.kernels.backends.aiter.installed import installed_aiter
+from moetune.kernels.backends.aiter.patches.buffers import reusing_buffers
+from moetune.kernels.backends.aiter.patches.table import patched_table
+from moetune.kernels.errors import MoetuneError
 
 __all__ = ["Patch", "Rule", "apply"]
 
@@ -70,27 +66,7 @@ def apply(
         if rules:
             changes.enter_context(following_rules(aiter, tuple(rules)))
         if table is not None:
-            try:
-                rows = _live_rows(aiter, Path(table).resolve())
-                changes.enter_context(aiter.table(Path(table).resolve()))
-                changes.enter_context(registering_tiles(aiter, rows))
-                changes.enter_context(honouring_rows(aiter, rows))
-            except InputError as error:
-                raise error.at(source=os.fspath(table)) from None
+            changes.enter_context(patched_table(aiter, table))
         if reuse_buffers:
             changes.enter_context(reusing_buffers(aiter))
         return Patch(changes.pop_all())
-
-
-def _live_rows(aiter: Aiter, path: Path) -> list[TableRow]:
-    """The rows that AITER can find on this GPU."""
-    if os.pathsep in str(path):
-        raise InputError(f"AITER would split this path at {os.pathsep!r}")
-    rows = read_rows(path)
-    if any(row.candidate.kernel_name1.startswith(OWN_KERNEL_PREFIX) for row in rows):
-        raise InputError("names moetune's own kernels, not AITER's")
-    return [
-        row
-        for row in rows
-        if row.cu_num == aiter.cu_num and row.gfx in ("", "0", aiter.gfx) and not is_fallback(row)
-    ]

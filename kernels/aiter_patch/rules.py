@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from moetune.kernels.aiter_patch.metadata import Call, amending, set_keyword
 from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.patches.metadata import Call, amending, set_keyword
 from moetune.kernels.backends.aiter.rows import NON_TEMPORAL
 from moetune.kernels.errors import InputError
 

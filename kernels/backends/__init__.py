@@ -52,15 +52,10 @@ def dialects() -> tuple[Dialect, ...]:
 
 
 def dialect_of(row: TableRow) -> Dialect:
-    """The backend whose kernels a tuned table's row names.
-
-    A row that none owns is taken for the first plug-in's, or with no plug-in for AITER's.
-    """
+    """The backend whose kernels a tuned table's row names. A row that none owns is AITER's."""
     if row.backend:
         return dialect(row.backend)
-    known = dialects()
-    owner = next((each for each in reversed(known) if each.owns(row)), None)
-    return owner or (known[len(BACKENDS) :] or known)[0]
+    return next((each for each in reversed(dialects()) if each.owns(row)), dialect("aiter"))
 
 
 def formats_of(file: TableFile) -> Iterator[tuple[Dialect, Format]]:

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
-from moetune.kernels import backends, shapes
+from moetune.kernels import shapes
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
-from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import OWN_FMOE_HEADER, PARAMS_COLUMN, ROUTER_HEADER, TableRow
@@ -19,6 +18,16 @@ from moetune.kernels.table.writing import Row, csv_bytes
 _BYTES = {shapes.BF16: 2, shapes.FP16: 2, shapes.INT4: 0.5}
 
 
+class TableOwner(Protocol):
+    """What a plain table needs of its backend's `Dialect`."""
+
+    name: ClassVar[str]
+
+    def owns(self, row: TableRow) -> bool: ...
+
+    def bucket(self, token: int) -> int: ...
+
+
 class PlainTable(Format):
     """One row a key, in the columns of `tuned_fmoe.csv` or `tuned_router.csv`.
 
@@ -27,11 +36,11 @@ class PlainTable(Format):
 
     takes_merge = True
 
-    def __init__(self, dialect: Dialect, kind: str) -> None:
+    def __init__(self, dialect: TableOwner, kind: str) -> None:
         self.dialect, self.kind = dialect, kind
         is_router = kind == RouterShape.kind
-        self.name = "router" if is_router else dialect.export_format
-        self.file_name = "tuned_router.csv" if is_router else f"{self.name}.csv"
+        self.name = "router" if is_router else "tuned_fmoe"
+        self.file_name = "tuned_router.csv" if is_router else "tuned_fmoe.csv"
         self.header = ROUTER_HEADER if is_router else OWN_FMOE_HEADER
         self.kernels = f"the {dialect.name} backend's kernels"
         self.install = (
@@ -48,12 +57,12 @@ class PlainTable(Format):
             for row in self._merged_rows(file):
                 rows.setdefault(row.lookup_key(), self._merged_cells(row))
         has_params = any(row[PARAMS_COLUMN] != "{}" for row in rows.values())
-        header = [*self.header, *[PARAMS_COLUMN] * has_params]
+        header = [*self.header, PARAMS_COLUMN] if has_params else self.header
         content = csv_bytes(map(rows.__getitem__, sorted(rows, key=layer_order)), header)
         return Export({self.file_name: content}, self.install)
 
     def recognises(self, file: TableFile) -> bool:
-        """By whose kernels most rows name, or on a tie the first row."""
+        """Whether most rows name this backend's kernels. The first row breaks a tie."""
         try:
             rows, _ = file.csv.tuned_rows()
         except InputError:
@@ -62,7 +71,7 @@ class PlainTable(Format):
         return bool(votes) and 2 * sum(votes) + votes[0] > len(votes)
 
     def owns(self, row: TableRow) -> bool:
-        return backends.dialect_of(row) is self.dialect
+        return self.dialect.owns(row)
 
     def audit(self, file: TableFile) -> Iterator[Fault]:
         rows, _ = file.csv.tuned_rows()
@@ -92,17 +101,6 @@ class PlainTable(Format):
             "kernelName2": row.candidate.kernel_name2,
             PARAMS_COLUMN: json.dumps(dict(row.candidate.params)),
         }
-
-
-def default_formats(dialect: Dialect) -> list[Format]:
-    """A plain table for each kind of shape, unless `export_format` names another's folder."""
-    name = dialect.export_format
-    routers = [PlainTable(dialect, kind) for kind in dialect.kinds if kind != MoeShape.kind]
-    if name == "trials":
-        return [*routers]
-    if name in backends.BACKENDS and backends.dialect(name).writes_folder:
-        return [*backends.dialect(name).formats(), *routers]
-    return [PlainTable(dialect, MoeShape.kind), *routers]
 
 
 def layer_order(key: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,99 +1,23 @@
-"""The two halves of a backend: a dialect for any process, and a runner for workers."""
+"""The two halves of a backend: a `Dialect` for any process, and a `Runner` for workers.
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+`Runner` and its methods are defined in `kernels/harness/base.py`.
+"""
+
+from collections.abc import Collection, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar, Literal
 
 from moetune.kernels import buckets
-from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.results import Device, Timing
+from moetune.kernels.backends.formats import Format
+from moetune.kernels.backends.logs import LogLines
+from moetune.kernels.backends.plain_table import PlainTable
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.harness.base import Runner, Settings
+from moetune.kernels.results import Device
 from moetune.kernels.shapes import QUANTS, MoeShape, RouterShape, Shape
 from moetune.kernels.table import TableRow
 
-if TYPE_CHECKING:
-    from moetune.kernels.backends.formats import Format
-    from moetune.kernels.backends.logs import LogLines
-
-# What a sweep tells its runners, as JSON values: a landscape's path, `patched`, `engine` (the
-# server that will call the kernels), or `deterministic` (offer only sums in a fixed order).
-Settings = Mapping[str, Any]
-
-
-class Runner(ABC):
-    """Measures on the first visible device. Its constructor leaves that device alone.
-
-    `compile`, `check` and `time` raise InvalidCandidate for a candidate that cannot run.
-    Unless `hold` has agreed to several, shapes arrive layer by layer, so a runner keeps only
-    the newest layer's weights.
-    """
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-
-    @abstractmethod
-    def device(self) -> Device:
-        """The device and its software. Raises BackendUnavailable, saying what is missing."""
-
-    @abstractmethod
-    def space(self, shape: Shape) -> Space:
-        """Every candidate that is not known to fail, and the baselines."""
-
-    @abstractmethod
-    def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> float | None:
-        """The relative error, or None where there is no output. Raises WrongResult.
-
-        `thorough` adds what a winner must pass: unequal weights, lopsided routing, and
-        another token count of the bucket.
-        """
-
-    @abstractmethod
-    def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
-        """`count` timings of the whole layer."""
-
-    def prepare_to_compile(self) -> None:
-        """Do once what each compiler would do for itself. They are forked after this call."""
-        return None
-
-    def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
-        """Fill the compile cache. Runs in a process of its own, and launches nothing."""
-        return None
-
-    def compile_stage(
-        self, device: Device, shape: Shape, candidate: Candidate, stage: int
-    ) -> None:
-        """Like `compile`, for the kernels of stage 1 or 2 alone. See `Dialect.compiles_stages`."""
-        raise NotImplementedError
-
-    def early_compiles(self, shapes: Sequence[Shape]) -> Sequence[tuple[Device, Shape, Candidate]]:
-        """Arguments for `compile` that a sweep of these shapes is sure to need.
-
-        It is called before `device`, so that they compile while the worker imports its engine.
-        """
-        return ()
-
-    def hold(self, shapes: Sequence[Shape]) -> bool:
-        """Keep the weights of all these shapes' layers at once, and say whether that is done.
-
-        A sweep then times one of those layers while another waits for its compiles.
-        """
-        return False
-
-    def memory_needed(self, shape: Shape) -> int:
-        """The device bytes that measuring takes, found without allocating them."""
-        return 0
-
-    def shipped_table(self) -> str | None:
-        """The engine's own tuned table, where an export would replace it."""
-        return None
-
-    def layer_notes(self, layer: Shape) -> str | None:
-        """What an export must know of how the engine treats a layer. A sweep stores it."""
-        return None
-
-    def foreign_load(self) -> str | None:
-        """What else is keeping the device busy, if anything is."""
-        return None
+__all__ = ["Dialect", "Runner", "Settings"]
 
 
 class Dialect:
@@ -108,8 +32,6 @@ class Dialect:
     sparse_columns: ClassVar[tuple[str, ...]] = ()
     activations: ClassVar[tuple[str, ...]] = ("silu", "gelu", "swiglu")
     kinds: ClassVar[tuple[str, ...]] = ("moe",)
-    # The name of its MoE format. With `trials`, it writes no table of its own.
-    export_format: ClassVar[str] = "tuned_fmoe"
     # Whether it also sweeps candidates that only a patched engine can run, when asked to.
     has_patched_tier: ClassVar[bool] = False
     # Whether it can offer only kernels that sum in a fixed order. Sweeps then ask it to, by the
@@ -125,12 +47,12 @@ class Dialect:
     unstated_columns: ClassVar[tuple[str, ...]] = ()
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
-    compiles: ClassVar[bool] = True
-    # An engine that builds only by launching compiles in the measuring worker instead.
+    # Whether the compile pool calls `Runner.compile`. With "by_stage", it calls it once for each
+    # stage, side by side.
+    compiles: ClassVar[bool | Literal["by_stage"]] = True
+    # Whether its engine builds kernels by launching them. The measuring worker then makes the
+    # call of `compile` that has no stage.
     compiles_on_device: ClassVar[bool] = False
-    # The compile pool calls `compile_stage` for each stage, side by side, and not `compile`.
-    # With `compiles_on_device`, the worker's `compile` then builds whatever is left.
-    compiles_stages: ClassVar[bool] = False
     compile_timeout_s: ClassVar[float] = 120.0
     run_timeout_s: ClassVar[float] = 30.0  # the least; it grows with a shape's slowest good call
 
@@ -138,18 +60,16 @@ class Dialect:
         module, name = self.runner_path.split(":")
         return getattr(import_module(module), name)(settings)
 
-    def formats(self) -> Sequence["Format"]:
+    def formats(self) -> Sequence[Format]:
         """The kinds of file that it writes. The first for a kind of shape is the default."""
-        from moetune.kernels.backends.plain_table import default_formats
-
-        return default_formats(self)
+        return [PlainTable(self, kind) for kind in self.kinds]
 
     @property
     def writes_folder(self) -> bool:
         """Whether its MoE winners go in a folder, whose files the engine finds by name."""
         return next((f.writes_folder for f in self.formats() if f.kind == MoeShape.kind), False)
 
-    def log_lines(self) -> "LogLines | None":
+    def log_lines(self) -> LogLines | None:
         """The lines in which its engine logs a lookup that found no tuned config."""
         return None
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.accuracy import poisoned_allocations
+from moetune.kernels.harness.base import Runner, Settings
 from moetune.kernels.harness.gpu import foreign_gpu_load
 from moetune.kernels.harness.problems import Routing, copied, problem_for, torch_dtype
 from moetune.kernels.harness.timing import Clock, GraphClock, Stopwatch, WallClock

@@ -101,7 +101,7 @@ class CompilePool:
         # A single key stands for the kernels of both stages.
         first, second = ((device, shape.layer(), *k) for k in enumerate([keys[0], keys[-1]]))
         parts: dict[int | None, frozenset[Hashable]] = {None: frozenset([first, second])}
-        if self._dialect.compiles_stages:
+        if self._dialect.compiles == "by_stage":
             parts = {1: frozenset([first]), 2: frozenset([second])}
         with self._state:
             return [
@@ -160,15 +160,11 @@ class CompilePool:
         """The result, and the compiler that gave it: a new one if `compiler` is dead or dies."""
         device, shape, candidate = job.device, job.proposal.shape, job.proposal.candidate
         limit_s = self._dialect.compile_timeout_s
+        stage = [job.stage] if job.stage else []  # A backend's `compile` need not take one.
         for _ in range(2):
             process = compiler if compiler and not compiler.killed else self._fork()
             try:
-                if job.stage is None:
-                    process.call(limit_s, Runner.compile, device, shape, candidate)
-                else:
-                    process.call(
-                        limit_s, Runner.compile_stage, device, shape, candidate, job.stage
-                    )
+                process.call(limit_s, Runner.compile, device, shape, candidate, *stage)
                 return process, CompileResult()
             except InvalidCandidate as error:
                 return process, CompileResult(outcome_of(error))

@@ -175,7 +175,7 @@ class DeviceSession(Worker):
 
     def _check(self, proposal: Proposal, *, thorough: bool = False) -> float | None:
         # A thorough check has a token count of its own, which may need other machine code.
-        limit_s = self._prepare(proposal, may_compile=thorough and self._dialect.compiles)
+        limit_s = self._prepare(proposal, may_compile=thorough and bool(self._dialect.compiles))
         error = self._launch(limit_s, proposal, Runner.check, thorough=thorough)
         self._ran_last = {proposal: None}
         return error

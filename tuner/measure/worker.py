@@ -103,8 +103,8 @@ class Worker:
             return self._device
         self._dialect, self._settings, self._device = dialect(backend), settings, None
         self._held, self._ran_last = (), {}
-        in_pool = self._dialect.compiles_stages or not self._dialect.compiles_on_device
-        self._use_compile_pool(self._dialect.compiles and in_pool)
+        in_pool = self._dialect.compiles == "by_stage" or not self._dialect.compiles_on_device
+        self._use_compile_pool(bool(self._dialect.compiles) and in_pool)
         try:
             self._device = self._start(upcoming)
         except BaseException:

@@ -28,7 +28,7 @@ class AiterDialect(Dialect):
     environment = ("AITER_", keys.FP4_BOUND)
     engines = ("vllm", "sglang")
     # FlyDSL compiles in the pool. AITER builds all else only during a call, so in the worker.
-    compiles_stages = True
+    compiles = "by_stage"
     compiles_on_device = True
     # One CK module holds every tile of its dtypes, and hipcc builds them all at once.
     compile_timeout_s = 3600.0

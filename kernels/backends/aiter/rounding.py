@@ -15,7 +15,8 @@ from moetune.kernels.backends.aiter.rows import one_stage_flags
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.harness.accuracy import truncation_error
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import E2M1_VALUES, MX_BLOCK
+from moetune.kernels.quant.common import E2M1_VALUES
+from moetune.kernels.quant.mx import MX_BLOCK
 from moetune.kernels.reference import Numerics
 from moetune.kernels.shapes import FP4, FP8, FP8_FNUZ, INT8, PER_TOKEN, SITUV2, MoeShape
 

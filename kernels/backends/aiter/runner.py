@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 import torch
 
-from moetune.kernels import aiter_patch
 from moetune.kernels.backends.aiter import (
     DIALECT,
     calls,
@@ -27,6 +26,7 @@ from moetune.kernels.backends.aiter.build_locks import guard_build_locks
 from moetune.kernels.backends.aiter.failures import Builds
 from moetune.kernels.backends.aiter.installed import CK_LISTS, Aiter, installed_aiter
 from moetune.kernels.backends.aiter.locate import require_aiter
+from moetune.kernels.backends.aiter.patches.table import patched_table
 from moetune.kernels.backends.aiter.space import SpaceBuilder
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate
@@ -98,24 +98,18 @@ class AiterRunner(TorchRunner):
     def prepare_to_compile(self) -> None:
         """AITER is imported by each compiler, since that needs the device's architecture."""
 
-    def compile_stage(
-        self, device: Device, shape: Shape, candidate: Candidate, stage: int
+    def compile(
+        self, device: Device, shape: Shape, candidate: Candidate, stage: int | None = None
     ) -> None:
+        """The pool compiles a stage's FlyDSL kernels. AITER builds all others as it launches."""
         assert isinstance(shape, MoeShape)
-        name = (candidate.kernel_name1, candidate.kernel_name2)[stage - 1]
-        if names.family_of(name) not in names.FLYDSL_FAMILIES:
+        if stage is None:
+            self._launch_once(shape, candidate)
             return
-        with precompile.without_gpu(device.arch):
-            aiter = self.aiter
-            with self._selecting(shape, candidate):
-                precompile.compile_stage(aiter, shape, stage)
-
-    def compile(self, device: Device, shape: Shape, candidate: Candidate) -> None:
-        """AITER builds what a call needs during that call, so this one launches."""
-        self._load(shape)
-        inputs = problem_for(shape, self.torch_device).inputs(shape.token, Routing.EQUAL)
-        with self.launcher(shape, candidate) as launcher:
-            launcher.run(self._copies[0], inputs).cpu()
+        name = (candidate.kernel_name1, candidate.kernel_name2)[stage - 1]
+        if names.family_of(name) in names.FLYDSL_FAMILIES:
+            with precompile.without_gpu(device.arch), self._selecting(shape, candidate):
+                precompile.compile_stage(self.aiter, shape, stage)
 
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
@@ -149,6 +143,12 @@ class AiterRunner(TorchRunner):
             finally:
                 self.aiter.forget_tensors()
 
+    def _launch_once(self, shape: MoeShape, candidate: Candidate) -> None:
+        self._load(shape)
+        inputs = problem_for(shape, self.torch_device).inputs(shape.token, Routing.EQUAL)
+        with self.launcher(shape, candidate) as launcher:
+            launcher.run(self._copies[0], inputs).cpu()
+
     def _make_cycle(self, shape: Shape) -> list[tuple[Any, Any]]:
         assert isinstance(shape, MoeShape)
         cycle, call = super()._make_cycle(shape), dispatch.layer_call(self.aiter, shape)
@@ -165,7 +165,7 @@ class AiterRunner(TorchRunner):
             raise InvalidCandidate("stock AITER cannot read this from a row; it needs --patched")
         with (
             dispatch.one_row_table(self.aiter, shape, candidate) as table,
-            aiter_patch.apply(table) if needs_patch else self.aiter.table(table),
+            patched_table(self.aiter, table) if needs_patch else self.aiter.table(table),
         ):
             yield
 

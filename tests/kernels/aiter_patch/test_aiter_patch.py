@@ -9,9 +9,9 @@ import torch
 
 from moetune.kernels import aiter_patch
 from moetune.kernels.aiter_patch import Rule
-from moetune.kernels.aiter_patch.buffers import Arena
 from moetune.kernels.backends.aiter import calls, rows
 from moetune.kernels.backends.aiter.installed import installed_aiter
+from moetune.kernels.backends.aiter.patches.buffers import Arena
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.harness.problems import MoeProblem, Routing

@@ -10,17 +10,18 @@ from moetune.db import Origin, Selection, Target
 from moetune.kernels import backends
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.results import Device
+from moetune.kernels.table import TableRow
 from moetune.tuner.formats.audit import audit
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
 from moetune.tuner.sources.logs import read_log
 from tests.api.servers import client_for, serve_command, until
-from tests.tuner.simulated.rig import environment
+from tests.tuner.simulated.workbench import environment
 from tests.tuner.stock import CALL, SHAPE, TUNED, store_sweep
 
 OUTSIDE = Path(__file__).with_name("outside")
-PLAIN = Target("plain", Device("sim", 8, "Simulated GPU", "simulator=1"))
+PLAIN = Target("plain", Device("plain", 8, "Simulated GPU", "simulator=1"))
 ROCKET_FILE = b'{"rocket": [[[16, 256, 128, 8, 2], "k0"]]}'
 
 
@@ -66,9 +67,9 @@ def test_a_plain_table_keeps_the_parameters_and_promises_no_reader(database):
     assert "runtime" not in written.install
 
 
-def test_a_plugin_may_still_name_a_built_in_format():
-    folders = {each.name for each in backends.dialects() if each.writes_folder}
-    assert folders == {"vllm", "borrower"}
+def test_a_row_that_no_backend_owns_goes_to_no_plugin():
+    row = TableRow(SHAPE, TUNED, "unheard_of", 8, None, 1, {})
+    assert backends.dialect_of(row).name == "aiter"
 
 
 def test_a_broken_plugin_is_listed_and_harms_no_other():

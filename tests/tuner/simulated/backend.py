@@ -85,10 +85,6 @@ class SimulatedRunner(Runner):
     def early_compiles(self, shapes):
         return [(self._hardware(), shapes[0], kernel(0))] * bool(self.script.import_until_compiled)
 
-    def compile_stage(self, device, shape, candidate, stage):
-        with self._journalled(f"compile {stage}", shape, candidate):
-            time.sleep(self.script.compile_s)
-
     def shipped_table(self):
         return "the shipped table"
 
@@ -98,8 +94,8 @@ class SimulatedRunner(Runner):
     def foreign_load(self):
         return "another process keeps it 90% busy" if self.gpu in self.script.busy_gpus else None
 
-    def compile(self, device, shape, candidate):
-        with self._journalled("compile", shape, candidate):
+    def compile(self, device, shape, candidate, stage=None):
+        with self._journalled(f"compile {stage}" if stage else "compile", shape, candidate):
             time.sleep(self.script.compile_s)
         if self._fault(shape, candidate).endswith(" compiling"):
             _act(self._fault(shape, candidate).removesuffix(" compiling"))
@@ -173,6 +169,9 @@ class SimulatedDialect(Dialect):
     quants = tuple(QUANTS)
     run_timeout_s = 1.0
     compile_timeout_s = 1.5
+
+    def owns(self, row):
+        return row.gfx == "sim"
 
 
 DIALECT = SimulatedDialect()

@@ -8,7 +8,7 @@ from moetune.tuner.measure.compile_pool import CompilePools
 from moetune.tuner.sweep.layer_job import LayerJob
 from tests.tuner.pools.contract import ENDLESS, gpus_by
 from tests.tuner.simulated.backend import kernel
-from tests.tuner.simulated.rig import eventually, layer
+from tests.tuner.simulated.workbench import eventually, layer
 
 TWO_LAYERS = layer(1, 2) + layer(1, 2, model_dim=128)
 
@@ -46,7 +46,7 @@ def test_the_next_layer_compiles_early_and_is_timed_early_only_if_the_runner_hol
 def test_stages_compile_apart_and_first_compiles_start_before_the_engine_answers(
     rig, pool, monkeypatch
 ):
-    monkeypatch.setattr(type(dialect("simulated")), "compiles_stages", True)
+    monkeypatch.setattr(type(dialect("simulated")), "compiles", "by_stage")
     rig.plan(pool, layer(1), {"import_until_compiled": 2})
     assert {call["call"] for call in rig.calls()} == {"compile 1", "compile 2"}
 

@@ -45,7 +45,7 @@ def precompiled(shape, candidate, stage, **variables):
     folder = Path(os.environ["FLYDSL_RUNTIME_CACHE_DIR"])
     before = set(folder.rglob("*.pkl"))
     with mock.patch.dict(os.environ, variables):
-        runner.compile_stage(runner.device(), shape, candidate, stage)
+        runner.compile(runner.device(), shape, candidate, stage)
     return len(set(folder.rglob("*.pkl")) - before)
 
 

@@ -48,9 +48,9 @@ class ScriptedAiterRunner(CpuAiterRunner):
             ScriptedAiterRunner._machine.enter_context(pretend_gpu())
         self._launched = set()
 
-    def compile_stage(self, device, shape, candidate, stage):
+    def compile(self, device, shape, candidate, stage=None):
         with mock.patch.object(precompile, "compile_stage", _stand_in_compile):
-            super().compile_stage(device, shape, candidate, stage)
+            super().compile(device, shape, candidate, stage)
 
     def time(self, shape, candidate, count):
         if (shape, candidate) not in self._launched:

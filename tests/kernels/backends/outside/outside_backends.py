@@ -19,10 +19,8 @@ class PlainDialect(Dialect):
     runner_path = "tests.tuner.simulated.backend:SimulatedRunner"
     quants = ("bf16",)
 
-
-class BorrowerDialect(PlainDialect):
-    name = "borrower"
-    export_format = "vllm"
+    def owns(self, row):
+        return row.gfx == self.name
 
 
 @dataclass
@@ -80,4 +78,4 @@ class RocketDialect(PlainDialect):
         return RocketLines()
 
 
-PLAIN, BORROWER, ROCKET = PlainDialect(), BorrowerDialect(), RocketDialect()
+PLAIN, ROCKET = PlainDialect(), RocketDialect()

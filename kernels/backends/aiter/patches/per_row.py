@@ -9,8 +9,8 @@ from functools import wraps
 from typing import Any
 
 from moetune.kernels import buckets
-from moetune.kernels.aiter_patch.metadata import Call, amending, set_keyword
 from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.patches.metadata import Call, amending, set_keyword
 from moetune.kernels.backends.aiter.rows import DISPATCH_POLICY, NON_TEMPORAL, dispatch_policy
 from moetune.kernels.table import TableRow
 
