@@ -39,7 +39,7 @@ _SIZE = _TRIALS + _DECIDED
 
 
 @dataclass
-class Arrival:
+class ImportedIds:
     """The sweeps and imports of a bundle: the ids of the new ones here, by their old ids."""
 
     sweeps: dict[int, int] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Bundles:
                 rows = connection.execute(query.order_by(table.c.id)).mappings()
                 yield table.name, map(dict, rows)
 
-    def add(self, name: str, sections: Iterable[Section]) -> Arrival:
+    def add(self, name: str, sections: Iterable[Section]) -> ImportedIds:
         """Store what is new, all or nothing. Raises InputError if the rows do not fit together."""
         with self._storage.turn("import"), self._storage.writing() as connection:
             drop_abandoned(connection)
@@ -74,7 +74,7 @@ class Bundles:
             except IntegrityError as error:
                 raise InputError(f"its rows contradict each other: {error.orig}") from None
             loader.require_whole()
-        return loader.arrival
+        return loader.imported
 
 
 def _chosen(selection: Selection) -> tuple[Select[Any], Select[Any]]:
@@ -126,12 +126,12 @@ class _Loader:
     """Stores a bundle's rows under this database's ids, and passes over what it has already."""
 
     def __init__(self, connection: Connection, name: str) -> None:
-        self.arrival = Arrival()
+        self.imported = ImportedIds()
         self._connection, self._name, self._now = connection, name, time.time()
         self._ids: dict[str, dict[int, int]] = {
             **{name: {} for name in ("target_id", "shape_id", "candidate_id", "shipped_table_id")},
-            "sweep_id": self.arrival.sweeps,
-            "import_id": self.arrival.imports,
+            "sweep_id": self.imported.sweeps,
+            "import_id": self.imported.imports,
         }
         self._started: dict[int, float] = {}
         self._last_trial, self._last_verdict = map(self._last_id, (schema.trials, schema.verdicts))
@@ -166,8 +166,8 @@ class _Loader:
             self._connection.scalars(select(schema.sweep_shapes.c.sweep_id).distinct())
         )
         with_rows = set(self._connection.scalars(select(_decisions.c.import_id).distinct()))
-        if {*self.arrival.sweeps.values()} - with_shapes or {
-            *self.arrival.imports.values()
+        if {*self.imported.sweeps.values()} - with_shapes or {
+            *self.imported.imports.values()
         } - with_rows:
             raise InputError("has a sweep with no shapes, or an import with no rows")
 
@@ -185,7 +185,7 @@ class _Loader:
             _sweeps.c.created_at == row["created_at"], row["size"] <= _SIZE
         )
         if self._connection.scalar(same):
-            self.arrival.known_sweeps.add(row["id"])
+            self.imported.known_sweeps.add(row["id"])
             return None
         stored = {
             **self._translated(_sweeps, row),
@@ -204,7 +204,7 @@ class _Loader:
 
     def _import(self, row: Row) -> int | None:
         if self._connection.scalar(select(_imports.c.id).filter_by(digest=row["digest"])):
-            self.arrival.known_imports.add(row["id"])
+            self.imported.known_imports.add(row["id"])
             return None
         return self._insert(_imports, row["id"], self._translated(_imports, row))
 
@@ -218,7 +218,7 @@ class _Loader:
         return self._connection.scalar(select(func.max(table.c.id))) or 0
 
     def _is_new(self, row: Row) -> bool:
-        known = self.arrival.known_sweeps, self.arrival.known_imports
+        known = self.imported.known_sweeps, self.imported.known_imports
         return row.get("sweep_id") not in known[0] and row.get("import_id") not in known[1]
 
     def _translated(self, table: Table, row: Row) -> Row:

@@ -25,7 +25,7 @@ from moetune.kernels.backends.formats import Export
 from moetune.tuner.formats import files
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, file_names
 from moetune.tuner.formats.downloads import previews
-from moetune.tuner.results.serving import named_filters
+from moetune.tuner.results.active import named_filters
 
 IN_MEMORY_BYTES = 16 * 2**20
 # Proxies commonly refuse more than 4 kB of headers.

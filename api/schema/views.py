@@ -10,7 +10,7 @@ from moetune import db
 from moetune.kernels.candidates import ParamValue
 from moetune.kernels.results import BaselineKind, TrialStatus
 from moetune.kernels.shapes import Shape
-from moetune.tuner.results.serving import successors
+from moetune.tuner.results.active import successors
 
 if TYPE_CHECKING:
     from moetune.tuner.sweep import Plan

@@ -28,8 +28,8 @@ from moetune.tuner.formats import bundle
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results import diff
+from moetune.tuner.results.active import active_winners, check_filters
 from moetune.tuner.results.best import find_best
-from moetune.tuner.results.serving import check_filters, serving
 from moetune.tuner.sweep.request import LONGEST_LABEL
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Operations:
         """What serves now: measured winners, newest first, and then imported ones."""
         check_filters(filters)
         found = self.database.winners.find(filters, patched=patched, limit=limit + 1)
-        listed = [views.winner_view(winner) for winner in serving(found[:limit])]
+        listed = [views.winner_view(winner) for winner in active_winners(found[:limit])]
         return WinnerList(winners=listed, more=len(found) > limit)
 
     def filter_choices(self) -> FilterChoices:

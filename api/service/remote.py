@@ -33,7 +33,7 @@ from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.formats.bundle import is_bundle
-from moetune.tuner.results.serving import named_filters
+from moetune.tuner.results.active import named_filters
 
 if TYPE_CHECKING:
     from moetune.api.service.launchers import RemoteLauncher

@@ -13,7 +13,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 from tests.api.servers import served
 from tests.tuner import stock
-from tests.tuner.simulated.rig import PLUGIN_FOLDER, environment
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER, environment
 from tests.tuner.stock import CALL, MI355, ROUTER, SHAPE, TUNED, store_sweep
 
 

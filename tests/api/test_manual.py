@@ -13,7 +13,7 @@ import pytest
 
 from moetune.db import Selection
 from tests.api.servers import MOETUNE, serve_command, served
-from tests.tuner.simulated.rig import environment
+from tests.tuner.simulated.workbench import environment
 from tests.tuner.stock import store_sweep
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")

@@ -18,8 +18,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 
-from tests.tuner.pools import ray_rig
-from tests.tuner.simulated.rig import Rig, alive, eventually, layer
+from tests.tuner.pools import ray_cluster
+from tests.tuner.simulated.workbench import Workbench, alive, eventually, layer
 
 SCRIPT = {"kernels": 200, "trial_s": 0.05}
 SWEEP = {"backend": "simulated", "budget": 30}
@@ -102,9 +102,9 @@ def run(kills, seed, local):
     kinds = ["server", "worker"] + ["node"] * (not local)
     victims = chance.sample([kinds[turn % len(kinds)] for turn in range(kills)], kills)
     with ExitStack() as stack:
-        rig = Rig(stack.enter_context(tempfile.TemporaryDirectory()))
+        rig = Workbench(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ.update(rig.scripted(SCRIPT))  # for the nodes
-        nodes = None if local else stack.enter_context(ray_rig.two_nodes(rig.folder))
+        nodes = None if local else stack.enter_context(ray_cluster.two_nodes(rig.folder))
         server = Server(rig, () if local else ("--ray", nodes.address))
         stack.callback(server.stop)
         for victim in victims:
@@ -142,9 +142,9 @@ def main():
     options = parser.parse_args()
     if options.local or options.isolated:
         return run(options.kills, options.seed, options.local)
-    if not ray_rig.can_isolate():
+    if not ray_cluster.can_isolate():
         return "Ray needs a network namespace to stay on loopback; try --local"
-    return ray_rig.run_isolated("-m", __spec__.name, *sys.argv[1:], "--isolated").returncode
+    return ray_cluster.run_isolated("-m", __spec__.name, *sys.argv[1:], "--isolated").returncode
 
 
 if __name__ == "__main__":

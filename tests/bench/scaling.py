@@ -13,7 +13,7 @@ import time
 from moetune.db import SweepStatus
 from moetune.kernels.backends.protocol import Dialect
 from moetune.tuner.pools import open_pool
-from tests.tuner.simulated.rig import PLUGIN_FOLDER, Rig, environment, layer
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER, Workbench, environment, layer
 
 KERNELS = 500
 
@@ -25,7 +25,7 @@ def measure(gpus, tokens, trial_s):
     script = {"kernels": KERNELS, "trial_s": trial_s, "journal": ""}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(environment(folder, gpus))
-        rig = Rig(folder)
+        rig = Workbench(folder)
         with open_pool() as pool:
             plan = rig.plan(pool, shapes, script)
             start, cpu_start = time.perf_counter(), time.process_time()

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from moetune.db import Database, Selection, StorageError, SweepStatus, watch
-from tests.db.releases import unpack
+from tests.db.old_databases import unpack
 from tests.tuner.stock import H100, SHAPE, store_sweep
 
 

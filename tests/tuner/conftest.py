@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from moetune.tuner.pools import open_pool
-from tests.tuner.simulated.rig import PLUGIN_FOLDER, ROOT, Rig, environment
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER, ROOT, Workbench, environment
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PLUGIN_FOLDER)
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setenv("MOETUNE_LOCK_DIR", str(tmp_path))
-    rig = Rig(tmp_path)
+    rig = Workbench(tmp_path)
     yield rig
     rig.database.close()
 

@@ -13,14 +13,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from moetune.db import Database, Selection
-from moetune.db.bundles import Arrival, Row, Section
+from moetune.db.bundles import ImportedIds, Row, Section
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, spelled
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, READ_ERRORS, gunzipping, parse_json
 from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.catalog import BUNDLE
-from moetune.tuner.results.serving import named_filters
+from moetune.tuner.results.active import named_filters
 
 VERSION = 1
 MAX_BUNDLE_BYTES = 128 * 2**20
@@ -46,7 +46,7 @@ def is_bundle(content: bytes) -> bool:
         return False
 
 
-def import_bundle(database: Database, name: str, content: bytes) -> Arrival:
+def import_bundle(database: Database, name: str, content: bytes) -> ImportedIds:
     """Store all that is new in a bundle. Raises InputError for a bad one, and stores nothing."""
     reader = _Reader(content)
     try:
@@ -58,14 +58,14 @@ def import_bundle(database: Database, name: str, content: bytes) -> Arrival:
         raise InputError(f"is damaged: {error}", line=reader.line, source=name) from None
 
 
-def describe(arrival: Arrival) -> str:
+def describe(imported: ImportedIds) -> str:
     """Which ids the bundle's sweeps and imports have here."""
     new = [
         f"{noun} {old}" + f" as {noun} {here}" * (here != old)
-        for noun, ids in (("sweep", arrival.sweeps), ("import", arrival.imports))
+        for noun, ids in (("sweep", imported.sweeps), ("import", imported.imports))
         for old, here in ids.items()
     ]
-    known = len(arrival.known_sweeps) + len(arrival.known_imports)
+    known = len(imported.known_sweeps) + len(imported.known_imports)
     if not new:
         return "all that it holds had been imported before"
     return f"imported {', '.join(new)}" + f"; {known} more had been imported before" * bool(known)

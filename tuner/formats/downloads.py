@@ -12,7 +12,7 @@ from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
 from moetune.tuner.formats.export import export, format_of, kind_of
-from moetune.tuner.results.serving import check_filters
+from moetune.tuner.results.active import check_filters
 
 PREVIEWED_ROWS = 2000
 

@@ -3,20 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from pkgutil import resolve_name
 
-from moetune.db import Database, Origin, Selection, ShapeState, Winner
+from moetune.db import Database, Selection, ShapeState, Winner
 from moetune.kernels import backends
-from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
+from moetune.kernels.backends.formats import Export, ExportRequest, Format, TableFile
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.kernels.table import TableRow
 from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.formats import export_warnings
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
-from moetune.tuner.results.serving import check_filters, named_filters, serving
+from moetune.tuner.results.active import active_winners, check_filters, named_filters
+from moetune.tuner.results.rows import export_request
 
 
 def export(
@@ -53,7 +52,7 @@ def export(
     if patched:
         _require_patched_tier(found)
 
-    winners = serving(found, by_card=table_format.names_cards)
+    winners = active_winners(found, by_card=table_format.names_cards)
     imported = database.winners.imported_rows(filters)
     request = export_request(database, filters, winners, imported, shipped=shipped)
     tables = [*_kept_baselines(database, filters), *(TableFile(*table) for table in merge)]
@@ -178,54 +177,3 @@ def _require_patched_tier(found: Sequence[Winner]) -> None:
         raise InputError(
             f"is for the {able} backend, and these winners are {backend}'s", "patched"
         )
-
-
-def export_request(
-    database: Database,
-    filters: Selection,
-    winners: Sequence[Winner],
-    imported: Sequence[Winner],
-    *,
-    shipped: bool,
-) -> ExportRequest:
-    """What the database holds for these winners, as plain values."""
-    measured = [winner for winner in winners if winner.origin is Origin.MEASURED]
-    tables = groupby((row for row in imported if not row.failure), lambda row: row.import_id)
-    sweeps = sorted({w.sweep_id for w in measured if w.sweep_id is not None}, reverse=True)
-    shipped_tables = filter(None, map(database.sweeps.shipped_table, sweeps if shipped else ()))
-    architectures = frozenset(winner.target.device.arch for winner in measured)
-    return ExportRequest(
-        winners=list(map(_measured, measured)),
-        imports=[[table_row(row) for row in table] for _, table in tables],
-        shipped_table=next(shipped_tables, None),
-        cu_num=filters.cu_num,
-        architectures=architectures if filters.device else None,
-    )
-
-
-def _measured(winner: Winner) -> Measured:
-    return Measured(
-        winner.shape,
-        winner.candidate,
-        winner.target.device,
-        winner.us or 0.0,
-        winner.stage_us,
-        winner.error,
-        winner.is_default,
-        winner.layer_notes,
-    )
-
-
-def table_row(winner: Winner) -> TableRow:
-    device = winner.target.device
-    return TableRow(
-        winner.shape,
-        winner.candidate,
-        device.arch,
-        device.cu_num,
-        winner.us,
-        winner.line or 0,
-        winner.cells,
-        winner.target.backend,
-        device.name,
-    )

@@ -11,7 +11,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.matches import spelled
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.formats.audit import errors
-from moetune.tuner.results.serving import row_key
+from moetune.tuner.results.active import row_key
 
 NAMED_SHAPES = 5
 REMEMBERED_AUDITS = 64

@@ -17,7 +17,7 @@ from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.writing import inert
 from moetune.tuner.formats.catalog import TRIALS
-from moetune.tuner.results.serving import named_filters
+from moetune.tuner.results.active import named_filters
 
 SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)))
 HEADER = (

@@ -20,8 +20,8 @@ from moetune.kernels.shapes import (
 )
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
 from moetune.kernels.table.spelling import respell
+from moetune.tuner.results.active import active_winners, check_filters, named_filters
 from moetune.tuner.results.file_lookup import fitting_imports, through_files
-from moetune.tuner.results.serving import check_filters, named_filters, serving
 
 NEARBY_LAYERS = 5
 _QUANT_COLUMNS = tuple(quant_columns("bf16"))
@@ -48,9 +48,12 @@ def find_best(
 
     if kind is MoeShape:
         found += fitting_imports(database, filters, columns, quant)
-    in_files = [w for w in found if dialect(w.target.backend).unstated_columns]
-    in_tables = [w for w in found if not dialect(w.target.backend).unstated_columns]
-    matches = [*through_files(database, in_files, token), *serving(_in_bucket(in_tables, token))]
+    in_files = [w for w in found if dialect(w.target.backend).columns_not_in_file_name]
+    in_tables = [w for w in found if not dialect(w.target.backend).columns_not_in_file_name]
+    matches = [
+        *through_files(database, in_files, token),
+        *active_winners(_in_bucket(in_tables, token)),
+    ]
     if len(matches) > 1:
         raise SeveralMatches(f"{len(matches)} winners match", _telling_apart(matches))
     if not matches:
@@ -141,7 +144,7 @@ def _describe(layer: Sequence[Winner]) -> str:
         columns |= {"dtype": shape.dtype, "grounded": shape.grounded}
     where = {"device": target.device.arch, "cu_num": target.device.cu_num}
     if layer[0].origin is Origin.IMPORTED and (
-        unstated := dialect(target.backend).unstated_columns
+        unstated := dialect(target.backend).columns_not_in_file_name
     ):
         columns = {name: columns[name] for name in columns if name not in unstated}
         where = {"device": target.device.name}

@@ -11,8 +11,8 @@ from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import SeveralMatches, spelled
 from moetune.kernels.table import TableRow
-from moetune.tuner.formats.export import table_row
-from moetune.tuner.results.serving import check_filters, serving
+from moetune.tuner.results.active import active_winners, check_filters
+from moetune.tuner.results.rows import table_row
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Change:
     @property
     def unstated(self) -> tuple[str, ...]:
         """The shape's columns that the row's file leaves out. A stored winner has no line."""
-        return backends.dialect(self.row.backend).unstated_columns if self.row.line else ()
+        return backends.dialect(self.row.backend).columns_not_in_file_name if self.row.line else ()
 
     def describe(self) -> str:
         shape = self.row.shape
@@ -73,7 +73,9 @@ def stored_rows(database: Database, selection: Selection, *, patched: bool) -> l
         database.sweeps.get(selection.sweep_id)
     elif selection.label not in database.history.labels():
         raise UnknownSweep(f"the label {selection.label!r} serves no sweep")
-    rows = [table_row(w) for w in serving(database.winners.find(selection, patched=patched))]
+    rows = [
+        table_row(w) for w in active_winners(database.winners.find(selection, patched=patched))
+    ]
     owners = sorted({row.backend for row in rows if row.shape.kind == "moe"})
     if len(owners) > 1:
         reason = "a side of a diff holds one backend's winners"

@@ -14,8 +14,8 @@ from moetune.kernels import backends
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP16, UNQUANTISED, MoeShape, Shape
-from moetune.tuner.formats.export import export_request, table_row
-from moetune.tuner.results.serving import serving
+from moetune.tuner.results.active import active_winners
+from moetune.tuner.results.rows import export_request, table_row
 
 
 def fitting_imports(
@@ -23,11 +23,11 @@ def fitting_imports(
 ) -> Iterator[Winner]:
     """The imported rows whose files fit a call, with the call's columns filled in."""
     for dialect in backends.dialects():
-        if dialect.unstated_columns and filters.backend in (None, dialect.name):
-            sizes = set(MoeShape.SIZE_COLUMNS) - {"token", *dialect.unstated_columns}
+        if dialect.columns_not_in_file_name and filters.backend in (None, dialect.name):
+            sizes = set(MoeShape.SIZE_COLUMNS) - {"token", *dialect.columns_not_in_file_name}
             stated = {name: columns[name] for name in sizes}
             # Its rows hold 1 for the others, and only whole sizes let the index find a layer.
-            stated |= dict.fromkeys(dialect.unstated_columns, 1)
+            stated |= dict.fromkeys(dialect.columns_not_in_file_name, 1)
             wanted = replace(filters, backend=dialect.name, kind=MoeShape.kind, columns=stated)
             for row in database.winners.imported_rows(wanted):
                 shape = _as_called(row.shape, columns, quant)
@@ -39,7 +39,7 @@ def fitting_imports(
 def through_files(database: Database, winners: Sequence[Winner], token: int) -> Iterator[Winner]:
     """One answer for each layer and card, from winners in order of precedence."""
     layers: defaultdict[tuple[Any, ...], list[Winner]] = defaultdict(list)
-    for winner in serving(w for w in winners if w.origin is Origin.MEASURED):
+    for winner in active_winners(w for w in winners if w.origin is Origin.MEASURED):
         layers[_place(winner)].append(winner)
     measured = list(layers.values())
     for row in (winner for winner in winners if winner.origin is Origin.IMPORTED):

@@ -23,7 +23,7 @@ CLOSING_ROUNDS = 3
 OVERLAPPING_SHAPES = 10
 
 
-class Order(NamedTuple):
+class BatchLimits(NamedTuple):
     """The size of one batch: its trials, and the keys that it may compile.
 
     No trial is sure to follow a batch that is `last`. It is chosen while the `overlap` batches
@@ -49,7 +49,7 @@ class Spending:
 class Budget:
     """A layer's limits on trials and compiles, and the sizes of the batches that spend them.
 
-    It reads `spending` anew for each order, so what one leaves unused goes to the next.
+    It reads `spending` anew for each batch, so what one leaves unused goes to the next.
     """
 
     def __init__(self, encoding: Encoding, budget: int, spending: Spending) -> None:
@@ -75,13 +75,13 @@ class Budget:
         """How many starts and hints can be afforded."""
         return min(int(WARM_START_SHARE * self._trials), self._trials_left)
 
-    def first_wave(self) -> Order:
+    def first_wave(self) -> BatchLimits:
         """What else to compile with the warm starts, on cores that would stand idle."""
         keys = min(WAVE_KEYS - len(self._spending.keys), self._keys_left) * self._compiles_matter
         room = int(BLIND_SHARE * self._trials) - self._spending.trials
-        return Order(min(keys // self._stages, room), keys, waves_left=self._waves() + 1)
+        return BatchLimits(min(keys // self._stages, room), keys, waves_left=self._waves() + 1)
 
-    def orders(self) -> Iterator[Order]:
+    def batches(self) -> Iterator[BatchLimits]:
         """All that follows the first wave."""
         for waves_left in range(self._waves(), 0, -1):
             left, keys = self._trials_to_explore, ceil(self._keys_left / waves_left)
@@ -90,15 +90,15 @@ class Budget:
             wanted = max(share * COMPILING_SHARE, keys / self._stages)
             compiling = ceil(min(wanted, left / waves_left))
             # A wave compiles while the last one, and the trials that follow it up, are timed.
-            yield Order(compiling, keys, overlap=2 * self._overlap, waves_left=waves_left)
-            yield Order(share - compiling, overlap=self._overlap)
+            yield BatchLimits(compiling, keys, overlap=2 * self._overlap, waves_left=waves_left)
+            yield BatchLimits(share - compiling, overlap=self._overlap)
         for rounds_left in range(CLOSING_ROUNDS, 0, -1):
             trials = ceil(self._trials_to_explore / rounds_left)
-            yield Order(trials, overlap=self._overlap * (rounds_left > 1))
+            yield BatchLimits(trials, overlap=self._overlap * (rounds_left > 1))
         # First without compiling, then with, for as long as the sampler finds anything.
-        yield Order(self._trials_left, last=True)
+        yield BatchLimits(self._trials_left, last=True)
         while left := self._trials_left:
-            yield Order(left, self._keys_left, last=True)
+            yield BatchLimits(left, self._keys_left, last=True)
             if self._trials_left == left:
                 return
 

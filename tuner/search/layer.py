@@ -10,7 +10,7 @@ from typing import NamedTuple
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Outcome
 from moetune.kernels.shapes import Shape
-from moetune.tuner.search.budget import Budget, Order, Spending
+from moetune.tuner.search.budget import BatchLimits, Budget, Spending
 from moetune.tuner.search.encoding import Encoding, Point
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, Proposal, ShapeTask
 from moetune.tuner.search.study import LayerStudy
@@ -113,17 +113,17 @@ class LayerSearch:
         incumbents = (self._attempt(i, c) for i in numbers for c in self._tasks[i].incumbents)
         first = self._enqueue(incumbents)
         first += self._enqueue(_in_turn(map(self._warm_starts, numbers)), budget.warm_starts())
-        order = budget.first_wave()
-        if first := first + self._sample(order):
-            yield self._start(first, order.waves_left)
-        for order in budget.orders():
-            yield from self._learn(but_for=order.overlap)
+        limits = budget.first_wave()
+        if first := first + self._sample(limits):
+            yield self._start(first, limits.waves_left)
+        for limits in budget.batches():
+            yield from self._learn(but_for=limits.overlap)
             hinted = self._enqueue(
-                self._newer_hints(), order.trials // 2 * (order.waves_left == 1)
+                self._newer_hints(), limits.trials // 2 * (limits.waves_left == 1)
             )
-            rest = order._replace(trials=order.trials - len(hinted))
+            rest = limits._replace(trials=limits.trials - len(hinted))
             if attempts := hinted + self._sample(rest):
-                yield self._start(attempts, order.waves_left)
+                yield self._start(attempts, limits.waves_left)
 
     def _learn(self, *, but_for: int, model: bool = True) -> Batches:
         """Wait for all running batches `but_for` the newest few, and take their outcomes in."""
@@ -177,11 +177,11 @@ class LayerSearch:
             self._study.enqueue(points)
         return new
 
-    def _sample(self, order: Order) -> list[Attempt]:
+    def _sample(self, limits: BatchLimits) -> list[Attempt]:
         encoding = self._encoding
-        if order.trials <= 0 or not len(encoding):
+        if limits.trials <= 0 or not len(encoding):
             return []
-        points = self._study.ask(order)
+        points = self._study.ask(limits)
         attempts = (Attempt(encoding.task_of(p), encoding.candidate(p), p) for p in points)
         return list(filter(self._charge, attempts))
 

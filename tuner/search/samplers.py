@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial
 from threadpoolctl import ThreadpoolController
 
 from moetune.tuner.search.acquisition import BatchAcquisition
-from moetune.tuner.search.budget import Order
+from moetune.tuner.search.budget import BatchLimits
 from moetune.tuner.search.encoding import Block, Encoding, Floats, Point
 from moetune.tuner.search.feasibility import probability_to_run
 from moetune.tuner.search.gp import Posterior, Prior
@@ -43,8 +43,8 @@ class LayerSampler(BaseSampler):
         self.last_point = Point()
 
     @abstractmethod
-    def prepare(self, study: optuna.Study, order: Order) -> int:
-        """How many of the order's trials the space still allows."""
+    def prepare(self, study: optuna.Study, limits: BatchLimits) -> int:
+        """How many of the batch's trials the space still allows."""
 
     @abstractmethod
     def _sample(self, study: optuna.Study, trial: FrozenTrial) -> Point: ...
@@ -89,7 +89,7 @@ class GpSampler(LayerSampler):
         draws = np.random.default_rng(seed % 2**64).standard_normal(len(encoding))
         self._jitter = np.exp(JITTER * draws)[encoding.variant]
 
-    def prepare(self, study: optuna.Study, order: Order) -> int:
+    def prepare(self, study: optuna.Study, limits: BatchLimits) -> int:
         trials = _by_point(study)
         pending = [point for point, trial in trials.items() if not trial.state.is_finished()]
         times = {p: _time_of(t) for p, t in trials.items() if t.state.is_finished()}
@@ -98,9 +98,9 @@ class GpSampler(LayerSampler):
             times.update(dict.fromkeys(pending, TrialTime(2.0, (1.0, 1.0))))
         with _BLAS_LOCK, _BLAS.limit(limits=1, user_api="blas"):
             observations = Observations(self.encoding, times)
-            sure = [p for p in observations.recombined if order.last and p not in trials]
-            sure = sure[: order.trials]
-            rest = order._replace(trials=order.trials - len(sure))
+            sure = [p for p in observations.recombined if limits.last and p not in trials]
+            sure = sure[: limits.trials]
+            rest = limits._replace(trials=limits.trials - len(sure))
             picked = self._pick(observations, {*trials, *sure}, pending + sure, rest)
         self._batch = deque(sure + picked)
         return len(self._batch)
@@ -109,7 +109,7 @@ class GpSampler(LayerSampler):
         return self._batch.popleft()
 
     def _pick(
-        self, observed: Observations, taken: set[Point], pending: list[Point], order: Order
+        self, observed: Observations, taken: set[Point], pending: list[Point], limits: BatchLimits
     ) -> list[Point]:
         encoding = self.encoding
         if len(observed.values) > REFIT_GROWTH * self._fitted_on and observed.values.any():
@@ -118,14 +118,14 @@ class GpSampler(LayerSampler):
         posterior = Posterior(self._prior, observed.points, observed.values)
         compiled = np.zeros(encoding.key_count, bool)
         compiled[encoding.key[[entry for point in taken for entry in point.entries]]] = True
-        entries = np.flatnonzero(compiled[encoding.key] | (order.new_keys > 0))
-        size = max(SHORTLIST, 2 * order.trials)
+        entries = np.flatnonzero(compiled[encoding.key] | (limits.new_keys > 0))
+        size = max(SHORTLIST, 2 * limits.trials)
         weight = probability_to_run(encoding, observed.readings, entries) * self._jitter[entries]
         shortlist = Shortlist(encoding, observed, posterior, entries, weight, taken, size)
         acquisition = BatchAcquisition(
-            encoding, observed, posterior, shortlist, pending, compiled, order.new_keys
+            encoding, observed, posterior, shortlist, pending, compiled, limits.new_keys
         )
-        return acquisition.pick(order.trials, last=order.last)
+        return acquisition.pick(limits.trials, last=limits.last)
 
 
 class NearestLegalSampler(LayerSampler):
@@ -140,10 +140,10 @@ class NearestLegalSampler(LayerSampler):
         self._sampler, self._random = sampler, np.random.default_rng(seed % 2**64)
         self._taken: set[Point] = set()
 
-    def prepare(self, study: optuna.Study, order: Order) -> int:
+    def prepare(self, study: optuna.Study, limits: BatchLimits) -> int:
         self._taken = set(_by_point(study))
         size = sum(len(block.group) for block in self.encoding.blocks)
-        return min(order.trials, size - len(self._taken))
+        return min(limits.trials, size - len(self._taken))
 
     def _sample(self, study: optuna.Study, trial: FrozenTrial) -> Point:
         encoding = self.encoding

@@ -7,7 +7,7 @@ import optuna
 from optuna.trial import TrialState
 
 from moetune.kernels.results import Outcome
-from moetune.tuner.search.budget import Order
+from moetune.tuner.search.budget import BatchLimits
 from moetune.tuner.search.encoding import Encoding, Point
 from moetune.tuner.search.samplers import sampler_named
 
@@ -31,9 +31,9 @@ class LayerStudy:
         self._running: dict[Point, optuna.Trial] = {}
         self._first_us: dict[int, float] = {}
 
-    def ask(self, order: Order) -> list[Point]:
+    def ask(self, limits: BatchLimits) -> list[Point]:
         """Start the trials that the sampler chooses."""
-        return [self._start() for _ in range(self._sampler.prepare(self.study, order))]
+        return [self._start() for _ in range(self._sampler.prepare(self.study, limits))]
 
     def enqueue(self, points: Sequence[Point]) -> None:
         """Start trials that the sampler did not choose."""

@@ -8,10 +8,10 @@ import pytest
 
 from moetune.db import Database, Target
 from moetune.kernels.results import Decision, Device
-from tests.db.releases import unpack
+from tests.db.old_databases import unpack
 from tests.tuner import stock
 from tests.tuner.simulated.backend import kernel
-from tests.tuner.simulated.rig import PLUGIN_FOLDER, environment
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER, environment
 from tests.tuner.stock import AITER_TABLE, DEFAULT, ROUTER, SHAPE, TUNED, store_sweep
 
 AT = SHAPE.with_token

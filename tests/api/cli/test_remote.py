@@ -13,7 +13,7 @@ from moetune.tuner.sources import documents
 from moetune.tuner.sources.logs import read_log
 from tests.api.servers import served
 from tests.tuner import stock
-from tests.tuner.simulated.rig import PLUGIN_FOLDER, environment
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER, environment
 from tests.tuner.sources.samples import aiter_miss
 from tests.tuner.stock import AITER_TABLE, MI355, ROUTER, SHAPE, store_sweep
 

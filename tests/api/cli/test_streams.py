@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.api.servers import MOETUNE
-from tests.tuner.simulated.rig import environment
+from tests.tuner.simulated.workbench import environment
 from tests.tuner.stock import store_sweep
 
 SWEEP = "sweep shapes.csv --backend simulated -o out.csv"

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from moetune.db import SweepStatus
 from tests.api.servers import client_for, serve_command, served, until
-from tests.tuner.simulated.rig import environment
+from tests.tuner.simulated.workbench import environment
 from tests.tuner.stock import AITER_TABLE, store_sweep
 
 TINY = {"token": 4, "model_dim": 64, "inter_dim": 32, "expert": 4, "topk": 2}

@@ -5,7 +5,7 @@ import pytest
 from moetune.api.service.report import report
 from moetune.db import Database, SweepStatus
 from moetune.kernels.results import Baseline, BaselineKind, Decision
-from tests.db.releases import unpack
+from tests.db.old_databases import unpack
 from tests.tuner.stock import DEFAULT, H100, SHAPE, TUNED
 
 WIDE, SPARSE = replace(SHAPE, inter_dim=512), replace(SHAPE, expert=7)

@@ -17,9 +17,9 @@ from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.downloads import offered
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
-from tests.db.releases import unpack
+from tests.db.old_databases import unpack
 from tests.tuner import stock
-from tests.tuner.simulated.rig import PLUGIN_FOLDER
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER
 from tests.tuner.stock import H100, SHAPE, TUNED, store_sweep
 
 EVERYTHING = Selection()
@@ -81,8 +81,8 @@ def test_a_releases_database_gives_the_same_exports_from_its_bundle(
 
 def test_everything_arrives_and_twice_is_the_same_as_once(database, away):
     stock_everything(away)
-    arrival = import_bundle(database, "b", gzip.compress(content(away)))
-    assert (list(arrival.sweeps), list(arrival.imports)) == ([1, 2, 3, 4], [1])
+    imported = import_bundle(database, "b", gzip.compress(content(away)))
+    assert (list(imported.sweeps), list(imported.imports)) == ([1, 2, 3, 4], [1])
     assert every_export(database) == every_export(away)
     assert database.history.events() == away.history.events()
     assert database.sweeps.get(3).status is SweepStatus.CANCELLED
@@ -111,8 +111,8 @@ def test_an_older_pass_does_not_lift_a_later_failure(database, away):
 
 def test_filters_choose_whole_sweeps(database, away):
     stock_everything(away)
-    arrival = import_bundle(database, "b", content(away, filters=Selection(label="prod")))
-    assert (arrival.sweeps, arrival.imports) == ({2: 2}, {})
+    imported = import_bundle(database, "b", content(away, filters=Selection(label="prod")))
+    assert (imported.sweeps, imported.imports) == ({2: 2}, {})
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from moetune.kernels.table import read_rows
 from moetune.tuner.formats import files
 from moetune.tuner.formats.downloads import Offer, offered
 from moetune.tuner.formats.export import export
-from tests.db.releases import FIRST_RELEASE, unpack
+from tests.db.old_databases import FIRST_RELEASE, unpack
 from tests.tuner import stock
-from tests.tuner.simulated.rig import PLUGIN_FOLDER
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER
 from tests.tuner.stock import DEFAULT, H100, MI355, ROUTER, SHAPE, TUNED, store_sweep
 
 EVERYTHING = Selection()

@@ -8,7 +8,7 @@ from moetune.db import Selection, SweepStatus
 from moetune.kernels.results import TrialStatus
 from moetune.tuner.sweep.layer_job import NO_PEER
 from tests.tuner.simulated.backend import DEFAULT, kernel
-from tests.tuner.simulated.rig import alive, eventually, layer
+from tests.tuner.simulated.workbench import alive, eventually, layer
 
 (SHAPE,) = layer(4)
 

@@ -11,7 +11,7 @@ from moetune.db import SweepStatus
 from moetune.kernels.errors import InputError
 from moetune.tuner import sweep
 from tests.tuner.simulated.backend import kernel
-from tests.tuner.simulated.rig import alive, eventually, layer
+from tests.tuner.simulated.workbench import alive, eventually, layer
 
 ENDLESS = {"kernels": 500, "trial_s": 0.05}
 

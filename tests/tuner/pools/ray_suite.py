@@ -11,8 +11,8 @@ from moetune.db import SweepStatus
 from moetune.kernels.errors import InputError
 from moetune.tuner.pools import open_pool
 from tests.tuner.pools.contract import PoolContract, gpus_by
-from tests.tuner.pools.ray_rig import two_nodes
-from tests.tuner.simulated.rig import alive, eventually, layer
+from tests.tuner.pools.ray_cluster import two_nodes
+from tests.tuner.simulated.workbench import alive, eventually, layer
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import pytest
 from moetune.db import SweepStatus
 from moetune.tuner.pools import gpus
 from tests.tuner.pools.contract import ENDLESS, PoolContract, gpus_by
-from tests.tuner.simulated.rig import eventually, layer
+from tests.tuner.simulated.workbench import eventually, layer
 
 
 class TestLocalPool(PoolContract):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tuner.pools.ray_rig import can_isolate, run_isolated
+from tests.tuner.pools.ray_cluster import can_isolate, run_isolated
 
 
 def test_the_ray_pool_passes_its_suite():

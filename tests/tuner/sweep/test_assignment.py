@@ -3,7 +3,7 @@ import pytest
 from moetune.tuner.pools import Slot
 from moetune.tuner.sweep.assignment import Assignment
 from moetune.tuner.sweep.layer_job import LayerJob
-from tests.tuner.simulated.rig import layer
+from tests.tuner.simulated.workbench import layer
 
 LONG, SHORT = layer(1, 2, 4, 8, 16, 32), layer(3, 5, model_dim=128)
 

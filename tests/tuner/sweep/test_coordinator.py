@@ -7,7 +7,7 @@ from moetune.tuner import sweep
 from moetune.tuner.sweep import recorder
 from tests.tuner.pools.contract import ENDLESS
 from tests.tuner.simulated.backend import DEFAULT, PATCHED, kernel
-from tests.tuner.simulated.rig import eventually, layer
+from tests.tuner.simulated.workbench import eventually, layer
 
 WIDE = {"kernels": 40}
 

@@ -14,7 +14,7 @@ from moetune.tuner.pools import open_pool
 from moetune.tuner.results.best import find_best
 from moetune.tuner.sweep import upgrades
 from moetune.tuner.verify.tables import TWINS_TIMED, verify
-from tests.tuner.simulated.rig import layer
+from tests.tuner.simulated.workbench import layer
 from tests.tuner.stock import store_sweep
 
 (SHAPE,) = SHAPES = layer(4)

@@ -3,7 +3,7 @@ from moetune.kernels.shapes import RouterShape
 from moetune.tuner.sweep import hints as hints_module
 from moetune.tuner.sweep.hints import Hints
 from tests.tuner.simulated.backend import kernel
-from tests.tuner.simulated.rig import layer
+from tests.tuner.simulated.workbench import layer
 
 
 def test_each_similar_layer_gives_its_nearest_token_count_and_the_likest_comes_first():

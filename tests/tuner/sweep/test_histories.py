@@ -6,10 +6,10 @@ import random
 import pytest
 
 from moetune.db import ImportedRow, Selection, SweepStatus
-from moetune.tuner.results.serving import serving
+from moetune.tuner.results.active import active_winners
 from moetune.tuner.sweep.recorder import Recorder
 from tests.tuner.simulated.backend import DEFAULT, kernel
-from tests.tuner.simulated.rig import layer
+from tests.tuner.simulated.workbench import layer
 
 SHAPES = layer(1, 2)
 KERNELS = 12
@@ -28,7 +28,7 @@ class History:
         self.faults, self.finished, self.was_wrong = {}, {}, {}
 
     def served(self):
-        winners = serving(self.rig.database.winners.find(Selection()))
+        winners = active_winners(self.rig.database.winners.find(Selection()))
         return {winner.shape: winner.candidate for winner in winners}
 
     def step(self):

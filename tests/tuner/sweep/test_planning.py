@@ -9,7 +9,7 @@ from moetune.tuner.sources import PRESETS
 from moetune.tuner.sweep.options import Options
 from moetune.tuner.sweep.request import SweepRequest
 from tests.tuner.simulated.backend import kernel
-from tests.tuner.simulated.rig import layer
+from tests.tuner.simulated.workbench import layer
 
 
 @pytest.mark.parametrize(

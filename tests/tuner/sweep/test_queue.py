@@ -4,7 +4,7 @@ from moetune.db import SweepStatus
 from moetune.tuner import sweep
 from moetune.tuner.sweep import SweepQueue
 from tests.tuner.pools.contract import ENDLESS
-from tests.tuner.simulated.rig import eventually, layer
+from tests.tuner.simulated.workbench import eventually, layer
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from moetune.db import SweepStatus
-from tests.tuner.simulated.rig import PATIENCE_S, alive, eventually, layer
+from tests.tuner.simulated.workbench import PATIENCE_S, alive, eventually, layer
 
 SWEEP = ("--backend", "simulated", "--budget", "15")
 SCRIPT = {"kernels": 100, "trial_s": 0.05}

@@ -12,9 +12,9 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.results import Device
 from moetune.tuner import sweep
 from moetune.tuner.measure.gpu_lock import GpuLock
-from tests.db.releases import unpack
+from tests.db.old_databases import unpack
 from tests.tuner.simulated.backend import DEFAULT, kernel
-from tests.tuner.simulated.rig import eventually, layer
+from tests.tuner.simulated.workbench import eventually, layer
 
 (SHAPE,) = SHAPES = layer(1)
 HEADER = "gfx,cu_num,token,model_dim,inter_dim,expert,topk,block_m,ksplit,kernelName1,us\n"

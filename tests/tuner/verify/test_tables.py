@@ -6,7 +6,7 @@ from moetune.kernels.backends import dialect, dialect_of
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.table import read_table
 from moetune.tuner.verify.tables import verify
-from tests.tuner.simulated.rig import layer
+from tests.tuner.simulated.workbench import layer
 
 HEADER = "gfx,cu_num,token,model_dim,inter_dim,expert,topk,block_m,kernelName1"
 

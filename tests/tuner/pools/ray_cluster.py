@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.tuner.simulated.rig import ROOT, environment
+from tests.tuner.simulated.workbench import ROOT, environment
 
 UNSHARE = ("unshare", "-n") if os.geteuid() == 0 else ("unshare", "-r", "-n")
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1

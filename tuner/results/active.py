@@ -7,7 +7,7 @@ from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
 
 
-def serving(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
+def active_winners(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
     """The first winner of each backend, device and key, from winners in order of precedence.
 
     That order, measured before imported and then newest first, is the one that `Winners.find`
@@ -31,7 +31,7 @@ def successors(database: Database, winners: Sequence[Winner]) -> list[Winner | N
     if not winners or winners[0].sweep_id is None:
         return [None] * len(winners)
     patched = any(winner.patched for winner in winners)
-    rivals = serving(database.winners.rivals(winners[0].sweep_id, patched=patched))
+    rivals = active_winners(database.winners.rivals(winners[0].sweep_id, patched=patched))
     by_key = {(row_key(rival), rival.target.device.name): rival for rival in rivals}
     return [by_key.get((row_key(winner), winner.target.device.name)) for winner in winners]
 

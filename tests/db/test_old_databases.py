@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from moetune.db import Database, Selection
-from tests.db.releases import FIRST_RELEASE, unpack
+from tests.db.old_databases import FIRST_RELEASE, unpack
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def alive(process):
     return False
 
 
-class Rig:
+class Workbench:
     """A database and a journal of the workers' calls, in one folder."""
 
     def __init__(self, folder):
