@@ -1,4 +1,4 @@
-"""The MoE layer and its router in plain torch: slow, and the measure of every kernel."""
+"""The MoE layer and its router in plain torch: the slow reference that checks every kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,19 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moetune.kernels.quant import (
-    Scales,
-    dequantize_weight,
-    quantises_activations,
-    round_activations,
-)
+from moetune.kernels.quant import Scales, dequantize_weight, round_activations
+from moetune.kernels.specs import ACTIVATIONS, FORMATS, Activation
 
 SWIGLU_ALPHA = 1.702
 SWIGLU_LIMIT = 7.0
-_GATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "relu2": lambda gate: gate.relu().square(),
+# The torch twin of each kind of activation: its function of the gate.
+_GATES: dict[str, Callable[[Tensor, Activation], Tensor]] = {
+    "silu": lambda gate, _: F.silu(gate),
+    "gelu": lambda gate, _: F.gelu(gate),
+    "swiglu": lambda gate, activation: gate * torch.sigmoid(activation.alpha * gate),
+    "relu2": lambda gate, _: gate.relu().square(),
 }
 
 
@@ -74,25 +72,22 @@ class Numerics:
         quantise = partial(
             round_activations, quant=quant, fp8=fp8, block=block, input_scale=input_scale
         )
-        return cls(quantise if quantises_activations(quant) else None, intermediate)
+        return cls(quantise if FORMATS[quant].quantises_activations else None, intermediate)
 
 
-def activate(projected: Tensor, activation: str, gated: bool) -> Tensor:
+def activate(projected: Tensor, activation: Activation, gated: bool) -> Tensor:
     """The activation on stage 1's output. Ungated, the gate's function is applied alone."""
+    limit = torch.inf if activation.limit is None else activation.limit
     gate, up = projected.chunk(2, dim=-1) if gated else (projected, None)
-    if activation == "swiglu":
-        gate = gate.clamp(max=SWIGLU_LIMIT)
-        gate = gate * torch.sigmoid(SWIGLU_ALPHA * gate)
-        return gate if up is None else gate * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
-    gate = _GATES[activation](gate)
-    return gate if up is None else gate * up
+    gate = _GATES[activation.kind](gate.clamp(max=limit), activation)
+    return gate if up is None else gate * (up.clamp(-limit, limit) + activation.up_offset)
 
 
 def moe_reference(
     weights: MoeWeights,
     inputs: MoeInputs,
     *,
-    activation: str = "silu",
+    activation: Activation = ACTIVATIONS["silu"],
     doweight_stage1: bool = False,
     numerics: Numerics | None = None,
     block: int | None = None,
@@ -102,7 +97,7 @@ def moe_reference(
     quantise = numerics.quantise or Tensor.float
     x, ids = quantise(inputs.x), inputs.topk_ids.long().flatten()
     ids = ids if inputs.expert_map is None else inputs.expert_map[ids].long()
-    # Sorted by expert once, since a GPU would wait for each question that is put to it.
+    # The slots are sorted by expert once, since a mask for each expert would sync the GPU.
     slots = ids.argsort(stable=True)[int((ids < 0).sum()) :]
     experts, counts = (each.tolist() for each in ids[slots].unique_consecutive(return_counts=True))
     routing = inputs.topk_weights.float().reshape(-1, 1)[slots]
@@ -122,7 +117,7 @@ def moe_reference(
     projected = torch.cat([project(x[own], weights.w1, weights.w1_scale, e) for e, own in pairs])
     projected = projected * routing if doweight_stage1 else projected
     projected = projected if weights.w1_bias is None else projected + weights.w1_bias[ids[slots]]
-    # Quantised together, since a per-tensor scale spans the experts.
+    # All rows are quantised together, since a per-tensor scale spans the experts.
     hidden = quantise(finish(projected).to(numerics.intermediate)).split(counts)
     for expert, own, rows, share in zip(
         experts, tokens, hidden, routing.split(counts), strict=True

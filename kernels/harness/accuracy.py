@@ -1,4 +1,4 @@
-"""The accuracy rules, and the poison that keeps a stale buffer from passing them."""
+"""The accuracy rules, and NaN-filled allocations, so that a stale buffer cannot pass them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -107,7 +107,7 @@ def check_routes(
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Uninitialised tensors come filled with ones: NaN in every float format, else -1."""
+    """Fills uninitialised tensors with 0xFF bytes: NaN in every float format, else -1."""
 
     def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def poisoned(*args: Any, **kwargs: Any) -> Tensor:

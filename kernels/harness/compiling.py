@@ -21,6 +21,8 @@ def target_of(arch: str) -> GPUTarget:
 
 
 class _AbsentDriver:
+    """Stands in for Triton's driver, to name a target GPU that this machine lacks."""
+
     def __init__(self, arch: str) -> None:
         self._arch = arch
 
@@ -28,7 +30,7 @@ class _AbsentDriver:
         return target_of(self._arch)
 
     def get_current_device(self) -> str:
-        return self._arch  # Triton keeps kernels by device, so targets stay apart
+        return self._arch  # Triton caches kernels by device, so targets stay apart.
 
     def get_current_stream(self, device: object) -> int:
         return 0
@@ -36,7 +38,7 @@ class _AbsentDriver:
 
 @contextmanager
 def compile_only(arch: str, *, skip: float = 0) -> Iterator[list[Any]]:
-    """Inside, a Triton launch only compiles, and adds its kernel to the list.
+    """Makes each Triton launch only compile its kernel, and add it to the yielded list.
 
     Pass meta tensors: they specialise as aligned device tensors do, so the disk cache
     then holds exactly what the real call will ask for. The first `skip` launches are not
@@ -61,7 +63,7 @@ def compile_only(arch: str, *, skip: float = 0) -> Iterator[list[Any]]:
 
 
 def _build_launcher(kernel: Any) -> None:
-    """Fill the cache with a kernel's C launcher too, which a first launch would wait for."""
+    """Builds a kernel's C launcher into the cache too, so that its first launch need not."""
     if launcher := _cuda_launcher():
         with suppress(Exception):  # The launch itself then builds it, or says why it cannot.
             launcher(kernel.src, kernel.metadata)
@@ -69,7 +71,7 @@ def _build_launcher(kernel: Any) -> None:
 
 @cache
 def _cuda_launcher() -> Any:
-    """Triton's class, if this machine has the driver library that a launcher links to."""
+    """Triton's CudaLauncher, or None if this machine lacks the driver library that it links to."""
     with suppress(Exception):
         driver = import_module("triton.backends.nvidia.driver")
         driver.library_dirs()
@@ -78,13 +80,13 @@ def _cuda_launcher() -> Any:
 
 @contextmanager
 def invalid_if_triton_refuses() -> Iterator[None]:
-    """A kernel that does not compile or fit is an invalid candidate, and no crash."""
+    """Raises InvalidCandidate in place of Triton's error if a kernel does not compile or fit."""
     try:
         yield
     except (triton.TritonError, RuntimeError) as error:
         if not isinstance(error, triton.TritonError) and "PassManager" not in str(error):
             raise
         cause: BaseException = error
-        while cause.__cause__:  # each calling function adds an error that only quotes its source
+        while cause.__cause__:  # Each caller adds an error that only quotes its source.
             cause = cause.__cause__
         raise InvalidCandidate(str(cause).strip()[-400:]) from error

@@ -7,7 +7,7 @@ from moetune.kernels.errors import MoetuneError
 
 DIGEST_PREFIX = "moetune="
 # Every backend's kernels take constants and rounding rules from these.
-SHARED_SOURCES = ("quant/*.py", "reference.py", "shapes.py")
+SHARED_SOURCES = ("specs/*.py", "quant/*.py", "reference.py", "shapes.py")
 
 _KERNELS = Path(__file__).parents[1]
 

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def long_lived() -> Iterator[None]:
-    """A large import spends seconds on collections that find nothing, and slows later ones."""
+    """Pauses collection during a large import, and then exempts what was loaded from it.
+
+    The import would spend seconds on collections that find nothing, and slow down later ones.
+    """
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""What torch can say of the first visible GPU."""
+"""Describes the first visible GPU, and detects other processes' load on it."""
 
 import time
 from contextlib import suppress
@@ -49,7 +49,7 @@ def foreign_gpu_load() -> str | None:
 
 
 def _utilisation() -> int:
-    """In percent. Raises whatever the vendor's library does where it cannot tell."""
+    """The GPU's load in percent. Raises whatever the vendor's library raises."""
     if not torch.version.hip:
         return torch.cuda.utilization()
     return int(_ask_amdsmi("amdsmi_get_gpu_activity")["gfx_activity"])
@@ -67,7 +67,7 @@ def _name(properties: Any) -> str:
 
 
 def _ask_amdsmi(query: str) -> Any:
-    """Finds the GPU by its PCI address: torch's own index ignores ROCR_VISIBLE_DEVICES."""
+    """Queries amdsmi by PCI address, since torch's own index ignores ROCR_VISIBLE_DEVICES."""
     amdsmi = import_module("amdsmi")
     gpu: Any = torch.cuda.get_device_properties(0)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"

@@ -1,4 +1,4 @@
-"""Seeded weights and inputs for a shape, and the verdict on an output."""
+"""Test problems: seeded weights and inputs for a shape, and a check of the output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,20 +10,24 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.harness.accuracy import check_output, check_routes
-from moetune.kernels.quant import FP8_BLOCK, Scales, quantize_weight, scale_size
+from moetune.kernels.quant import Scales, quantize_weight, scale_size
+from moetune.kernels.quant.w8a8 import FP8_BLOCK
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics, moe_reference
-from moetune.kernels.shapes import FP4, INT4, MoeShape, RouterShape, Shape
+from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.kernels.specs import FORMATS
 
 # Weights are drawn this many values at a time, which bounds their fp32 temporaries.
 CHUNK_VALUES = 2**24
 ROUTER_ALPHA = 0.75
-PACKED_DTYPES = (FP4, INT4)
+SCALE_DTYPES = {"fp32": torch.float32, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
 # Most per-tensor FP8 checkpoints fix their activations' scale. Under this one, none of ours clip.
 STATIC_ACTIVATION_SCALE = 0.25
 
 
-class Routing(Enum):
-    EQUAL = "equal routing weights"  # no expert is light enough to be dropped unseen
+class Routes(Enum):
+    """How a test case routes its tokens."""
+
+    EQUAL = "equal routing weights"  # No expert is light enough to be dropped unseen.
     UNEQUAL = "unequal routing weights"
     LOPSIDED = "lopsided routing"
 
@@ -52,7 +56,7 @@ class Problem(ABC):
     def weights(self) -> Any: ...
 
     @abstractmethod
-    def inputs(self, token: int, routing: Routing, seed: int = 0) -> Any: ...
+    def inputs(self, token: int, routing: Routes, seed: int = 0) -> Any: ...
 
     @abstractmethod
     def timing_inputs(self, token: int, count: int) -> list[Any]:
@@ -85,16 +89,16 @@ class MoeProblem(Problem):
     def __init__(self, shape: MoeShape, device: str) -> None:
         super().__init__(device)
         self.shape = shape
-        self.quant = shape.quant or shape.q_dtype_w
+        self.format = shape.format
         self.w1_rows = shape.inter_dim * (1 + shape.use_g1u1)
 
     def weights(self) -> MoeWeights:
         shape = self.shape
         w1, w1_scale = self._weight(self.w1_rows, shape.model_dim, stage=1)
         w2, w2_scale = self._weight(shape.model_dim, shape.inter_dim, stage=2)
-        return MoeWeights(self.quant, w1, w2, w1_scale, w2_scale)
+        return MoeWeights(self.format.name, w1, w2, w1_scale, w2_scale)
 
-    def inputs(self, token: int, routing: Routing, seed: int = 0) -> MoeInputs:
+    def inputs(self, token: int, routing: Routes, seed: int = 0) -> MoeInputs:
         normal = self._normal(seed)
         x = normal(token, self.shape.model_dim).to(torch_dtype(self.shape.dtype))
         if self.shape.hidden_pad:
@@ -102,8 +106,8 @@ class MoeProblem(Problem):
         return MoeInputs(x, *self._routes(token, routing, normal), self._expert_map())
 
     def timing_inputs(self, token: int, count: int) -> list[MoeInputs]:
-        first, normal = self.inputs(token, Routing.UNEQUAL), self._normal(seed=1)
-        routes = [self._routes(token, Routing.UNEQUAL, normal) for _ in range(count)]
+        first, normal = self.inputs(token, Routes.UNEQUAL), self._normal(seed=1)
+        routes = [self._routes(token, Routes.UNEQUAL, normal) for _ in range(count)]
         return [first._replace(topk_weights=weights, topk_ids=ids) for weights, ids in routes]
 
     def outline(self, token: int) -> tuple[MoeWeights, MoeInputs]:
@@ -116,7 +120,7 @@ class MoeProblem(Problem):
             self._empty(torch.int32, token, shape.routes),
             self._empty(torch.int32, shape.global_experts) if shape.ep > 1 else None,
         )
-        return MoeWeights(self.quant, w1, w2, w1_scale, w2_scale), inputs
+        return MoeWeights(self.format.name, w1, w2, w1_scale, w2_scale), inputs
 
     def judge(
         self, weights: MoeWeights, inputs: MoeInputs, numerics: Numerics
@@ -124,7 +128,7 @@ class MoeProblem(Problem):
         reference = partial(
             moe_reference,
             weights,
-            activation=self.shape.activation,
+            activation=self.shape.act,
             doweight_stage1=bool(self.shape.doweight_stage1),
             block=self.shape.quant_block,
         )
@@ -142,8 +146,8 @@ class MoeProblem(Problem):
 
     def weight_bytes(self) -> int:
         shape = self.shape
-        if shape.q_dtype_w in PACKED_DTYPES:
-            scale_bytes = 2 + shape.zero_points / 2 if shape.q_dtype_w == INT4 else 1
+        if self.format.four_bit:
+            scale_bytes = 2 + shape.zero_points / 2 if self.format.weights == "int4" else 1
             size = 0.5 + scale_bytes / (shape.quant_block or shape.model_dim)
         else:
             size = torch_dtype(shape.q_dtype_w).itemsize
@@ -162,41 +166,39 @@ class MoeProblem(Problem):
         self, rows: int, columns: int, stage: int
     ) -> tuple[Tensor, Tensor | Scales | None]:
         shape, normal = self.shape, self._normal(seed=-stage)
-        dtype = torch.uint8 if shape.q_dtype_w in PACKED_DTYPES else torch_dtype(shape.q_dtype_w)
+        dtype = torch.uint8 if self.format.four_bit else torch_dtype(shape.q_dtype_w)
         quantize = partial(quantize_weight, zero_points=bool(shape.zero_points))
         step, chunks = self._chunk_experts(rows * columns), []
         for first in range(0, shape.expert, step):
             count = min(step, shape.expert - first)
-            # Blocks differ in size, so that a misread scale shows.
+            # Blocks differ in magnitude, so that a misread scale shows.
             gain = normal(count, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)).tanh() / 4 + 1
             gain = gain.repeat_interleave(FP8_BLOCK, 1)[:, :rows] * columns**-0.5
             gain = gain.repeat_interleave(FP8_BLOCK, 2)[..., :columns]
-            drawn = self._without_padding(normal(count, rows, columns).mul_(gain), stage == 1)
-            chunks.append(quantize(drawn, self.quant, dtype, shape.quant_block))
+            drawn = self._with_zero_padding(normal(count, rows, columns).mul_(gain), stage == 1)
+            chunks.append(quantize(drawn, self.format.name, dtype, shape.quant_block))
         values, scales = zip(*chunks, strict=True)
         return torch.cat(values), _joined(scales)
 
     def _weight_outline(self, rows: int, columns: int) -> tuple[Tensor, Tensor | Scales | None]:
-        shape, size = self.shape, scale_size(self.quant, rows, columns, self.shape.quant_block)
-        if shape.q_dtype_w in PACKED_DTYPES:
+        shape = self.shape
+        size = scale_size(self.format.name, rows, columns, shape.quant_block)
+        if self.format.four_bit:
             weight = self._empty(torch.uint8, shape.expert, rows, columns // 2)
         else:
             weight = self._empty(torch_dtype(shape.q_dtype_w), shape.expert, rows, columns)
         if size is None:
             return weight, None
-
-        def blocks(dtype: torch.dtype) -> Tensor:
-            return self._empty(dtype, shape.expert, *size)
-
-        if self.quant == "nvfp4_w":
+        blocks = self._empty(SCALE_DTYPES[self.format.scale_dtype], shape.expert, *size)
+        if "global_scale" in self.format.extras:
             global_scale = self._empty(torch.float32, shape.expert, 1, 1)
-            return weight, Scales(blocks(torch.float8_e4m3fn), global_scale=global_scale)
-        if self.quant == "int4_w" and shape.zero_points:
-            return weight, Scales(blocks(torch.float32), blocks(torch.uint8))
-        return weight, blocks(torch.uint8 if self.quant.startswith("mx") else torch.float32)
+            return weight, Scales(blocks, global_scale=global_scale)
+        if shape.zero_points and "zero_points" in self.format.extras:
+            return weight, Scales(blocks, self._empty(torch.uint8, *blocks.shape))
+        return weight, blocks
 
-    def _without_padding(self, weight: Tensor, is_w1: bool) -> Tensor:
-        """Engines may skip a padded layer's padding, so it holds zeros, as it does in a model."""
+    def _with_zero_padding(self, weight: Tensor, is_w1: bool) -> Tensor:
+        """Zeroes the layer's padding, as in a model, since engines may skip it."""
         shape = self.shape
         by_inter = weight.unflatten(1, (-1, shape.inter_dim)) if is_w1 else weight.mT
         by_inter[..., shape.inter_dim - shape.intermediate_pad :, :] = 0
@@ -204,24 +206,24 @@ class MoeProblem(Problem):
         return weight
 
     def _routes(
-        self, token: int, routing: Routing, normal: Callable[..., Tensor]
+        self, token: int, routing: Routes, normal: Callable[..., Tensor]
     ) -> tuple[Tensor, Tensor]:
         shape, shared = self.shape, self.shape.shared_experts
         routed = shape.global_experts - shared
         scores = normal(token, routed)
-        if routing is Routing.LOPSIDED:
+        if routing is Routes.LOPSIDED:
             scores -= 3 * torch.arange(1, routed + 1, device=self.device).log()
-        elif routing is Routing.EQUAL:
-            scores[0, 0] += 100  # under expert parallelism, this rank gets some work
+        elif routing is Routes.EQUAL:
+            scores[0, 0] += 100  # Under expert parallelism, this rank gets some work.
         ids = scores.topk(shape.routes - shared).indices
         always = torch.arange(routed, routed + shared, device=self.device).expand(token, -1)
         weights = torch.cat([normal(*ids.shape).softmax(-1), torch.ones_like(always)], dim=1)
-        if routing is Routing.EQUAL:
+        if routing is Routes.EQUAL:
             weights.fill_(0.5)
         return weights, torch.cat([ids, always], dim=1).int()
 
     def _expert_map(self) -> Tensor | None:
-        """This rank holds the first routed experts, and the shared ones."""
+        """The map of a rank that holds the first routed experts, and the shared ones."""
         shape = self.shape
         if shape.ep == 1:
             return None
@@ -243,16 +245,16 @@ class RouterProblem(Problem):
         ground = self._normal(seed=-1)(shape.expert, shape.model_dim) * shape.model_dim**-0.5
         return RouterWeights(ground.to(self.dtype), ROUTER_ALPHA)
 
-    def inputs(self, token: int, routing: Routing, seed: int = 0) -> RouterInputs:
+    def inputs(self, token: int, routing: Routes, seed: int = 0) -> RouterInputs:
         shape, normal = self.shape, self._normal(seed)
         logits = normal(token, shape.expert)
-        if routing is Routing.LOPSIDED:
+        if routing is Routes.LOPSIDED:
             logits[:, : max(shape.expert // 2 - shape.topk, 0)] = -torch.inf
         hidden = normal(token, shape.model_dim).to(self.dtype) if shape.grounded else None
         return RouterInputs(logits.to(self.dtype), hidden)
 
     def timing_inputs(self, token: int, count: int) -> list[RouterInputs]:
-        return [self.inputs(token, Routing.UNEQUAL, seed) for seed in range(count)]
+        return [self.inputs(token, Routes.UNEQUAL, seed) for seed in range(count)]
 
     def outline(self, token: int) -> tuple[RouterWeights, RouterInputs]:
         shape = self.shape
@@ -280,27 +282,31 @@ class RouterProblem(Problem):
 
 def as_checkpointed(weights: MoeWeights, shape: Shape) -> MoeWeights:
     """The weights with the scales that checkpoints have: INT4's in 16 bits, and static FP8's."""
+    format = FORMATS[weights.quant]
 
     def held(scale: Tensor | Scales | None) -> Tensor | Scales | None:
-        if scale is None or weights.quant not in ("int4_w", "fp8_tensor"):
-            return scale
+        if scale is None:
+            return None
         scales = Scales.of(scale)
-        if weights.quant == "int4_w":
+        if format.weights == "int4":
             return scales._replace(blocks=scales.blocks.to(torch_dtype(shape.dtype)))
-        return scales._replace(input_scale=scales.blocks.new_full((1,), STATIC_ACTIVATION_SCALE))
+        if "input_scale" in format.extras:
+            static = scales.blocks.new_full((1,), STATIC_ACTIVATION_SCALE)
+            return scales._replace(input_scale=static)
+        return scale
 
     return weights._replace(w1_scale=held(weights.w1_scale), w2_scale=held(weights.w2_scale))
 
 
 def copied(value: Any) -> Any:
-    """A tensor or a named tuple of them, at new addresses."""
+    """A deep copy of a tensor, or of a named tuple of tensors."""
     if isinstance(value, tuple):
         return value._make(map(copied, value))  # type: ignore[attr-defined]
     return value.clone() if torch.is_tensor(value) else value
 
 
 def _joined(chunks: Sequence[Any]) -> Any:
-    """The scales of several runs of experts, as those of all."""
+    """Concatenates the scales of consecutive chunks of experts."""
     if isinstance(chunks[0], Scales):
         return Scales(*map(_joined, zip(*chunks, strict=True)))
     return None if chunks[0] is None else torch.cat(list(chunks))

@@ -1,4 +1,4 @@
-"""The part of a runner that is the same for every engine that takes torch tensors."""
+"""TorchRunner: checks and times the candidates of any backend that takes torch tensors."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.base import Runner, Settings
 from moetune.kernels.harness.gpu import foreign_gpu_load
-from moetune.kernels.harness.problems import Routing, copied, problem_for, torch_dtype
+from moetune.kernels.harness.problems import Routes, copied, problem_for, torch_dtype
 from moetune.kernels.harness.timing import Clock, GraphClock, Stopwatch, WallClock
 from moetune.kernels.reference import Numerics
 from moetune.kernels.results import Timing
@@ -21,7 +21,7 @@ from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
 
 KEPT_REFERENCES = 24
 KEPT_STOPWATCHES = 16
-# A timing needs only this many calls where so many experts each get so many tokens.
+# A timing needs only SHORT_CYCLE calls if MANY_EXPERTS each get at least BUSY_TOKENS.
 SHORT_CYCLE, MANY_EXPERTS, BUSY_TOKENS = 4, 64, 3
 # Several layers stay loaded only while they need at most this share of the free memory.
 HELD_MEMORY_SHARE = 0.5
@@ -43,7 +43,7 @@ class _LoadedLayer(NamedTuple):
 
     plain: Any
     copies: list[Any]
-    case: Callable[[Shape, int, Routing, Numerics], tuple[Any, Callable[[Any], float]]]
+    case: Callable[[Shape, int, Routes, Numerics], tuple[Any, Callable[[Any], float]]]
     cycle: Callable[[Shape], list[tuple[Any, Any]]]
     timed_judge: Callable[[Shape, Numerics], Callable[[Any], float]]
     stopwatches: Callable[[Shape, Candidate], list[Stopwatch]]
@@ -79,8 +79,8 @@ class TorchRunner(Runner):
         if not isinstance(shape, MoeShape) or shape.quant is None:
             return Numerics()
         fp8 = torch_dtype(FP8_FNUZ if shape.q_dtype_a == FP8_FNUZ else FP8)
-        scaling = shape.quant_block, self.input_scale
-        return self._numerics_of(shape.quant, self.intermediate_dtype(shape), fp8, *scaling)
+        dtype = self.intermediate_dtype(shape)
+        return self._numerics_of(shape.quant, dtype, fp8, shape.quant_block, self.input_scale)
 
     def intermediate_dtype(self, shape: MoeShape) -> torch.dtype:
         return torch_dtype(shape.dtype)
@@ -93,7 +93,7 @@ class TorchRunner(Runner):
         if self.torch_device == "cuda":
             from triton.runtime.cache import triton_key
 
-            triton_key()  # hashes all of Triton
+            triton_key()  # Its first call is slow: it hashes all of Triton.
 
     def memory_needed(self, shape: Shape) -> int:
         problem = problem_for(shape, self.torch_device)
@@ -112,9 +112,9 @@ class TorchRunner(Runner):
 
     def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> float:
         self._load(shape)
-        cases = [(shape.token, Routing.EQUAL)]
+        cases = [(shape.token, Routes.EQUAL)]
         if thorough:
-            cases += [(self.odd_token(shape), Routing.UNEQUAL), (shape.token, Routing.LOPSIDED)]
+            cases += [(self.odd_token(shape), Routes.UNEQUAL), (shape.token, Routes.LOPSIDED)]
         errors = []
         with self.launcher(shape, candidate) as launcher:
             for token, routing in cases:
@@ -127,7 +127,7 @@ class TorchRunner(Runner):
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
         self._load(shape)
-        if self.torch_device == "cuda":  # a graph replays whatever was selected at its capture
+        if self.torch_device == "cuda":  # A graph replays the kernels that it captured.
             return [_timing(*self._layer.stopwatches(shape, candidate)) for _ in range(count)]
         with self.launcher(shape, candidate) as launcher:
             stopwatches = self._stopwatches_of(shape, candidate, launcher)
@@ -142,13 +142,13 @@ class TorchRunner(Runner):
         return self._layer.copies
 
     def _load(self, shape: Shape) -> None:
-        """Make the shape's layer the present one. Loading one frees those that are not held."""
+        """Makes the shape's layer the current one. Loading one frees those that are not held."""
         if (layer := shape.layer()) not in self._loaded:
             self.__dict__.pop("_layer", None)
             kept = self._held if layer in self._held else ()
             self._loaded = {name: each for name, each in self._loaded.items() if name in kept}
             if self.torch_device == "cuda" and not self._loaded:
-                self.__dict__.pop("_clock", None)  # and with it the last layer's graph memory
+                self.__dict__.pop("_clock", None)  # This frees the last layer's graph memory.
                 torch.cuda.empty_cache()
             self._loaded[layer] = self._new_layer(shape)
         self._layer = self._loaded[layer]
@@ -169,7 +169,7 @@ class TorchRunner(Runner):
         )
 
     def _make_case(
-        self, shape: Shape, token: int, routing: Routing, numerics: Numerics
+        self, shape: Shape, token: int, routing: Routes, numerics: Numerics
     ) -> tuple[Any, Callable[[Any], float]]:
         problem = problem_for(shape, self.torch_device)
         inputs = problem.inputs(token, routing)
@@ -221,6 +221,7 @@ def _judged(judge: Callable[[Any], float], case: str, output: Any) -> float:
 
 
 def _holding(data: object, stopwatch: Stopwatch) -> float:
+    """Calls `stopwatch`. A partial of this function keeps `data` alive."""
     return stopwatch()
 
 

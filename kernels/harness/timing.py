@@ -13,7 +13,7 @@ Judge = Callable[[Any], object] | None
 
 
 class Clock(Protocol):
-    cycle: int  # calls in one timing
+    cycle: int  # The number of calls in one timing.
     cache_bytes: int
 
     def stopwatch(self, calls: Sequence[Call], judge: Judge = None) -> Stopwatch: ...
@@ -73,7 +73,7 @@ class GraphClock:
         return time_once
 
     def _capture(self, calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, object]:
-        # Not torch.cuda.graph, whose emptying of the allocator costs more than a timing.
+        # torch.cuda.graph is avoided: it empties the allocator, which costs more than a timing.
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):

@@ -1,4 +1,4 @@
-"""Decides which kernels serve a MoE call: a table's row, or else the default."""
+"""Decides which kernels run a MoE call: a table's row, or else the default."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from moetune.kernels.runtime.tensors import chip_of
 
 
 class MoeKey(NamedTuple):
-    """All that decides which kernels serve a call."""
+    """Everything that decides which kernels run a call: the key of the plan cache."""
 
     table: str
     device: torch.device
@@ -29,9 +29,9 @@ class MoeKey(NamedTuple):
 
 
 def wants_fixed_order(deterministic: bool | None = None) -> bool:
-    """Whether to sum in a fixed order: yes, unless someone declines it and nobody asks for it.
+    """Whether to sum in a fixed order. That is the default, and any request for it wins.
 
-    `deterministic` is the call's own wish. The variable and torch's setting are the process's.
+    `deterministic` is the call's argument. MOETUNE_DETERMINISTIC and torch's setting count too.
     """
     wishes = deterministic, setting_of("MOETUNE_DETERMINISTIC")
     return True in wishes or False not in wishes or torch.are_deterministic_algorithms_enabled()
@@ -57,7 +57,7 @@ def plan_for(key: MoeKey) -> MoePlan | Candidate:
     with blaming(path, row):
         is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
         if chip.arch == "cpu" and (is_cpu_kernel or not key.triton):
-            fixed = cpu_variants.in_fixed_order(row.candidate)
+            fixed = cpu_variants.without_atomics(row.candidate)
             return fixed if key.deterministic else row.candidate
         plan = MoePlan.of(row.candidate)
         require_runnable(plan, key.layer, chip)

@@ -1,6 +1,7 @@
 """`fused_moe`: checks a call, finds its kernels and launches them."""
 
 from collections.abc import Callable
+from typing import Sequence  # noqa: UP035 (older torch infers a schema only from this one)
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.ops.cpu import moe as cpu_moe
 from moetune.kernels.ops.moe.layouts import Operand
-from moetune.kernels.ops.moe.specs import ACT_TYPES, LayerSpec
+from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant import Scales
 from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.runtime import tensors
@@ -18,6 +19,7 @@ from moetune.kernels.runtime.dispatch import MoeKey, plan_for, wants_fixed_order
 from moetune.kernels.runtime.tables import TablePath, table_path
 from moetune.kernels.runtime.tensors import FLOATS, HALVES, INTEGERS, require, require_contiguous
 from moetune.kernels.runtime.weights import PreparedWeight, checked_weights
+from moetune.kernels.specs import ACTIVATIONS, KERNEL_ACTIVATIONS
 
 MOST_SLOTS = 2**31 - 2**16
 
@@ -50,15 +52,15 @@ def fused_moe(
     unless `deterministic=False` or MOETUNE_DETERMINISTIC=0 admits sums in any order.
     """
     first, second = checked_weights(w1, w2, quant, w1_scale, w2_scale)
-    experts = first.data.shape[0]
-    dtypes = (first.data.dtype,) if first.data.dtype in HALVES else HALVES
-    require_contiguous("x", require("x", x, dtypes, ("tokens", first.columns), first.data))
+    data = first.operand.data
+    dtypes = (data.dtype,) if data.dtype in HALVES else HALVES
+    require_contiguous("x", require("x", x, dtypes, ("tokens", first.columns), data))
     require("topk_ids", topk_ids, INTEGERS, (x.shape[0], "topk"), x)
     require("topk_weights", topk_weights, FLOATS, topk_ids.shape, x)
     for name, tensor, allowed, size in (
         ("expert_map", expert_map, INTEGERS, ("global experts",)),
-        ("w1_bias", w1_bias, FLOATS, (experts, first.rows)),
-        ("w2_bias", w2_bias, FLOATS, (experts, second.rows)),
+        ("w1_bias", w1_bias, FLOATS, (data.shape[0], first.rows)),
+        ("w2_bias", w2_bias, FLOATS, (data.shape[0], second.rows)),
         ("out", out, (x.dtype,), x.shape),
     ):
         if tensor is not None:
@@ -67,75 +69,82 @@ def fused_moe(
         raise InputError("is empty; it needs an entry for each global expert", "expert_map")
     if not topk_ids.shape[1]:
         raise InputError("must hold at least one expert for each token", "topk_ids")
-    if not isinstance(activation, str) or activation not in ACT_TYPES:
-        raise InputError(f"{activation!r} is not one of {', '.join(ACT_TYPES)}", "activation")
+    tensors.require_choice("activation", activation, KERNEL_ACTIVATIONS)
 
     # An operator keeps the launches out of a traced graph, but slows an eager call.
     run: Callable[..., None] = _operator if torch.compiler.is_compiling() else _run
     out = torch.empty_like(x) if out is None else out
     run(
-        *(out, x, topk_weights.contiguous(), topk_ids.contiguous(), expert_map),
-        *first.operand(w1_bias),
-        *second.operand(w2_bias),
-        *(first.quant, first.block, first.rows, second.columns, activation, bool(doweight_stage1)),
-        None if table is None else str(table),
-        None if deterministic is None else bool(deterministic),
+        out,
+        [x, topk_weights.contiguous(), topk_ids.contiguous(), expert_map],
+        list(first.operand._replace(bias=w1_bias)),
+        list(second.operand._replace(bias=w2_bias)),
+        quant=first.quant,
+        block=first.block,
+        inter_dim=second.columns,
+        gated=first.rows != second.columns,
+        activation=activation,
+        doweight_stage1=bool(doweight_stage1),
+        table=None if table is None else str(table),
+        deterministic=None if deterministic is None else bool(deterministic),
     )
     return out
 
 
 def _run(
     out: Tensor,
-    x: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    expert_map: Tensor | None,
-    w1: Tensor,
-    w1_block_scales: Tensor | None,
-    w1_row_scales: Tensor | None,
-    w1_bias: Tensor | None,
-    w1_zero_points: Tensor | None,
-    w1_input_scale: Tensor | None,
-    w2: Tensor,
-    w2_block_scales: Tensor | None,
-    w2_row_scales: Tensor | None,
-    w2_bias: Tensor | None,
-    w2_zero_points: Tensor | None,
-    w2_input_scale: Tensor | None,
+    input_tensors: Sequence[Tensor | None],
+    w1_tensors: Sequence[Tensor | None],
+    w2_tensors: Sequence[Tensor | None],
+    *,
     quant: str,
     block: int,
-    w1_rows: int,
     inter_dim: int,
+    gated: bool,
     activation: str,
     doweight_stage1: bool,
     table: str | None,
     deterministic: bool | None,
 ) -> None:
-    (tokens, model_dim), experts, topk = x.shape, w1.shape[0], topk_ids.shape[1]
+    """The body of the custom operator, which can take no records, and so takes lists."""
+    inputs = MoeInputs._make(input_tensors)
+    w1, w2 = Operand._make(w1_tensors), Operand._make(w2_tensors)
+    x, _, topk_ids, expert_map = inputs
     if topk_ids.numel() > MOST_SLOTS:
         raise InputError(f"has more than {MOST_SLOTS} elements", "topk_ids")
     if tensors.overlap(out, x):
         raise InputError("must not share memory with x", "out")
     layer = LayerSpec(
-        *(model_dim, inter_dim, experts, topk, quant, activation),
-        *(w1_rows != inter_dim, doweight_stage1, x.dtype == torch.float16, block),
+        model_dim=x.shape[1],
+        inter_dim=inter_dim,
+        experts=w1.data.shape[0],
+        topk=topk_ids.shape[1],
+        quant=quant,
+        activation=activation,
+        gated=gated,
+        doweight_stage1=doweight_stage1,
+        fp16=x.dtype == torch.float16,
+        block=block,
     )
     key = MoeKey(
-        *(table_path("moe", table), x.device, tensors.runs_triton(x)),
-        *(wants_fixed_order(deterministic), round_up(tokens), layer),
-        *(experts if expert_map is None else expert_map.shape[0], w1.dtype == torch.int32),
+        table=table_path("moe", table),
+        device=x.device,
+        triton=tensors.runs_triton(x),
+        deterministic=wants_fixed_order(deterministic),
+        bucket=round_up(x.shape[0]),
+        layer=layer,
+        global_experts=layer.experts if expert_map is None else expert_map.shape[0],
+        arranged=w1.arranged,
     )
-    plan, inputs = plan_for(key), MoeInputs(x, topk_weights, topk_ids, expert_map)
-    first = Operand(w1, w1_block_scales, w1_row_scales, w1_bias, w1_zero_points, w1_input_scale)
-    second = Operand(w2, w2_block_scales, w2_row_scales, w2_bias, w2_zero_points, w2_input_scale)
+    plan = plan_for(key)
     if isinstance(plan, Candidate):
         with tensors.like_a_kernel():
-            out.copy_(_on_cpu(layer, plan, first, second, inputs))
+            out.copy_(_on_cpu(layer, plan, w1, w2, inputs))
         return
     from moetune.kernels.ops.moe.layer import MoeLaunch
 
     with tensors.on_device_of(x):
-        MoeLaunch(layer, plan, tensors.chip_of(x.device), first, second, inputs, out).run()
+        MoeLaunch(layer, plan, tensors.chip_of(x.device), w1, w2, inputs, out).run()
 
 
 _operator = torch.library.custom_op("moetune::fused_moe", _run, mutates_args=("out",))
@@ -149,13 +158,14 @@ def _on_cpu(
         weights,
         inputs,
         candidate,
-        activation=layer.activation,
+        activation=ACTIVATIONS[layer.activation],
         doweight_stage1=layer.doweight_stage1,
         block=layer.block,
     )
 
 
 def _scales(plain: Operand) -> Scales | None:
+    """The inverse of `plain_operand`, for the CPU kernels."""
     if plain.block_scales is not None:
         return Scales(plain.block_scales, plain.zero_points, plain.row_scales)
     if plain.row_scales is not None:

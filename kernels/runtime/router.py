@@ -24,7 +24,7 @@ Kernels = Callable[[Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor]
 
 
 class RouterKey(NamedTuple):
-    """All that decides which kernels serve a call. With no grounding, `model_dim` is 0."""
+    """Everything that decides which kernels run a call. With no grounding, `model_dim` is 0."""
 
     table: str
     device: torch.device
@@ -113,10 +113,17 @@ def _route(
         hidden, ground = hidden.contiguous(), ground.contiguous()
         model_dim, dtype = hidden.size(1), hidden.dtype
     tokens, experts = logits.shape
-    where = table_path("router", table), logits.device, tensors.runs_triton(logits)
-    kernels = kernels_for(
-        RouterKey(*where, round_up(tokens), model_dim, experts, ids.size(1), dtype)
+    key = RouterKey(
+        table=table_path("router", table),
+        device=logits.device,
+        triton=tensors.runs_triton(logits),
+        bucket=round_up(tokens),
+        model_dim=model_dim,
+        experts=experts,
+        topk=ids.size(1),
+        dtype=dtype,
     )
+    kernels = kernels_for(key)
     if tokens:
         with tensors.on_device_of(logits):
             kernels(logits.contiguous(), hidden, ground, alpha, weights, ids)

@@ -32,7 +32,7 @@ def table_path(kind: str, table: TablePath) -> str:
 
 
 def find_row(path: str, chip: Chip, shape: Shape) -> tuple[TableRow | None, str]:
-    """The row that serves a shape, if any does, and the table that holds it.
+    """The row for a shape, if there is one, and the table that holds it.
 
     A key that the table at `path` lacks takes the shipped row. A table with no rows at all
     turns the shipped ones off.
@@ -49,6 +49,7 @@ def find_row(path: str, chip: Chip, shape: Shape) -> tuple[TableRow | None, str]
 
 @contextmanager
 def blaming(path: str, row: TableRow) -> Iterator[None]:
+    """Turns an invalid candidate into an InputError that names its table and line."""
     try:
         yield
     except InvalidCandidate as error:

@@ -1,4 +1,4 @@
-"""Checks of tensor arguments, and the chip that a tensor lies on."""
+"""Checks of tensor arguments, and the chip that a tensor is on."""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -52,6 +52,12 @@ def require_contiguous(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{value!r} is not one of {', '.join(choices)}", name)
+    return value
+
+
 @cache
 def chip_of(device: torch.device) -> Chip:
     if device.type == "cpu":
@@ -63,7 +69,7 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def runs_triton(tensor: Tensor) -> bool:
-    """A GPU does, and so does a CPU under Triton's interpreter."""
+    """Whether Triton can run on this tensor: on a GPU, or on a CPU under its interpreter."""
     return tensor.is_cuda or environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
 
 
@@ -81,7 +87,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors lie."""
+    """Makes the tensor's GPU current, since Triton launches on the current device."""
     if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
     return nullcontext()

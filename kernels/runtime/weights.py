@@ -7,29 +7,34 @@ from torch import Tensor
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.ops.moe.layouts import Operand, arranged_operand, plain_operand
-from moetune.kernels.ops.moe.specs import FP8_QUANTS, arranges
+from moetune.kernels.ops.moe.specs import arranges
 from moetune.kernels.quant import Scales, scale_size
-from moetune.kernels.runtime.tensors import FLOATS, HALVES, chip_of, require, require_contiguous
-from moetune.kernels.shapes import FOUR_BIT_QUANTS, MXFP4_QUANTS, q_types_by_block, usual_block
+from moetune.kernels.runtime.tensors import (
+    FLOATS,
+    chip_of,
+    require,
+    require_choice,
+    require_contiguous,
+)
+from moetune.kernels.specs import KERNEL_FORMATS, WeightFormat
 
 
 def _known(*names: str) -> tuple[torch.dtype, ...]:
     return tuple(getattr(torch, name) for name in names if hasattr(torch, name))
 
 
-_MXFP4_DTYPES = _known("uint8", "float4_e2m1fn_x2"), _known("uint8", "float8_e8m0fnu")
-_FP8_DTYPES = _known("float8_e4m3fn", "float8_e4m3fnuz"), (torch.float32,)
-# The dtypes of a weight, and of its scales.
-DTYPES = {
-    "bf16": ((torch.bfloat16,), ()),
-    "fp16": ((torch.float16,), ()),
-    **dict.fromkeys(FP8_QUANTS, _FP8_DTYPES),
-    **dict.fromkeys(MXFP4_QUANTS, _MXFP4_DTYPES),
-    "nvfp4_w": (_MXFP4_DTYPES[0], (torch.float8_e4m3fn, torch.uint8)),
-    "int4_w": ((torch.uint8,), FLOATS),
+_UNQUANTISED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+# The dtypes that may hold each type of weight, and each type of scale.
+_DTYPES = {
+    **{name: (dtype,) for dtype, name in _UNQUANTISED.items()},
+    "fp8": _known("float8_e4m3fn", "float8_e4m3fnuz"),
+    "fp4": _known("uint8", "float4_e2m1fn_x2"),
+    "int4": (torch.uint8,),
+    "fp32": (torch.float32,),
+    "e8m0": _known("uint8", "float8_e8m0fnu"),
+    "e4m3": (torch.float8_e4m3fn, torch.uint8),
 }
-# The one quantisation that has each further part of Scales.
-_OWNERS = {"zero_points": "int4_w", "global_scale": "nvfp4_w", "input_scale": "fp8_tensor"}
+_MXFP4 = [name for name, format in KERNEL_FORMATS.items() if format.mxfp4]
 
 Scale = Tensor | Scales | None
 
@@ -37,24 +42,11 @@ Scale = Tensor | Scales | None
 class PreparedWeight(NamedTuple):
     """A weight with its scales, for `fused_moe`. Its layout may change between versions."""
 
-    data: Tensor
-    block_scales: Tensor | None
-    row_scales: Tensor | None
+    operand: Operand
     quant: str
     rows: int
     columns: int
-    block: int = 0
-    zero_points: Tensor | None = None
-    input_scale: Tensor | None = None
-
-    @classmethod
-    def of(
-        cls, operand: Operand, quant: str, rows: int, columns: int, block: int
-    ) -> "PreparedWeight":
-        return cls(*operand[:3], quant, rows, columns, block, *operand[4:])
-
-    def operand(self, bias: Tensor | None) -> Operand:
-        return Operand(*self[:3], bias, self.zero_points, self.input_scale)
+    block: int
 
 
 def prepare(
@@ -71,8 +63,8 @@ def prepare(
     drop the originals then, to keep one copy.
     """
     first, second = checked_weights(w1, w2, quant, w1_scale, w2_scale)
-    if first.quant in ("bf16", "fp16"):
-        return first.data, second.data
+    if KERNEL_FORMATS[first.quant].unquantised:
+        return first.operand.data, second.operand.data
     return _laid_out(first), _laid_out(second)
 
 
@@ -83,10 +75,10 @@ def checked_weights(
     w1_scale: Scale,
     w2_scale: Scale,
 ) -> tuple[PreparedWeight, PreparedWeight]:
-    """Plain weights are wrapped as they are."""
+    """Both weights, checked against each other. Plain ones are wrapped, and not copied."""
     first, second = _checked("w1", w1, quant, w1_scale), _checked("w2", w2, quant, w2_scale)
-    size = first.data.shape[0], *second.data.shape[1:]
-    require("w2", second.data, (first.data.dtype,), size, first.data)
+    data, other = first.operand.data, second.operand.data
+    require("w2", other, (data.dtype,), (data.shape[0], *other.shape[1:]), data)
     if second.rows != first.columns or first.rows not in (second.columns, 2 * second.columns):
         sizes = f"{first.rows}x{first.columns} and {second.rows}x{second.columns}"
         raise InputError(
@@ -98,7 +90,7 @@ def checked_weights(
         raise InputError(
             f"has blocks of {second.block}, but w1_scale of {first.block}", "w2_scale"
         )
-    if (first.input_scale is None) != (second.input_scale is None):
+    if (first.operand.input_scale is None) != (second.operand.input_scale is None):
         raise InputError("w1_scale and w2_scale must both have an input_scale, or neither")
     return first, second
 
@@ -110,46 +102,47 @@ def _checked(
         if quant is None or quant == weight.quant:
             return weight
         # The kinds of MXFP4 differ only in their activations.
-        if quant in MXFP4_QUANTS and weight.quant in MXFP4_QUANTS:
+        if quant in _MXFP4 and weight.quant in _MXFP4:
             return weight._replace(quant=quant)
         raise InputError(f"was prepared as {weight.quant}, not as {quant}", name)
     quant = quant or _unquantised(name, weight)
-    if not isinstance(quant, str) or quant not in DTYPES:
-        raise InputError(f"{quant!r} is not one of {', '.join(DTYPES)}", "quant")
-    require_contiguous(
-        name, require(name, weight, DTYPES[quant][0], ("experts", "rows", "columns"))
-    )
+    format = KERNEL_FORMATS[require_choice("quant", quant, KERNEL_FORMATS)]
+    dtypes = _DTYPES[quant if format.unquantised else str(format.weights)]
+    require_contiguous(name, require(name, weight, dtypes, ("experts", "rows", "columns")))
     if not weight.numel():
         raise InputError(f"is empty: it has shape {list(weight.shape)}", name)
-    rows, columns = weight.size(1), weight.size(2) * (2 if quant in FOUR_BIT_QUANTS else 1)
-    block = _block_of(scale, quant, columns)
+    rows, columns = weight.size(1), weight.size(2) * (2 if format.four_bit else 1)
+    block = _block_of(scale, format, columns)
     if columns % (block or 1):
         raise InputError(f"its {columns} columns must be a multiple of {block}", name)
     if size := scale_size(quant, rows, columns, block):
-        scale = _checked_scales(f"{name}_scale", scale, quant, size, weight)
+        scale = _checked_scales(f"{name}_scale", scale, format, size, weight)
     elif scale is not None:
         raise InputError(f"{quant} weights have no scales", f"{name}_scale")
-    return PreparedWeight.of(plain_operand(weight, scale, quant), quant, rows, columns, block)
+    return PreparedWeight(plain_operand(weight, scale, quant), quant, rows, columns, block)
 
 
-def _block_of(scale: Scale, quant: str, columns: int) -> int:
+def _block_of(scale: Scale, format: WeightFormat, columns: int) -> int:
     """The block that the scales' shape implies, or else the quantisation's usual one."""
     blocks = scale.blocks if isinstance(scale, Scales) else scale
     if isinstance(blocks, Tensor) and blocks.dim() == 3:
-        for block in q_types_by_block(quant):
+        for block in format.blocks:
             if block * blocks.shape[2] == columns:
                 return block
-    return usual_block(quant)
+    return format.usual_block
 
 
 def _checked_scales(
-    name: str, scale: Scale, quant: str, size: tuple[int, int], weight: Tensor
+    name: str, scale: Scale, format: WeightFormat, size: tuple[int, int], weight: Tensor
 ) -> Scales:
     experts, rows, _ = weight.shape
     scales = scale if isinstance(scale, Scales) else Scales(scale)  # type: ignore[arg-type]
-    for part, owner in _OWNERS.items():
-        if getattr(scales, part) is not None and quant != owner:
-            raise InputError(f"only {owner} has {part}, and this is {quant}", name)
+    for part in Scales._fields[1:]:
+        if getattr(scales, part) is not None and part not in format.extras:
+            owners = ", ".join(
+                each.name for each in KERNEL_FORMATS.values() if part in each.extras
+            )
+            raise InputError(f"only {owners} has {part}, and this is {format.name}", name)
 
     def checked(part: str, tensor: object, dtypes: tuple[torch.dtype, ...], *size: int) -> Tensor:
         # Checkpoints leave out the axes of length 1.
@@ -158,10 +151,12 @@ def _checked_scales(
         return require_contiguous(name + part, require(name + part, tensor, dtypes, size, weight))
 
     blocks, zero_points, global_scale, input_scale = scales
-    blocks = checked("", blocks, DTYPES[quant][1], experts, *size)
+    # Checkpoints hold the scales of integer weights in 16 bits.
+    dtypes = FLOATS if format.integer_weights_only else _DTYPES[format.scale_dtype]
+    blocks = checked("", blocks, dtypes, experts, *size)
     if zero_points is not None:
         zero_points = checked(".zero_points", zero_points, (torch.uint8,), experts, *size)
-    if quant == "nvfp4_w":
+    if "global_scale" in format.extras:
         height = rows if isinstance(global_scale, Tensor) and global_scale.numel() > experts else 1
         global_scale = checked(".global_scale", global_scale, (torch.float32,), experts, height, 1)
     if input_scale is not None:
@@ -171,15 +166,14 @@ def _checked_scales(
 
 def _unquantised(name: str, weight: object) -> str:
     dtype = getattr(weight, "dtype", torch.bfloat16)
-    if dtype not in HALVES:
+    if dtype not in _UNQUANTISED:
         reason = f"has dtype {dtype}; pass bfloat16 or float16 weights, or name their quant"
         raise InputError(reason, name)
-    return "bf16" if dtype == torch.bfloat16 else "fp16"
+    return _UNQUANTISED[dtype]
 
 
 def _laid_out(weight: PreparedWeight) -> PreparedWeight:
-    operand, quant = weight.operand(None), weight.quant
-    if operand.arranged or not arranges(quant, chip_of(weight.data.device)):
+    operand, quant = weight.operand, weight.quant
+    if operand.arranged or not arranges(quant, chip_of(operand.data.device)):
         return weight
-    sizes = weight.rows, weight.columns, weight.block
-    return PreparedWeight.of(arranged_operand(operand, quant), quant, *sizes)
+    return weight._replace(operand=arranged_operand(operand, quant))

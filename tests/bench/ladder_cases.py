@@ -6,7 +6,7 @@ from statistics import mean
 
 import torch
 
-from moetune.kernels.harness.problems import MoeProblem, Routing
+from moetune.kernels.harness.problems import MoeProblem, Routes
 from moetune.kernels.shapes import SWIGLU, MoeShape
 
 
@@ -63,7 +63,7 @@ def as_vllm_runs(layer):
 
 def drawn_inputs(shape, routing, count, device, seed=UNSEEN_SEED):
     """`count` calls' inputs. Each ranks the experts anew, as a model's layers do."""
-    first = MoeProblem(shape, device).inputs(shape.token, Routing.UNEQUAL, seed)
+    first = MoeProblem(shape, device).inputs(shape.token, Routes.UNEQUAL, seed)
     routed = shape.global_experts - shape.shared_experts
     generator = torch.Generator(device).manual_seed(seed)
     shared = torch.arange(routed, shape.global_experts, device=device).expand(shape.token, -1)

@@ -75,9 +75,7 @@ class LayerRace:
     def _peer_judge(self, shape, inputs):
         """Peers round in ways of their own, so they get no more than a relative L2 error."""
         weights = self._plain._replace(quant=as_vllm_runs(shape).quant)
-        expected = moe_reference(
-            weights, inputs, activation=shape.activation, block=shape.quant_block
-        )
+        expected = moe_reference(weights, inputs, activation=shape.act, block=shape.quant_block)
         return lambda out: float((out[:, : shape.model_dim] - expected).norm() / expected.norm())
 
 

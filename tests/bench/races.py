@@ -3,7 +3,7 @@
     [compute-sanitizer --tool racecheck --kernel-name kns=moetune_moe_persistent] \
         python -m tests.bench.races [EDIT ...] [--repeats N]
 
-It prints how many launches gave other bits than the first, or a wrong output. docs/kernels.md
+It prints how many launches gave other bits than the first, or a wrong output. The testing page
 says what each edit shows. Triton's cache is not used, since its key does not cover the edits.
 """
 
@@ -16,7 +16,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.experimental import gluon
 
 from moetune.kernels.errors import WrongResult
-from moetune.kernels.harness.problems import Routing
+from moetune.kernels.harness.problems import Routes
 from moetune.kernels.ops.launch import compiling_only
 from moetune.kernels.ops.moe.families.persistent import products
 from moetune.kernels.ops.moe.families.persistent.ring import await_filled, signal
@@ -96,7 +96,7 @@ def main():
         products.await_filled, products.signal = _free_before_reading, _no_signal
     cases = {
         quant: (
-            Layer(in_quant(shape, quant), "cuda", Routing.LOPSIDED, biased=True),
+            Layer(in_quant(shape, quant), "cuda", Routes.LOPSIDED, biased=True),
             plan(f"persistent_{first}", f"persistent_{second}_reduce"),
         )
         for quant, shape, first, second in CASES

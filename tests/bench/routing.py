@@ -43,7 +43,7 @@ def call(served, weights, gate, x, by_vllm):
 def rows():
     for name, shape in LAYERS.items():
         prepared = Layer(shape, "cuda").prepared().values()
-        weights = [weight.operand(None) for weight in checked_weights(*prepared, None, None, None)]
+        weights = [weight.operand for weight in checked_weights(*prepared, None, None, None)]
         table = table_path("moe", None)
         served = PluginLayer(LayerSpec.of(shape), shape.expert, max(TOKENS), True, table, False)
         gate = torch.randn(shape.expert, shape.model_dim, dtype=torch.bfloat16, device="cuda") / 32

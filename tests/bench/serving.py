@@ -12,7 +12,7 @@ from functools import partial
 from itertools import groupby
 from unittest.mock import patch
 
-from moetune.kernels.harness.problems import Routing
+from moetune.kernels.harness.problems import Routes
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.runtime import moe
 from moetune.kernels.table import read_rows
@@ -47,7 +47,7 @@ def main():
         run = partial(layer.run, table=arguments.table, **layer.prepared())
         for row in rows:
             errors = []
-            for routing in Routing:
+            for routing in Routes:
                 layer.inputs = layer.problem.inputs(row.shape.token, routing, seed=7)
                 errors.append(layer.error(run()))
             calls = layer.problem.timing_inputs(row.shape.token, 8)

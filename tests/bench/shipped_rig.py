@@ -53,7 +53,7 @@ class LayerRig:
         self._reference = partial(
             moe_reference,
             plain,
-            activation=layer.activation,
+            activation=layer.act,
             doweight_stage1=bool(layer.doweight_stage1),
             block=layer.quant_block,
         )

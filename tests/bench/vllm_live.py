@@ -213,10 +213,10 @@ class Stage:
         self._compilers.starmap(partial(_compile, self._device.arch), jobs, chunksize=1)
 
     def stopwatch(self, shape, config=None):
-        from moetune.kernels.harness.problems import Routing
+        from moetune.kernels.harness.problems import Routes
 
         seeds = range(100, 100 + ROUTINGS)
-        first, *others = (self._problem.inputs(shape.token, Routing.UNEQUAL, s) for s in seeds)
+        first, *others = (self._problem.inputs(shape.token, Routes.UNEQUAL, s) for s in seeds)
         inputs = [first, *(other._replace(x=first.x) for other in others)]
         calls = [partial(self.vllm.fused_experts, shape, self._weights, each) for each in inputs]
         with self.vllm.forcing(config) if config else nullcontext():

@@ -3,14 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moetune.kernels.harness.problems import MoeProblem, Routing
-from moetune.kernels.quant import (
-    dequantize_mxfp4,
-    dequantize_weight,
-    quantize_mxfp4,
-    quantize_weight,
-    scale_size,
-)
+from moetune.kernels.harness.problems import MoeProblem, Routes
+from moetune.kernels.quant import dequantize_weight, quantize_weight, scale_size
+from moetune.kernels.quant.mx import dequantize_mxfp4, quantize_mxfp4
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import OTHER_Q_TYPES, QUANTS, MoeShape, shape_of
 from moetune.kernels.table import MOE_COLUMNS
@@ -79,7 +74,7 @@ def test_a_problem_in_any_block_is_near_its_16_bit_twin(quant, q_type):
     plain = MoeShape(5, 256, 128, 4, 2, extra_routes=1)
     shape = replace(plain.with_quant(quant), q_type=q_type)
     problem, twin = MoeProblem(shape, "cpu"), MoeProblem(plain, "cpu")
-    weights, inputs = problem.weights(), problem.inputs(5, Routing.UNEQUAL)
+    weights, inputs = problem.weights(), problem.inputs(5, Routes.UNEQUAL)
     assert (shape.quant, inputs.topk_ids.shape) == (quant, (5, 3))
     for made, outlined in zip(weights[1:5], problem.outline(5)[0][1:5], strict=True):
         assert (made.shape, made.dtype) == (outlined.shape, outlined.dtype)

@@ -1,4 +1,4 @@
-"""A seeded MoE layer with one call's inputs, and the verdict on an output."""
+"""A seeded MoE layer with one call's inputs, and a check of its output."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.problems import (
     STATIC_ACTIVATION_SCALE,
     MoeProblem,
-    Routing,
+    Routes,
     as_checkpointed,
     torch_dtype,
 )
@@ -22,11 +22,11 @@ from moetune.kernels.runtime import fused_moe, prepare
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import quant_columns
 
-# A quantisation, and after it any other block, and `z` for zero points.
+# Each is a format's name. After a slash come an unusual block, and `z` for zero points.
 QUANTS = (
-    *("bf16", "fp16", "fp8_block", "fp8_block/64", "fp8_token", "fp8_tensor"),
-    *("mxfp4", "mxfp4_w", "mxfp4_a8", "nvfp4_w", "int4_w", "int4_w/128z"),
-)
+    "bf16", "fp16", "fp8_block", "fp8_block/64", "fp8_token", "fp8_tensor",
+    "mxfp4", "mxfp4_w", "mxfp4_a8", "nvfp4_w", "int4_w", "int4_w/128z",
+)  # fmt: skip
 
 
 def in_quant(shape, name):
@@ -49,7 +49,7 @@ def plan(first, second, ksplit=0, non_temporal=False):
 
 
 class Layer:
-    def __init__(self, shape, device, routing=Routing.UNEQUAL, biased=False):
+    def __init__(self, shape, device, routing=Routes.UNEQUAL, biased=False):
         self.shape, self.problem = shape, MoeProblem(shape, device)
         self.weights, self.inputs = (
             as_checkpointed(self.problem.weights(), shape),
@@ -70,12 +70,13 @@ class Layer:
         return self.problem.judge(self.weights, self.inputs, numerics)(out)
 
     def arguments(self, **changes):
-        weights, inputs = self.weights._asdict(), self.inputs._asdict()
-        settings = {
+        return {
+            **self.weights._asdict(),
+            **self.inputs._asdict(),
             "activation": self.shape.activation,
             "doweight_stage1": self.shape.doweight_stage1,
+            **changes,
         }
-        return {**weights, **inputs, **settings, **changes}
 
     def prepared(self):
         quant, w1, w2, w1_scale, w2_scale, *_ = self.weights

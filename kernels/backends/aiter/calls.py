@@ -9,9 +9,9 @@ from torch import Tensor
 
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant.mx import E8M0_BIAS
-from moetune.kernels.quant.integers import INT4_ZERO
 from moetune.kernels.quant.common import unpack_nibbles
+from moetune.kernels.quant.integers import INT4_ZERO
+from moetune.kernels.quant.mx import E8M0_BIAS
 from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.shapes import FP4, INT4, PER_1X32, SITUV2, MoeShape
 

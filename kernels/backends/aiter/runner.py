@@ -31,7 +31,7 @@ from moetune.kernels.backends.aiter.space import SpaceBuilder
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate
 from moetune.kernels.harness.gpu import describe_gpu
-from moetune.kernels.harness.problems import Routing, problem_for
+from moetune.kernels.harness.problems import Routes, problem_for
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics
 from moetune.kernels.results import Device
@@ -145,7 +145,7 @@ class AiterRunner(TorchRunner):
 
     def _launch_once(self, shape: MoeShape, candidate: Candidate) -> None:
         self._load(shape)
-        inputs = problem_for(shape, self.torch_device).inputs(shape.token, Routing.EQUAL)
+        inputs = problem_for(shape, self.torch_device).inputs(shape.token, Routes.EQUAL)
         with self.launcher(shape, candidate) as launcher:
             launcher.run(self._copies[0], inputs).cpu()
 

@@ -5,6 +5,7 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.cpu import variants
+from moetune.kernels.specs import KERNEL_ACTIVATIONS, KERNEL_FORMATS
 from moetune.kernels.table import TableRow
 
 
@@ -12,13 +13,10 @@ class CpuDialect(Dialect):
     name = "cpu"
     can_be_deterministic = True
     runner_path = "moetune.kernels.backends.cpu.runner:CpuRunner"
-    quants = (
-        *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),
-        *("mxfp4", "mxfp4_w", "nvfp4_w", "int4_w"),
-    )
+    quants = tuple(name for name in KERNEL_FORMATS if name != "mxfp4_a8")
     other_blocks = True
     sparse_columns = ("zero_points",)
-    activations = (*Dialect.activations, "relu2")
+    activations = tuple(KERNEL_ACTIVATIONS)
     kinds = ("moe", "router")
     needs_gpu = False
     compiles = False
@@ -33,8 +31,8 @@ class CpuDialect(Dialect):
 
     def in_fixed_order(self, candidate: Candidate) -> Candidate:
         try:
-            return variants.in_fixed_order(candidate)
-        except InvalidCandidate:  # A router has no twin, and the runner refuses anything else.
+            return variants.without_atomics(candidate)
+        except InvalidCandidate:  # Routers have no atomics, and the runner refuses other names.
             return candidate
 
 

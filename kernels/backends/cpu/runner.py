@@ -63,12 +63,12 @@ class CpuRunner(TorchRunner):
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
         if isinstance(shape, MoeShape):
-            if self._deterministic and variants.in_fixed_order(candidate) != candidate:
+            if self._deterministic and variants.without_atomics(candidate) != candidate:
                 raise InvalidCandidate("it sums atomically, and the sweep is deterministic")
             run = partial(
                 fused_moe,
                 candidate=candidate,
-                activation=shape.activation,
+                activation=shape.act,
                 doweight_stage1=bool(shape.doweight_stage1),
                 block=shape.quant_block,
             )
@@ -93,6 +93,6 @@ def _processor() -> str:
 def _free_memory() -> int:
     limits = [psutil.virtual_memory().available]
     for path in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such controller, or no limit
+        with suppress(OSError, ValueError):  # There is no such controller, or no limit.
             limits.append(int(Path(path).read_text()))
     return min(limits)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moetune.kernels.quant import Scales, pack_nibbles, reinterpreted, unpack_nibbles
+from moetune.kernels.quant import Scales
+from moetune.kernels.quant.common import pack_nibbles, reinterpreted, unpack_nibbles
 
 # Where each of eight neighbouring rows lies among the nibbles of one of AWQ's words.
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -162,6 +162,6 @@ def _call(layer: Any, inputs: MoeInputs) -> Callable[[], Tensor]:
 def _require_same_layer(
     out: Tensor, shape: MoeShape, plain: MoeWeights, inputs: MoeInputs
 ) -> None:
-    expected = moe_reference(plain, inputs, activation=shape.activation, block=shape.quant_block)
+    expected = moe_reference(plain, inputs, activation=shape.act, block=shape.quant_block)
     if not (out[:, : shape.model_dim] - expected).norm() <= ERROR_LIMIT * expected.norm():
         raise ValueError("their output is not the reference's")

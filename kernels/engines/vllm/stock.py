@@ -15,7 +15,8 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from moetune.kernels.engines.vllm.weights import INT8_ZERO
 from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
-from moetune.kernels.quant import Scales, pack_nibbles, reinterpreted
+from moetune.kernels.quant import Scales
+from moetune.kernels.quant.common import pack_nibbles, reinterpreted
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.shapes import MoeShape
 

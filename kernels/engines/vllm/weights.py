@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moetune.kernels.backends.json_configs.configs import is_grouped
 from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
-from moetune.kernels.quant import Scales, pack_nibbles
+from moetune.kernels.quant import Scales
+from moetune.kernels.quant.common import pack_nibbles
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.shapes import INT4, MoeShape
 

@@ -1,4 +1,4 @@
-"""The two-stage MoE on a CPU. Weights stay narrow, and are widened a tile at a time."""
+"""The two-stage MoE on a CPU. Weights are converted to fp32 one tile at a time."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,8 +10,9 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.ops.cpu.variants import Gemm, parse_moe
 from moetune.kernels.quant import Scales, dequantize_weight, round_activations
 from moetune.kernels.reference import MoeInputs, MoeWeights, activate
+from moetune.kernels.specs import ACTIVATIONS, FORMATS, Activation
 
-# Bounds the widened weights that one batched product holds.
+# The most fp32 weights that one batched product holds.
 BATCH_VALUES = 2**22
 
 
@@ -27,7 +28,7 @@ class Blocks(NamedTuple):
     block_m: int
 
 
-class NarrowWeight(NamedTuple):
+class StoredWeight(NamedTuple):
     """One GEMM's weights as they are stored."""
 
     values: Tensor
@@ -37,21 +38,19 @@ class NarrowWeight(NamedTuple):
 
     def rounded(self, activations: Tensor) -> Tensor:
         input_scale = self.scales.input_scale if self.scales else None
-        # As on a GPU, each token has its own scale where none is given.
-        quant = "fp8_token" if self.quant == "fp8_tensor" and input_scale is None else self.quant
+        # As on a GPU, per-tensor FP8 with no static scale gives each token its own.
+        is_dynamic = FORMATS[self.quant].fp8_scaling == "tensor" and input_scale is None
+        quant = "fp8_token" if is_dynamic else self.quant
         return round_activations(activations, quant, block=self.block, input_scale=input_scale)
 
     def widened(self, experts: int | Tensor, start: int, stop: int) -> Tensor:
-        """These experts' rows from `start` to `stop` in fp32. Both are ends of whole blocks."""
+        """These experts' rows `start:stop` in fp32. Both ends must lie on block boundaries."""
 
         def own(scale: Tensor) -> Tensor:
             height = self.values.size(1) // scale.size(1)
             return scale[experts, start // height : -(-stop // height)]
 
-        scales = None
-        if self.scales:
-            further = (None if part is None else own(part) for part in self.scales[1:3])
-            scales = Scales(own(self.scales.blocks), *further)
+        scales = self.scales.indexed(own) if self.scales else None
         return dequantize_weight(self.values[experts, start:stop], scales, self.quant, self.block)
 
 
@@ -60,7 +59,7 @@ def fused_moe(
     inputs: MoeInputs,
     candidate: Candidate,
     *,
-    activation: str = "silu",
+    activation: Activation = ACTIVATIONS["silu"],
     doweight_stage1: bool = False,
     block: int | None = None,
 ) -> Tensor:
@@ -73,7 +72,7 @@ def fused_moe(
     routing = inputs.topk_weights.float().reshape(-1, 1)[blocks.slots]
     experts = blocks.experts[blocks.rows // blocks.block_m]
     w1, w2 = (
-        NarrowWeight(values, None if scale is None else Scales.of(scale), weights.quant, block)
+        StoredWeight(values, None if scale is None else Scales.of(scale), weights.quant, block)
         for values, scale in ((weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale))
     )
 
@@ -102,7 +101,7 @@ def sort_by_expert(inputs: MoeInputs, experts: int, block_m: int) -> Blocks:
         known = (ids >= 0) & (ids < len(inputs.expert_map))
         ids = torch.where(known, inputs.expert_map[ids * known].long(), -1)
     ids, slots = ids.sort(stable=True)
-    local = (ids >= 0) & (ids < experts)  # the rest are padding, or belong to other ranks
+    local = (ids >= 0) & (ids < experts)  # The rest are padding, or on other ranks.
     ids, slots = ids[local], slots[local]
     counts = ids.bincount(minlength=experts)
     padding = -counts % block_m
@@ -119,7 +118,7 @@ def split_k_product(left: Tensor, right: Tensor, ksplit: int) -> Tensor:
 
 
 def _blocked_gemm(
-    rows: Tensor, weight: NarrowWeight, blocks: Blocks, gemm: Gemm, ksplit: int = 0
+    rows: Tensor, weight: StoredWeight, blocks: Blocks, gemm: Gemm, ksplit: int = 0
 ) -> Tensor:
     padded = rows.new_zeros(len(blocks.experts), blocks.block_m, rows.size(1))
     padded.flatten(0, 1).index_copy_(0, blocks.rows, rows)

@@ -40,7 +40,7 @@ def _by_sort(scores: Tensor, topk: int) -> Tensor:
 
 
 def _by_argmax(scores: Tensor, topk: int) -> Tensor:
-    left = scores.nan_to_num()  # finite, so that -inf marks only what is taken
+    left = scores.nan_to_num()  # Now -inf marks only the experts that are taken.
     chosen = []
     for _ in range(topk):
         chosen.append(left.argmax(1, keepdim=True))

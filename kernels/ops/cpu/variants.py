@@ -12,7 +12,7 @@ PREFIX = "moetune_cpu_"
 SCHEDULES = ("loop", "batch")
 SUMS = ("atomic", "reduce")
 SELECTIONS = ("argmax", "sort")
-# Whole FP8 blocks, so that a tile of weights has its own scales.
+# These are whole FP8 blocks, so that a tile of weights has its own scales.
 TILES_N = (128, 256, 512, 1024)
 MOE_BLOCKS_M = (8, 16, 32, 64, 128)
 ROUTER_BLOCKS_M = (16, 64, 256, 1024)
@@ -71,7 +71,7 @@ def parse_router(candidate: Candidate) -> str:
     return _ROUTERS[candidate.kernel_name1]
 
 
-def in_fixed_order(candidate: Candidate) -> Candidate:
+def without_atomics(candidate: Candidate) -> Candidate:
     """The same tiles with no atomic sum. Raises InvalidCandidate as `parse_moe` does."""
     return replace(candidate, kernel_name2=replace(parse_moe(candidate)[1], summing="reduce").name)
 

@@ -25,7 +25,7 @@ from moetune.kernels.ops.moe.specs import FP8_QUANTS, QUEUE_COUNTERS, GemmSpec, 
 from moetune.kernels.ops.moe.variants import GEMV, GemmVariant, MoePlan
 from moetune.kernels.ops.router.launch import select
 from moetune.kernels.ops.router.selection import Choices, Scores
-from moetune.kernels.quant import MX_BLOCK
+from moetune.kernels.quant.mx import MX_BLOCK
 from moetune.kernels.reference import MoeInputs
 
 # The slots that a program of a sort takes at a time, and the values that it quantises.

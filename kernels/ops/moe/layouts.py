@@ -31,7 +31,10 @@ from torch import Tensor
 
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.specs import CHUNK, arranges
-from moetune.kernels.quant import INT4_ZERO, Scales, e8m0_to_float, reinterpreted, unpack_nibbles
+from moetune.kernels.quant import Scales
+from moetune.kernels.quant.common import reinterpreted, unpack_nibbles
+from moetune.kernels.quant.integers import INT4_ZERO
+from moetune.kernels.quant.mx import e8m0_to_float
 from moetune.kernels.shapes import MXFP4_QUANTS
 
 SIGN_BITS = (15, 12, 13, 14)

@@ -14,7 +14,7 @@ from moetune.kernels.backends.aiter.installed import installed_aiter
 from moetune.kernels.backends.aiter.patches.buffers import Arena
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.harness.problems import MoeProblem, Routing
+from moetune.kernels.harness.problems import MoeProblem, Routes
 from tests.kernels.backends.aiter.machine import aiter_variables, is_august, is_later, needs_aiter
 from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, small
 
@@ -61,7 +61,7 @@ def run(aiter, launches):
         problem = MoeProblem(shape, "cpu")
         weights = calls.shuffled(aiter, shape, problem.weights())
         launches.clear()
-        inputs = problem.inputs(shape.token, Routing.UNEQUAL, seed)
+        inputs = problem.inputs(shape.token, Routes.UNEQUAL, seed)
         out = calls.LayerCall(aiter, shape)(weights, inputs)
         return out, {"sort" if "sorting" in call.name else call.name: call for call in launches}
 

@@ -32,10 +32,12 @@ def sources(tmp_path, monkeypatch):
         (triton.TritonRunner, "ops/router/selection.py", True),
         (triton.TritonRunner, "reference.py", True),
         (triton.TritonRunner, "quant/__init__.py", True),
+        (triton.TritonRunner, "specs/activations.py", True),
         (triton.TritonRunner, "ops/chips.py", True),
         (triton.TritonRunner, "ops/cpu/moe.py", False),
         (cpu.CpuRunner, "ops/cpu/moe.py", True),
-        (cpu.CpuRunner, "quant/__init__.py", True),
+        (cpu.CpuRunner, "quant/mx.py", True),
+        (cpu.CpuRunner, "specs/formats.py", True),
         (cpu.CpuRunner, "ops/moe/families/tiled/down.py", False),
     ],
 )

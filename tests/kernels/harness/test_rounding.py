@@ -8,10 +8,11 @@ import torch
 
 from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.accuracy import QUANTISED_ERROR_LIMIT, truncation_error
-from moetune.kernels.harness.problems import MoeProblem, Routing
+from moetune.kernels.harness.problems import MoeProblem, Routes
 from moetune.kernels.quant import dequantize_weight, round_activations
 from moetune.kernels.reference import Numerics, activate
 from moetune.kernels.shapes import MoeShape
+from moetune.kernels.specs import ACTIVATIONS
 
 SHAPE = MoeShape(1, 896, 128, 10, 9)
 TOKENS = (1, 2, 15, 128)
@@ -45,13 +46,13 @@ def split_k_layer(weights, inputs, splits=7, to_bf16=nearest, quantise_input=Tru
         projected = 0
         for rows, columns in zip(x[tokens].chunk(splits, 1), w1.chunk(splits, 1), strict=True):
             projected = to_bf16(projected + to_bf16(rows @ columns.T))
-        down = quantise(to_bf16(activate(projected, "silu", gated=True))) @ w2.T
+        down = quantise(to_bf16(activate(projected, ACTIVATIONS["silu"], gated=True))) @ w2.T
         down = to_bf16(down * inputs.topk_weights[tokens, slots, None])
         out[tokens] = to_bf16(out[tokens] + down)
     return out
 
 
-def case(quant, token, routing=Routing.EQUAL, seed=0, **leeway):
+def case(quant, token, routing=Routes.EQUAL, seed=0, **leeway):
     problem, weights = problem_and_weights(quant)
     inputs = problem.inputs(token, routing, seed)
     return weights, inputs, problem.judge(weights, inputs, replace(Numerics.of(quant), **leeway))
@@ -61,7 +62,7 @@ def case(quant, token, routing=Routing.EQUAL, seed=0, **leeway):
 def test_split_k_in_bf16_passes_though_it_flips_mxfp4_codes(to_bf16):
     errors = []
     for seed, token in enumerate(TOKENS):
-        weights, inputs, judge = case("mxfp4", token, Routing.UNEQUAL, seed)
+        weights, inputs, judge = case("mxfp4", token, Routes.UNEQUAL, seed)
         errors += [judge(split_k_layer(weights, inputs, k, to_bf16)) for k in (1, 2, 14)]
     assert max(errors) > QUANTISED_ERROR_LIMIT
 

@@ -18,6 +18,7 @@ from moetune.kernels.reference import Numerics, activate, moe_reference
 from moetune.kernels.runtime import Scales, fused_moe
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape
+from moetune.kernels.specs import ACTIVATIONS
 from moetune.kernels.table import read_rows
 from tests.kernels.runtime.tables import write_table
 from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
@@ -62,7 +63,7 @@ def test_weights_that_were_prepared_for_hopper(device, monkeypatch, quant):
     monkeypatch.setattr("moetune.kernels.runtime.weights.arranges", lambda *_: True)
     layer = Layer(in_quant(SHAPE.with_token(1), quant), device)
     prepared = layer.prepared()
-    assert prepared["w1"].data.dtype == torch.int32
+    assert prepared["w1"].operand.data.dtype == torch.int32
     assert layer.error(layer.run(**prepared)) < 0.006
 
 
@@ -87,7 +88,7 @@ def test_each_stage_clips_at_its_own_static_scale(request, tmp_path, kernels, to
     for weight, scale in ((w1, first), (w2, second)):
         rows = round_activations(rows, "fp8_tensor", input_scale=scale.input_scale)
         rows = rows @ dequantize_weight(weight, scale, "fp8_tensor")[0].T
-        rows = activate(rows, "silu", True).bfloat16() if weight is w1 else rows
+        rows = activate(rows, ACTIVATIONS["silu"], gated=True).bfloat16() if weight is w1 else rows
     gemv = plan("gemv_t1x64x128_w4_s1", "gemv_t1x64x128_w4_s1_reduce").candidate()
     table = write_table(tmp_path / "t.csv", x.device, (layer.shape.with_token(1), gemv))
     out = layer.run(w1_scale=first, w2_scale=second, table=table if kernels == "triton" else None)

@@ -3,7 +3,7 @@ import torch
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.harness.accuracy import check_routes
-from moetune.kernels.harness.problems import RouterProblem, Routing
+from moetune.kernels.harness.problems import RouterProblem, Routes
 from moetune.kernels.ops.router import launch
 from moetune.kernels.ops.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.reference import route_reference, router_scores
@@ -20,7 +20,7 @@ SHAPE = RouterShape(7, 72, 12)
 
 def data(device, shape=SHAPE):
     problem = RouterProblem(shape, device)
-    return *problem.inputs(shape.token, Routing.UNEQUAL), *problem.weights()
+    return *problem.inputs(shape.token, Routes.UNEQUAL), *problem.weights()
 
 
 @pytest.fixture(params=["triton", "cpu"])

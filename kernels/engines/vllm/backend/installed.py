@@ -30,7 +30,7 @@ from moetune.kernels.engines.vllm.weights import VllmWeights, activation_scale, 
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.harness import garbage
 from moetune.kernels.harness.problems import torch_dtype
-from moetune.kernels.quant import dequantize_blocks
+from moetune.kernels.quant.w8a8 import dequantize_blocks
 from moetune.kernels.reference import MoeInputs, MoeWeights
 from moetune.kernels.shapes import INT4, PER_TOKEN, MoeShape
 

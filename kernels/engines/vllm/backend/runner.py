@@ -27,6 +27,7 @@ from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeWeights, Numerics, activate
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.specs import ACTIVATIONS
 
 KEPT_GROUPS = 64
 TUNED_CLASSES = (":TritonExperts", ":TritonWNA16Experts")
@@ -194,4 +195,4 @@ def _moe(shape: Shape) -> MoeShape:
 def _interleaved_swiglu(projected: Tensor) -> Tensor:
     """vLLM's clamped SwiGLU reads w1's rows as gate and up in turn."""
     gates_first = torch.cat([projected[:, 0::2], projected[:, 1::2]], dim=1)
-    return activate(gates_first, "swiglu", gated=True)
+    return activate(gates_first, ACTIVATIONS["swiglu"], gated=True)

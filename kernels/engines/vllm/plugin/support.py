@@ -19,7 +19,8 @@ from moetune.kernels.engines.vllm.allow_list import ACTIVATIONS, BLOCKS, INTERLE
 from moetune.kernels.engines.vllm.plugin import Unsupported, Untuned
 from moetune.kernels.engines.vllm.plugin.options import require_plain_deployment
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.quant import FP8_BLOCK, NVFP4_BLOCK
+from moetune.kernels.quant.nvfp4 import NVFP4_BLOCK
+from moetune.kernels.quant.w8a8 import FP8_BLOCK
 from moetune.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT
 from moetune.kernels.runtime.dispatch import wants_fixed_order
 from moetune.kernels.runtime.tables import table_path

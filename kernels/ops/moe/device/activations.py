@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moetune.kernels import quant, reference
+from moetune.kernels import reference
 from moetune.kernels.ops.launch import await_previous_kernel, kernel
 from moetune.kernels.ops.moe import layouts
 from moetune.kernels.ops.moe.device.microscaling import round_to_mx, store_mx
 from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.quant import common
 
 
 class Rows(NamedTuple):
@@ -83,7 +84,7 @@ def _sigmoid(x: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fp8_scale(amax: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    return tl.maximum(amax, quant.SMALLEST_AMAX) / _largest(FP8)
+    return tl.maximum(amax, common.SMALLEST_AMAX) / _largest(FP8)
 
 
 @triton.constexpr_function

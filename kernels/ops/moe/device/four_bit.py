@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from moetune.kernels import quant
 from moetune.kernels.ops.launch import below, load_streamed
 from moetune.kernels.ops.moe import layouts
 from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.quant import integers
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def load_packed(
     if GEMM.quant == "int4_w":
         values = codes.to(tl.float32).reshape(rows.shape[0], DEPTH // BLOCK, BLOCK)
         if W.zero_points is None:
-            values -= quant.INT4_ZERO
+            values -= integers.INT4_ZERO
         else:
             values -= tl.load(W.zero_points + starts + blocks, mask, 0).to(tl.float32)[:, :, None]
     else:
@@ -183,7 +183,7 @@ def _decode_int4(
         zeros = _half_of(scale_words, 2 * group + 1, HALF)
     else:
         scales = _half_of(scale_words, group, HALF)
-        zeros = (scale_words[0] * 0 + OFFSET + quant.INT4_ZERO).to(tl.int16).to(HALF, bitcast=True)
+        zeros = (scale_words[0] * 0 + OFFSET + integers.INT4_ZERO).to(tl.int16).to(HALF, bitcast=True)
     scales, zeros = tl.broadcast_to(scales, words.shape), tl.broadcast_to(zeros, words.shape)
     pairs = ()
     for j in tl.static_range(4):

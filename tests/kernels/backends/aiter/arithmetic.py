@@ -12,13 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from moetune.kernels.quant import (
-    dequantize_blocks,
-    dequantize_mxfp4,
-    dequantize_mxfp8,
-    e8m0_to_float,
-)
+from moetune.kernels.quant.mx import dequantize_mxfp4, dequantize_mxfp8, e8m0_to_float
+from moetune.kernels.quant.w8a8 import dequantize_blocks
 from moetune.kernels.reference import activate
+from moetune.kernels.specs import ACTIVATIONS
 
 FP4 = torch.float4_e2m1fn_x2
 SLOT_SHIFT = 24
@@ -74,7 +71,7 @@ def gated(projected, activation):
     name = str(activation).rpartition(".")[2].lower()
     if name == "situv2":
         return import_module("aiter.fused_moe").situv2(*projected.chunk(2, dim=-1))
-    return activate(projected, name, gated=True)
+    return activate(projected, ACTIVATIONS[name], gated=True)
 
 
 def gate_rows_first(interleaved, dim):

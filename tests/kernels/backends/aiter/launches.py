@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from moetune.kernels.quant import E2M1_VALUES
+from moetune.kernels.quant.common import E2M1_VALUES
 from moetune.kernels.reference import MoeInputs, MoeWeights, moe_reference
 from tests.kernels.backends.aiter import arithmetic as sums
 from tests.kernels.backends.aiter.arithmetic import FP4, Routes

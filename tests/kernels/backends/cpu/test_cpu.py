@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from moetune.kernels.backends.cpu import DIALECT
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.harness.problems import Routing, problem_for
+from moetune.kernels.harness.problems import Routes, problem_for
 from moetune.kernels.ops.cpu import variants
 from moetune.kernels.ops.cpu.moe import fused_moe, sort_by_expert
 from moetune.kernels.ops.cpu.router import route
@@ -67,7 +67,7 @@ def test_biases_are_added_as_in_the_reference(doweight_stage1):
     problem, generator = problem_for(MOE, "cpu"), torch.Generator().manual_seed(0)
     w1_bias, w2_bias = torch.randn(2, MOE.expert, MOE.model_dim, generator=generator)
     weights = problem.weights()._replace(w1_bias=w1_bias, w2_bias=w2_bias)
-    inputs = problem.inputs(MOE.token, Routing.UNEQUAL)
+    inputs = problem.inputs(MOE.token, Routes.UNEQUAL)
     expected = moe_reference(weights, inputs, doweight_stage1=doweight_stage1)
     out = fused_moe(weights, inputs, CANDIDATES[0], doweight_stage1=doweight_stage1)
     assert (out - expected).norm() < 0.01 * expected.norm()
@@ -100,7 +100,7 @@ class Trace(TorchDispatchMode):
 @pytest.mark.parametrize("shape", [MOE, ROUTER], ids=lambda shape: shape.kind)
 def test_every_knob_changes_the_computation(runner, shape):
     problem, space = problem_for(shape, "cpu"), runner.space(shape)
-    weights, inputs = problem.weights(), problem.inputs(shape.token, Routing.UNEQUAL)
+    weights, inputs = problem.weights(), problem.inputs(shape.token, Routes.UNEQUAL)
     candidates = {*space.groups[0], *(next(iter(group)) for group in space.groups)}
     traces = set()
     for candidate in candidates:

@@ -9,9 +9,10 @@ import torch
 
 from moetune.kernels.engines.vllm.backend.installed import PACKAGE
 from moetune.kernels.engines.vllm.backend.runner import VllmRunner
-from moetune.kernels.quant import quantize_blocks
+from moetune.kernels.quant.w8a8 import quantize_blocks
 from moetune.kernels.reference import activate
 from moetune.kernels.results import Device
+from moetune.kernels.specs import ACTIVATIONS
 
 CARDS = {
     "sm_90": ("NVIDIA H100 80GB HBM3", 232448),
@@ -57,9 +58,15 @@ def pretend_gpu(arch="sm_90"):
         "fp8_dtype": staticmethod(lambda: fp8),
     }
     operators = {
-        "silu_and_mul": lambda out, x: out.copy_(activate(x.float(), "silu", True)),
-        "gelu_and_mul": lambda out, x: out.copy_(activate(x.float(), "gelu", True)),
-        "relu_squared": lambda out, x: out.copy_(activate(x.float(), "relu2", False)),
+        "silu_and_mul": lambda out, x: out.copy_(
+            activate(x.float(), ACTIVATIONS["silu"], gated=True)
+        ),
+        "gelu_and_mul": lambda out, x: out.copy_(
+            activate(x.float(), ACTIVATIONS["gelu"], gated=True)
+        ),
+        "relu_squared": lambda out, x: out.copy_(
+            activate(x.float(), ACTIVATIONS["relu2"], gated=False)
+        ),
         "swigluoai_and_mul": _swigluoai,
         "per_token_group_fp8_quant": _quantise_groups,
         "silu_and_mul_with_clamp": _clamped_silu,
@@ -96,7 +103,7 @@ def _clamped_silu(out, x, limit, *_):
 
 
 def _silu_in_groups(values, x, scales, group, *_):
-    _quantise_groups(activate(x.float(), "silu", True), values, scales, group)
+    _quantise_groups(activate(x.float(), ACTIVATIONS["silu"], gated=True), values, scales, group)
 
 
 def _quantise_rows(values, x, scales, _):

@@ -10,7 +10,7 @@ from triton import OutOfResources
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
-from moetune.kernels.harness.problems import Routing
+from moetune.kernels.harness.problems import Routes
 from moetune.kernels.ops.moe import layer as host
 from moetune.kernels.ops.moe.layouts import plain_operand
 from moetune.kernels.ops.moe.specs import LayerSpec
@@ -68,7 +68,7 @@ def test_arranged_weights_match_the_reference(device, quant, family, dtype):
     ],
 )
 def test_one_kernel_runs_both_gemms_and_adds_each_bias_once(device, quant, changes):
-    layer = Layer(ragged(quant, token=2, **changes), device, Routing.EQUAL, biased=True)
+    layer = Layer(ragged(quant, token=2, **changes), device, Routes.EQUAL, biased=True)
     assert layer.error(layer.launch(FUSED, arranged=quant != "bf16")) < 0.006
 
 
@@ -153,7 +153,7 @@ def test_every_band_of_a_block_is_computed(device, bands, token):
     ids=["gelu weighted early", "swiglu on one rank of two", "ungated relu2"],
 )
 def test_what_real_models_need(device, changes, chosen):
-    layer = Layer(MoeShape(2, 96, 48, 3, 2, **changes), device, Routing.EQUAL, biased=True)
+    layer = Layer(MoeShape(2, 96, 48, 3, 2, **changes), device, Routes.EQUAL, biased=True)
     layer.inputs.x.mul_(4)  # reaches SwiGLU's clamp
     assert layer.error(layer.launch(chosen)) < 0.006
 
@@ -230,7 +230,7 @@ def test_the_clamps_of_swiglu_pass_nan_on(device, family, row):
 @pytest.mark.parametrize("is_long", [False, True])
 def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_long):
     monkeypatch.setattr(host, "QUICK_HISTOGRAM", 0 if is_long else 2**30)
-    layer = Layer(MoeShape(70, 32, 32, 33, 9, shared_experts=1), device, Routing.LOPSIDED)
+    layer = Layer(MoeShape(70, 32, 32, 33, 9, shared_experts=1), device, Routes.LOPSIDED)
     ids = layer.inputs.topk_ids
     ids[ids == 5], ids[ids == 6] = -1, 33
     w1, w2 = (plain_operand(w, None, "bf16") for w in layer.weights[1:3])

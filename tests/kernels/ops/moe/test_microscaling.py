@@ -19,12 +19,12 @@ from moetune.kernels.ops.moe.rules import require_runnable
 from moetune.kernels.ops.moe.specs import MX_ACTIVATIONS, LayerSpec
 from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.moe.variants import MoePlan
-from moetune.kernels.quant import (
+from moetune.kernels.quant import round_activations
+from moetune.kernels.quant.mx import (
     dequantize_mxfp4,
     dequantize_mxfp8,
     quantize_mxfp4,
     quantize_mxfp8,
-    round_activations,
 )
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import MoeShape

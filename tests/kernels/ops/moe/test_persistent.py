@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moetune.kernels.harness.problems import Routing
+from moetune.kernels.harness.problems import Routes
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.families.persistent.program import step_depth
 from moetune.kernels.ops.moe.specs import LayerSpec
@@ -33,7 +33,7 @@ def persistent(layer, block_m, first, second):
     return plan(*(name.replace("_tma", "") if gemm.four_bit else name for name in names))
 
 
-def new_layer(shape, quant, routing=Routing.LOPSIDED):
+def new_layer(shape, quant, routing=Routes.LOPSIDED):
     return Layer(in_whole_blocks(in_quant(shape, quant)), "cuda", routing, biased=True)
 
 
@@ -81,7 +81,7 @@ def test_fp8_tensor_cores_keep_mx_blocks_and_tokens_of_different_scale(quant):
     ids=["gelu weighted early", "swiglu on one rank of two", "ungated relu2", "int4 in fp16"],
 )
 def test_what_real_models_need(quant, changes):
-    layer = new_layer(MoeShape(50, 256, 128, 3, 2, **changes), quant, Routing.EQUAL)
+    layer = new_layer(MoeShape(50, 256, 128, 3, 2, **changes), quant, Routes.EQUAL)
     out = layer.launch(persistent(layer, 32, "128_s2_tma", "128_s2_tma_reduce"))
     assert layer.error(out) < 0.02
 

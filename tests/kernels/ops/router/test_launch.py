@@ -6,7 +6,7 @@ import torch
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import check_routes, poisoned_allocations
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
-from moetune.kernels.harness.problems import RouterProblem, Routing
+from moetune.kernels.harness.problems import RouterProblem, Routes
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.router.launch import new_choices, run_router, select
 from moetune.kernels.ops.router.selection import Scores
@@ -31,7 +31,7 @@ def route(plan, topk, logits, hidden=None, ground=None, alpha=1.0):
 
 def data(shape, device):
     problem = RouterProblem(shape, device)
-    return *problem.inputs(shape.token, Routing.LOPSIDED), *problem.weights()
+    return *problem.inputs(shape.token, Routes.LOPSIDED), *problem.weights()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.engines.vllm.backend import DIALECT
 from moetune.kernels.engines.vllm.backend.precompile import precompile
 from moetune.kernels.harness.compiling import compile_only
-from moetune.kernels.harness.problems import Routing, problem_for
+from moetune.kernels.harness.problems import Routes, problem_for
 from moetune.kernels.shapes import GELU, PER_1X64, PER_64X64, MoeShape
 from tests.kernels.engines.vllm.fake_gpu import CARDS, CpuVllmRunner, OnGpu, pretend_gpu
 
@@ -53,7 +53,7 @@ def disagreements(arch, layer):
     weights = weights._replace(w1=weights.w1.as_subclass(OnGpu), w2=weights.w2.as_subclass(OnGpu))
     binaries, names = defaultdict(set), defaultdict(set)
     for shape in map(layer.with_token, TOKENS):
-        inputs = problem.inputs(shape.token, Routing.EQUAL)
+        inputs = problem.inputs(shape.token, Routes.EQUAL)
         space = runner.space(shape)
         ends = [(group, group.stages[0][end]) for group in space.groups for end in (0, -1)]
         keys = {group.candidate(option): option.compile_key for group, option in ends}

@@ -7,13 +7,8 @@ import torch
 
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.triton.logs import PluginLines
-from moetune.kernels.quant import (
-    Scales,
-    dequantize_weight,
-    pack_nibbles,
-    reinterpreted,
-    unpack_nibbles,
-)
+from moetune.kernels.quant import Scales, dequantize_weight
+from moetune.kernels.quant.common import pack_nibbles, reinterpreted, unpack_nibbles
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.engines.vllm.layers import MOST_TOKENS, RoutedLayer, VllmLayer, checkpoint
 from tests.kernels.runtime.tables import write_table

@@ -113,7 +113,7 @@ def test_gate_and_up_swapped(device, checked, swapped_gate_and_up, shape):
     built = loaded(layer, device)
     require_caught(built, checked)
     expected = moe_reference(
-        layer.weights, layer.inputs, activation=shape.activation, block=shape.quant_block
+        layer.weights, layer.inputs, activation=shape.act, block=shape.quant_block
     )
     assert (built(layer.x, layer.logits) - expected).norm() < 0.1 * expected.norm()
 
