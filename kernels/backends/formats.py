@@ -136,7 +136,7 @@ class Format(ABC):
         """The files. The same request must always give the same bytes."""
 
     def entry(self, request: ExportRequest, token: int) -> FileEntry | None:
-        """For a dialect with `unstated_columns`: what one layer's file runs, if that is known."""
+        """What a layer's file runs for `token`, if known. See `columns_not_in_file_name`."""
         return None
 
     def recognises(self, file: TableFile) -> bool:

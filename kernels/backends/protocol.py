@@ -44,7 +44,7 @@ class Dialect:
     # Whether its sources are files of its own, which `read_inputs` reads.
     has_own_inputs: ClassVar[bool] = False
     # The sizes that its files leave out, so that one file serves several layers. Its rows hold 1.
-    unstated_columns: ClassVar[tuple[str, ...]] = ()
+    columns_not_in_file_name: ClassVar[tuple[str, ...]] = ()
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
     # Whether the compile pool calls `Runner.compile`. With "by_stage", it calls it once for each
@@ -82,7 +82,7 @@ class Dialect:
         return False
 
     def table_key(self, shape: Shape) -> Shape:
-        """With `unstated_columns`, the shape that a row for `shape` has when it is read back."""
+        """The shape of `shape`'s row once read back, without `columns_not_in_file_name`."""
         return shape
 
     def is_for(self, row: TableRow, device: Device) -> bool:

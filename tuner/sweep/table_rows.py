@@ -76,7 +76,7 @@ def requested_rows(
         for shape, target in targets.items():
             backend = backends.dialect(target.backend)
             found = layers[_layer_key(shape)].get(shape.token, [])
-            if backend.unstated_columns:  # Such a file has an entry for every token count.
+            if backend.columns_not_in_file_name:  # Such a file has an entry for every token count.
                 by_token = layers[_layer_key(backend.table_key(shape))]
                 found = found + by_token.get(
                     backend.serving_bucket(shape.token, by_token) or 0, []

@@ -21,13 +21,13 @@ def workload(
 ) -> Shape:
     """A row's shape, completed from a `model`, or else from the sweep that last tuned it."""
     found: Shape | None
-    if isinstance(key, MoeShape) and backend.unstated_columns and model:
+    if isinstance(key, MoeShape) and backend.columns_not_in_file_name and model:
         found = model.layer_behind(key, backend, notice)
     else:
         found = _last_tuned(key, backend, database) if database else None
     if found:
         return found.with_token(key.token)
-    if not (isinstance(key, MoeShape) and backend.unstated_columns):
+    if not (isinstance(key, MoeShape) and backend.columns_not_in_file_name):
         return key
     topk = min(max(key.expert // 4, 1), MOST_ASSUMED_TOPK)
     notice(
@@ -39,12 +39,14 @@ def workload(
 
 def _last_tuned(key: Shape, backend: Dialect, database: Database) -> Shape | None:
     columns = key.key()
-    if backend.unstated_columns:  # Its file serves the layer at every token count.
+    if backend.columns_not_in_file_name:  # Its file serves the layer at every token count.
         sizes = key.layer().sizes()
-        columns = {n: sizes[n] for n in sizes if n not in ("token", *backend.unstated_columns)}
+        columns = {
+            n: sizes[n] for n in sizes if n not in ("token", *backend.columns_not_in_file_name)
+        }
     winners = database.winners.find(Selection(backend.name, kind=key.kind, columns=columns))
     tuned = (winner.shape for winner in winners if winner.sweep_id)
-    if not backend.unstated_columns:
+    if not backend.columns_not_in_file_name:
         return next(tuned, None)
     return next(
         (shape for shape in tuned if backend.table_key(shape.layer()) == key.layer()), None

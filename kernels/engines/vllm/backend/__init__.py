@@ -33,7 +33,7 @@ class VllmDialect(Dialect):
     activations = (*Dialect.activations, "relu2")
     environment = ("VLLM_TUNED_",)
     engines = ("vllm",)
-    unstated_columns = ("model_dim", "topk")
+    columns_not_in_file_name = ("model_dim", "topk")
     default_tokens = TOKENS
     compiles = "by_stage"
 
