@@ -9,7 +9,8 @@ GUIDE = (Path(__file__).parents[1] / "docs/own-kernel.md").read_text()
 
 
 def test_the_guides_backend_is_tuned_by_the_guides_commands(tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", GUIDE, re.DOTALL))
+    walkthrough = GUIDE.partition("\n## ")[0]
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", walkthrough, re.DOTALL))
     (tmp_path / "rocket.py").write_text(blocks["python"])
     # What installing the package would write.
     (installed := tmp_path / "rocket-0.dist-info").mkdir()

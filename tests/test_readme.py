@@ -1,4 +1,4 @@
-"""The README's table of quantisations is the code's, and the manual's links lead somewhere."""
+"""The manual's table of quantisations is the code's, and its links and paths exist."""
 
 import re
 from pathlib import Path
@@ -6,11 +6,14 @@ from pathlib import Path
 from moetune.kernels.backends import AUTO_ORDER, dialect
 from moetune.kernels.shapes import QUANTS
 
-README = Path(__file__).parents[1] / "README.md"
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+PAGES = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_table_of_quantisations_says_what_each_backend_takes():
-    table = README.read_text().partition("| `--quant` |")[2].partition("\n\n")[0]
+    page = (ROOT / "docs/sources.md").read_text()
+    table = page.partition("| `--quant` |")[2].partition("\n\n")[0]
     header, _, *rows = (
         [cell.strip(" `") for cell in row.split("|")] for row in table.splitlines()
     )
@@ -31,14 +34,21 @@ def anchors(page):
 
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
-    for page in (README, *README.parent.glob("docs/*.md")):
+    for page in (README, *PAGES):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert broken == []
 
 
 def test_the_readme_lists_every_page():
-    pages = [page.name for page in README.parent.glob("docs/*.md")]
-    assert [name for name in pages if f"(docs/{name})" not in README.read_text()] == []
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES]
+    assert [path for path in paths if f"({path})" not in README.read_text()] == []
+
+
+def test_every_source_file_and_script_that_a_page_names_exists():
+    text = "\n".join(page.read_text() for page in (README, *PAGES))
+    paths = re.findall(r"(?<![\w/.])(?:api|db|kernels|tuner|tests)/[\w/.-]*[\w/]", text)
+    scripts = [f"tests/bench/{name}.py" for name in re.findall(r"tests\.bench\.(\w+)", text)]
+    assert [path for path in paths + scripts if not (ROOT / path).exists()] == []

@@ -20,8 +20,12 @@ pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not in
 
 MANUAL = Path(__file__).parents[2] / "docs"
 MODEL = {
-    **{"model_type": "qwen3_moe", "hidden_size": 64, "moe_intermediate_size": 32},
-    **{"num_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 10},
+    "model_type": "qwen3_moe",
+    "hidden_size": 64,
+    "moe_intermediate_size": 32,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 10,
 }
 
 
@@ -42,7 +46,13 @@ def test_the_weekly_guide_ends_where_it_began(tmp_path):
     first, *weekly = blocks("weekly.md", "sh")
     (tmp_path / "config.json").write_text(json.dumps(MODEL))
     shared = {**environment(tmp_path), "MOETUNE_TOKEN": "secret"}
-    given = {**shared, "MODEL": "config.json", "BACKEND": "simulated", "FIRST": "1"}
+    given = shared | {
+        "MODEL": "config.json",
+        "BACKEND": "simulated",
+        "ENGINE": "none",
+        "TP": "1",
+        "LIVE": "1",
+    }
     for script, faults in ((first, {"k0": "invalid"}), ("".join(weekly), {})):
         simulated = json.dumps({"kernels": 2, "faults": faults, "software": f"week={len(faults)}"})
         with serve_command(tmp_path / "db", **shared, MOETUNE_SIMULATED=simulated) as (_, url):
@@ -62,7 +72,7 @@ def test_the_weekly_guide_ends_where_it_began(tmp_path):
 def test_the_services_script_and_the_clients_example_use_their_own_sweeps(
     database, pool, tmp_path
 ):
-    (script,), (program,) = blocks("service.md", "sh"), blocks("python.md", "python")
+    (script,), (program,) = blocks("service.md", "sh"), blocks("service.md", "python")
     program += "import sys; assert 'torch' not in sys.modules"
     with served(database.path, pool=pool, measuring=True) as url:
         run([sys.executable, "-c", program], tmp_path, {"MOETUNE_URL": url})
