@@ -14,8 +14,8 @@ HAS_TRITON = find_spec("triton") is not None
 if not HAS_TRITON:
     collect_ignore = [
         "kernels/backends/triton",
-        "kernels/moe",
-        "kernels/router",
+        "kernels/ops/moe",
+        "kernels/ops/router",
         "kernels/runtime",
     ]
 elif not HAS_GPU:
@@ -32,7 +32,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_itemcollected(item):
+    if "stock_vllm" in getattr(item, "fixturenames", ()):
+        item.add_marker("engines")
+
+
 def pytest_runtest_setup(item):
+    """The marker `engines` takes the package that a test needs, which by default is vLLM."""
+    if marker := item.get_closest_marker("engines"):
+        (package,) = marker.args or ["vllm"]
+        if find_spec(package) is None:
+            pytest.skip(f"{package} is not installed")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
 
@@ -50,3 +60,12 @@ def device(monkeypatch):
         return "cuda"
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return "cpu"
+
+
+@pytest.fixture
+def stock_vllm(device):
+    """Sets the real vLLM up to build layers, and gives the lines that the plug-in logs."""
+    from tests.kernels.engines.vllm.layers import running_vllm
+
+    with running_vllm(device) as lines:
+        yield lines

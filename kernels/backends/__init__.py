@@ -8,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from moetune.kernels.backends.engines import ENGINE_BACKENDS
 from moetune.kernels.backends.formats import Format, TableFile, TunedTable
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
@@ -19,12 +20,12 @@ if TYPE_CHECKING:
 # Files and rows are offered to these from last to first, after the plug-ins.
 BACKENDS = {
     "aiter": "moetune.kernels.backends.aiter",
-    "vllm": "moetune.kernels.engines.vllm.backend",
+    **ENGINE_BACKENDS,
     "triton": "moetune.kernels.backends.triton",
     "cpu": "moetune.kernels.backends.cpu",
     "replay": "moetune.kernels.backends.replay",
 }
-AUTO_ORDER = ("aiter", "vllm", "triton", "cpu")
+AUTO_ORDER = ("aiter", *ENGINE_BACKENDS, "triton", "cpu")
 
 
 def dialect(name: str) -> Dialect:

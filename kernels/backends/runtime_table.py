@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from moetune.kernels.backends.engines import serving_engines
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.backends.plain_table import PlainTable
 from moetune.kernels.backends.protocol import Dialect
@@ -30,7 +31,6 @@ INSTALL = {
         "Install it with: export MOETUNE_CONFIG_ROUTER={path}"
     ),
 }
-IN_VLLM = "MOETUNE_VLLM=1 makes vLLM serve with these kernels. "
 MIXED = "AITER's kernel names are mixed with moetune's, and neither engine can launch the other's"
 
 
@@ -39,7 +39,12 @@ class RuntimeTable(PlainTable):
         super().__init__(dialect, kind)
         self.install, self.kernels = INSTALL[kind], "moetune's own kernels"
         if dialect.needs_gpu and kind == MoeShape.kind:
-            self.install = IN_VLLM + self.install
+            switches = (
+                f"{engine.plugin_variable}=1 makes {engine.title} serve with these kernels. "
+                for engine in serving_engines().values()
+                if engine.plugin_variable
+            )
+            self.install = "".join(switches) + self.install
 
     def owns(self, row: TableRow) -> bool:
         return row.shape.kind == RouterShape.kind or is_own(row.candidate.kernel_name1)

@@ -1,15 +1,20 @@
-"""What each serving engine does to a layer before its kernels look a tuned row up.
+"""The serving engines: one folder each, and one line in `backends/engines.py`.
 
-An engine pads widths, picks block sizes and activation types, and may add a slot to top-k. Its
-rules are in one file, taken from its source. Nothing here imports an engine, or torch.
+Importing this package imports neither an engine's own package nor torch.
 """
 
-from moetune.kernels.engines.base import ONLINE, Checkpoint, Engine, Layer
-from moetune.kernels.engines.sglang.keys import SglangRules
-from moetune.kernels.engines.vllm.keys import VllmRules
+from importlib import import_module
+
+from moetune.kernels.backends.engines import REGISTRY
+from moetune.kernels.engines.base import Engine
+from moetune.kernels.engines.common.keys import ONLINE, Checkpoint, Layer
 
 __all__ = ["ENGINES", "ENGINE_NAMES", "NO_ENGINE", "ONLINE", "Checkpoint", "Engine", "Layer"]
 
-ENGINES: dict[str, Engine] = {rules.name: rules for rules in (VllmRules(), SglangRules())}
+ENGINES: dict[str, Engine] = {
+    name: import_module(each.module).ENGINE for name, each in REGISTRY.items()
+}
 NO_ENGINE = "none"
 ENGINE_NAMES = (*ENGINES, NO_ENGINE)
+# How each engine that reads JSON config files names them.
+NAMINGS = tuple(engine.naming for engine in ENGINES.values() if engine.naming)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from moetune.kernels.engines.vllm.peer import ERROR_LIMIT
+from moetune.kernels.engines.common.peer import ERROR_LIMIT
 from moetune.kernels.harness.problems import MoeProblem, as_checkpointed, torch_dtype
 from moetune.kernels.reference import Numerics, moe_reference
 from moetune.kernels.runtime import fused_moe, prepare

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 
-from moetune.kernels.engines.vllm.peer import StockPeer
+from moetune.kernels.engines.vllm.peer import VllmPeer
 from tests.bench.presorted_flashinfer import PresortedFlashInfer
 
 # The values of `--moe-backend` that can serve a quantisation on Hopper.
@@ -31,7 +31,7 @@ def use_tuned_folder(folder):
 
 def entrants(quant, device, tuned_folder):
     """For each peer, a function from a shape and a cycle of inputs to the calls to time."""
-    stock = {backend: StockPeer(device, backend) for backend in BACKENDS[quant]}
+    stock = {backend: VllmPeer(device, backend) for backend in BACKENDS[quant]}
     peers = {backend: partial(_calls, peer, None) for backend, peer in stock.items()}
     # For MXFP4, `triton` means `triton_kernels`, which reads no folder.
     if tuned_folder and "triton" in stock and quant != "mxfp4_w":

@@ -15,7 +15,7 @@ from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import read_rows
-from moetune.tuner.sources import ShapeOptions, load_shapes
+from moetune.tuner.sources import ShapeOptions, read_sources
 from tests.bench import graphs, ladder, ladder_race, peers
 from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, drawn_inputs, floor_us
 from tests.bench.presorted_flashinfer import best_tactic, padded_sort
@@ -37,7 +37,7 @@ def one_timing(monkeypatch):
 def test_a_sweep_reads_the_listed_cases_as_they_are_timed(tmp_path):
     layers = ladder.chosen_layers(SUITES)
     (tmp_path / "cases.csv").write_bytes(ladder.shape_list(layers))
-    shapes = load_shapes([tmp_path / "cases.csv"], ShapeOptions(), None, print)
+    shapes = read_sources([tmp_path / "cases.csv"], print).shapes(ShapeOptions(), None, print)
     assert set(shapes) == {layer.with_token(n) for *_, layer, tokens in layers for n in tokens}
     assert sum(len(tokens) for *_, tokens in SUITES["main"]) == 22
 

@@ -22,8 +22,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, mean, median, stdev
 
+from moetune.kernels.backends.json_configs.configs import TOKENS
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS, read_landscape
-from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS
+from moetune.kernels.engines.vllm.backend import DIALECT
 from moetune.tuner.measure.compile_pool import usable_cores
 
 LANDSCAPE = Path(__file__).parents[1] / "data/landscapes/qwen3-30b.csv.gz"

@@ -20,8 +20,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean
 
-from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS
-from moetune.tuner.sources import ShapeOptions, load_shapes
+from moetune.kernels.backends.json_configs.configs import TOKENS
+from moetune.kernels.engines.vllm.backend import DIALECT
+from moetune.tuner.sources import ShapeOptions, read_sources
 from tests.bench.vllm_live import MOETUNE, Stage
 
 CASES = Path(__file__).parents[1] / "data/cases"
@@ -93,7 +94,7 @@ def main():
             table = csv.writer(file, lineterminator="\n")
             table.writerow(COLUMNS)
             for name, path in lists.items():
-                layer = load_shapes([path], ShapeOptions(), None, print)[0].layer()
+                layer = read_sources([path], print).shapes(ShapeOptions(), None, print)[0].layer()
                 stage, ratios = Stage(layer, runner, compilers), {}
                 for row in through_the_loader(stage, layer, arguments.tokens, export):
                     table.writerow((name, *row))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engines import ENGINES, Checkpoint, Engine, Layer
-from moetune.kernels.engines.base import Rule, require_whole_blocks
+from moetune.kernels.engines.common.keys import Rule, require_whole_blocks
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MXFP4_QUANTS, MoeShape, Shape
+from moetune.kernels.shapes import MoeShape, Shape
 from moetune.tuner.sources.options import Notice
 
 _NAME_THE_ENGINE = f"servers differ on such a layer, so give --engine {' or '.join(ENGINES)}"
@@ -91,7 +91,7 @@ class Server:
         if not isinstance(shape, MoeShape) or checkpoint is None:
             return [shape]
         if rule is None:
-            is_rigid = shape.quant == "fp8_block"  # A backend may pad the others.
+            is_rigid = shape.format.scaling == "tile"  # A backend may pad other formats.
             return [require_whole_blocks(shape, _NAME_THE_ENGINE) if is_rigid else shape]
         if row.is_listed and (self.guess or self._is_asked_for(row, shape)):
             return [shape]
@@ -115,7 +115,7 @@ class Server:
         return replace(found, **key.key()) if found else None
 
     def _is_asked_for(self, row: Row, key: MoeShape) -> bool:
-        """Whether an MXFP4 row is a key already. Its activation type then says too little."""
+        """Whether an MXFP4 row is already a key that the engine gives some checkpoint."""
         origins = as_loaded(key)
         return len(origins) > 1 and any(
             self.call_behind(key, Row(origin, row.source)) == key for origin in origins
@@ -123,15 +123,13 @@ class Server:
 
 
 def as_loaded(key: MoeShape) -> list[MoeShape]:
-    """What a checkpoint may hold for a key: MXFP4's activation type may be the server's choice."""
-    if key.quant not in MXFP4_QUANTS:
+    """The layers that a checkpoint may hold for a key. A server may pick MXFP4's activations."""
+    if not key.format.mxfp4:
         return [key]
     return [key.with_quant(quant) for quant in ("mxfp4_w", "mxfp4", "mxfp4_a8")]
 
 
-def _guessed(
-    callers: Sequence[Engine], logs: Sequence[Log]
-) -> tuple[Engine | None, str | None]:
+def _guessed(callers: Sequence[Engine], logs: Sequence[Log]) -> tuple[Engine | None, str | None]:
     logged = [engine for engine in callers if any(log.engine == engine.name for log in logs)]
     likely = logged or [engine for engine in callers if engine.is_installed()]
     if len(likely) != 1:

@@ -19,8 +19,8 @@ from pathlib import Path
 from moetune.kernels.backends import AUTO_ORDER, dialect, dialects, plugin_names
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate, Group, Space
-from moetune.kernels.engines import ENGINES
-from moetune.kernels.engines.vllm.plugin import VARIABLE
+from moetune.kernels.engines import ENGINES, Engine
+from moetune.kernels.engines.common.plugin import Plugin
 from moetune.kernels.env import OFF
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
@@ -35,15 +35,10 @@ GPU_VARIABLES = ("CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE")
 # A space may hold kernels that turn out too large, so a family gets several tries. These are
 # places in its list of options, from 0 to 1.
 PLACES_TRIED = (0.5, 0.0, 0.25)
-PLUG_IN = "vLLM plug-in"
-# It imports torch and vLLM, and so has a process of its own.
-PLUG_IN_TRIAL = "moetune.kernels.engines.vllm.plugin.trial"
 PLUG_IN_TIMEOUT_S = 600
-# These keep vLLM from reporting usage, and from asking the network for this machine's address.
-VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 Progress = Callable[[str], None]
-# A line of the report, and whether it tells of no failure.
+# A line of the report, and False if it reports a failure.
 Finding = tuple[str, bool]
 
 
@@ -70,8 +65,8 @@ def doctor(
     """The machine, then each backend as soon as it has been tried, plug-ins included.
 
     Each shape runs its default. With `full`, it also runs its shipped row and one kernel of each
-    family, and each must pass a winner's checks. Unless `backends` are named, the last part says
-    whether the vLLM plug-in would serve.
+    family, and each must pass a winner's checks. Unless `backends` are named, the last parts say
+    whether each engine's plug-in would serve.
     """
     counts = f"{usable_cores()} cores, {len(pool.slots(gpu=True))} GPUs visible"
     prefixes = (*GPU_VARIABLES, *(prefix for each in dialects() for prefix in each.environment))
@@ -89,29 +84,32 @@ def doctor(
         except MoetuneError as error:
             yield Diagnosis(name, f"failed: {error}", works=False)
     if not backends:
-        yield examine_plug_in(pool, progress)
+        yield from (examine_plug_in(e, pool, progress) for e in ENGINES.values() if e.plugin)
 
 
-def examine_plug_in(pool: Pool, progress: Progress) -> Diagnosis:
-    """Whether a vLLM server started from here would run our kernels, and with which table.
+def examine_plug_in(engine: Engine, pool: Pool, progress: Progress) -> Diagnosis:
+    """Whether an engine's server started from here would run our kernels, and with which table.
 
-    That it would not is a failure only where MOETUNE_VLLM asks for it.
+    That it would not is a failure only where the plug-in's variable asks for it.
     """
-    setting = os.environ.get(VARIABLE, "")
+    assert engine.plugin is not None
+    variable, subject = engine.plugin.variable, f"{engine.title} plug-in"
+    setting = os.environ.get(variable, "")
     is_wanted = setting.strip().lower() not in OFF
-    details = [f"{VARIABLE}={setting}" if is_wanted else f"it is off until you set {VARIABLE}=1"]
-    serves, summary, found = False, "would not serve: vLLM is not installed", list[str]()
-    if ENGINES["vllm"].is_installed():
-        progress(f"{PLUG_IN}: trying a small layer beside vLLM's own kernels")
+    details = [f"{variable}={setting}" if is_wanted else f"it is off until you set {variable}=1"]
+    serves, found = False, list[str]()
+    summary = f"would not serve: {engine.title} is not installed"
+    if engine.is_installed():
+        progress(f"{subject}: trying a small layer beside {engine.title}'s own kernels")
         try:
-            serves, summary, found = _try_plug_in(pool)
+            serves, summary, found = _try_plug_in(engine.plugin, pool)
         except MoetuneError as error:
             summary = f"could not be tried: {error}"
     works = True if serves else False if is_wanted else None
-    return Diagnosis(PLUG_IN, summary, (*found, *details), works)
+    return Diagnosis(subject, summary, (*found, *details), works)
 
 
-def _try_plug_in(pool: Pool) -> tuple[bool, str, list[str]]:
+def _try_plug_in(plugin: Plugin, pool: Pool) -> tuple[bool, str, list[str]]:
     with ExitStack() as held:
         try:  # This reserves the GPU, so that the trial disturbs no sweep.
             gpu = first_idle(held.enter_context(probe(pool, dialect("triton"), {}))).slot.gpu
@@ -119,15 +117,15 @@ def _try_plug_in(pool: Pool) -> tuple[bool, str, list[str]]:
             gpu = None
         try:
             trial = subprocess.run(
-                [sys.executable, "-m", PLUG_IN_TRIAL],
-                env={**os.environ, **VLLM_OFFLINE, "CUDA_VISIBLE_DEVICES": gpu or ""},
+                [sys.executable, "-m", plugin.trial],
+                env={**os.environ, **plugin.trial_variables, "CUDA_VISIBLE_DEVICES": gpu or ""},
                 capture_output=True,
                 text=True,
                 timeout=PLUG_IN_TIMEOUT_S,
             )
         except subprocess.TimeoutExpired:
             raise MoetuneError(f"it took over {PLUG_IN_TIMEOUT_S} s") from None
-    for line in reversed(trial.stdout.splitlines()):  # vLLM logs there too, even as it exits.
+    for line in reversed(trial.stdout.splitlines()):  # The engine logs there too, even at exit.
         with suppress(ValueError, TypeError):
             serves, summary, details = json.loads(line)
             return serves, summary, details
@@ -203,7 +201,8 @@ def _members_by_family(space: Space) -> dict[str, list[Candidate]]:
     """For each family, and apart for its splits of K, candidates in the order to try them."""
     first_groups: dict[str, Group] = {}
     for group in space.groups:
-        first_groups.setdefault(group.family + ", split K" * (group.ksplit > 1), group)
+        label = f"{group.family}, split K" if group.ksplit > 1 else group.family
+        first_groups.setdefault(label, group)
     members = {}
     for label, group in first_groups.items():
         picks = ([s[int(place * len(s))] for s in group.stages] for place in PLACES_TRIED)

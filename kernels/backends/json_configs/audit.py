@@ -1,4 +1,4 @@
-"""What `check` finds in one of vLLM's JSON files."""
+"""What `check` finds in a JSON config file."""
 
 import json
 from collections.abc import Iterator
@@ -6,38 +6,34 @@ from dataclasses import replace
 
 from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.table import ConfigFile, Entry
-from moetune.kernels.engines.vllm.file_names import FLYDSL, FileName, arch_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.faults import Fault, error, quoted, warning
 
-# vLLM names these cards by their PCI id, and so never by the names that their driver gives.
-_RENAMED_CARDS = {
-    "AMD_Instinct_MI325_OAM": "AMD_Instinct_MI325X",
-    "Radeon_8060S_Graphics": "AMD_Radeon_8060S",
-}
 HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def audit(file: ConfigFile) -> Iterator[Fault]:
-    name = file.name
-    if name and name.rest == FLYDSL:
-        yield warning(1, "only vLLM's FlyDSL kernel reads this file, so it is not audited")
+    name, engine = file.name, file.engine
+    if name and (reason := file.loader.why_unaudited(name)):
+        yield warning(1, f"{reason}, so it is not audited")
         return
     if file.source == "stdin":
-        yield warning(1, "vLLM finds a file by its name, which standard input does not give")
+        yield warning(1, f"{engine} finds a file by its name, which standard input does not give")
     elif reason := file.name_fault():
         yield error(1, reason)
-    elif name and name.device in _RENAMED_CARDS:
-        yield warning(1, f"vLLM knows this card as {_RENAMED_CARDS[name.device]}")
+    elif name and (reason := file.loader.name_warning(name)):
+        yield warning(1, reason)
     try:
         entries = file.entries
     except InputError as fault:
-        yield error(fault.line or 1, f"the file {fault.reason}, so vLLM raises as it loads it")
+        yield error(fault.line or 1, f"the file {fault.reason}, so {engine} raises as it loads it")
         return
     if not _is_plain_json(file.file.content):
-        yield error(1, "vLLM reads only UTF-8 with no byte-order mark, and raises on this file")
+        yield error(
+            1, f"{engine} reads only UTF-8 with no byte-order mark, and raises on this file"
+        )
     if not entries:
-        yield warning(1, "has no entry, so vLLM runs its default")
+        yield warning(1, f"has no entry, so {engine} runs its default")
     yield from _entry_faults(file, entries)
 
 
@@ -49,17 +45,18 @@ def _entry_faults(file: ConfigFile, entries: list[Entry]) -> Iterator[Fault]:
             yield warning(
                 entry.line, f"{key} comes again on line {entries[last].line}, which wins"
             )
-        elif reason := file.entry_fault(entry) or _overflow(file.name, entry):
+        elif reason := file.entry_fault(entry) or _overflow(file, entry):
             yield error(entry.line, f"{key} {reason}")
         elif (entry.token or 0) < 1:
             yield warning(entry.line, f"{key} is no token count that a call can have")
 
 
-def _overflow(name: FileName | None, entry: Entry) -> str | None:
-    """Only on Hopper has the bound been held against what compiles."""
-    if name is None or name.why_unasked() or not (name.quants and name.drives_both_gemms):
+def _overflow(file: ConfigFile, entry: Entry) -> str | None:
+    """Why an entry's tiles overflow shared memory, if they do. Only Hopper's bound is tested."""
+    name = file.name
+    if name is None or file.name_fault() or not (name.quants and name.drives_both_gemms):
         return None
-    if arch_of(name.device) != "sm_90":
+    if name.arch != "sm_90":
         return None
     layer = name.layer()
     config = configs.as_read(entry.config, layer)

@@ -4,7 +4,7 @@ vLLM has two Triton kernels. Integer weights with a scale for each group of colu
 grouped kernel, and everything else runs the main one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -15,6 +15,8 @@ from moetune.kernels.shapes import INT4, PER_1X32, MoeShape
 
 Config = dict[str, int]
 
+# The token counts of vLLM's own tuner, and so of most files that it ships.
+TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 KERNEL = "fused_moe_kernel"
 GROUPED_KERNEL = "fused_moe_kernel_gptq_awq"
 TILE_KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
@@ -90,15 +92,15 @@ def as_read(entry: Mapping[str, int], layer: MoeShape) -> Config:
     return as_launched(entry, layer)
 
 
-def launch_fault(entry: Mapping[str, Any], dtype: str | None, arch: str) -> str | None:
-    """Why vLLM's launch raises on an entry of a file for `dtype`, if it does."""
-    lacks_tiles = not entry.keys() >= set(TILE_KEYS)
-    grouped = dtype == "int4_w4a16" or (dtype == "int8_w8a16" and lacks_tiles)
-    required = GROUPED_REQUIRED_KEYS if grouped else REQUIRED_KEYS
+def settings_fault(
+    entry: Mapping[str, Any], required: Sequence[str], optional: Sequence[str], arch: str
+) -> str | None:
+    """Why a kernel with these settings, and Triton's own, cannot launch an entry, if it cannot."""
     if missing := [key for key in required if key not in entry]:
         return f"lacks {', '.join(missing)}, so the launch raises"
-    taken = {*REQUIRED_KEYS, "SPLIT_K", *LAUNCH_OPTIONS, *(() if grouped else ("USE_TMA",))}
-    taken -= {*_ROCM_OPTIONS} if arch.startswith("sm_") else set()
+    taken = {*REQUIRED_KEYS, *optional, *LAUNCH_OPTIONS}
+    if arch.startswith("sm_"):
+        taken -= {*_ROCM_OPTIONS}
     for key, value in entry.items():
         if key not in taken:
             return f"has {key!r:.40}, which this kernel does not take, so the launch raises"

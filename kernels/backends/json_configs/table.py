@@ -1,8 +1,9 @@
-"""One of vLLM's JSON files, read as a tuned table. Imports no torch."""
+"""A JSON config file, read as a tuned table. Imports no torch."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
@@ -10,18 +11,41 @@ from typing import Any, NamedTuple
 
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.naming import FileName, Naming
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.file_names import FileName, arch_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.text import decode, parse_json
 
-# vLLM drops this key unread. Any other must be a token count.
+# A loader drops this key unread. Any other must be a token count.
 VERSION_KEY = "triton_version"
 _HEAD_BYTES = 4096
 _AN_ENTRY = re.compile(r'\s*\{.{0,200}?"\d+"\s*:\s*\{[^{}]*"BLOCK_SIZE_', re.DOTALL)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?|[{}\[\]]')
+
+
+class Loader(ABC):
+    """Which files and entries one engine accepts. `namings` are those of all engines."""
+
+    naming: Naming
+    namings: Sequence[Naming]
+
+    @abstractmethod
+    def why_unasked(self, name: FileName, written: str) -> str | None:
+        """Why the engine never asks for this name, as it is `written`, if it never does."""
+
+    @abstractmethod
+    def launch_fault(self, entry: Mapping[str, Any], name: FileName | None) -> str | None:
+        """Why the kernel's launch raises on an entry of the named file, if it does."""
+
+    def why_unaudited(self, name: FileName) -> str | None:
+        """Why `check` skips this file, if it does."""
+        return None
+
+    def name_warning(self, name: FileName) -> str | None:
+        """Why the engine may overlook a file whose name is well formed, if it may."""
+        return None
 
 
 class Entry(NamedTuple):
@@ -49,6 +73,11 @@ def is_config_file(file: TableFile) -> bool:
 @dataclass(frozen=True)
 class ConfigFile:
     file: TableFile
+    loader: Loader
+
+    @property
+    def engine(self) -> str:
+        return self.loader.naming.title
 
     @property
     def source(self) -> str:
@@ -64,7 +93,7 @@ class ConfigFile:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        """In file order, repeated keys included. Raises InputError if this is no JSON object."""
+        """The entries in file order, repeats included. Raises InputError for bad JSON."""
         try:
             document = parse_json(self.file.content)
         except InputError as error:
@@ -75,28 +104,30 @@ class ConfigFile:
         return [Entry(key, document[key], line) for key, line in keys if key != VERSION_KEY]
 
     def name_fault(self) -> str | None:
-        """Why vLLM's Triton kernels never ask for a file of this name, if they never do."""
+        """Why the engine never asks for a file of this name, if it never does."""
         if self.name is None:
             return (
-                "vLLM finds a file by its name, and asks only for names such as "
+                f"{self.engine} finds a file by its name, and asks only for names such as "
                 "E=128,N=768,device_name=NVIDIA_H200.json"
             )
-        return self.name.why_unasked(self.file_name)
+        for other in self.loader.namings:
+            if other is not self.loader.naming and other.spells(self.file_name):
+                spelling = f"which is spelled as {other.title}'s files are"
+                return f"{self.engine} never asks for this name, {spelling}"
+        return self.loader.why_unasked(self.name, self.file_name)
 
     def entry_fault(self, entry: Entry) -> str | None:
-        """Why vLLM fails on an entry, as it loads the file or launches the kernel."""
+        """Why the engine fails on an entry, as it loads the file or launches the kernel."""
         if entry.token is None:
-            return "is no token count, so vLLM raises as it loads the file"
+            return f"is no token count, so {self.engine} raises as it loads the file"
         if not isinstance(entry.config, Mapping):
             return "is not an object of kernel settings"
-        if self.name is None:
-            return configs.launch_fault(entry.config, None, "")
-        if not self.name.drives_both_gemms:
+        if self.name and not self.name.drives_both_gemms:
             return None
-        return configs.launch_fault(entry.config, self.name.dtype, arch_of(self.name.device))
+        return self.loader.launch_fault(entry.config, self.name)
 
     def tuned_rows(self) -> tuple[list[TableRow], list[InputError]]:
-        """A row's cells hold the file's name, and the entry's JSON."""
+        """The sound rows, whose cells hold the file's name and the entry, and the errors."""
         entries, name = self.entries, self.name
         if name is None or self.name_fault() or not name.quants:
             unusable = self.name_fault() or "no backend tunes the kernel that reads this file"
@@ -117,8 +148,17 @@ class ConfigFile:
             if name.drives_both_gemms:
                 candidate = configs.candidate_of(configs.as_read(entry.config, layer))
             cells = {"file": self.file_name, "entry": json.dumps(entry.config)}
-            where = (arch_of(name.device), 0, None, entry.line, cells, "vllm", card)
-            rows[token] = TableRow(layer.with_token(token), candidate, *where)
+            rows[token] = TableRow(
+                layer.with_token(token),
+                candidate,
+                gfx=name.arch,
+                cu_num=0,
+                us=None,
+                line=entry.line,
+                cells=cells,
+                backend=self.loader.naming.backend,
+                device_name=card,
+            )
         return list(rows.values()), faults
 
 

@@ -1,10 +1,11 @@
-"""The summary line that the vLLM plug-in logs at start-up: its writer and its reader."""
+"""The summary line that an engine's plug-in logs at start-up: its writer and its reader."""
 
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from moetune.kernels.backends.engines import serving_engines
 from moetune.kernels.backends.logs import Log, LogLines
 from moetune.kernels.errors import InputError
 from moetune.kernels.ops.moe.specs import ACT_TYPES
@@ -33,7 +34,8 @@ def summary_line(
     )
     if layer.quant_block != usual_block(str(layer.quant)):
         kind += f" block={layer.quant_block}"
-    kind += " zero_points=1" * layer.zero_points
+    if layer.zero_points:
+        kind += " zero_points=1"
     tokens = " ".join(f"{name}={','.join(map(str, of)) or 'none'}" for name, of in rows.items())
     return (
         f"moetune: serving {count} of {total} MoE layers ({sizes} {kind}); "
@@ -47,9 +49,11 @@ def table_note(path: str) -> str:
 
 
 class PluginLines(LogLines):
-    """Gives every token count of a line, so that a new table can replace the one in use."""
+    """Reads summaries. Tuned token counts are misses too, so that a new table is complete."""
 
-    example = "the vLLM plug-in's `moetune: serving`"
+    def __init__(self) -> None:
+        titles = (each.title for each in serving_engines().values() if each.plugin_variable)
+        self.example = f"the {' or '.join(titles)} plug-in's `moetune: serving`"
 
     def occur_in(self, text: bytes) -> bool:
         return bool(_START.search(text))
@@ -76,7 +80,11 @@ def _shapes(match: re.Match[bytes] | None) -> list[MoeShape]:
         word.decode() for word in match.groups(b"")[6:]
     )
     layer = MoeShape(
-        *(1, model_dim, inter_dim, expert, topk),
+        token=1,
+        model_dim=model_dim,
+        inter_dim=inter_dim,
+        expert=expert,
+        topk=topk,
         act_type=ACT_TYPES.get(activation, activation),
         use_g1u1=gated,
         ep=ep,

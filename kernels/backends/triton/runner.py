@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from moetune.kernels.backends.engines import Peer, ServingEngine, installed_peer, serving_engines
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.candidates import Candidate, Space
-from moetune.kernels.engines.vllm.peer import StockPeer, is_peer, may_have_peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
 from moetune.kernels.harness.digest import SHARED_SOURCES, source_version
@@ -49,9 +49,9 @@ class TritonRunner(TorchRunner):
         return replace(gpu, software=f"{gpu.software} {source_version(*KERNEL_SOURCES)}")
 
     def early_compiles(self, shapes: Sequence[Shape]) -> Sequence[tuple[Device, Shape, Candidate]]:
-        """The first layer's starts, if `space` will take many seconds to import vLLM."""
+        """The first layer's starts, if `space` will take seconds to import the peer's engine."""
         layer = shapes[0].layer()
-        if self.torch_device != "cuda" or not may_have_peer(layer):
+        if not (self._peer and self._peer.may_run(layer)):
             return []
         device, early = self.device(), []
         for shape in shapes:
@@ -68,16 +68,15 @@ class TritonRunner(TorchRunner):
             return replace(router_space(shape, chip), shipped=shipped)
         if shipped and self._deterministic:
             shipped = DIALECT.in_fixed_order(shipped)
-        for_vllm = self.settings.get("engine") == "vllm"
         return replace(
             moe_space(shape, chip, deterministic=self._deterministic),
             shipped=shipped,
-            peer=self._peer.candidate(shape) if self.torch_device == "cuda" else None,
-            bucket_tokens=vllm_batches_below(shape.token) if for_vllm else (),
+            peer=self._peer.candidate(shape) if self._peer else None,
+            bucket_tokens=self._engine.padded_batches(shape.token) if self._engine else (),
         )
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
-        if is_peer(candidate):
+        if self._peer and self._peer.owns(candidate):
             return self._peer.time(shape, count)
         return super().time(shape, candidate, count)
 
@@ -102,22 +101,18 @@ class TritonRunner(TorchRunner):
         return bool(self.settings.get("deterministic"))
 
     @cached_property
-    def _peer(self) -> StockPeer:
-        return StockPeer()
+    def _engine(self) -> ServingEngine | None:
+        """The engine that will call the kernels, if the sweep names one."""
+        return serving_engines().get(self.settings.get("engine", ""))
+
+    @cached_property
+    def _peer(self) -> Peer | None:
+        return installed_peer(self._engine) if self.torch_device == "cuda" else None
 
     @cached_property
     def _chip(self) -> Chip:
         device = self.device()
         return Chip(device.arch, device.cu_num)
-
-
-def vllm_batches_below(bucket: int) -> tuple[int, ...]:
-    """The smallest and the middle batch that vLLM runs on a bucket's row, the bucket apart.
-
-    It pads a batch to a CUDA graph's size: 1, 2, 4, then every 8 tokens, and from 256 every 16.
-    """
-    smallest = bucket // 2 + (8 if bucket <= 256 else 16)
-    return tuple(sorted({smallest, bucket * 3 // 4})) if smallest < bucket else ()
 
 
 def compiled_kernels(

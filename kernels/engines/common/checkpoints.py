@@ -1,4 +1,4 @@
-"""Reads 4-bit weights into the plain layout, from the parameters that vLLM has loaded them into.
+"""Reads 4-bit weights into the plain layout, from the parameters that an engine loaded them into.
 
 Each toolkit packs and names them in its own way. `prefix` is `w13` or `w2`.
 """
@@ -41,7 +41,7 @@ def compressed_tensors_nvfp4(layer: nn.Module, prefix: str) -> Loaded:
 
 
 def compressed_tensors_int4(layer: nn.Module, prefix: str) -> Loaded:
-    """Values are packed along K, as ours are, and zero points along the rows."""
+    """Reads int4 whose values are packed along K, as ours are, and zero points along the rows."""
     weight, scale = _parameters(layer, prefix, "weight_packed", "weight_scale")
     words = getattr(layer, f"{prefix}_weight_zero_point", None)
     zero_points = None if words is None else _nibbles(words.data.mT).mT.contiguous()
@@ -49,7 +49,7 @@ def compressed_tensors_int4(layer: nn.Module, prefix: str) -> Loaded:
 
 
 def gptq(layer: nn.Module, prefix: str) -> Loaded:
-    """The transpose of ours. vLLM loads only symmetric checkpoints this way."""
+    """Reads symmetric GPTQ, whose layout is the transpose of ours."""
     weight, scale = (
         each.mT.contiguous() for each in _parameters(layer, prefix, "qweight", "scales")
     )
@@ -57,7 +57,7 @@ def gptq(layer: nn.Module, prefix: str) -> Loaded:
 
 
 def awq(layer: nn.Module, prefix: str) -> Loaded:
-    """The transpose of ours, with values and zero points both packed along the rows."""
+    """Reads AWQ: the transpose of ours, with values and zero points both packed along the rows."""
     weight, scale, zeros = _parameters(layer, prefix, "qweight", "scales", "qzeros")
     # An expert at a time, since unpacking takes several times the weights' memory.
     packed = torch.stack([pack_nibbles(_awq_rows(expert)) for expert in weight])
@@ -65,12 +65,19 @@ def awq(layer: nn.Module, prefix: str) -> Loaded:
     return Loaded(packed.contiguous(), scales, "qweight", "scales")
 
 
+def deinterleave(layer: nn.Module) -> None:
+    """Reorders alternating gate and up rows, in place, so that all gate rows come first."""
+    for name in ("w13_weight", "w13_weight_scale", "w13_bias"):
+        if (rows := getattr(layer, name, None)) is not None:
+            rows.data.copy_(torch.cat([rows[:, 0::2], rows[:, 1::2]], 1))
+
+
 def _parameters(layer: nn.Module, prefix: str, *names: str) -> list[Tensor]:
     return [getattr(layer, f"{prefix}_{name}").data for name in names]
 
 
 def _by_row(factors: Tensor, weight: Tensor) -> Tensor:
-    """The gate and the up projection each have a global scale of their own."""
+    """A global scale for each row, from one for the gate and one for the up projection."""
     factors = factors.reshape(len(weight), -1, 1)
     return factors.repeat_interleave(weight.size(1) // factors.size(1), 1)
 

@@ -1,17 +1,16 @@
 """Brings the ranks that share a MoE layer to one verdict on it.
 
 They vote through their group's key-value store. A collective would be left half done by a rank
-that lacks the plug-in, and would then be matched with vLLM's next one.
+that lacks the plug-in, and would then be matched with the engine's next one.
 """
 
 import time
 from collections import Counter
+from typing import NamedTuple
 
-import torch
-from vllm.distributed import get_ep_group, get_tp_group
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from torch.distributed import Store
 
-from moetune.kernels.engines.vllm.plugin import VARIABLE, Unsupported, reason_of
+from moetune.kernels.engines.common.plugin import Plugin, Unsupported
 
 # Ranks build a model in step, so one that is this late has no plug-in.
 BUILD_PATIENCE_S = 120.0
@@ -25,21 +24,26 @@ _ballots: Counter[str] = Counter()
 _absence: list[str] = []
 
 
+class Voters(NamedTuple):
+    """The `size` ranks that share a layer: their group's store, and this one's number."""
+
+    store: Store
+    rank: int
+    size: int
+
+
 def agree(
-    config: FusedMoEConfig, subject: str, objection: Exception | None, patience_s: float
+    plugin: Plugin, voters: Voters, subject: str, objection: Exception | None, patience_s: float
 ) -> Exception | None:
     """This rank's objection, or else another's, or None if all have voted for `subject`."""
-    verdict = _vote(config, subject, objection, patience_s)
+    verdict = _vote(plugin, voters, subject, objection, patience_s)
     return objection or (None if verdict == AGREED else Unsupported(verdict))
 
 
 def _vote(
-    config: FusedMoEConfig, subject: str, objection: Exception | None, patience_s: float
+    plugin: Plugin, voters: Voters, subject: str, objection: Exception | None, patience_s: float
 ) -> str:
-    if config.tp_size * config.ep_size == 1 or not torch.distributed.is_initialized():
-        return AGREED
-    group = get_ep_group() if config.dp_size * config.pcp_size > 1 else get_tp_group()
-    store = group.cpu_group.get_group_store()
+    store = voters.store
     _ballots[subject] += 1
     key = f"moetune/{subject}/{_ballots[subject]}"
 
@@ -48,15 +52,15 @@ def _vote(
         return store.compare_set(key, "", verdict).decode()
 
     if objection is not None:
-        return conclude(f"on rank {group.rank}, {reason_of(objection)}")
+        return conclude(f"on rank {voters.rank}, {plugin.reason_of(objection)}")
     if _absence:
         return conclude(_absence[0])
-    if store.add(f"{key}/ayes", 1) == group.world_size:
+    if store.add(f"{key}/ayes", 1) == voters.size:
         return conclude(AGREED)
     deadline = time.monotonic() + patience_s
     while not store.check([key]) and time.monotonic() < deadline:
         time.sleep(POLL_S)
-    absence = f"a rank did not answer in {patience_s:g} s; set {VARIABLE} on every node"
+    absence = f"a rank did not answer in {patience_s:g} s; set {plugin.variable} on every node"
     verdict = conclude(absence)
     if verdict == absence:
         _absence.append(absence)

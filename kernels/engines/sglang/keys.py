@@ -1,15 +1,11 @@
 """The keys that SGLang 1.0 asks AITER for. Names in comments are those of its `srt/layers`."""
 
 import os
-import re
 from dataclasses import replace
-from typing import ClassVar
 
 from moetune.kernels.backends.aiter.keys import SITUV2_SWITCHES
-from moetune.kernels.engines.base import (
-    Engine,
+from moetune.kernels.engines.common.keys import (
     Layer,
-    Rule,
     interleaved,
     padded,
     separated,
@@ -25,25 +21,7 @@ NO_TRITON_FILES = (
 STORED_ALIGNMENT = 128
 
 
-class SglangRules(Engine):
-    name = "sglang"
-    title = "SGLang"
-    log_signs = re.compile(
-        rb"\[\d{4}-\d\d-\d\d [\d:.]{8,15}(?: [A-Z]{2}\d{1,4}){1,5}\]"
-        rb"|server_args=ServerArgs\(|/sglang/"
-    )
-    spreads_remainder = False
-    splits_both_ways = True
-    refusals: ClassVar = {"vllm": NO_TRITON_FILES}
-
-    def rule(self, backend: str) -> Rule | None:
-        return _aiter_key if backend == "aiter" else None
-
-    def usual_backend(self, arch: str | None) -> str:
-        return "aiter"
-
-
-def _aiter_key(layer: Layer) -> MoeShape:
+def aiter_key(layer: Layer) -> MoeShape:
     """`AiterRunnerCore.run`, on the weights that each method's `create_weights` allocates."""
     shape = layer.shape
     if reason := _why_not_aiter(shape):

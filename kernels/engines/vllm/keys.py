@@ -5,14 +5,13 @@ Names in comments are those of vLLM's `model_executor/layers`.
 
 import math
 import os
-import re
 from dataclasses import replace
 
-from moetune.kernels.engines.base import (
+from moetune.kernels.backends.json_configs.naming import QUANTS_OF_DTYPE
+from moetune.kernels.engines.common import refusals
+from moetune.kernels.engines.common.keys import (
     ONLINE,
-    Engine,
     Layer,
-    Rule,
     interleaved,
     padded,
     require_whole_blocks,
@@ -20,7 +19,7 @@ from moetune.kernels.engines.base import (
     with_ep_topk,
 )
 from moetune.kernels.engines.vllm import allow_list
-from moetune.kernels.engines.vllm.file_names import QUANTS_OF_DTYPE, FileName, dtype_name
+from moetune.kernels.engines.vllm.file_names import dtype_name, file_name, spelled
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     FP4,
@@ -33,8 +32,6 @@ from moetune.kernels.shapes import (
     MoeShape,
 )
 
-# `max_num_batched_tokens` is at most this, unless the user raises it.
-LARGEST_BATCH = 16384
 SITU_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_SITUV2"
 # Kimi K3's model code widens its experts to this under tensor parallelism.
 NARROWEST_SITU_EXPERT = 256
@@ -46,33 +43,7 @@ _RIGID_METHODS = ("compressed-tensors", "quark", "modelopt")
 _USE_ANOTHER_SPLIT = "use a smaller --tp, or split by --ep"
 
 
-class VllmRules(Engine):
-    name = "vllm"
-    title = "vLLM"
-    log_signs = re.compile(
-        rb"\((?:Worker|VllmWorker|EngineCore|APIServer)[\w =]{0,40} pid=|vLLM API server|/vllm/"
-    )
-    spreads_remainder = True
-    splits_both_ways = False
-    redundancy_needs_ep = True
-
-    def rule(self, backend: str) -> Rule | None:
-        return {
-            "vllm": _own_key,
-            "aiter": _aiter_key,
-            "triton": _plugin_key,
-            "cpu": _plugin_key,
-        }.get(backend)
-
-    def usual_backend(self, arch: str | None) -> str:
-        return "aiter" if (arch or "").startswith("gfx") else "vllm"
-
-    def usual_tokens(self, backend: str) -> tuple[int, ...] | None:
-        powers = tuple(2**power for power in range(LARGEST_BATCH.bit_length()))
-        return powers if self.rule(backend) is _plugin_key else None
-
-
-def _own_key(layer: Layer) -> MoeShape:
+def own_key(layer: Layer) -> MoeShape:
     """Under `--moe-backend triton`, which prefers smaller blocks to padding."""
     shape = layer.shape
     if shape.quant == "fp8_block":
@@ -80,7 +51,7 @@ def _own_key(layer: Layer) -> MoeShape:
     elif shape.quant in ("int4_w", "int8_w") and shape.quant_block:
         shape = _with_integer_groups(layer)
     if shape.quant in ("fp8_block", *QUANTS_OF_DTYPE[dtype_name(shape)]):
-        layer.note(f"vLLM asks for {FileName.of(shape, '<card>')}")
+        layer.note(f"vLLM asks for {spelled(file_name(shape, '<card>'))}")
     return shape
 
 
@@ -121,7 +92,7 @@ def _with_integer_groups(layer: Layer) -> MoeShape:
     return require_whole_blocks(shape, f"vLLM loads no such shard: {_USE_ANOTHER_SPLIT}")
 
 
-def _aiter_key(layer: Layer) -> MoeShape:
+def aiter_key(layer: Layer) -> MoeShape:
     """`rocm_aiter_fused_experts`, after each method's `maybe_roundup_sizes`."""
     if reason := _why_not_aiter(layer):
         layer.note(f"warning: vLLM reads no AITER row for this layer: {reason}")
@@ -188,17 +159,17 @@ def _situ_key(layer: Layer) -> MoeShape:
     return replace(shape, q_dtype_a=modes[mode], gate_mode=gate_mode)
 
 
-def _plugin_key(layer: Layer) -> MoeShape:
+def plugin_key(layer: Layer) -> MoeShape:
     """The key of a layer that the plug-in serves, by the table that it reads too."""
     reason = _why_stock(layer)
     if reason is None:
         shape = _as_allocated(layer)
         is_gpt_oss = layer.checkpoint.model_type == "gpt_oss"
-        reason = allow_list.layer_refusal(shape, interleaved=is_gpt_oss)
+        reason = refusals.layer_refusal(shape, interleaved=is_gpt_oss)
     if reason is not None:
         raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
     is_gpu = (layer.arch or "").startswith(("sm_", "gfx"))
-    if is_gpu and (reason := allow_list.gpu_refusal(str(shape.quant), str(layer.arch))):
+    if is_gpu and (reason := refusals.gpu_refusal(str(shape.quant), str(layer.arch))):
         layer.note(f"warning: the vLLM plug-in serves no such layer on {layer.arch}: {reason}")
     return shape
 
@@ -247,6 +218,6 @@ def _why_stock(layer: Layer) -> str | None:
     # vLLM then takes `MoeWNA16Method`, which only `--backend vllm` tunes.
     if method in ("awq", "gptq") and shape.model_dim % 128:
         return f"its hidden size of {shape.model_dim} is no multiple of 128"
-    return allow_list.int4_refusal(
+    return refusals.int4_refusal(
         method, zero_points=bool(shape.zero_points), reorders=checkpoint.reorders
     )

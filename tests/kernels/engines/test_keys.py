@@ -5,7 +5,8 @@ import json
 import pytest
 
 from moetune.kernels.backends import dialect
-from moetune.kernels.engines import ENGINES, base
+from moetune.kernels.engines import ENGINES, Engine
+from moetune.kernels.engines.common import keys as shared_keys
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import BF16, FP4, FP8, PER_1X64, PER_TOKEN
 from moetune.tuner.sources import ShapeOptions, read_content, shapes_csv
@@ -36,7 +37,7 @@ def key(model, engine, backend="aiter", arch="gfx950", tokens=(16,), **options):
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
     names = set()
-    monkeypatch.setattr(base.Engine, "is_installed", lambda rules: rules.name in names)
+    monkeypatch.setattr(Engine, "is_installed", lambda rules: rules.name in names)
     return names
 
 
@@ -146,7 +147,7 @@ def test_a_deployment_that_the_engine_refuses(model, engine, options, cause):
 
 @pytest.mark.parametrize(("drops", "plain", "fused"), [(True, 7, 9), (False, 8, 10)])
 def test_top_k_under_ep_follows_the_installed_aiter(monkeypatch, drops, plain, fused):
-    monkeypatch.setattr(base, "_drops_ep_slot", lambda: drops)
+    monkeypatch.setattr(shared_keys, "_drops_ep_slot", lambda: drops)
     shapes = [key(case("deepseek-fp8"), "vllm", ep=8, fuse_shared=each) for each in (False, True)]
     assert [(shape.topk, shape.routes) for shape in shapes] == [(plain, 8), (fused, 9)]
 

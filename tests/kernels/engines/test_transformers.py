@@ -4,6 +4,7 @@ from importlib import import_module
 import pytest
 import torch
 
+pytestmark = pytest.mark.engines("transformers")
 transformers = pytest.importorskip("transformers", "5")
 engine = import_module("moetune.kernels.engines.transformers")
 

@@ -62,7 +62,7 @@ def test_a_plug_in_that_would_not_serve_fails_only_if_it_is_asked_for(
 ):
     monkeypatch.setattr(ENGINES["vllm"], "is_installed", lambda: False)
     monkeypatch.setenv("MOETUNE_VLLM", setting)
-    report = examine_plug_in(machine(0), print)
+    report = examine_plug_in(ENGINES["vllm"], machine(0), print)
 
     assert (report.summary, report.works) == ("would not serve: vLLM is not installed", works)
 
@@ -72,7 +72,7 @@ def test_the_plug_ins_table_is_named_even_without_a_gpu(machine, monkeypatch, tm
     table.write_text("".join(SHIPPED["moe"].read_text().splitlines(keepends=True)[:3]))
     monkeypatch.setattr(ENGINES["vllm"], "is_installed", lambda: True)
     monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(table))
-    report = examine_plug_in(machine(0), print)
+    report = examine_plug_in(ENGINES["vllm"], machine(0), print)
 
     digest = hashlib.sha256(table.read_bytes()).hexdigest()[:12]
     assert report.summary == "would not serve: no GPU is visible"

@@ -1,22 +1,22 @@
 """The installed vLLM's Triton MoE, measured through its `fused_experts`."""
 
 from collections.abc import Collection
-from importlib.util import find_spec
 
 from moetune.kernels import buckets
 from moetune.kernels.backends.formats import Format
-from moetune.kernels.backends.json_configs.configs import is_grouped
+from moetune.kernels.backends.json_configs.configs import TOKENS, is_grouped
+from moetune.kernels.backends.json_configs.logs import ConfigLines
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.file_names import FileName, device_name
+from moetune.kernels.engines import NAMINGS
+from moetune.kernels.engines.vllm import ENGINE
+from moetune.kernels.engines.vllm.file_names import NAMING, device_name, file_name
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import TableRow
 
-# The token counts of vLLM's own tuner, and so of most files that it ships.
-TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 MOST_EXPERTS = 992
 
 
@@ -38,25 +38,22 @@ class VllmDialect(Dialect):
     compiles = "by_stage"
 
     def runner(self, settings: Settings) -> Runner:
-        found = find_spec("vllm")
-        if found is None or found.origin is None:  # a bare folder of that name is no package
+        if not ENGINE.is_installed():
             raise BackendUnavailable("vllm is not installed")
         return super().runner(settings)
 
     def formats(self) -> list[Format]:
-        from moetune.kernels.engines.vllm.backend.export import VllmFormat
+        from moetune.kernels.engines.vllm.backend.files import VllmFormat
 
         return [VllmFormat()]
 
     def log_lines(self) -> LogLines:
-        from moetune.kernels.engines.vllm.backend.logs import VllmLines
-
-        return VllmLines()
+        return ConfigLines(NAMING, NAMINGS)
 
     def table_key(self, shape: Shape) -> Shape:
         if not isinstance(shape, MoeShape) or shape.quant not in self.quants:
             return shape
-        return FileName.of(shape, "").layer().with_token(shape.token)
+        return file_name(shape, "").layer().with_token(shape.token)
 
     def is_for(self, row: TableRow, device: Device) -> bool:
         return device_name(row.device_name) == device_name(device.name)

@@ -11,14 +11,14 @@ import triton
 from torch import Tensor
 
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.configs import TOKENS
 from moetune.kernels.backends.json_configs.roofline import fastest, with_estimates
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
-from moetune.kernels.engines.vllm.backend import TOKENS
 from moetune.kernels.engines.vllm.backend.installed import InstalledVllm
 from moetune.kernels.engines.vllm.backend.precompile import precompile, specialisation
-from moetune.kernels.engines.vllm.peer import StockPeer, is_peer
+from moetune.kernels.engines.vllm.peer import VllmPeer
 from moetune.kernels.engines.vllm.weights import VllmWeights
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
@@ -39,7 +39,7 @@ class VllmRunner(TorchRunner):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._group = lru_cache(KEPT_GROUPS)(self._make_group)
-        self._peer = StockPeer()
+        self._peer = VllmPeer()
         self._groups = lru_cache(KEPT_GROUPS)(self._make_groups)
         self._numerics = lru_cache(self._make_numerics)
 
@@ -76,7 +76,7 @@ class VllmRunner(TorchRunner):
         return super().memory_needed(shape.with_token(_bucket(shape.token)[-1]))
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
-        if is_peer(candidate):
+        if self._peer.owns(candidate):
             return self._peer.time(shape, count)
         return super().time(shape, candidate, count)
 

@@ -9,7 +9,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.utils import replace_parameter
 
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.engines.vllm.plugin import VARIABLE, Unsupported
+from moetune.kernels.engines.common.plugin import Unsupported
+from moetune.kernels.engines.vllm.plugin import PLUGIN
 from moetune.kernels.ops.moe.layouts import Operand, plain_operand
 from moetune.kernels.ops.router.launch import new_choices
 from moetune.kernels.ops.router.selection import Scores
@@ -105,7 +106,8 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
             raise ValueError(f"moetune was set up for {spec}, but got tokens of {sizes}")
         # A model sets this after its weights are laid out, when it is too late to fall back.
         if self.post_gemm2_hook is not None:
-            raise Unsupported(f"the model replaces the experts' weighted sum, so unset {VARIABLE}")
+            reason = "the model replaces the experts' weighted sum"
+            raise Unsupported(f"{reason}, so unset {PLUGIN.variable}")
         self.plugin_layer.run(*self._operands(w1, w2), inputs, out, scores)
 
     def _operands(self, w1: Tensor, w2: Tensor) -> tuple[Operand, Operand]:

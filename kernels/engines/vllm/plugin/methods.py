@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import ClassVar
 
-import torch
 from vllm.model_executor.layers.fused_moe import (
     FusedMoEMethodBase,
     RoutedExperts,
@@ -125,9 +124,7 @@ def _lay_out(layer: RoutedExperts, prefix: str, loaded: checkpoints.Loaded) -> N
 
 def _put_gate_rows_first(layer: RoutedExperts) -> None:
     if layer.activation.value == INTERLEAVED:
-        for name in ("w13_weight", "w13_weight_scale", "w13_bias"):
-            if (rows := getattr(layer, name, None)) is not None:
-                rows.data.copy_(torch.cat([rows[:, 0::2], rows[:, 1::2]], 1))
+        checkpoints.deinterleave(layer)
 
 
 def _zero_padding(layer: RoutedExperts) -> None:

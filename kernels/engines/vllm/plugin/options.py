@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from moetune.kernels.engines.vllm.plugin import Unsupported
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.runtime.tensors import HALVES
 
 # These hand over unquantised tokens in a plain list.

@@ -1,6 +1,5 @@
 """The subclass of vLLM's MoERunner that takes its place, and the summary logged at start-up."""
 
-from collections import Counter
 from inspect import signature
 from operator import attrgetter
 from typing import Any
@@ -14,8 +13,9 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.model_executor.utils import is_weights_pre_processed
 
-from moetune.kernels.backends.triton.logs import summary_line, table_note
-from moetune.kernels.engines.vllm.plugin import VARIABLE, Unsupported, leave_to_vllm, log, verdicts
+from moetune.kernels.engines.common.plugin import Unsupported
+from moetune.kernels.engines.common.summary import summary_lines
+from moetune.kernels.engines.vllm.plugin import PLUGIN, verdicts
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.ops.router.selection import Scores
 
@@ -59,13 +59,13 @@ class MoetuneRunner(MoERunner):
             if not layer.moetune_has_stock_layout:
                 raise Unsupported(
                     "these weights are laid out for vLLM's own kernels, and the layer runs "
-                    f"moetune's: reload them in checkpoint format, or unset {VARIABLE}"
+                    f"moetune's: reload them in checkpoint format, or unset {PLUGIN.variable}"
                 )
             experts.process_weights_after_loading(layer)
         try:
             _log_summary()
         except Exception:
-            log.warning("moetune: cannot say which layers it serves", exc_info=True)
+            PLUGIN.log.warning("moetune: cannot say which layers it serves", exc_info=True)
 
     def _apply_quant_method(
         self,
@@ -114,21 +114,16 @@ def _notice_runner(module: nn.Module, name: str, child: nn.Module | None) -> Non
         _unreported.add(module)
         if not isinstance(module, MoetuneRunner):
             own = type(module).__name__
-            leave_to_vllm(Unsupported(f"the model has a MoE runner of its own, {own}"))
+            PLUGIN.decline(Unsupported(f"the model has a MoE runner of its own, {own}"))
 
 
 def _log_summary() -> None:
     runners = list(_unreported)
     _unreported.clear()
     verdicts.kinds.clear()
-    ours = (our_experts(runner.routed_experts) for runner in runners)
-    counts = Counter(experts.plugin_layer for experts in ours if experts)
-    if runners and not counts:
-        log.info("moetune: serving none of the %d MoE layers", len(runners))
-    for plugin_layer, count in counts.items():
-        notes = ["routed by " + ("vLLM" if plugin_layer.renormalise is None else "moetune")]
-        if not plugin_layer.deterministic:
-            notes.append("sums in any order")
-        notes.append(table_note(plugin_layer.table))
-        rows = plugin_layer.row_sources(torch.device(runners[0].moe_config.device))
-        log.info("%s", summary_line(plugin_layer.shape(1), count, len(runners), rows, notes))
+    if runners:
+        ours = (our_experts(runner.routed_experts) for runner in runners)
+        layers = [experts.plugin_layer if experts else None for experts in ours]
+        device = torch.device(runners[0].moe_config.device)
+        for line in summary_lines(PLUGIN.title, layers, device):
+            PLUGIN.log.info("%s", line)

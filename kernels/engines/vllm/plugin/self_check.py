@@ -19,7 +19,8 @@ from vllm.v1.worker import workspace
 from moetune.kernels.engines.common import agreement
 from moetune.kernels.engines.common.agreement import Batch
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.engines.vllm.plugin import Unsupported, log
+from moetune.kernels.engines.common.plugin import Unsupported
+from moetune.kernels.engines.vllm.plugin import PLUGIN
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import READERS, adopt
 from moetune.kernels.engines.vllm.plugin.twins import twin_of
@@ -66,7 +67,7 @@ def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: Vllm
             f", routing weights within {gap:.1e}" if gap < math.inf else ", other experts chosen"
         )
     agrees = errors.are_small and gap <= agreement.ROUTING_LIMIT
-    log.info(
+    PLUGIN.log.info(
         "moetune: self-check of %s beside %s %s: %s; took %.1f s (vLLM's side %.1f s), "
         "and our warm-up %.1f s",
         runner.layer_name,

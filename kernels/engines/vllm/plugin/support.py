@@ -1,6 +1,6 @@
 """Describes a vLLM layer in moetune's terms, or says why our kernels cannot compute it.
 
-`engine_rules.vllm_served` holds the table of what is served, and `options` the server's side.
+`allow_list` names the methods and activations that are served, and `options` the server's options.
 """
 
 import re
@@ -13,10 +13,10 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.platforms import current_platform
 
+from moetune.kernels.engines.common import refusals
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.engines.vllm import allow_list
-from moetune.kernels.engines.vllm.allow_list import ACTIVATIONS, BLOCKS, INTERLEAVED, METHODS
-from moetune.kernels.engines.vllm.plugin import Unsupported, Untuned
+from moetune.kernels.engines.common.plugin import Unsupported, Untuned
+from moetune.kernels.engines.vllm.allow_list import ACTIVATIONS, INTERLEAVED, METHODS
 from moetune.kernels.engines.vllm.plugin.options import require_plain_deployment
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant.nvfp4 import NVFP4_BLOCK
@@ -53,7 +53,7 @@ def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
     if not config.num_local_experts:
         raise Unsupported("this rank holds no expert")
     quant, block, zero_points = _scheme(layer)
-    _refuse(allow_list.gpu_refusal(quant, _arch()))
+    _refuse(refusals.gpu_refusal(quant, _arch()))
     _require_known_parameters(layer)
     spec = LayerSpec(
         model_dim=config.hidden_dim,
@@ -76,15 +76,11 @@ def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
         zero_points=zero_points,
     )
     interleaved = config.activation.value == INTERLEAVED
-    _refuse(allow_list.layer_refusal(plugin_layer.shape(1), interleaved=interleaved))
+    _refuse(refusals.layer_refusal(plugin_layer.shape(1), interleaved=interleaved))
     # On any GPU, this shows a table that cannot be read before the weights are loaded.
     untuned = plugin_layer.row_sources(torch.device(config.device))["untuned"]
     if untuned and _arch() != "sm_90":
-        raise Untuned(
-            f"off Hopper a layer is served only from tuned rows, and there are none for "
-            f"{','.join(map(str, untuned))} tokens; tune the model with `moetune sweep MODEL "
-            "--backend triton --engine vllm`, and set MOETUNE_CONFIG_FMOE"
-        )
+        raise Untuned.of("vllm", untuned)
     return plugin_layer
 
 
@@ -120,7 +116,7 @@ def _scheme(layer: RoutedExperts) -> Scheme:
 def _fp8_scheme(name: str, method: Any) -> Scheme | None:
     match name:
         case "Fp8MoEMethod" if method.block_quant:
-            for block in BLOCKS["fp8_block"]:
+            for block in refusals.BLOCKS["fp8_block"]:
                 if list(method.moe_block_shape) == list(method.scale_block_size) == [block] * 2:
                     return Scheme("fp8_block", block)
         case "CompressedTensorsW8A8Fp8MoEMethod":
@@ -177,10 +173,10 @@ def _four_bit_scheme(name: str, method: Any, config: FusedMoEConfig) -> Scheme |
 def _int4_scheme(
     name: str, bits: int, group: int, *, zero_points: bool, reorders: bool
 ) -> Scheme | None:
-    if bits != 4 or group not in BLOCKS["int4_w"]:
+    if bits != 4 or group not in refusals.BLOCKS["int4_w"]:
         return None
     toolkit = METHODS[name].toolkit
-    _refuse(allow_list.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
+    _refuse(refusals.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
     return Scheme("int4_w", group, zero_points)
 
 

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed import get_ep_group, get_tp_group
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.utils import is_weights_pre_processed
 
 from moetune.kernels.engines.common import ranks
 from moetune.kernels.engines.common.layer import PluginLayer
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm.allow_list import INTERLEAVED
-from moetune.kernels.engines.vllm.plugin import Unsupported, leave_to_vllm, self_check
+from moetune.kernels.engines.vllm.plugin import PLUGIN, self_check
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import adopt
 from moetune.kernels.engines.vllm.plugin.support import describe_layer
@@ -47,7 +50,7 @@ def consider(runner: MoERunner) -> None:
     objection = _agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
     if objection is not None:
         _error_of(partial(_stop_awaiting_weights, runner))
-        leave_to_vllm(objection)
+        PLUGIN.decline(objection)
 
 
 def _await_weights(runner: MoERunner) -> None:
@@ -89,7 +92,7 @@ def _decide(
         kind.objection = _agreed(runner, "checked", found, ranks.LOAD_PATIENCE_S, kind.name)
         kind.is_checked = True
     if objection := objection or kind.objection:
-        leave_to_vllm(objection)
+        PLUGIN.decline(objection)
         method.process_weights_after_loading(layer)
         return
     adopt(layer, kind.plugin_layer)
@@ -114,9 +117,14 @@ def _require_unchanged(runner: MoERunner, method: Any, kind: Kind, server: VllmC
 def _agreed(
     runner: MoERunner, step: str, objection: Exception | None, patience_s: float, name: str = ""
 ) -> Exception | None:
+    """The objection of any rank that shares the layer, or None if all can serve it."""
     try:
-        subject = f"{name or runner.layer_name}/{step}"
-        return ranks.agree(runner.moe_config, subject, objection, patience_s)
+        config, subject = runner.moe_config, f"{name or runner.layer_name}/{step}"
+        if config.tp_size * config.ep_size == 1 or not torch.distributed.is_initialized():
+            return objection
+        group = get_ep_group() if config.dp_size * config.pcp_size > 1 else get_tp_group()
+        voters = ranks.Voters(group.cpu_group.get_group_store(), group.rank, group.world_size)
+        return ranks.agree(PLUGIN, voters, subject, objection, patience_s)
     except Exception as error:  # The other ranks then time out, and so decline too.
         return objection or error
 

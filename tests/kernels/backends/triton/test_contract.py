@@ -5,6 +5,7 @@ import pytest
 
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.backends.triton.runner import TritonRunner
+from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, RouterShape
@@ -67,9 +68,8 @@ def test_only_a_sweep_for_vllm_checks_the_other_batches_of_a_bucket(engine, batc
 
 def test_the_first_layers_starts_compile_while_vllm_is_imported(monkeypatch):
     first, second = MoeShape(16, 64, 32, 2, 1), MoeShape(16, 128, 32, 2, 1)
-    runner = H100Runner({})
-    space = runner.space(first)
+    space, runner = H100Runner({}).space(first), H100Runner({})
     monkeypatch.setattr(runner, "torch_device", "cuda")
-    monkeypatch.setattr("moetune.kernels.engines.vllm.peer.find_spec", lambda name: name)
+    monkeypatch.setattr(ENGINES["vllm"], "is_installed", lambda: True)
     early = [candidate for _, _, candidate in runner.early_compiles([first, second])]
     assert early == [space.default, *space.starts]

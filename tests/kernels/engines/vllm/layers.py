@@ -45,10 +45,10 @@ def running_vllm(device):
         stack.enter_context(patch.object(workspace, "_manager", manager))
         lines = []
         stack.enter_context(
-            patch.object(plugin.log, "handle", lambda r: lines.append(r.getMessage()))
+            patch.object(plugin.PLUGIN.log, "handle", lambda r: lines.append(r.getMessage()))
         )
-        plugin.log.setLevel(logging.INFO)
-        plugin._warned.clear()
+        plugin.PLUGIN.log.setLevel(logging.INFO)
+        plugin.PLUGIN._warned.clear()
         import_module(f"{plugin.__name__}.verdicts").kinds.clear()
         import_module(f"{plugin.__name__}.runner")._unreported.clear()
         yield lines

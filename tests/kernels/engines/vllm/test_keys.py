@@ -4,22 +4,22 @@ import json
 import os
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
 from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 from moetune.kernels.backends import dialect
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm.backend.installed import PACKAGE
-from moetune.kernels.engines.vllm.file_names import FileName
+from moetune.kernels.engines.vllm.file_names import file_name, spelled
 from moetune.kernels.errors import InputError
 from moetune.tuner.sources import ShapeOptions, read_content
 from tests.kernels.engines.vllm.fake_gpu import CARDS, pretend_gpu
 from tests.kernels.engines.vllm.layers import running_vllm
 from tests.tuner.sources.samples import CASES, SHARED, layer
 
-pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+pytestmark = pytest.mark.engines
 
 SPLITS = [*((tp, False) for tp in range(1, 9)), *((tp, True) for tp in range(2, 9)), (16, False)]
 OWN_MODELS = ("qwen3-235b-fp8", "glm47-fp8-token", "qwen3-30b-int8", "qwen35-awq", "kimi-k2-int4")
@@ -131,9 +131,9 @@ def asked_by_us(model, tp, ep, **options):
     except InputError:
         return set()
     return {
-        (key.model_dim, key.inter_dim, key.expert, str(name) if has_file else None)
+        (key.model_dim, key.inter_dim, key.expert, spelled(name) if has_file else None)
         for key in keys.shapes
-        for name in [FileName.of(key, CARDS["sm_90"][0])]
+        for name in [file_name(key, CARDS["sm_90"][0])]
     }
 
 
@@ -162,7 +162,7 @@ def test_the_plug_in_looks_up_the_key_that_a_sweep_tunes(device, name):
     with running_vllm(device):
         from vllm.config import get_current_vllm_config
 
-        from moetune.kernels.engines.vllm.plugin import Unsupported, support
+        from moetune.kernels.engines.vllm.plugin import support
 
         for tp, ep in ((1, False), (4, False), (8, False), (16, False), (8, True)):
             theirs = ours = None

@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from moetune.kernels.backends.triton.runner import vllm_batches_below
-from moetune.kernels.engines.vllm import peer
+from moetune.kernels.engines.vllm import ENGINE, peer
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
 
@@ -24,9 +23,9 @@ SHAPE = MoeShape(2, 128, 128, 4, 2)
     ids=str,
 )
 def test_the_class_that_vllm_picks_is_named_and_timed(device, stock_vllm, shape):
-    stock = peer.StockPeer(device)
+    stock = peer.VllmPeer(device)
     candidate = stock.candidate(shape)
-    assert peer.is_peer(candidate)
+    assert stock.owns(candidate)
     assert "Experts" in candidate.kernel_name1
     assert [timing.us > 0 for timing in stock.time(shape, 2)] == [True, True]
 
@@ -34,12 +33,12 @@ def test_the_class_that_vllm_picks_is_named_and_timed(device, stock_vllm, shape)
 def test_a_peer_that_computes_another_layer_is_not_timed(device, stock_vllm, monkeypatch):
     monkeypatch.setattr(peer, "_call", lambda layer, inputs: inputs.x.clone)
     with pytest.raises(InvalidCandidate, match="not the reference's"):
-        peer.StockPeer(device).time(SHAPE, 1)
+        peer.VllmPeer(device).time(SHAPE, 1)
 
 
 def test_a_vllm_that_cannot_build_the_layer_gives_no_peer(device, stock_vllm, monkeypatch):
     monkeypatch.setattr("moetune.kernels.engines.vllm.stock.FusedMoEFactory", None)
-    assert peer.StockPeer(device).candidate(SHAPE) is None
+    assert peer.VllmPeer(device).candidate(SHAPE) is None
 
 
 @pytest.mark.parametrize(
@@ -48,11 +47,13 @@ def test_a_vllm_that_cannot_build_the_layer_gives_no_peer(device, stock_vllm, mo
     ids=str,
 )
 def test_a_layer_that_vllm_lacks_has_no_peer(shape):
-    assert peer.StockPeer().candidate(shape) is None
+    assert peer.VllmPeer().candidate(shape) is None
 
 
 def test_a_winner_is_held_to_the_batches_that_vllm_runs_in_its_bucket():
     graphs = {1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)}
     for bucket in (2**power for power in range(10)):
         inside = sorted(size for size in graphs if bucket // 2 < size < bucket)
-        assert set(vllm_batches_below(bucket)) == set(inside[:1] + inside[len(inside) // 2 :][:1])
+        assert set(ENGINE.padded_batches(bucket)) == set(
+            inside[:1] + inside[len(inside) // 2 :][:1]
+        )

@@ -1,4 +1,4 @@
-"""What can be shown with no vLLM installed. `test_real_vllm.py` has the rest."""
+"""What can be shown with no vLLM installed. `test_installed.py` has the rest."""
 
 import subprocess
 import sys
@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.configs import TOKENS
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS, read_landscape
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.backend import DIALECT, TOKENS, installed, precompile
+from moetune.kernels.engines.vllm.backend import DIALECT, installed, precompile
 from moetune.kernels.errors import InvalidCandidate, MoetuneError
 from moetune.kernels.shapes import FP8, FP8_FNUZ, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import DialectContract

@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moetune.db import Selection, Target
-from moetune.kernels.backends.json_configs.configs import candidate_of
+from moetune.kernels.backends.json_configs.configs import TOKENS, candidate_of
+from moetune.kernels.backends.json_configs.export import entries
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
-from moetune.kernels.engines.vllm.backend import TOKENS
-from moetune.kernels.engines.vllm.backend.export import entries
 from moetune.kernels.results import Decision, Device
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.formats.export import export

@@ -5,21 +5,20 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.export import entries
 from moetune.kernels.backends.json_configs.roofline import fastest
 from moetune.kernels.engines.vllm.backend import DIALECT
-from moetune.kernels.engines.vllm.backend.export import entries
 from moetune.kernels.shapes import GELU, PER_1X128, PER_32X32, PER_64X64, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import BackendContract
 from tests.kernels.engines.vllm.fake_gpu import CpuVllmRunner, pretend_gpu
 
-pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+pytestmark = pytest.mark.engines
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends to be a card")
 
 SMALL = MoeShape(8, 128, 128, 4, 2)

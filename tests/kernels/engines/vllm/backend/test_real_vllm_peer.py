@@ -1,15 +1,14 @@
 """The less usual quantisations load into stock vLLM's layer, as its peer."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
 
-from moetune.kernels.engines.vllm.peer import StockPeer
+from moetune.kernels.engines.vllm.peer import VllmPeer
 from moetune.kernels.shapes import PER_1X64, PER_64X64, MoeShape
 from tests.kernels.engines.vllm.layers import running_vllm
 
-pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+pytestmark = pytest.mark.engines
 
 SMALL = MoeShape(2, 128, 128, 4, 2)
 
@@ -31,6 +30,6 @@ def test_the_peer_computes_the_same_layer(device, monkeypatch, shape):
 
         if device == "cpu":
             monkeypatch.setattr(type(current_platform), "supports_fp8", staticmethod(lambda: True))
-        peer = StockPeer(device, "triton" if device == "cpu" else "auto")
+        peer = VllmPeer(device, "triton" if device == "cpu" else "auto")
         assert "Experts" in peer.candidate(shape).kernel_name1
         assert peer.time(shape, 1)[0].us > 0

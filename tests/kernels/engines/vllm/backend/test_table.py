@@ -129,7 +129,7 @@ def test_other_faults(name, content, level, cause):
     assert cause in message
 
 
-@pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+@pytest.mark.engines
 def test_the_errors_in_vllms_own_files_are_the_names_that_it_cannot_ask_for():
     folder = Path(find_spec("vllm").origin).parent / "model_executor/layers/fused_moe/configs"
     files = {path.name: path.read_bytes() for path in folder.glob("*.json")}

@@ -1,17 +1,6 @@
-from importlib.util import find_spec
-
 import pytest
 
 from moetune.kernels.engines.vllm import plugin
-from tests.kernels.engines.vllm.layers import running_vllm
-
-
-@pytest.fixture
-def stock_vllm(device):
-    if find_spec("vllm") is None:
-        pytest.skip("vLLM is not installed")
-    with running_vllm(device) as lines:
-        yield lines
 
 
 @pytest.fixture

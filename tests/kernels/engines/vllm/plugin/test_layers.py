@@ -8,7 +8,7 @@ import torch
 
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.triton.logs import PluginLines
-from moetune.kernels.engines.vllm import plugin
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import GELU, RELU2, SWIGLU, MoeShape
@@ -171,7 +171,7 @@ def test_a_reload_in_kernel_format_is_taken_only_where_the_layouts_are_the_same(
     same.runner.routed_experts.w2_weight_scale.mul_(2)
     with weights_already_processed():
         same.runner.process_weights_after_loading()
-        with pytest.raises(plugin.Unsupported, match="reload them in checkpoint format"):
+        with pytest.raises(Unsupported, match="reload them in checkpoint format"):
             reordered.runner.process_weights_after_loading()
     assert layer.error(same(layer.x, layer.logits) / 2) < 0.02
 
@@ -180,7 +180,7 @@ def test_a_hook_in_place_of_the_weighted_sum_is_an_error(device):
     layer = RoutedLayer(SHAPE, device)
     built = served(layer, device)
     built.method.moe_kernel.fused_experts.post_gemm2_hook = print
-    with pytest.raises(plugin.Unsupported, match="replaces the experts' weighted sum"):
+    with pytest.raises(Unsupported, match="replaces the experts' weighted sum"):
         built(layer.x, layer.logits)
 
 

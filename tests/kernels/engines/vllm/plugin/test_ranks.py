@@ -5,7 +5,6 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib import import_module
-from importlib.util import find_spec
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +12,7 @@ import torch
 
 from moetune.kernels.shapes import MoeShape
 
-pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+pytestmark = pytest.mark.engines
 
 SHAPE = MoeShape(3, 128, 256, 4, 2)
 ON_LOOPBACK = {
@@ -50,7 +49,7 @@ def run_layer(ranks, rank, ep, trouble):
                 patch(f"{plugin.__name__}.self_check.agreement.errors_of", lambda *_: None)
             )
         if trouble == "no variable":
-            stack.enter_context(patch(f"{plugin.__name__}.ranks.BUILD_PATIENCE_S", 1))
+            stack.enter_context(patch("moetune.kernels.engines.common.ranks.BUILD_PATIENCE_S", 1))
         plugin.register()
         layer = RoutedLayer(SHAPE, "cpu")
         built = VllmLayer(SHAPE, "cpu", ranks, rank, ep, reduce_results=True).load(layer.weights)

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import RELU2, SWIGLU, MoeShape
@@ -157,7 +158,7 @@ def test_routing_changed(device, checked, monkeypatch, change):
 
 def test_a_fault_stops_a_strict_start(device, swapped_gate_and_up, monkeypatch):
     monkeypatch.setenv("MOETUNE_VLLM", "strict")
-    with pytest.raises(plugin.Unsupported, match=r"is strict.* the self-check disagrees"):
+    with pytest.raises(Unsupported, match=r"is strict.* the self-check disagrees"):
         loaded(seeded(SHAPE, device), device)
 
 

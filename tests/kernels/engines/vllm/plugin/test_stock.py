@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import PER_1X64, SWIGLU, MoeShape
@@ -89,7 +90,7 @@ def stays_stock(device, logged, monkeypatch):
         assert line.startswith("moetune: leaving MoE layers to vLLM's own kernels: ")
         assert re.search(reason, line)
         monkeypatch.setenv("MOETUNE_VLLM", "strict")
-        with pytest.raises(plugin.Unsupported, match=reason):
+        with pytest.raises(Unsupported, match=reason):
             VllmLayer(shape, device, **options)
 
     return check
@@ -185,7 +186,7 @@ def test_doctors_trial(device, checked, monkeypatch, capability, variables, summ
     pretend_capability(monkeypatch, *capability)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    found = trial.examine(torch.empty(0, device=device).device)
+    found = trial.TRIAL.examine(torch.empty(0, device=device).device)
     assert found.summary == summary
     assert re.search(r"tuned_fmoe.csv sha256=\w{12} \(shipped\)", found.details[0])
 

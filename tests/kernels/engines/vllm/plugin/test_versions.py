@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 
 import pytest
 
+from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer
@@ -53,7 +54,7 @@ def test_without_an_attribute_that_we_use_layers_stay_stock(start, stock_vllm, m
     _hide_from_moetune(monkeypatch, name)
     assert not start().is_served
     assert re.search(f"does not fit this vLLM: .*{name.rpartition('.')[2]}", stock_vllm[0])
-    with pytest.raises(plugin.Unsupported, match="is strict"):
+    with pytest.raises(Unsupported, match="is strict"):
         start("strict")
 
 

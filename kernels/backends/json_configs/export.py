@@ -1,4 +1,4 @@
-"""The format of the JSON files that vLLM's loader asks for, and what an export puts in them."""
+"""The format of JSON config files, and what an export puts in them."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,70 +15,65 @@ from moetune.kernels.backends.formats import (
 )
 from moetune.kernels.backends.json_configs.audit import audit
 from moetune.kernels.backends.json_configs.configs import (
+    TOKENS,
     Config,
     as_launched,
     as_read,
     candidate_of,
     config_of,
 )
-from moetune.kernels.backends.json_configs.table import ConfigFile, is_config_file
+from moetune.kernels.backends.json_configs.table import ConfigFile, Loader, is_config_file
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.backend import TOKENS
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.faults import Fault
 
-INSTALL = (
-    "vLLM reads these files, and only under its Triton MoE backend: "
-    "VLLM_TUNED_CONFIG_FOLDER={path} vllm serve MODEL --moe-backend triton. "
-    "A file's name holds neither hidden size nor top-k, so keep one folder for each model."
-)
 DOWN_FILE = (
-    "vLLM has a _down file beside {}. A server may run the second GEMM from it, "
+    "{engine} has a _down file beside {name}. A server may run the second GEMM from it, "
     "which the measured call never does: compare in serving before you keep this file"
 )
-INTEGER_FILES = " For an AWQ checkpoint, add --quantization moe_wna16."
 
 Tuned = tuple[Device, Shape]  # a layer, and where it was measured
 
 
-class VllmFormat(Format):
-    name = "vllm"
-    file_name = "vllm.zip"
-    install = INSTALL
+class ConfigFormat(Format):
+    """A folder of JSON config files. An engine's subclass sets its names and its `loader`."""
+
+    loader: Loader
     writes_folder = True
     names_cards = True
     imports = True
     takes_merge = True
 
     def write(self, request: ExportRequest) -> Export:
-        """A merged or imported file is written as it came, but for any measured winners."""
-        imported = _imported_files(request)
+        """Writes a file for each layer. Merged and imported ones change only where winners are."""
+        engine = self.loader.naming.title
+        imported = self._imported_files(request)
         tables = dict(imported)
         owners: dict[str, Tuned] = {}
         warnings: list[str] = []
         for tuned, (winners, notes) in _measured_layers(request).items():
             if notes is None:
-                raise MoetuneError(f"no sweep recorded what vLLM ran before on {tuned[1]}")
-            untuned = _beneath(notes, imported)
+                raise MoetuneError(f"no sweep recorded what {engine} ran before on {tuned[1]}")
+            untuned = _fallback(notes, imported)
             owner = owners.setdefault(untuned.file_name, tuned)
             if owner == tuned:
                 tables[untuned.file_name] = entries(winners, untuned)
-                warnings += [DOWN_FILE.format(untuned.file_name)] * untuned.has_down_file
+                if untuned.has_down_file:
+                    warnings.append(DOWN_FILE.format(engine=engine, name=untuned.file_name))
             else:
-                warnings.append(_collision(untuned.file_name, owner, tuned))
+                warnings.append(_collision(engine, untuned.file_name, owner, tuned))
         files = {
             name: f"{json.dumps(tables[name], indent=4)}\n".encode() for name in sorted(tables)
         }
-        install = INSTALL + INTEGER_FILES * any("int4_w4a16" in name for name in files)
-        return Export(files, install, tuple(warnings))
+        return Export(files, self.install, tuple(warnings))
 
     def entry(self, request: ExportRequest, token: int) -> FileEntry | None:
-        imported = _imported_files(request)
+        imported = self._imported_files(request)
         if not request.winners:
             table, row = next(iter(imported.values())), request.imports[0][0]
             key = _nearest_key(table, token)
@@ -86,10 +81,10 @@ class VllmFormat(Format):
         if (notes := request.winners[0].layer_notes) is None:
             return None
         (_, layer), (winners, _) = next(iter(_measured_layers(request).items()))
-        untuned = _beneath(notes, imported)
+        untuned = _fallback(notes, imported)
         table = entries(winners, untuned)
         key = _nearest_key(table, token)
-        # A key beside a step repeats the winner, or the older file's entry, that is nearest.
+        # Filler keys repeat a winner or an older file's entry, so report the key that they repeat.
         sources = (
             dict(sorted(winners.items())),
             {old: untuned.at(old) for old in untuned.shipped_tokens},
@@ -103,15 +98,32 @@ class VllmFormat(Format):
         return is_config_file(file)
 
     def read(self, file: TableFile) -> ConfigFile:
-        return ConfigFile(file)
+        return ConfigFile(file, self.loader)
 
     def importable(self, file: TableFile) -> Importable:
-        rows, skipped = ConfigFile(file).tuned_rows()
+        rows, skipped = self.read(file).tuned_rows()
         idle = (place for place, row in enumerate(rows) if not row.candidate.kernel_name1)
         return Importable(rows, frozenset(idle), skipped)
 
     def audit(self, file: TableFile) -> Iterable[Fault]:
-        return audit(ConfigFile(file))
+        return audit(self.read(file))
+
+    def _imported_files(self, request: ExportRequest) -> dict[str, dict[int, Config]]:
+        """For each name, the merged file or else the newest import. An engine never mixes two."""
+        files: dict[str, dict[int, Config]] = {}
+        for rows in filter(None, [*map(self._merged_rows, request.merge), *request.imports]):
+            table = {row.shape.token: json.loads(row.cells["entry"]) for row in rows}
+            files.setdefault(rows[0].cells["file"], table)
+        return files
+
+    def _merged_rows(self, file: TableFile) -> Sequence[TableRow]:
+        if not is_config_file(file):
+            engine = self.loader.naming.title
+            raise InputError(f"{file.name} is none of {engine}'s JSON files", "merge")
+        rows, faults = self.read(file).tuned_rows()
+        if faults:
+            raise faults[0]
+        return rows
 
 
 def _measured_layers(request: ExportRequest) -> dict[Tuned, tuple[dict[int, Config], str | None]]:
@@ -125,25 +137,7 @@ def _measured_layers(request: ExportRequest) -> dict[Tuned, tuple[dict[int, Conf
     return layers
 
 
-def _imported_files(request: ExportRequest) -> dict[str, dict[int, Config]]:
-    """Of each name, the merged file or else the newest import. vLLM never mixes two."""
-    files: dict[str, dict[int, Config]] = {}
-    for rows in filter(None, [*map(_merged_rows, request.merge), *request.imports]):
-        table = {row.shape.token: json.loads(row.cells["entry"]) for row in rows}
-        files.setdefault(rows[0].cells["file"], table)
-    return files
-
-
-def _merged_rows(file: TableFile) -> Sequence[TableRow]:
-    if not is_config_file(file):
-        raise InputError(f"{file.name} is none of vLLM's JSON files", "merge")
-    rows, faults = ConfigFile(file).tuned_rows()
-    if faults:
-        raise faults[0]
-    return rows
-
-
-def _beneath(notes: str, imported: Mapping[str, Mapping[int, Config]]) -> Untuned:
+def _fallback(notes: str, imported: Mapping[str, Mapping[int, Config]]) -> Untuned:
     """What runs where nothing new has won: an imported file, or else what the sweep found."""
     untuned = Untuned.from_json(notes)
     if not (table := imported.get(untuned.file_name)):
@@ -153,7 +147,7 @@ def _beneath(notes: str, imported: Mapping[str, Mapping[int, Config]]) -> Untune
 
 
 def _nearest_key(table: Mapping[int, Config], token: int) -> int:
-    """As vLLM looks a file up: on a tie, the key that comes first."""
+    """The key that an engine picks: the nearest, and on a tie the one that comes first."""
     return min(table, key=lambda key: abs(key - token))
 
 
@@ -165,9 +159,9 @@ def _candidate(entry: Config, layer: Shape) -> Candidate:
 def entries(winners: Mapping[int, Config], untuned: Untuned) -> dict[int, Config]:
     """A file that changes what runs only around the token counts where something else won.
 
-    vLLM takes the nearest key and never falls back. So the usual token counts all get a key,
-    and so do both sides of any step in its old choice that those keys would move. A winner
-    stays on its own side of where vLLM starts to sort, since it was timed only there.
+    The engine takes the nearest key and never falls back. So every usual token count gets a key.
+    Where those keys would move a change in the engine's old choice, both sides of it get one too.
+    A winner stays on its own side of where the engine starts to sort, as it was timed only there.
     """
     grid = sorted({*TOKENS, *untuned.shipped_tokens, *winners})
     gains = {token: config for token, config in winners.items() if config != untuned.at(token)}
@@ -189,7 +183,7 @@ def entries(winners: Mapping[int, Config], untuned: Untuned) -> dict[int, Config
     return dict(sorted(table.items()))
 
 
-def _collision(file_name: str, written: Tuned, left_out: Tuned) -> str:
+def _collision(engine: str, file_name: str, written: Tuned, left_out: Tuned) -> str:
     ours, theirs = (
         {**vars(layer), "device": device.name, "software": device.software}
         for device, layer in (written, left_out)
@@ -200,5 +194,5 @@ def _collision(file_name: str, written: Tuned, left_out: Tuned) -> str:
     )
     return (
         f"two layers share the file name {file_name}: it holds the newest ({first}), "
-        f"which vLLM would also run on the other ({second}); choose with --sweep or --label"
+        f"which {engine} would also run on the other ({second}); choose with --sweep or --label"
     )

@@ -1,0 +1,102 @@
+"""The steps that engines share as they turn a layer into the key of a tuned row.
+
+An engine pads widths, picks block sizes and activation types, and may add a slot to top-k.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from moetune.kernels.backends.aiter import keys
+from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import FP4, FP8, MoeShape
+
+# The `Checkpoint.method` of a 16-bit model that the server quantises as it loads it.
+ONLINE = "online"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a model's config says beyond a layer's shape. For a listed shape, nothing is known.
+
+    `method` is the toolkit's `quant_method`. `reorders` is GPTQ's activation ordering.
+    """
+
+    method: str = ""
+    model_type: str = ""
+    has_clamp: bool = False
+    reorders: bool = False
+
+
+class Layer(NamedTuple):
+    """One rank's layer, as a rule gets it. `note` shows the user a remark on the key."""
+
+    shape: MoeShape
+    checkpoint: Checkpoint
+    arch: str | None
+    note: Callable[[str], None]
+
+
+Rule = Callable[[Layer], MoeShape]
+
+
+def padded(shape: MoeShape, *, intermediate: int = 1, hidden: int = 1) -> MoeShape:
+    """`shape` with its widths rounded up to multiples of `intermediate` and `hidden`."""
+    more_hidden, more_intermediate = -shape.model_dim % hidden, -shape.inter_dim % intermediate
+    return replace(
+        shape,
+        model_dim=shape.model_dim + more_hidden,
+        inter_dim=shape.inter_dim + more_intermediate,
+        hidden_pad=shape.hidden_pad + more_hidden,
+        intermediate_pad=shape.intermediate_pad + more_intermediate,
+    )
+
+
+def require_whole_blocks(shape: MoeShape, why: str) -> MoeShape:
+    for name in ("model_dim", "inter_dim"):
+        if (width := getattr(shape, name)) % (shape.quant_block or 1):
+            reason = f"{width} is no multiple of the quant block, {shape.quant_block}; {why}"
+            raise InputError(reason, name)
+    return shape
+
+
+def interleaved(layer: Layer, shape: MoeShape, *, always_fp8: bool = False) -> MoeShape:
+    """An MXFP4 call to AITER with interleaved gates: large ones get FP8 activations on gfx950."""
+    is_large = always_fp8 or shape.token >= _bound(keys.FP8_BOUND)
+    has_fp8 = is_large and layer.arch != "gfx942"
+    return replace(shape, gate_mode="interleave", q_dtype_a=FP8 if has_fp8 else shape.dtype)
+
+
+def separated(shape: MoeShape) -> MoeShape:
+    """An MXFP4 call to AITER with separate gates: all but small SwiGLU calls get FP4."""
+    has_fp4 = shape.activation != "swiglu" or shape.token >= _bound(keys.FP4_BOUND)
+    return replace(shape, gate_mode="separated", q_dtype_a=FP4 if has_fp4 else shape.dtype)
+
+
+def with_ep_topk(layer: Layer, shape: MoeShape, dummy_slots: int) -> MoeShape:
+    """Sets AITER's top-k under expert parallelism: the ids' width, in some versions less one."""
+    if shape.ep == 1:
+        return shape
+    drops = _drops_ep_slot()
+    if drops is None:
+        layer.note(
+            "AITER is not installed here, so top-k under expert parallelism is as AITER v0.1.20 "
+            "looks it up. Some versions ask for one more; a sweep asks the installed one"
+        )
+    topk = shape.routes + dummy_slots - (drops is not False)
+    if topk < 1:
+        layer.note("this AITER looks top-1 under expert parallelism up as 0, and finds no row")
+        return shape
+    return replace(shape, topk=topk, extra_routes=shape.routes - topk)
+
+
+@cache
+def _drops_ep_slot() -> bool | None:
+    return keys.drops_ep_slot()
+
+
+def _bound(variable: str) -> int:
+    setting = os.environ.get(variable, "")
+    return int(setting) if setting.isdecimal() else keys.DEFAULT_BOUND

@@ -1,0 +1,63 @@
+"""A plug-in's switch and strict mode, and the errors with which it declines a layer."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from moetune.kernels.env import is_on
+from moetune.kernels.errors import MoetuneError
+
+
+class Unsupported(MoetuneError):
+    """moetune's kernels cannot compute a layer as the engine would. The message says why."""
+
+
+class Untuned(Unsupported):
+    """A layer would be served, if the table had rows for it."""
+
+    @classmethod
+    def of(cls, engine: str, tokens: Sequence[int]) -> "Untuned":
+        return cls(
+            f"off Hopper a layer is served only from tuned rows, and there are none for "
+            f"{','.join(map(str, tokens))} tokens; tune the model with `moetune sweep MODEL "
+            f"--backend triton --engine {engine}`, and set MOETUNE_CONFIG_FMOE"
+        )
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """moetune's plug-in for the engine called `title`. Setting `variable` turns it on.
+
+    `doctor` runs the module `trial` in a process of its own, with `trial_variables` set.
+    """
+
+    title: str
+    variable: str
+    log: logging.Logger
+    trial: str
+    trial_variables: Mapping[str, str]
+    _warned: set[str] = field(default_factory=set)
+
+    def is_on(self) -> bool:
+        return is_on(self.variable, "strict")
+
+    def reason_of(self, error: Exception) -> str:
+        """Why an error keeps layers on the engine's kernels, in one line."""
+        if isinstance(error, MoetuneError):
+            return str(error)
+        said = " ".join(str(error).split())
+        return f"moetune does not fit this {self.title}: {type(error).__name__}: {said:.300}"
+
+    def decline(self, error: Exception) -> None:
+        """Warns once for each reason that layers keep the engine's kernels. Raises if strict."""
+        reason = self.reason_of(error)
+        if os.environ.get(self.variable, "").strip().lower() == "strict":
+            said = f"{self.variable} is strict, and moetune cannot serve a MoE layer: {reason}"
+            raise Unsupported(said) from error
+        if reason not in self._warned:
+            self._warned.add(reason)
+            # Only its traceback tells the cause of an error that we did not raise ourselves.
+            unforeseen = None if isinstance(error, MoetuneError) else error
+            message = "moetune: leaving MoE layers to %s's own kernels: %s"
+            self.log.warning(message, self.title, reason, exc_info=unforeseen)
