@@ -1,8 +1,8 @@
 """The finals of one shape: which candidate wins, and on which timings.
 
-The fastest trials are re-timed to pick one challenger. That challenger then meets the holder in
-a fresh heat, since the timings that picked it flatter it. The holder is the stored winner that
-serves now, or else the baseline. Whoever wins must pass the thorough check.
+The fastest trials are re-timed to pick one challenger. It and the holder are then timed again,
+so that a lucky timing cannot win. The holder is the active stored winner, or else the baseline.
+A heat is one such interleaved timing. The winner must pass the thorough check.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -43,7 +43,7 @@ class Confirmation(NamedTuple):
 
 
 class NoWinner(MoetuneError):
-    """No winner can be shown to be safe, so what serves now is left alone."""
+    """No winner can be shown to be safe, so the active one is left alone."""
 
 
 _T = TypeVar("_T")
@@ -70,15 +70,15 @@ class Finals:
     def run(self, is_stock: Callable[[Candidate], bool]) -> Steps[list[Decision]]:
         """The stock tier's decision, then the patched tier's if there is one. Raises NoWinner."""
         task = self._task
-        for candidate in task.serving:
+        for candidate in task.active:
             yield from self._confirm(candidate)
         for candidate in task.baselines.values():
             if (yield from self._confirm(candidate)):
                 break
-        stock = yield from self._decide(is_stock, task.serving, patched=False)
+        stock = yield from self._decide(is_stock, task.active, patched=False)
         decisions = [stock] if stock else []
         if not all(group.stock for group in task.space.groups):
-            holders = [c for c in task.serving if not is_stock(c)]
+            holders = [c for c in task.active if not is_stock(c)]
             holders += [decision.candidate for decision in decisions]
             if overall := (yield from self._decide(lambda _: True, holders, patched=True)):
                 decisions.append(overall)
@@ -95,7 +95,7 @@ class Finals:
             if holder and len(self._slower_in_bucket) >= MOST_BUCKET_LOSSES:
                 rivals = {}
             # A baseline is in the deciding heat anyway, so it qualifies on merit alone.
-            seeded = [c for c in (*task.serving, *task.requested) if c in rivals]
+            seeded = [c for c in (*task.active, *task.requested) if c in rivals]
             finalists = list(dict.fromkeys([*seeded, *_fastest(rivals)]))
             challenger = (yield from self._qualify(finalists)) if finalists else holder
             if challenger is None:
@@ -121,7 +121,7 @@ class Finals:
     def _baseline(self) -> tuple[BaselineKind, Candidate] | tuple[None, None]:
         """What runs today, if it can be timed. Raises NoWinner where it must not be replaced."""
         rows = [(f"the {kind.value} baseline", c) for kind, c in self._task.baselines.items()]
-        for role, candidate in [*(("the serving winner", c) for c in self._task.serving), *rows]:
+        for role, candidate in [*(("the serving winner", c) for c in self._task.active), *rows]:
             outcome = self._trials.get(candidate)
             if outcome and outcome.transient and candidate != self._task.space.default:
                 raise NoWinner(f"{role}, {candidate}, could not be timed: {outcome.reason}")

@@ -16,7 +16,7 @@ class ShapeTask:
     """One token count of a layer, with all that is known of it before the search.
 
     `spent` trials count against the budget, and `reused` ones do not; neither is tried again.
-    `table_row` is the row of a `--baseline` table, and `serving` are the stored winners, in
+    `table_row` is the row of a `--baseline` table, and `active` are the stored winners, in
     order of precedence. `requested` candidates are always tried. `hints` are the winners of
     similar shapes, nearest first.
     """
@@ -28,7 +28,7 @@ class ShapeTask:
     requested: tuple[Candidate, ...] = ()
     hints: tuple[Candidate, ...] = ()
     table_row: Candidate | None = None
-    serving: tuple[Candidate, ...] = ()
+    active: tuple[Candidate, ...] = ()
 
     @property
     def baselines(self) -> dict[BaselineKind, Candidate]:
@@ -40,7 +40,7 @@ class ShapeTask:
     @property
     def incumbents(self) -> list[Candidate]:
         """The candidates that are raced whatever the budget. Of two that tie, the earlier wins."""
-        return list(dict.fromkeys([*self.serving, *self.baselines.values(), *self.requested]))
+        return list(dict.fromkeys([*self.active, *self.baselines.values(), *self.requested]))
 
 
 @dataclass(frozen=True)

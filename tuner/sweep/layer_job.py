@@ -139,10 +139,10 @@ class LayerJob:
         assert search is not None
         task = self._tasks[shape]
         # Another sweep may have stored a winner since the search began.
-        task = replace(task, serving=recorder.serving(shape, task.space))
+        task = replace(task, active=recorder.serving(shape, task.space))
         if self._peer_failed:  # Each try may cost minutes, if it hangs in its compiler.
             task = replace(task, space=replace(task.space, peer=None))
-        for candidate in task.serving:
+        for candidate in task.active:
             if candidate not in record.outcomes:
                 outcome = session.try_one(search.proposal_for(shape, candidate))
                 recorder.add_trial(shape, candidate, outcome)

@@ -28,7 +28,7 @@ def decide(times, budget=None, runner_type=TableRunner, min_gain=0.0):
         *(runner_of(times, runner_type), layer(8), budget),
         min_gain=min_gain,
         requested=(named("requested"),) * ("requested" in times),
-        serving=(named("serving"),) * ("serving" in times),
+        active=(named("serving"),) if "serving" in times else (),
         table_row=named("table") if "table" in times else None,
     )
     return run.decisions[0] if run.decisions else None
