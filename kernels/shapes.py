@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from moetune.kernels import specs
 from moetune.kernels.errors import InputError
+from moetune.kernels.specs import ACTIVATIONS, FORMATS, UNNAMED_FORMAT, Activation, WeightFormat
 
 BF16 = "torch.bfloat16"
 FP16 = "torch.float16"
@@ -17,14 +17,15 @@ FP4 = "torch.float4_e2m1fn_x2"
 INT8 = "torch.int8"
 INT4 = "torch.int4"
 OPERAND_DTYPES = (BF16, FP16, FP8, FP8_FNUZ, FP4, INT8, INT4)
+# The spelling of each quantised element of a WeightFormat. The others take the layer's dtype.
+ELEMENT_DTYPES: dict[str | None, str] = {"fp8": FP8, "fp4": FP4, "int8": INT8, "int4": INT4}
 
-SILU = "ActivationType.Silu"
-GELU = "ActivationType.Gelu"
-SWIGLU = "ActivationType.Swiglu"
-SITUV2 = "ActivationType.Situv2"
-# Squared ReLU, in Nemotron. AITER has no such activation; the name follows its pattern.
-RELU2 = "ActivationType.Relu2"
-ACTIVATIONS = {SILU: "silu", GELU: "gelu", SWIGLU: "swiglu", SITUV2: "situv2", RELU2: "relu2"}
+ACT_TYPES = {each.act_type: each for each in ACTIVATIONS.values()}
+SILU = ACTIVATIONS["silu"].act_type
+GELU = ACTIVATIONS["gelu"].act_type
+SWIGLU = ACTIVATIONS["swiglu"].act_type
+SITUV2 = ACTIVATIONS["situv2"].act_type
+RELU2 = ACTIVATIONS["relu2"].act_type
 
 UNQUANTISED = "QuantType.No"
 PER_TENSOR = "QuantType.per_Tensor"
@@ -53,74 +54,41 @@ MAX_ROUTER_EXPERTS = 1024
 MAX_ROUTER_TOPK = 16
 
 
-class Quant(NamedTuple):
-    """A quantisation's columns. None stands for the layer's own 16-bit dtype."""
-
-    q_dtype_a: str | None
-    q_dtype_w: str | None
-    q_type: str
-
-
-QUANTS = {
-    "bf16": Quant(None, None, UNQUANTISED),
-    "fp16": Quant(None, None, UNQUANTISED),
-    "fp8_block": Quant(FP8, FP8, PER_1X128),
-    "fp8_token": Quant(FP8, FP8, PER_TOKEN),
-    "fp8_tensor": Quant(FP8, FP8, PER_TENSOR),
-    "int8_token": Quant(INT8, INT8, PER_TOKEN),
-    "int8_tensor": Quant(INT8, INT8, PER_TENSOR),
-    "mxfp4": Quant(FP4, FP4, PER_1X32),
-    "mxfp4_a8": Quant(FP8, FP4, PER_1X32),
-    "mxfp4_w": Quant(None, FP4, PER_1X32),
-    "mxfp8": Quant(FP8, FP8, PER_1X32),
-    "nvfp4_w": Quant(None, FP4, PER_1X16),
-    "int4_w": Quant(None, INT4, PER_1X32),
-    "int8_w": Quant(None, INT8, PER_TOKEN),
-}
 MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
 FOUR_BIT_QUANTS = (*MXFP4_QUANTS, "nvfp4_w", "int4_w")
-# The quantisations that also come in other blocks, and the `q_type` of each of those.
-OTHER_Q_TYPES = {
-    "fp8_block": (PER_64X64, PER_32X32),
-    "int4_w": (PER_1X64, PER_1X128, PER_TOKEN),
-    "int8_w": (PER_1X32, PER_1X64, PER_1X128),
-}
 
 
 def usual_block(quant: str) -> int:
-    """How many values along K share a scale unless a shape says otherwise; 0 if a row does."""
-    return QUANT_BLOCKS.get(QUANTS[quant].q_type, 0)
+    return FORMATS[quant].usual_block
 
 
 def q_types_by_block(quant: str) -> dict[int, str]:
-    """The blocks that a quantisation comes in, the usual one first."""
-    q_types = QUANTS[quant].q_type, *OTHER_Q_TYPES.get(quant, ())
-    return {QUANT_BLOCKS.get(q_type, 0): q_type for q_type in q_types}
+    """The `q_type` of each block that a format comes in, the usual one first."""
+    format = FORMATS[quant]
+    return {block: _q_type(format, block) for block in format.blocks}
+
+
+def _q_type(format: WeightFormat, block: int) -> str:
+    if not block:
+        return {None: UNQUANTISED, "tensor": PER_TENSOR}.get(format.scaling, PER_TOKEN)
+    # AITER names its 128x128 tiles after the 1x128 groups of their activations.
+    height = block if format.scaling == "tile" and block != 128 else 1
+    return f"QuantType.per_{height}x{block}"
 
 
 def quant_columns(quant: str, dtype: str = BF16, block: int | None = None) -> dict[str, str]:
     """The `dtype`, `q_dtype_a`, `q_dtype_w` and `q_type` columns of a named quantisation."""
-    _require_choice("quant", quant, tuple(QUANTS))
+    _require_choice("quant", quant, tuple(FORMATS))
+    format = FORMATS[quant]
     dtype = {"bf16": BF16, "fp16": FP16}.get(quant, dtype)
-    activations, weights, q_type = QUANTS[quant]
-    if block is not None:
-        if block not in (q_types := q_types_by_block(quant)):
-            raise InputError(f"{quant} does not come in blocks of {block}", "block")
-        q_type = q_types[block]
+    if block is not None and block not in format.blocks:
+        raise InputError(f"{quant} does not come in blocks of {block}", "block")
     return {
         "dtype": dtype,
-        "q_dtype_a": activations or dtype,
-        "q_dtype_w": weights or dtype,
-        "q_type": q_type,
+        "q_dtype_a": ELEMENT_DTYPES.get(format.activations, dtype),
+        "q_dtype_w": ELEMENT_DTYPES.get(format.weights, dtype),
+        "q_type": _q_type(format, format.usual_block if block is None else block),
     }
-
-
-def _quant_names() -> dict[tuple[str, ...], str]:
-    names: dict[tuple[str, ...], str] = {}
-    for name, dtype in product(QUANTS, (BF16, FP16)):
-        *dtypes, q_type = quant_columns(name, dtype).values()
-        names.update({(*dtypes, each): name for each in (q_type, *OTHER_Q_TYPES.get(name, ()))})
-    return names
 
 
 _S = TypeVar("_S", bound="_Shape")
@@ -128,7 +96,7 @@ _S = TypeVar("_S", bound="_Shape")
 
 @dataclass(frozen=True)
 class _Shape:
-    """All that the search, the workers and the database may know of a shape."""
+    """The base of all shapes: the interface that the search, workers and database rely on."""
 
     kind: ClassVar[str]
     KEY_COLUMNS: ClassVar[tuple[str, ...]]
@@ -139,7 +107,7 @@ class _Shape:
     token: int
 
     def columns(self) -> dict[str, Any]:
-        """Every field, the workload included, but for sparse columns that are 0."""
+        """Every field, in the key or not, except for sparse columns that are 0."""
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: value for name, value in values if value or name not in self.SPARSE_COLUMNS}
 
@@ -148,7 +116,7 @@ class _Shape:
         return {name: getattr(self, name) for name in self.KEY_COLUMNS}
 
     def sizes(self) -> dict[str, int]:
-        """The numbers by which one shape is near another."""
+        """The sizes that measure how near one shape is to another."""
         return {name: getattr(self, name) for name in self.SIZE_COLUMNS}
 
     def with_token(self: _S, token: int) -> _S:
@@ -165,7 +133,7 @@ class MoeShape(_Shape):
 
     The last `shared_experts` experts take every token, and count in `expert` and `topk`.
     With `ep` ranks, tokens choose among `ep` times the routed experts held here.
-    `topk` is the key's: a token goes to `extra_routes` more experts than that, or fewer.
+    `topk` is the value in the table's key. A token really goes to `topk + extra_routes` experts.
     `zero_points` marks asymmetric integer weights, such as AWQ's.
     """
 
@@ -205,7 +173,7 @@ class MoeShape(_Shape):
     def __post_init__(self) -> None:
         for name in (*self.SIZE_COLUMNS, "ep"):
             _require_range(name, getattr(self, name), 1, LARGEST_SIZE)
-        _require_choice("act_type", self.act_type, tuple(ACTIVATIONS))
+        _require_choice("act_type", self.act_type, tuple(ACT_TYPES))
         _require_choice("dtype", self.dtype, (BF16, FP16))
         _require_choice("q_dtype_a", self.q_dtype_a, OPERAND_DTYPES)
         _require_choice("q_dtype_w", self.q_dtype_w, OPERAND_DTYPES)
@@ -233,23 +201,23 @@ class MoeShape(_Shape):
 
     @property
     def activation(self) -> str:
-        return ACTIVATIONS[self.act_type]
+        return self.act.kind
 
     @property
-    def act(self) -> specs.Activation:
-        """The record of the activation that `activation` names."""
-        return specs.ACTIVATIONS[self.activation]
+    def act(self) -> Activation:
+        """The activation's record. `activation` is its name."""
+        return ACT_TYPES[self.act_type]
 
     @property
-    def format(self) -> specs.WeightFormat:
-        """The record of the format that `quant` names, or UNNAMED_FORMAT if that is None."""
-        return specs.FORMATS.get(self.quant or "", specs.UNNAMED_FORMAT)
+    def format(self) -> WeightFormat:
+        """The format that these columns spell, in any FP8 flavour and block, or UNNAMED_FORMAT."""
+        activations, weights = (d.replace(FP8_FNUZ, FP8) for d in (self.q_dtype_a, self.q_dtype_w))
+        return _SPELLINGS.get((self.dtype, activations, weights, self.q_type), UNNAMED_FORMAT)
 
     @property
     def quant(self) -> str | None:
-        """The name in QUANTS that these columns spell, in any fp8 flavour and block."""
-        activations, weights = (d.replace(FP8_FNUZ, FP8) for d in (self.q_dtype_a, self.q_dtype_w))
-        return _QUANT_NAMES.get((self.dtype, activations, weights, self.q_type))
+        """The format's name, if it has one."""
+        return self.format.name or None
 
     @property
     def quant_block(self) -> int:
@@ -258,10 +226,9 @@ class MoeShape(_Shape):
 
     def with_quant(self, quant: str) -> "MoeShape":
         """The shape in a named quantisation. If it is in that one already, it keeps its block."""
-        columns = {**self.columns(), **quant_columns(quant, self.dtype)}
-        is_same = quant == self.quant
-        columns.update({"q_type": self.q_type} if is_same else {"zero_points": 0})
-        return MoeShape(**columns)
+        columns: dict[str, Any] = quant_columns(quant, self.dtype)
+        columns.update({"q_type": self.q_type} if quant == self.quant else {"zero_points": 0})
+        return replace(self, **columns)
 
     def with_fp8_of(self, arch: str) -> "MoeShape":
         """The same shape in the FP8 flavour that this architecture's matrix units read."""
@@ -272,9 +239,9 @@ class MoeShape(_Shape):
     def __str__(self) -> str:
         quant = self.quant or f"{self.q_dtype_a} x {self.q_dtype_w}"
         sizes = f"{self.model_dim}x{self.inter_dim}, top {self.topk} of {self.expert}"
-        if self.model_dim == self.topk == 1:  # as read from a file that states neither
+        if self.model_dim == self.topk == 1:  # It was read from a file that states neither.
             sizes = f"{self.expert} experts of width {self.inter_dim}"
-        return f"{self.token} tokens, {sizes}, {quant}"
+        return f"{counted(self.token, 'token')}, {sizes}, {quant}"
 
 
 @dataclass(frozen=True)
@@ -301,11 +268,18 @@ class RouterShape(_Shape):
 
     def __str__(self) -> str:
         sizes = f"{self.model_dim} wide, top {self.topk} of {self.expert}"
-        return f"{self.token} tokens, router {sizes}, {self.dtype.removeprefix('torch.')}"
+        return (
+            f"{counted(self.token, 'token')}, router {sizes}, {self.dtype.removeprefix('torch.')}"
+        )
 
 
 Shape = MoeShape | RouterShape
 SHAPE_KINDS: dict[str, type[Shape]] = {MoeShape.kind: MoeShape, RouterShape.kind: RouterShape}
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 token" or "16 tokens"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def shape_of(kind: str, columns: Mapping[str, Any]) -> Shape:
@@ -325,4 +299,9 @@ def _require_choice(field: str, value: object, choices: tuple[str, ...]) -> None
         raise InputError(f"{value!r:.60} is not one of {', '.join(choices)}", field)
 
 
-_QUANT_NAMES = _quant_names()
+# Each format, by every spelling of its four columns.
+_SPELLINGS = {
+    tuple(quant_columns(name, dtype, block).values()): format
+    for name, format in FORMATS.items()
+    for dtype, block in product((BF16, FP16), format.blocks)
+}

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from moetune.kernels.backends import AUTO_ORDER, dialect
-from moetune.kernels.shapes import QUANTS
+from moetune.kernels.specs import FORMATS
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
@@ -24,7 +24,7 @@ def test_the_table_of_quantisations_says_what_each_backend_takes():
         for row in rows
         for quant in row[1].split(", ")
     }
-    assert listed == {q: {name for name in backends if q in dialect(name).quants} for q in QUANTS}
+    assert listed == {q: {name for name in backends if q in dialect(name).quants} for q in FORMATS}
 
 
 def anchors(page):

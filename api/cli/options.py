@@ -8,7 +8,7 @@ from typer import Argument, Option
 from moetune.kernels.backends import BACKENDS
 from moetune.kernels.engines import ENGINE_NAMES
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import QUANTS
+from moetune.kernels.specs import FORMATS
 
 DEFAULT_DB = Path("moetune.db")
 
@@ -48,7 +48,7 @@ Ep = Annotated[int | None, Option(metavar="N", help="The model's expert-parallel
 Tokens = Annotated[
     str | None, Option(metavar="LIST", help="Token counts, such as 1,16,128, or all.")
 ]
-Quant = Annotated[str | None, Option(metavar="Q", help=f"One of {', '.join(QUANTS)}.")]
+Quant = Annotated[str | None, Option(metavar="Q", help=f"One of {', '.join(FORMATS)}.")]
 FuseShared = Annotated[
     bool, Option("--fuse-shared", help="Count shared experts among the routed ones.")
 ]
@@ -71,7 +71,7 @@ Device = Annotated[
 ]
 CuNum = Annotated[int | None, Option(metavar="N", help="Only devices with this many CUs or SMs.")]
 SweepFilter = Annotated[int | None, Option(metavar="ID", help="Only this sweep's results.")]
-LabelFilter = Annotated[str | None, Option(metavar="L", help="Only sweeps with this label.")]
+LabelFilter = Annotated[str | None, Option(metavar="L", help="Only this label's sweeps.")]
 Software = Annotated[
     str | None, Option(metavar="S", help="Only this software, as `best --json` spells it.")
 ]

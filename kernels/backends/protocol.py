@@ -14,7 +14,7 @@ from moetune.kernels.backends.plain_table import PlainTable
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.harness.base import Runner, Settings
 from moetune.kernels.results import Device
-from moetune.kernels.shapes import QUANTS, MoeShape, RouterShape, Shape
+from moetune.kernels.shapes import MoeShape, RouterShape, Shape, quant_columns
 from moetune.kernels.table import TableRow
 
 __all__ = ["Dialect", "Runner", "Settings"]
@@ -26,7 +26,7 @@ class Dialect:
     name: ClassVar[str]
     runner_path: ClassVar[str]  # "module:Class"
     quants: ClassVar[tuple[str, ...]]
-    # Whether it takes `quants` in the blocks of OTHER_Q_TYPES too.
+    # Whether it takes `quants` in their unusual blocks too.
     other_blocks: ClassVar[bool] = False
     # Which of a shape's SPARSE_COLUMNS may be other than 0.
     sparse_columns: ClassVar[tuple[str, ...]] = ()
@@ -37,13 +37,14 @@ class Dialect:
     # Whether it can offer only kernels that sum in a fixed order. Sweeps then ask it to, by the
     # setting `deterministic`, unless the user admits any order.
     can_be_deterministic: ClassVar[bool] = False
-    # How the names start of the environment variables that change what its engine launches.
+    # The prefixes of the environment variables that change what its engine launches.
     environment: ClassVar[tuple[str, ...]] = ()
-    # The serving engines that call its kernels unasked. Where there is one, it is implied.
+    # The servers that call its kernels by default. A single one is the default `--engine`.
     engines: ClassVar[tuple[str, ...]] = ()
     # Whether its sources are files of its own, which `read_inputs` reads.
     has_own_inputs: ClassVar[bool] = False
-    # The sizes that its files leave out, so that one file serves several layers. Its rows hold 1.
+    # The sizes that its files' names leave out, so that one file serves several layers. Rows that
+    # are read from such a file hold 1 for them.
     columns_not_in_file_name: ClassVar[tuple[str, ...]] = ()
     default_tokens: ClassVar[tuple[int, ...]] = tuple(2**power for power in range(14))
     needs_gpu: ClassVar[bool] = True
@@ -54,7 +55,7 @@ class Dialect:
     # call of `compile` that has no stage.
     compiles_on_device: ClassVar[bool] = False
     compile_timeout_s: ClassVar[float] = 120.0
-    run_timeout_s: ClassVar[float] = 30.0  # the least; it grows with a shape's slowest good call
+    run_timeout_s: ClassVar[float] = 30.0  # A minimum, which grows with the slowest good call.
 
     def runner(self, settings: Settings) -> Runner:
         module, name = self.runner_path.split(":")
@@ -102,7 +103,7 @@ class Dialect:
         return shape.with_token(self.bucket(shape.token))
 
     def candidate_of(self, row: TableRow) -> Candidate | None:
-        """What a table's row asks for; None for a row that only backs up another."""
+        """The candidate that a table's row names, or None for a fallback row."""
         return row.candidate
 
     def in_fixed_order(self, candidate: Candidate) -> Candidate:
@@ -113,7 +114,7 @@ class Dialect:
         return candidate
 
     def doctor_shapes(self, *, full: bool) -> Sequence[Shape]:
-        """What `doctor` runs, less what is refused. The `full` list reaches every family."""
+        """The shapes that `doctor` runs, unless refused. The `full` list reaches every family."""
         small = MoeShape(8 if full else 16, 512, 256, 8, 2)
         layers = [small.with_quant(quant) for quant in self.quants] if full else [small]
         return [*layers, RouterShape(16, 512, 8)]
@@ -133,12 +134,13 @@ class Dialect:
             return f"the {self.name} backend lacks {quant}; it has {', '.join(self.quants)}"
         if shape.activation not in self.activations:
             return f"the {self.name} backend lacks the activation {shape.activation}"
-        if shape.q_type != (usual := QUANTS[shape.quant].q_type) and not self.other_blocks:
+        usual = quant_columns(shape.quant)["q_type"]
+        if shape.q_type != usual and not self.other_blocks:
             return f"the {self.name} backend has {shape.quant} at {usual}, not {shape.q_type}"
         for name in shape.SPARSE_COLUMNS:
             if getattr(shape, name) and name not in self.sparse_columns:
                 return f"the {self.name} backend lacks {shape.quant} with {name}"
-        if not shape.quant_block and (shape.quant == "int4_w" or shape.zero_points):
+        if not shape.quant_block and (shape.format.four_bit or shape.zero_points):
             return f"the {self.name} backend has {shape.quant} only in groups, not per channel"
         block = shape.quant_block or 1
         for name, width in (("model_dim", shape.model_dim), ("inter_dim", shape.inter_dim)):

@@ -145,12 +145,10 @@ class MoeProblem(Problem):
         return partial(check, unrounded=unrounded)
 
     def weight_bytes(self) -> int:
-        shape = self.shape
+        shape, size = self.shape, self.format.bits / 8
         if self.format.four_bit:
             scale_bytes = 2 + shape.zero_points / 2 if self.format.weights == "int4" else 1
-            size = 0.5 + scale_bytes / (shape.quant_block or shape.model_dim)
-        else:
-            size = torch_dtype(shape.q_dtype_w).itemsize
+            size += scale_bytes / (shape.quant_block or shape.model_dim)
         return int(shape.expert * shape.model_dim * (self.w1_rows + shape.inter_dim) * size)
 
     def working_bytes(self, token: int) -> int:

@@ -1,4 +1,4 @@
-"""From the ways that people and spreadsheets write columns and cells to AITER's spellings.
+"""Converts column names and cells, as people and spreadsheets write them, to AITER's spellings.
 
 A cell that is not recognised stays as it is, so that the strict parser names it.
 """
@@ -9,6 +9,7 @@ from decimal import Decimal
 
 from moetune.kernels import shapes
 from moetune.kernels.errors import InputError
+from moetune.kernels.specs import FORMATS
 from moetune.kernels.table.rows import MOE_COLUMNS, OWN_FMOE_HEADER, ROUTER_HEADER, Cells
 
 KNOWN_COLUMNS = frozenset({*OWN_FMOE_HEADER, *ROUTER_HEADER, *MOE_COLUMNS, "quant", "_tag"}).union(
@@ -80,10 +81,10 @@ _COLUMNS = _lookup(KNOWN_COLUMNS - {"_tag"}, _COLUMN_ALIASES)
 _DTYPES = _lookup(_DTYPE_ALIASES, _DTYPE_ALIASES)
 _WORDS = {
     **dict.fromkeys(("dtype", "q_dtype_a", "q_dtype_w"), _DTYPES),
-    "act_type": _lookup(shapes.ACTIVATIONS, {}),
+    "act_type": _lookup(shapes.ACT_TYPES, {}),
     "q_type": _lookup(shapes.Q_TYPES, {shapes.UNQUANTISED: ("none",)}),
     "gate_mode": _lookup(shapes.GATE_MODES, {"interleave": ("interleaved",)}),
-    "quant": _lookup(shapes.QUANTS, {}),
+    "quant": _lookup(FORMATS, {}),
 }
 
 
@@ -135,7 +136,7 @@ def _cell(name: str, cell: str, decimal: str | None) -> str:
 
 
 def _last_word(cell: str) -> str:
-    """`torch.bfloat16`, `dtypes.bf16` and `<ActivationType.Silu: 0>` without their packaging."""
+    """`torch.bfloat16`, `dtypes.bf16` and `<ActivationType.Silu: 0>` reduced to the bare name."""
     match = _ENUM_REPR.fullmatch(cell)
     return _folded((match[1] if match else cell).rpartition(".")[2])
 
@@ -177,7 +178,7 @@ def _with_point(text: str, decimal: str | None) -> str:
     whole, mark, fraction = text.partition(decimal)
     if _GROUPED.fullmatch(whole):
         whole = whole.replace(",", "").replace(".", "")
-    return whole + "." * bool(mark) + fraction
+    return f"{whole}.{fraction}" if mark else whole + fraction
 
 
 def _ambiguous(name: str, cell: str, mark: str) -> InputError:

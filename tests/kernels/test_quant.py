@@ -7,7 +7,7 @@ from moetune.kernels.harness.problems import MoeProblem, Routes
 from moetune.kernels.quant import dequantize_weight, quantize_weight, scale_size
 from moetune.kernels.quant.mx import dequantize_mxfp4, quantize_mxfp4
 from moetune.kernels.reference import moe_reference
-from moetune.kernels.shapes import OTHER_Q_TYPES, QUANTS, MoeShape, shape_of
+from moetune.kernels.shapes import MoeShape, q_types_by_block, shape_of
 from moetune.kernels.table import MOE_COLUMNS
 
 
@@ -66,8 +66,9 @@ def test_int4_packs_the_low_nibble_first_and_adds_eight():
 @pytest.mark.parametrize(
     ("quant", "q_type"),
     [
-        *((quant, QUANTS[quant].q_type) for quant in ("mxfp8", "int4_w", "int8_w")),
-        *((quant, q_type) for quant in OTHER_Q_TYPES for q_type in OTHER_Q_TYPES[quant]),
+        (quant, q_type)
+        for quant in ("mxfp8", "fp8_block", "int4_w", "int8_w")
+        for q_type in q_types_by_block(quant).values()
     ],
 )
 def test_a_problem_in_any_block_is_near_its_16_bit_twin(quant, q_type):

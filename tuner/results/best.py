@@ -1,4 +1,4 @@
-"""Which stored decision serves a call."""
+"""Looks up the stored winner for one call."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,14 +10,8 @@ from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
-from moetune.kernels.shapes import (
-    LARGEST_SIZE,
-    QUANTS,
-    MoeShape,
-    RouterShape,
-    Shape,
-    quant_columns,
-)
+from moetune.kernels.shapes import LARGEST_SIZE, MoeShape, RouterShape, Shape, quant_columns
+from moetune.kernels.specs import FORMATS
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
 from moetune.kernels.table.spelling import respell
 from moetune.tuner.results.active import active_winners, check_filters, named_filters
@@ -36,7 +30,7 @@ def find_best(
     Raises NothingFound or SeveralMatches.
     """
     kind = RouterShape if filters.kind == RouterShape.kind else MoeShape
-    # Under expert parallelism topk may pass one rank's experts, so only a miss is held to that.
+    # With expert parallelism, topk may exceed a rank's experts, so only a miss checks that.
     columns, quant = _wanted(kind, call, ep=LARGEST_SIZE)
     token = columns.pop("token")
     check_filters(filters)
@@ -76,16 +70,16 @@ def _wanted(
         if not cell:
             raise InputError("is blank", name)
     quant = cells.pop("quant", None)
-    if quant is not None and quant not in QUANTS:
-        raise InputError(f"{quant!r} is not one of {', '.join(QUANTS)}", "quant")
-    # What the call leaves open is filled in so that only what it gives can be at fault.
+    if quant is not None and quant not in FORMATS:
+        raise InputError(f"{quant!r} is not one of {', '.join(FORMATS)}", "quant")
+    # Omitted columns get valid values, so that an error can only name a column that was given.
     unsaid = {**quant_columns("bf16"), "ep": str(ep)} if kind is MoeShape else {}
     shape = parse_shape({**unsaid, **cells}, kind)
     return {name: getattr(shape, name) for name in cells}, quant
 
 
 def _in_bucket(winners: Sequence[Winner], token: int) -> list[Winner]:
-    """The winners whose token count serves `token`, among those tuned for their layer."""
+    """The winners whose bucket holds `token`, among those tuned for their layer."""
     tuned: dict[tuple[Any, ...], set[int]] = {}
     for winner in winners:
         tuned.setdefault(_layer_key(winner), set()).add(winner.shape.token)

@@ -1,19 +1,17 @@
 """Lists of shapes: read from a table or from JSON objects, and written as CSV."""
 
-import csv
 import difflib
-import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     BF16,
-    OTHER_Q_TYPES,
     PER_1X128,
     MoeShape,
     RouterShape,
     Shape,
+    q_types_by_block,
     quant_columns,
 )
 from moetune.kernels.table import (
@@ -25,6 +23,7 @@ from moetune.kernels.table import (
     parse_shape,
     spelling,
 )
+from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.rows import Row
@@ -84,19 +83,14 @@ def object_rows(objects: object, kind: type[Shape] | None, source: str) -> list[
 def shapes_csv(shapes: Sequence[Shape]) -> str:
     """One table that reads back as the same shapes. Cells of the other kind stay blank."""
     kinds = {type(shape) for shape in shapes}
-    sparse = tuple(c for c in MoeShape.SPARSE_COLUMNS if any(getattr(s, c, 0) for s in shapes))
-    columns = (MOE_COLUMNS + sparse) * (MoeShape in kinds)
-    columns += ROUTER_COLUMNS * (RouterShape in kinds)
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(columns)), lineterminator="\n")
-    writer.writeheader()
-    for shape in shapes:
-        writer.writerow({name: getattr(shape, name, "") for name in columns})
-    return text.getvalue()
+    sparse = [c for c in MoeShape.SPARSE_COLUMNS if any(getattr(s, c, 0) for s in shapes)]
+    by_kind = {MoeShape: (*MOE_COLUMNS, *sparse), RouterShape: ROUTER_COLUMNS}
+    header = dict.fromkeys(name for kind in by_kind if kind in kinds for name in by_kind[kind])
+    return csv_bytes(map(vars, shapes), list(header)).decode()
 
 
 def _record_rows(table: Table, remarks: dict[str, int]) -> Iterator[Row]:
-    """Notes whatever is passed over, with its first line, since a slip there changes the shape."""
+    """The table's rows. `remarks` gets each ignored column and blank cell, with its line."""
     header_line = None
     for record in table:
         if record.fault:
@@ -125,7 +119,7 @@ def _record_shape(record: Record) -> Shape:
 
 
 def _header_remarks(first: Record) -> Iterator[str]:
-    """Refuses a misspelled column, whose default would stand in for what the rows say."""
+    """Remarks on a header. A misspelled column is refused, or its default would be used."""
     unknown = [name for name in first.cells if name not in spelling.KNOWN_COLUMNS]
     unknown = [name[:40] for name in unknown if not name.startswith(("unnamed:", "index"))]
     absent = [name for name in _SHAPE_COLUMNS if name not in first.cells]
@@ -156,7 +150,7 @@ def _shape(cells: Cells, kind: type[Shape] | None) -> Shape:
         cells["q_type"] = PER_1X128
     if quant := cells.get("quant"):
         for name, value in quant_columns(quant, cells.get("dtype") or BF16).items():
-            allowed = (value, *OTHER_Q_TYPES.get(quant, ()))
+            allowed = q_types_by_block(quant).values() if name == "q_type" else [value]
             if (cells.get(name) or value).removesuffix("uz") not in allowed:
                 raise InputError(f"{cells[name]!r:.60} contradicts quant {quant}", name)
             cells[name] = cells.get(name) or value

@@ -9,19 +9,19 @@ from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.shapes import QUANTS, SILU, SWIGLU, MoeShape, Shape
+from moetune.kernels.shapes import SILU, SWIGLU, MoeShape, Shape
+from moetune.kernels.specs import FORMATS
 from moetune.kernels.table import TableRow
 
 # mxmoe's sorter is built only for some models' sizes. These are DeepSeek-R1's on eight GPUs.
 MXMOE_SAMPLE = MoeShape(16, 7168, 256, 257, 9, shared_experts=1).with_quant("mxfp4")
-_MX_BY_MX = ("mxfp4", "mxfp4_a8", "mxfp8")
 _NO_MX_UNITS = ("gfx908", "gfx90a", "gfx942")
 
 
 class AiterDialect(Dialect):
     name = "aiter"
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
-    quants = tuple(quant for quant in QUANTS if quant not in ("nvfp4_w", "int8_w"))
+    quants = tuple(quant for quant in FORMATS if quant not in ("nvfp4_w", "int8_w"))
     sparse_columns = ("extra_routes",)
     activations = ("silu", "gelu", "swiglu", "situv2")
     has_patched_tier = True
@@ -57,7 +57,7 @@ class AiterDialect(Dialect):
         return super().engine_shape(shape, arch)
 
     def doctor_shapes(self, *, full: bool) -> Sequence[Shape]:
-        """bf16 is only CK, so even the short list has the quantisations that people serve."""
+        """The short list has FP8 and MXFP4 too, since bf16 alone would reach only CK."""
         small = MoeShape(128, 1024, 256, 8, 2)
         quants = self.quants if full else ("bf16", "fp8_block", "mxfp4")
         # 16-bit activations on MXFP4 weights have kernels to choose from only under SwiGLU.
@@ -74,7 +74,7 @@ class AiterDialect(Dialect):
         return super().refusal(shape)
 
     def arch_refusal(self, shape: Shape, arch: str) -> str | None:
-        if isinstance(shape, MoeShape) and shape.quant in _MX_BY_MX and arch in _NO_MX_UNITS:
+        if isinstance(shape, MoeShape) and shape.format.mx_activations and arch in _NO_MX_UNITS:
             return (
                 f"{arch} has no matrix instruction for {shape.quant}, so AITER runs it only on "
                 "gfx950 (MI350X and MI355X)"

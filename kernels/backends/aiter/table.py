@@ -29,7 +29,7 @@ _OTHER_TABLES = {"shared_expert_id": "tuned_fhmoe.csv", "max_m": "tuned_grouped_
 # AITER turns per_128x128 into per_1x128 before it looks up, so such a row is a mistake.
 _NEW_DTYPE = r"torch\.(u?int|b?float)\d\w*"
 _NEW_VALUES = {
-    "act_type": (r"ActivationType\.[A-Z]\w*", tuple(shapes.ACTIVATIONS)),
+    "act_type": (r"ActivationType\.[A-Z]\w*", tuple(shapes.ACT_TYPES)),
     "q_type": (r"QuantType\.per_(?!128x128)(\d+x\d+|[A-Z]\w+)", shapes.Q_TYPES),
     "q_dtype_a": (_NEW_DTYPE, shapes.OPERAND_DTYPES),
     "q_dtype_w": (_NEW_DTYPE, shapes.OPERAND_DTYPES),
@@ -104,7 +104,7 @@ def foreign_rows(file: TableFile) -> dict[int, TableRow]:
 
 
 def importable(file: TableFile) -> Importable:
-    """Every sound row. Of those with one key the first serves, and a fallback row never does."""
+    """The rows to import. Only a key's first row is active, and a fallback row never is."""
     table = read_aiter_table(file)
     foreign = [row for row in table.rows if rows.is_foreign(row)]
     live = [row for row in table.rows if not rows.is_fallback(row) and not rows.is_foreign(row)]
@@ -126,7 +126,8 @@ def importable(file: TableFile) -> Importable:
 def _warning(file: TableFile, found: Sequence[TableRow], reason: str, most: int = 8) -> list[str]:
     lines = ", ".join(str(row.line) for row in found[:most])
     more = f" and {len(found) - most} more" if len(found) > most else ""
-    return [f"{file.name}: line{'s' * (len(found) > 1)} {lines}{more}: {reason}"] if found else []
+    noun = "lines" if len(found) > 1 else "line"
+    return [f"{file.name}: {noun} {lines}{more}: {reason}"] if found else []
 
 
 def _unknown_columns(file: TableFile) -> dict[str, str]:
@@ -144,7 +145,7 @@ def _completed(row: TableRow, written_as: dict[str, str]) -> TableRow:
         raise InputError("is a router's row, and AITER's tables hold none")
     candidate = rows.candidate_of(row)
     _check_name(row, shape, "kernelName1")
-    if reads_second_name(candidate) or (
+    if _reads_second_name(candidate) or (
         candidate.kernel_name2 and not rows.is_one_kernel(candidate)
     ):
         _check_name(row, shape, "kernelName2")
@@ -168,8 +169,8 @@ def _completed(row: TableRow, written_as: dict[str, str]) -> TableRow:
     return replace(row, candidate=candidate, gfx=gfx, cells=cells)
 
 
-def reads_second_name(candidate: Candidate) -> bool:
-    """Whether AITER is known to. A kernel of an unknown family may well span the layer."""
+def _reads_second_name(candidate: Candidate) -> bool:
+    """Whether AITER surely reads `kernelName2`. An unknown kernel may span the whole layer."""
     is_known = not candidate.kernel_name1 or names.parse(candidate.kernel_name1) is not None
     return is_known and not rows.is_one_kernel(candidate)
 
@@ -195,7 +196,7 @@ def _check_name(row: TableRow, shape: MoeShape, column: str) -> None:
 
 
 def _misfilled(row: TableRow) -> str | None:
-    """The one-stage column in which a two-stage row has some other column's number."""
+    """The one-stage column, if any, in which a two-stage row has another column's number."""
     for column, allowed in rows.ONE_STAGE_COLUMNS.items():
         if row.cells.get(column, "") not in ("", *map(str, allowed)):
             return column

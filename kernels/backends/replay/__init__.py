@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from moetune.kernels import buckets
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.protocol import Dialect, Settings
-from moetune.kernels.shapes import QUANTS, Shape
+from moetune.kernels.shapes import Shape
+from moetune.kernels.specs import FORMATS
 
 
 class ReplayDialect(Dialect):
     name = "replay"
     runner_path = "moetune.kernels.backends.replay.runner:ReplayRunner"
-    quants = tuple(QUANTS)
+    quants = tuple(FORMATS)
     has_own_inputs = True
     needs_gpu = False
     compiles = False

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.shapes import (
-    ACTIVATIONS,
     BF16,
     FOUR_BIT_QUANTS,
     FP16,
-    QUANTS,
     MoeShape,
     quant_columns,
     usual_block,
 )
+from moetune.kernels.specs import FORMATS, KERNEL_ACTIVATIONS
 
 # The columns that arranged weights keep together, with their scales.
 CHUNK = 128
@@ -21,7 +20,7 @@ QUEUE_COUNTERS = 512
 # The quantisations of MXFP4 weights whose activations are MX too: FP4, or FP8.
 MX_ACTIVATIONS = ("mxfp4", "mxfp4_a8")
 FP8_QUANTS = ("fp8_block", "fp8_token", "fp8_tensor")
-ACT_TYPES = {name: act_type for act_type, name in ACTIVATIONS.items() if name != "situv2"}
+ACT_TYPES = {name: each.act_type for name, each in KERNEL_ACTIVATIONS.items()}
 
 
 def arranges(quant: str, chip: Chip) -> bool:
@@ -48,7 +47,7 @@ class LayerSpec:
     block: int = 0
 
     def __post_init__(self) -> None:
-        if not self.block and self.quant in QUANTS:
+        if not self.block and self.quant in FORMATS:
             object.__setattr__(self, "block", usual_block(self.quant))
 
     @classmethod

@@ -15,7 +15,8 @@ import pytest
 from moetune.kernels import backends
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate, WrongResult
-from moetune.kernels.shapes import QUANTS, MoeShape, RouterShape
+from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.kernels.specs import FORMATS
 
 TOKENS = (1, 2, 3, 24, 100, 4096, 5000, 40_000, 200_000)
 LAYER = MoeShape(1, 2048, 768, 128, 8)
@@ -30,7 +31,7 @@ class DialectContract:
 
     def test_the_dialect_is_registered_under_its_name(self, dialect):
         assert dialect.name == self.backend
-        assert set(dialect.quants) <= set(QUANTS)
+        assert set(dialect.quants) <= set(FORMATS)
 
     def test_the_dialect_imports_no_torch(self):
         script = (
@@ -56,7 +57,7 @@ class DialectContract:
                 assert dialect.engine_shape(key, arch) == key
 
     def test_a_refusal_names_what_is_lacking(self, dialect):
-        for quant in set(QUANTS) - set(dialect.quants):
+        for quant in set(FORMATS) - set(dialect.quants):
             assert quant in dialect.refusal(LAYER.with_quant(quant))
         if "router" not in dialect.kinds:
             assert "router" in dialect.refusal(RouterShape(1, 64, 8))

@@ -17,7 +17,7 @@ from moetune.kernels.backends.protocol import Dialect, Runner
 from moetune.kernels.candidates import Candidate, Group, Option, Space
 from moetune.kernels.errors import InputError, InvalidCandidate, WrongResult
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.shapes import QUANTS
+from moetune.kernels.specs import FORMATS
 
 BLOCK_M = 16
 DEFAULT = Candidate("default", block_m=BLOCK_M)
@@ -55,7 +55,7 @@ class SimulatedRunner(Runner):
         self.poisoned = self.scribbled_on = False
 
     def device(self):
-        wanted = self.script.import_until_compiled * bool(self.gpu)
+        wanted = self.script.import_until_compiled if self.gpu else 0
         while wanted and Path(self.script.journal).read_text().count("\n") < wanted:
             time.sleep(0.02)
         return self._hardware()
@@ -83,7 +83,9 @@ class SimulatedRunner(Runner):
         return self.script.holds
 
     def early_compiles(self, shapes):
-        return [(self._hardware(), shapes[0], kernel(0))] * bool(self.script.import_until_compiled)
+        return (
+            [(self._hardware(), shapes[0], kernel(0))] if self.script.import_until_compiled else []
+        )
 
     def shipped_table(self):
         return "the shipped table"
@@ -166,7 +168,7 @@ def _act(fault):
 class SimulatedDialect(Dialect):
     name = "simulated"
     runner_path = f"{__name__}:SimulatedRunner"
-    quants = tuple(QUANTS)
+    quants = tuple(FORMATS)
     run_timeout_s = 1.0
     compile_timeout_s = 1.5
 

@@ -14,6 +14,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.kernels.specs import FORMATS
 from moetune.kernels.table import read_rows, read_table
 from moetune.tuner.sources import shapes_csv
 from moetune.tuner.sources.models import families
@@ -33,13 +34,17 @@ flags = st.integers(0, 1)
 
 @st.composite
 def moe_shapes(draw):
-    quant = draw(st.sampled_from(list(shapes.QUANTS)))
+    quant = draw(st.sampled_from(list(FORMATS)))
     widths = st.integers(1, 200).map((128).__mul__) if quant == "fp8_block" else sizes
     model_dim, inter_dim, expert = draw(widths), draw(widths), draw(st.integers(1, 1000))
     topk = draw(st.integers(1, expert))
     return MoeShape(
-        *(draw(sizes), model_dim, inter_dim, expert, topk),
-        act_type=draw(st.sampled_from(list(shapes.ACTIVATIONS))),
+        token=draw(sizes),
+        model_dim=model_dim,
+        inter_dim=inter_dim,
+        expert=expert,
+        topk=topk,
+        act_type=draw(st.sampled_from(list(shapes.ACT_TYPES))),
         dtype=draw(st.sampled_from([shapes.BF16, shapes.FP16])),
         use_g1u1=draw(flags),
         doweight_stage1=draw(flags),
@@ -53,8 +58,12 @@ def moe_shapes(draw):
 
 router_shapes = st.builds(
     RouterShape,
-    *(sizes, sizes, st.integers(16, 1024), st.integers(1, 16)),
-    *(st.sampled_from([shapes.FP32, shapes.BF16, shapes.FP16]), flags),
+    token=sizes,
+    model_dim=sizes,
+    expert=st.integers(16, 1024),
+    topk=st.integers(1, 16),
+    dtype=st.sampled_from([shapes.FP32, shapes.BF16, shapes.FP16]),
+    grounded=flags,
 )
 shape_lists = st.lists(moe_shapes() | router_shapes, min_size=1, max_size=4, unique=True)
 
@@ -122,13 +131,34 @@ def test_a_damaged_file_gives_a_result_or_an_error(sound, edits):
 
 
 CONFIG_KEYS = [
-    *(*families.PER_LAYER, *families.HIDDEN_SIZE, *families.LATENT_SIZE, *families.ACTIVATION),
-    *("model_type", "architectures", "text_config", "ffn_config", "block_configs", "dtype"),
+    *families.PER_LAYER,
+    *families.HIDDEN_SIZE,
+    *families.LATENT_SIZE,
+    *families.ACTIVATION,
+    "model_type",
+    "architectures",
+    "text_config",
+    "ffn_config",
+    "block_configs",
+    "dtype",
 ]
 QUANT_KEYS = [
-    *("config_groups", "targets", "weights", "input_activations", "strategy", "group_size"),
-    *("global_quant_config", "layer_quant_config", "weight", "input_tensors", "qscheme"),
-    *("weight_block_size", "ignore", "quant_algo", "quantized_layers", "expert_dtype"),
+    "config_groups",
+    "targets",
+    "weights",
+    "input_activations",
+    "strategy",
+    "group_size",
+    "global_quant_config",
+    "layer_quant_config",
+    "weight",
+    "input_tensors",
+    "qscheme",
+    "weight_block_size",
+    "ignore",
+    "quant_algo",
+    "quantized_layers",
+    "expert_dtype",
 ]
 
 

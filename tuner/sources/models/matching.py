@@ -7,7 +7,8 @@ from typing import NamedTuple
 from moetune.kernels.backends.logs import MissingFile
 from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MXFP4_QUANTS, OTHER_Q_TYPES, QUANT_BLOCKS, MoeShape
+from moetune.kernels.shapes import MoeShape, q_types_by_block
+from moetune.kernels.specs import FORMATS
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model, described, share_of
 from moetune.tuner.sources.options import Notice, ShapeOptions
@@ -20,7 +21,7 @@ MOST_REDUNDANT = 0.25
 
 
 class Split(NamedTuple):
-    """`routed` experts are on the logging rank. With a `surplus`, ranks hold copies of some."""
+    """A split over ranks. The logging rank has `routed` experts, and `surplus` are redundant."""
 
     tp: int
     ep: int
@@ -40,7 +41,7 @@ class Fit(NamedTuple):
 
     def __str__(self) -> str:
         tp, ep, _, _, surplus = self.split
-        redundant = f" with {surplus} redundant experts" * bool(surplus)
+        redundant = f" with {surplus} redundant experts" if surplus else ""
         return (
             f"is {self.model.source} at tp {tp} and ep {ep}{redundant}, "
             f"where a rank has {described(self.layer)}"
@@ -115,7 +116,7 @@ def mismatch(file: MissingFile, models: Sequence[Model], given: ShapeOptions) ->
         )
     named = [f"{name} {ranks}" for name, ranks in (("tp", given.tp), ("ep", given.ep)) if ranks]
     where = " and ".join(named) or f"any split that {file.engine} makes"
-    fused = " with a fused shared expert" * given.fuse_shared
+    fused = " with a fused shared expert" if given.fuse_shared else ""
     layers = list(_kinds_of_layer(models))[:4]
     sizes = "; ".join(
         f"{model.source} has {experts.routed.expert} experts of width {experts.routed.inter_dim}"
@@ -125,7 +126,7 @@ def mismatch(file: MissingFile, models: Sequence[Model], given: ShapeOptions) ->
     others = [
         s for _, each in layers for s in _splits(each, file.expert, exact, free, both_ways=True)
     ]
-    hint = "".join(f". --tp {other.tp} --ep {other.ep} would match" for other in others[:1])
+    hint = f". --tp {others[0].tp} --ep {others[0].ep} would match" if others else ""
     return f"{file.engine}'s {file} does not match the model at {where}{fused}: {sizes}{hint}"
 
 
@@ -208,20 +209,22 @@ def _own_quant(model: Model, experts: Experts) -> str | None:
 
 
 def _quant_for(file: MissingFile, model: Model, experts: Experts, given: str | None) -> str | None:
-    """The server may quantise a 16-bit checkpoint as it loads, so the log has the last word."""
+    """The format to tune, or None for the checkpoint's. A server may quantise as it loads."""
     return given or (None if _own_quant(model, experts) in file.quants else file.quants[0])
 
 
 def _quant_behind(key: MoeShape, model: Model, experts: Experts) -> str | None:
-    """None where the key has the checkpoint's own weights, whatever its activations are."""
+    """A key's format, or None if it has the checkpoint's weights, whatever its activations."""
     own, logged = _own_quant(model, experts) or "", key.quant or "bf16"
-    return None if own == logged or {own, logged} <= {*MXFP4_QUANTS} else logged
+    both_mxfp4 = key.format.mxfp4 and own in FORMATS and FORMATS[own].mxfp4
+    return None if own == logged or both_mxfp4 else logged
 
 
 def _in_blocks(layer: MoeShape, block: int) -> MoeShape:
     """`layer` in the block that a file's name gives, if that is another than its own."""
-    q_types = OTHER_Q_TYPES.get(layer.quant or "", ())
-    return next((replace(layer, q_type=q) for q in q_types if QUANT_BLOCKS.get(q) == block), layer)
+    q_types = q_types_by_block(layer.quant) if layer.quant else {}
+    is_other = block in q_types and block not in (0, layer.format.usual_block)
+    return replace(layer, q_type=q_types[block]) if is_other else layer
 
 
 def _silent(_: str) -> None:

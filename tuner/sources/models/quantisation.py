@@ -1,21 +1,13 @@
 """How a checkpoint's routed experts are quantised, from each toolkit's own description."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import (
-    PER_1X32,
-    PER_1X64,
-    PER_1X128,
-    PER_32X32,
-    PER_64X64,
-    PER_TOKEN,
-    QUANTS,
-    MoeShape,
-)
+from moetune.kernels.shapes import ELEMENT_DTYPES, PER_TOKEN, MoeShape, q_types_by_block
+from moetune.kernels.specs import FORMATS
 from moetune.tuner.sources.models.config import Config
 
 Settings = Mapping[str, Any]
@@ -62,31 +54,32 @@ class _Tensor(NamedTuple):
         return f"{self.format} per {self.scaling}"
 
 
-_NAMED = {name: Scheme(*columns) for name, columns in QUANTS.items()}
+def _format_schemes() -> Iterator[tuple[tuple[_Tensor, str | None], Scheme]]:
+    """Each quantised format in each of its blocks, in the words that toolkits use for it."""
+    for name, each in FORMATS.items():
+        activations = each.activations if each.quantises_activations else None
+        for block, q_type in q_types_by_block(name).items() if each.scaling else ():
+            words = {"tensor": "tensor", "tile": f"{block}x{block}"}
+            scaling = words.get(str(each.scaling), str(block or "channel"))
+            scheme = _NAMED[name]._replace(q_type=q_type)
+            yield (_Tensor(str(each.weights), scaling), activations), scheme
+
+
+_NAMED = {
+    name: Scheme(
+        q_dtype_a=ELEMENT_DTYPES.get(each.activations),
+        q_dtype_w=ELEMENT_DTYPES.get(each.weights),
+        q_type=q_types_by_block(name)[each.usual_block],
+    )
+    for name, each in FORMATS.items()
+}
 _UNQUANTISED = _NAMED["bf16"]
-_GROUPS = {"32": PER_1X32, "64": PER_1X64, "128": PER_1X128, "channel": PER_TOKEN}
 # By weights, then the activations' format. None is 16 bits.
 _SCHEMES: dict[tuple[_Tensor, str | None], Scheme] = {
-    (_Tensor("fp8", "128x128"), "fp8"): _NAMED["fp8_block"],
-    (_Tensor("fp8", "64x64"), "fp8"): _NAMED["fp8_block"]._replace(q_type=PER_64X64),
-    (_Tensor("fp8", "32x32"), "fp8"): _NAMED["fp8_block"]._replace(q_type=PER_32X32),
-    (_Tensor("fp8", "channel"), "fp8"): _NAMED["fp8_token"],
-    (_Tensor("fp8", "tensor"), "fp8"): _NAMED["fp8_tensor"],
-    (_Tensor("fp8", "32"), "fp8"): _NAMED["mxfp8"],
+    **dict(_format_schemes()),
     (_Tensor("fp8", "1x32"), "fp8"): _NAMED["mxfp8"],
-    (_Tensor("int8", "channel"), "int8"): _NAMED["int8_token"],
-    (_Tensor("int8", "tensor"), "int8"): _NAMED["int8_tensor"],
-    (_Tensor("fp4", "32"), "fp4"): _NAMED["mxfp4"],
-    (_Tensor("fp4", "32"), "fp8"): _NAMED["mxfp4_a8"],
-    (_Tensor("fp4", "32"), None): _NAMED["mxfp4_w"],
     # Only Blackwell quantises NVFP4's activations; other cards serve the weights alone.
     (_Tensor("fp4", "16"), "fp4"): _NAMED["nvfp4_w"],
-    (_Tensor("fp4", "16"), None): _NAMED["nvfp4_w"],
-    **{
-        (_Tensor(name, scaling), None): _NAMED[f"{name}_w"]._replace(q_type=q_type)
-        for name in ("int4", "int8")
-        for scaling, q_type in _GROUPS.items()
-    },
 }
 _MODELOPT_ALGORITHMS = {
     "FP8": _NAMED["fp8_tensor"],
@@ -254,7 +247,7 @@ def _awq(settings: Settings) -> Scheme:
 
 
 def _gptq(settings: Settings) -> Scheme:
-    """`dynamic` maps patterns to overrides, and one that starts with `-:` excludes its modules."""
+    """GPTQ's scheme. `dynamic` maps patterns to overrides, and `-:` excludes the modules."""
     for pattern, override in _mapping(settings.get("dynamic")).items():
         if _names_every_layer(f"re:{pattern.removeprefix('-:').removeprefix('+:')}"):
             if pattern.startswith("-:"):
@@ -319,7 +312,7 @@ def _agreed(quants: Iterable[Scheme]) -> Scheme:
 
 
 def _skips_experts(settings: Settings) -> bool:
-    """Whether the routed experts of every layer are left out. One layer's often are."""
+    """Whether the routed experts of every layer are left out. One layer's do not count."""
     lists = ("ignore", "exclude", "exclude_modules", "modules_to_not_convert", "ignored_layers")
     patterns = (pattern for name in lists for pattern in _texts(settings.get(name)))
     return any(map(_names_every_layer, patterns))
@@ -330,7 +323,7 @@ def _names_every_layer(pattern: str) -> bool:
 
 
 def _covers_experts(pattern: str) -> bool:
-    """Patterns come from the user's file, so they are matched as globs and never compiled."""
+    """Whether a pattern names routed experts. It is untrusted, so it is matched as a glob."""
     if pattern.startswith("re:"):
         pattern = pattern[3:].strip("^$")
         for regex, glob in ((".*", "*"), ("\\d+", "*"), ("\\.", ".")):
