@@ -8,21 +8,22 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict, overload
+from typing import Any, overload
 
 import pandas as pd
-from pydantic import BaseModel, ValidationError
-from typing_extensions import Self, Unpack
+from pydantic import BaseModel
+from typing_extensions import Self
 
-from moetune.api.schema import result_views
-from moetune.api.schema.result_views import ChangeView, EventView, ImportView, StoredImport
-from moetune.api.schema.views import PlanView, SweepView, WinnerView
+from moetune.api.schema.changes import ChangeView, change_view
+from moetune.api.schema.filters import Filters
+from moetune.api.schema.history import EventView, ImportView, StoredImport
+from moetune.api.schema.sweeps import PlanView, SweepView
+from moetune.api.schema.winners import MOST_WINNERS, WinnerView
 from moetune.api.service.comparing import compare
 from moetune.api.service.connecting import connect, set_withdrawn
-from moetune.api.service.launchers import Watcher
-from moetune.api.service.orders import Order, SweepOptions
+from moetune.api.service.protocol import Launch
+from moetune.api.service.raw_request import RawRequest
 from moetune.api.service.report import Report
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
@@ -30,47 +31,13 @@ from moetune.tuner.formats import files
 from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
 from moetune.tuner.formats.table_files import read_file, read_tables
 from moetune.tuner.sources.documents import Document
+from moetune.tuner.sweep.options import SweepOptions
 
 PathLike = str | os.PathLike[str]
 # A path, a preset or a model id; a model's config; or shapes, as a frame or a list of rows.
 Source = PathLike | Mapping[str, Any] | pd.DataFrame | Sequence[Mapping[str, Any]]
 
 log = logging.getLogger("moetune")
-
-
-class Filters(TypedDict, total=False):
-    backend: str | None
-    device: str | None
-    cu_num: int | None
-    software: str | None
-    sweep: int | None
-    label: str | None
-
-
-class SweepKeywords(TypedDict, total=False):
-    """The options of `moetune sweep`. `tries` is `--try`."""
-
-    tp: int
-    ep: int
-    redundant_experts: int
-    tokens: Sequence[int] | int | str
-    quant: str
-    fuse_shared: bool
-    with_router: bool
-    engine: str
-    backend: str
-    device: str
-    budget: int | str
-    time_limit: float
-    seed: int
-    tries: Sequence[PathLike]
-    baseline: PathLike
-    min_gain: float
-    sampler: str
-    deterministic: bool | None
-    fresh: bool
-    label: str
-    patched: bool
 
 
 class Client:
@@ -99,24 +66,22 @@ class Client:
         self.close()
 
     def sweep(
-        self,
-        *sources: Source,
-        wait: bool = True,
-        ray: str | None = None,
-        **options: Unpack[SweepKeywords],
+        self, *sources: Source, wait: bool = True, ray: str | None = None, **options: Any
     ) -> SweepView:
-        """Tune shapes. A failure is in the `status` and `failed_shapes` of what is returned."""
-        return self._operations.launcher(ray).run(_order(sources, options), Watcher(_say), wait)
+        """Tune shapes. `options` are those of `moetune sweep`, with `tries` for `--try`.
 
-    def plan(
-        self, *sources: Source, ray: str | None = None, **options: Unpack[SweepKeywords]
-    ) -> PlanView:
+        A failure is in the `status` and `failed_shapes` of what is returned.
+        """
+        launch = Launch(_say, wait=wait, ray=ray)
+        return self._operations.run(_raw_request(sources, options), launch)
+
+    def plan(self, *sources: Source, ray: str | None = None, **options: Any) -> PlanView:
         """The keys and devices that `sweep` would measure."""
-        return self._operations.launcher(ray).plan(_order(sources, options), Watcher(_say))
+        return self._operations.plan(_raw_request(sources, options), Launch(_say, ray=ray))
 
     def resume(self, sweep_id: int, *, wait: bool = True, ray: str | None = None) -> SweepView:
         """Go on with a stopped sweep. On a server, this also waits for a queued or running one."""
-        return self._operations.launcher(ray).resume(sweep_id, Watcher(_say), wait)
+        return self._operations.resume(sweep_id, Launch(_say, wait=wait, ray=ray))
 
     def cancel(self, sweep_id: int) -> SweepView:
         return self._operations.cancel(sweep_id)
@@ -136,18 +101,16 @@ class Client:
 
         Raises NothingFound or SeveralMatches (`moetune.kernels.matches`).
         """
-        filters: Any = {
-            name: columns.pop(name) for name in Filters.__annotations__ if name in columns
-        }
-        selection = replace(_selection(filters), kind="router" if router else "moe")
+        filters = {name: columns.pop(name) for name in Filters.model_fields if name in columns}
+        selection = _selection(filters, "router" if router else "moe")
         return self._operations.best(selection, columns, patched)
 
-    def winners(self, *, patched: bool = False, **filters: Unpack[Filters]) -> pd.DataFrame:
+    def winners(self, *, patched: bool = False, **filters: Any) -> pd.DataFrame:
         """One row for each key that something serves."""
-        listed = self._operations.winners(_selection(filters), result_views.MOST_WINNERS, patched)
+        listed = self._operations.winners(_selection(filters), MOST_WINNERS, patched)
         return _frame(listed.winners, WinnerView)
 
-    def trials(self, **filters: Unpack[Filters]) -> pd.DataFrame:
+    def trials(self, **filters: Any) -> pd.DataFrame:
         return self.export(format="trials", **filters)
 
     @overload
@@ -159,7 +122,7 @@ class Client:
         merge: Sequence[PathLike] = ...,
         patched: bool = ...,
         shipped: bool = ...,
-        **filters: Unpack[Filters],
+        **filters: Any,
     ) -> pd.DataFrame: ...
 
     @overload
@@ -171,7 +134,7 @@ class Client:
         merge: Sequence[PathLike] = ...,
         patched: bool = ...,
         shipped: bool = ...,
-        **filters: Unpack[Filters],
+        **filters: Any,
     ) -> Path: ...
 
     def export(
@@ -182,7 +145,7 @@ class Client:
         merge: Sequence[PathLike] = (),
         patched: bool = False,
         shipped: bool = True,
-        **filters: Unpack[Filters],
+        **filters: Any,
     ) -> pd.DataFrame | Path:
         """Write to `path` as `moetune export -o` does, and return where to point the engine.
 
@@ -217,13 +180,13 @@ class Client:
         changes = compare(
             lambda: nullcontext(self._operations), sides[0], sides[1], filters, _say, patched
         )
-        return _frame(map(result_views.change_view, changes), ChangeView)
+        return _frame(map(change_view, changes), ChangeView)
 
     def promote(self, sweep_id: int, to: str) -> SweepView:
         return self._operations.promote(sweep_id, to)
 
     def withdraw(self, subject: int | str) -> None:
-        """`subject` is a sweep's id, or `import:N`."""
+        """Stop a sweep or an import from serving. `subject` is a sweep's id, or `import:N`."""
         set_withdrawn(self._operations, str(subject), True)
 
     def restore(self, subject: int | str) -> None:
@@ -240,15 +203,14 @@ class Client:
         return _frame(self._operations.imports(), StoredImport)
 
 
-def _order(sources: Sequence[Source], options: SweepKeywords) -> Order:
-    plain: dict[str, Any] = dict(options)
-    tries, baseline = plain.pop("tries", ()), plain.pop("baseline", None)
-    try:
-        checked = SweepOptions.model_validate(plain)
-    except ValidationError as error:
-        raise result_views.input_error(error) from None
-    tables = [read_tables([name]) for name in _paths(tries)], read_tables(_paths(baseline or ()))
-    return Order([each for source in sources for each in _named(source)], checked, *tables)
+def _raw_request(sources: Sequence[Source], options: dict[str, Any]) -> RawRequest:
+    tries, baseline = options.pop("tries", ()), options.pop("baseline", None)
+    return RawRequest(
+        [each for source in sources for each in _named(source)],
+        SweepOptions.parse(options),
+        tries=[read_tables([name]) for name in _paths(tries)],
+        baseline=read_tables(_paths(baseline or ())),
+    )
 
 
 def _named(source: Source) -> list[str | Document]:
@@ -264,21 +226,20 @@ def _named(source: Source) -> list[str | Document]:
 
 
 def _paths(given: Sequence[PathLike] | PathLike) -> list[str]:
-    """One path alone is taken for a list of one."""
+    """One path or several, as a list of strings."""
     return [
         os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)
     ]
 
 
-def _selection(filters: Filters) -> Selection:
-    if unknown := filters.keys() - Filters.__annotations__:
+def _selection(filters: Mapping[str, Any], kind: str | None = None) -> Selection:
+    if unknown := filters.keys() - Filters.model_fields:
         raise InputError("is no filter", min(unknown))
-    named: dict[str, Any] = dict(filters)
-    return Selection(sweep_id=named.pop("sweep", None), **named)
+    return Filters.model_construct(**filters).selection(kind)
 
 
 def _frame(views: Iterable[BaseModel], kind: type[BaseModel]) -> pd.DataFrame:
-    """The columns are the JSON's. An empty frame has those that every row would."""
+    """A frame with the JSON's fields as columns. An empty one has the required fields."""
     rows = [view.model_dump(mode="json", exclude_unset=True) for view in views]
     required = [name for name, field in kind.model_fields.items() if field.is_required()]
     return pd.DataFrame(rows, columns=None if rows else required)

@@ -60,7 +60,11 @@ def git_url(source):
 def test_the_wheel_holds_every_source_file_under_moetune_alone(source, wheel):
     files = (path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file())
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    moved = {"api/package.py": "__init__.py", "api/py.typed": "py.typed"}
+    moved = {
+        "api/package.py": "__init__.py",
+        "api/cli/__main__.py": "__main__.py",
+        "api/py.typed": "py.typed",
+    }
     names = (str(path.relative_to(source)) for path in files)
     assert packed == {f"moetune/{moved.get(name, name)}" for name in names}
 
@@ -85,8 +89,12 @@ def test_once_installed_it_runs_the_demo_and_leaves_kernels_to_others(origin, re
         kernels = Path(run(python, "-c", WHERE_KERNELS_IS, cwd=folder))
         assert kernels.parent not in (CHECKOUT / "kernels", packages / "kernels")
 
+    version = run(python, "-m", "moetune", "--version", cwd=tmp_path)
+    assert version == run(home / "bin" / "moetune", "--version", cwd=tmp_path)
+
     demo = ("sweep", "demo", "--backend", "cpu", "--budget", "2", "-o", "tuned_fmoe.csv")
-    run(home / "bin" / "moetune", *demo, cwd=tmp_path)
+    program = [python, "-m", "moetune"] if origin == "wheel" else [home / "bin" / "moetune"]
+    run(*program, *demo, cwd=tmp_path)
     for name, count in (("tuned_fmoe.csv", 5), ("tuned_router.csv", 1)):
         rows = csv.DictReader((tmp_path / name).read_text().splitlines())
         assert [row["gfx"] for row in rows] == ["cpu"] * count

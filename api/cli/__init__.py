@@ -1,49 +1,80 @@
 """The `moetune` command. Each command imports what it needs, so that `--help` is quick."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
+from moetune.api import installed_version
 from moetune.api.cli import diff, machine, promotions, results, shapes, streams, sweeps, tables
+from moetune.api.cli.help import Commands, GroupedOptions, examples
 from moetune.api.cli.terminal import notice
 from moetune.kernels.errors import InputError, MoetuneError
 
 app = typer.Typer(
+    cls=Commands,
+    epilog=examples(
+        "sweep demo                         # a first sweep, on any machine",
+        "sweep MODEL --tp 8 -o tuned/       # tune a model, on a machine with a GPU",
+        "sweep --help                       # a command's options",
+    ),
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 99},
 )
-app.command("shapes")(shapes.print_shapes)
-app.command("sweep")(sweeps.run_sweep)
-app.command("sweeps")(sweeps.list_sweeps)
-app.command("show")(sweeps.show_sweep)
-app.command("report")(sweeps.print_report)
-app.command("resume")(sweeps.resume_sweep)
-app.command("cancel")(sweeps.cancel_sweep)
-app.command("diff")(diff.print_diff)
-app.command("promote")(promotions.promote_sweep)
-app.command("withdraw")(promotions.withdraw)
-app.command("restore")(promotions.restore)
-app.command("history")(promotions.print_history)
-app.command("best")(results.print_best)
-app.command("export")(results.export_results)
-app.command("import")(tables.import_tables)
-app.command("imports")(tables.list_imports)
-app.command("backup")(results.back_up_database)
-app.command("check")(tables.check_tables)
-app.command("verify")(tables.verify_table)
-app.command("doctor")(machine.examine_machine)
-app.command("serve")(machine.serve)
+COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+    "Tune": {
+        "doctor": machine.examine_machine,
+        "shapes": shapes.print_shapes,
+        "sweep": sweeps.run_sweep,
+        "resume": sweeps.resume_sweep,
+        "cancel": sweeps.cancel_sweep,
+    },
+    "Look at results": {
+        "sweeps": sweeps.list_sweeps,
+        "show": sweeps.show_sweep,
+        "report": sweeps.print_report,
+        "best": results.print_best,
+        "diff": diff.print_diff,
+    },
+    "Deploy": {
+        "export": results.export_results,
+        "promote": promotions.promote_sweep,
+        "withdraw": promotions.withdraw,
+        "restore": promotions.restore,
+        "history": promotions.print_history,
+    },
+    "Work with existing tables": {
+        "import": tables.import_tables,
+        "imports": tables.list_imports,
+        "check": tables.check_tables,
+        "verify": tables.verify_table,
+    },
+    "Run a service": {"serve": machine.serve, "backup": results.back_up_database},
+}
+EXAMPLES = {
+    "shapes": examples("shapes Qwen/Qwen3-30B-A3B --tp 2 --engine vllm", "shapes server.log"),
+    "sweep": examples(
+        "sweep demo",
+        "sweep config.json --tp 8 --backend aiter -o tuned_fmoe.csv",
+        "sweep server.log --baseline deployed.csv --min-gain 2",
+    ),
+    "best": examples("best --token 16 --model-dim 256 --inter-dim 128 --expert 8 --topk 2"),
+    "diff": examples("diff label:prod sweep:2", "diff old.csv new.csv --measure"),
+    "export": examples("export --label prod -o tuned_fmoe.csv", "export --format trials"),
+    "promote": examples("promote 2 --to prod"),
+}
+for title, commands in COMMANDS.items():
+    for name, command in commands.items():
+        cls = GroupedOptions if name in ("shapes", "sweep", "export") else None
+        app.command(name, cls=cls, epilog=EXAMPLES.get(name), rich_help_panel=title)(command)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from moetune.api.version import installed_version
-
         print(f"moetune {installed_version()}")
         raise typer.Exit
 
@@ -54,14 +85,11 @@ def _moetune(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Tune fused Mixture-of-Experts kernels, and write the tables that engines read.
-
-    To try it on any machine: moetune sweep demo -o tuned_fmoe.csv
-    """
+    """Tune fused Mixture-of-Experts kernels, and write the tables that engines read."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0 when done, 1 for a failure, a fault or nothing found, and 2 for bad input."""
+    """Run a command. Exit with 1 for a failure, a fault or nothing found; 2 for bad input."""
     with streams.safe_streams():
         try:
             try:

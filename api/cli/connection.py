@@ -14,7 +14,7 @@ from moetune.api.service.connecting import connect
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.api.service.connecting import AnyOperations
+    from moetune.api.service.protocol import Operations
 
 Server = Annotated[
     str | None,
@@ -23,7 +23,7 @@ Server = Annotated[
 
 
 def _chosen_server(context: Context, server: str | None) -> str | None:
-    """An option outranks a variable, and MOETUNE_URL outranks MOETUNE_DB."""
+    """The server to ask, if any. Options outrank MOETUNE_URL, which outranks MOETUNE_DB."""
 
     def is_typed(name: str) -> bool:
         return getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
@@ -36,9 +36,9 @@ def _chosen_server(context: Context, server: str | None) -> str | None:
 @contextmanager
 def connected(
     context: Context, server: str | None, db: Path, *, may_create: bool = False
-) -> Iterator[AnyOperations]:
+) -> Iterator[Operations]:
     url = _chosen_server(context, server)
-    # A mistyped path reads as an empty database, which would be a puzzle without a word.
+    # A mistyped path would silently read as an empty database.
     if not (url or may_create or db.exists()):
         notice(f"warning: there is no database at {db}; --db or MOETUNE_DB names another")
     with closing(connect(url, db)) as operations:

@@ -41,7 +41,7 @@ def print_diff(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Show the rows that differ between two tables, sweeps or labels."""
-    from moetune.api.schema.result_views import change_view
+    from moetune.api.schema.changes import change_view
     from moetune.api.service.comparing import compare
     from moetune.db import Selection
 
@@ -96,7 +96,7 @@ def _print_changes(changes: Sequence[Change], verdicts: Sequence[RowVerdict]) ->
             _config(change.new),
         ]
 
-    timed = ["old us", "new us", "gain", "verdict"] * bool(verdicts)
+    timed = ["old us", "new us", "gain", "verdict"] if verdicts else []
     rows = starmap(row, zip_longest(changes, verdicts))
     header = ["change", "device", "shape", *timed, "old", "new"]
     terminal.print_table(header, rows, numbers=range(3, 6 if verdicts else 3))

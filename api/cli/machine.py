@@ -29,7 +29,7 @@ def examine_machine(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Say what this machine can tune, in a report that names no host or user."""
-    from moetune.api.version import installed_version
+    from moetune.api import installed_version
     from moetune.tuner.pools import open_pool
     from moetune.tuner.verify.doctor import doctor
 

@@ -17,8 +17,8 @@ from moetune.tuner.formats import files
 from moetune.tuner.formats.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
-    from moetune.api.schema.views import PlanView, SweepView
-    from moetune.api.service.connecting import AnyOperations
+    from moetune.api.schema.sweeps import PlanView, SweepView
+    from moetune.api.service.protocol import Operations
     from moetune.kernels.backends.formats import Export
 
 ROUTER_TABLE = "tuned_router.csv"
@@ -37,7 +37,7 @@ class Output:
 
     @property
     def unfit_backends(self) -> tuple[str, ...]:
-        """Those that `auto` must skip, since they write a folder and this is a CSV's name."""
+        """The backends that `auto` must skip, as they write a folder and this names a CSV."""
         is_csv = self.path.suffix.lower() == ".csv" and not self.is_folder
         return tuple(each.name for each in backends.dialects() if is_csv and each.writes_folder)
 
@@ -74,8 +74,8 @@ def check_for_plan(output: Output, plan: PlanView) -> None:
         check_merge(kinds[kind], kind, table)
 
 
-def write_sweep(operations: AnyOperations, sweep: SweepView, output: Output) -> None:
-    """A sweep's MoE winners in their backend's own format, and its routers beside them."""
+def write_sweep(operations: Operations, sweep: SweepView, output: Output) -> None:
+    """Write a sweep's MoE winners in their backend's format, and its routers beside them."""
     from moetune.db import Selection
 
     def export(kind: str, format_name: str | None, patched: bool = False) -> Export:

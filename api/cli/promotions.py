@@ -25,14 +25,14 @@ def promote_sweep(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Make a label serve a finished sweep's winners. An older sweep rolls it back."""
-    from moetune.api.schema.result_views import shape_in
+    from moetune.api.schema.shapes import shape_in
     from moetune.db import Selection
 
     with connected(context, server, db) as operations:
         before = operations.filter_choices().label.get(to, [])
         changes = []
         with suppress(InputError):  # The label may be new, or hold several backends.
-            changes = operations.diff(f"label:{to}", f"sweep:{sweep_id}", Selection())
+            changes = operations.diff(f"label:{to}", f"sweep:{sweep_id}", Selection(), False)
         sweep = operations.promote(sweep_id, to)
     if dropped := sum(change.change == "removed" for change in changes):
         notice(f"warning: sweep {sweep_id} lacks {dropped} of the keys that {to} served")
@@ -41,7 +41,8 @@ def promote_sweep(
             reason = f"it has since failed its check ({winner.failure})"
             notice(f"warning: the winner for {shape_in(winner)} does not serve: {reason}")
     earlier = ", ".join(str(each) for each in before if each != sweep_id)
-    print(plain(f"{to} now serves sweep {sweep_id}" + f", in place of {earlier}" * bool(earlier)))
+    replaced = f", in place of {earlier}" if earlier else ""
+    print(plain(f"{to} now serves sweep {sweep_id}{replaced}"))
     notice(f"Its table: moetune export --label {shlex.quote(to)}")
 
 

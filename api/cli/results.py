@@ -55,22 +55,21 @@ def print_best(
 ) -> None:
     """Print the winner that serves a call."""
     given = dict(locals())
-    from moetune.api.schema import views
-    from moetune.db import Selection
+    from moetune.api.schema.filters import Filters
+    from moetune.api.schema.shapes import as_json
     from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 
     for name in ("inter_dim", "topk"):
         if given[name] is None and not router:
             raise InputError("give --inter-dim and --topk, or --router", name)
     call = {name: given[name] for name in (*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")}
-    kind = "router" if router else "moe"
-    filters = Selection(backend, device, cu_num, software, sweep, label, kind)
+    filters = Filters.model_construct(**given).selection("router" if router else "moe")
     with connected(context, server, db) as operations:
         winner = operations.best(filters, call, patched)
     if winner.failure:
         notice(f"warning: this winner has since failed its check ({winner.failure})")
     if json:
-        print_json(views.as_json(winner))
+        print_json(as_json(winner))
     else:
         where = winner.device_name or winner.device
         notice(f"{winner.origin.value} for {winner.backend} on {where}")
@@ -110,11 +109,12 @@ def export_results(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Write winners as an engine reads them, or trials for study."""
-    from moetune.db import Selection
+    given = dict(locals())
+    from moetune.api.schema.filters import Filters
 
     place = outputs.destination(None if output == "-" else output, db)
     tables = read_tables(merge or ())
-    filters = Selection(backend, device, cu_num, software, sweep, label)
+    filters = Filters.model_construct(**given).selection()
     with connected(context, server, db) as operations:
         written = operations.export(format_name, filters, tables, patched, not no_shipped)
         outputs.deliver(written, place)

@@ -1,4 +1,4 @@
-"""`shapes`, and the reading of sources that `sweep` shares with it."""
+"""`shapes`: what a source asks to be tuned."""
 
 from __future__ import annotations
 
@@ -36,8 +36,14 @@ def print_shapes(
 
     dialect = _named(backend)
     wanted = reading.ShapeOptions(
-        *(tp, ep, reading.parse_tokens(tokens), quant),
-        *(fuse_shared, with_router, engine, redundant_experts),
+        tp=tp,
+        ep=ep,
+        tokens=reading.parse_tokens(tokens),
+        quant=quant,
+        fuse_shared=fuse_shared,
+        with_router=with_router,
+        engine=engine,
+        redundant_experts=redundant_experts,
     )
     read = reading.read_sources(sources, notice, dialect)
     if dialect is None:

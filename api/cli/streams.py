@@ -11,8 +11,8 @@ from typing import Any, TextIO
 from moetune.kernels.errors import MoetuneError
 
 
-class Outlet:
-    """Stands in for stdout or stderr. It drops what cannot be written, and keeps the reason."""
+class SafeStream:
+    """Wraps stdout or stderr. It drops what cannot be written, and keeps the error."""
 
     def __init__(self, stream: TextIO | None, descriptor: int) -> None:
         self.is_closed = stream is None
@@ -28,7 +28,7 @@ class Outlet:
         return len(text)
 
     def write_bytes(self, pieces: Iterable[bytes]) -> None:
-        """Stops making pieces once one cannot be written."""
+        """Write bytes, and stop at the first piece that cannot be written."""
         self.flush()
         with self._noting_errors():
             self._stream.buffer.writelines(pieces)
@@ -39,7 +39,7 @@ class Outlet:
             self._stream.flush()
 
     def finish(self) -> None:
-        """Python flushes again as it exits, and would complain of what is still buffered."""
+        """Flush, and point a failed stream at /dev/null, since Python flushes again at exit."""
         self.flush()
         if self.error:
             with suppress(OSError, ValueError):
@@ -61,22 +61,22 @@ def safe_streams() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.stdin = sys.stdin or _null_stream(0)
-    outlets = Outlet(sys.stdout, 1), Outlet(sys.stderr, 2)
-    sys.stdout, sys.stderr = outlets
+    streams = SafeStream(sys.stdout, 1), SafeStream(sys.stderr, 2)
+    sys.stdout, sys.stderr = streams
     try:
         yield
     finally:
-        for outlet in outlets:
-            outlet.finish()
+        for stream in streams:
+            stream.finish()
         sys.stdin, sys.stdout, sys.stderr = earlier
 
 
 def print_bytes(pieces: Iterable[bytes]) -> None:
     """Write a file to stdout. Raises MoetuneError if there is none."""
-    outlet = sys.stdout if isinstance(sys.stdout, Outlet) else Outlet(sys.stdout, 1)
-    if outlet.is_closed:
+    stream = sys.stdout if isinstance(sys.stdout, SafeStream) else SafeStream(sys.stdout, 1)
+    if stream.is_closed:
         raise MoetuneError("stdout is closed; name a file with -o")
-    outlet.write_bytes(pieces)
+    stream.write_bytes(pieces)
     require_printed()
 
 
@@ -88,7 +88,7 @@ def require_printed() -> None:
 
 
 def _null_stream(descriptor: int) -> TextIO:
-    """Opening takes the lowest free descriptor, so no later file can pass for a closed stream."""
+    """/dev/null on the lowest free descriptor, so that no file takes a closed stream's."""
     null = os.open(os.devnull, os.O_RDWR)
     os.set_inheritable(null, null == descriptor)
     return open(null, "r+", closefd=null != descriptor)

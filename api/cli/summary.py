@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from moetune.api.cli.terminal import micros, notice, plain, print_table, times, when
+from moetune.api.cli.terminal import micros, notice, plain, print_table, shapes_tuned, times, when
+from moetune.kernels.shapes import counted
 
 if TYPE_CHECKING:
-    from moetune.api.schema.views import SweepView, WinnerView
+    from moetune.api.schema.sweeps import SweepView
+    from moetune.api.schema.winners import WinnerView
 
 
 def print_winners(winners: Sequence[WinnerView]) -> None:
     """Each winner beside its baseline, and beside the engine's own kernels if they were timed."""
-    from moetune.api.schema.result_views import candidate_in, shape_in
+    from moetune.api.schema.shapes import candidate_in, shape_in
 
-    peers = ["peer us", "over peer"] * any(winner.peer for winner in winners)
+    peers = ["peer us", "over peer"] if any(winner.peer for winner in winners) else []
 
     def row(winner: WinnerView) -> list[str]:
         # The first release stored no baseline, and only the default's time.
         before, us = winner.baseline_us or winner.default_us, winner.us
         kind = winner.baseline.value if winner.baseline else "default" if before else "-"
         peer = [micros(winner.peer_us), _gain(winner.peer_us, us)][: len(peers)]
-        config = f"{candidate_in(winner)}{' (the baseline stays)' * winner.is_baseline}"
+        stays = " (the baseline stays)" if winner.is_baseline else ""
         return [
             str(shape_in(winner)),
             kind,
@@ -30,7 +32,7 @@ def print_winners(winners: Sequence[WinnerView]) -> None:
             micros(us),
             _gain(before, us),
             *peer,
-            config,
+            f"{candidate_in(winner)}{stays}",
         ]
 
     header = ("shape", "baseline", "baseline us", "best us", "gain", *peers, "config")
@@ -42,11 +44,18 @@ def print_winners(winners: Sequence[WinnerView]) -> None:
 def print_sweeps(sweeps: Sequence[SweepView]) -> None:
     def row(sweep: SweepView) -> tuple[object, ...]:
         promoted = [f"serves as {label}" for label in sweep.labels if label != sweep.label]
-        notes = [*["withdrawn"] * sweep.withdrawn, *promoted, sweep.message, *sweep.warnings]
+        notes = ["withdrawn" if sweep.withdrawn else "", *promoted, sweep.message, *sweep.warnings]
         return (
-            *(sweep.id, sweep.status.value, f"{sweep.done_shapes}/{sweep.shapes}"),
-            *(sweep.failed_shapes, sweep.trials, times(sweep.gain)),
-            *(sweep.backend, sweep.device_name, when(sweep.created_at), sweep.label or ""),
+            sweep.id,
+            sweep.status.value,
+            f"{sweep.done_shapes}/{sweep.shapes}",
+            sweep.failed_shapes,
+            sweep.trials,
+            times(sweep.gain),
+            sweep.backend,
+            sweep.device_name,
+            when(sweep.created_at),
+            sweep.label or "",
             "; ".join(filter(None, notes)),
         )
 
@@ -58,7 +67,7 @@ def print_details(sweep: SweepView) -> None:
     """How a sweep was asked for, and where it ran."""
     targets = (f"{p.backend} on {p.device_name} with {p.software}" for p in sweep.progress)
     details = {
-        "sweep": f"{sweep.id}, {sweep.status.value}{', withdrawn' * sweep.withdrawn}",
+        "sweep": f"{sweep.id}, {sweep.status.value}{', withdrawn' if sweep.withdrawn else ''}",
         "label": sweep.label,
         "serves as": ", ".join(sweep.labels),
         "source": " ".join(sweep.source),
@@ -74,17 +83,17 @@ def print_details(sweep: SweepView) -> None:
 
 
 def say_outcome(sweep: SweepView) -> None:
-    from moetune.api.schema.result_views import shape_in
+    from moetune.api.schema.shapes import shape_in
 
     for part in sweep.progress:
         if part.state == "failed":
             notice(f"failed: {shape_in(part)}: {part.reason}")
-    counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned in {sweep.trials} trials"
+    counts = f"{shapes_tuned(sweep)} in {counted(sweep.trials, 'trial')}"
     notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
 
 
 def say_warnings(warnings: Sequence[str]) -> None:
-    """The earliest, such as a fall to the CPU, limits the results most, and so comes last."""
+    """Print warnings in reverse, so that the first and gravest is nearest the prompt."""
     for warning in reversed(warnings):
         notice(f"warning: {warning}")
 

@@ -17,8 +17,14 @@ from moetune.tuner.formats.table_files import read_tables
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
 if TYPE_CHECKING:
-    from moetune.api.schema.views import PlanView, SweepView
-    from moetune.api.service.connecting import AnyOperations
+    from moetune.api.schema.sweeps import PlanView, SweepView
+    from moetune.api.service.protocol import Operations
+
+AFTER_DEMO = """
+That was the demo, on tiny shapes. Next, try your own model:
+  moetune doctor                               # what this machine can tune
+  moetune shapes MODEL --tp 8                  # its shapes, from a config.json or a model id
+  moetune sweep MODEL --tp 8 -o tuned/         # tune them, on a machine with a GPU"""
 
 NoWait = Annotated[bool, Option("--no-wait", help="Queue the sweep, and print its id.")]
 Output = Annotated[
@@ -80,7 +86,14 @@ def run_sweep(
         ),
     ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Reuse no stored trial.")] = False,
-    label: Annotated[str | None, Option(metavar="L", help="A name to filter by later.")] = None,
+    label: Annotated[
+        str | None,
+        Option(
+            metavar="L",
+            help="Make this label serve the winners as soon as the sweep finishes. "
+            "To review them first, leave it out and use `promote`.",
+        ),
+    ] = None,
     patched: Annotated[
         bool, Option("--patched", help="Also sweep what only a patched engine can run.")
     ] = False,
@@ -97,25 +110,25 @@ def run_sweep(
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
     given = dict(locals())
-    from moetune.api.service.launchers import Watcher
-    from moetune.api.service.orders import Order, SweepOptions
+    from moetune.api.service.protocol import Launch
+    from moetune.api.service.raw_request import RawRequest
+    from moetune.tuner.sweep.options import SweepOptions
 
     place = _destination(output, db, merge, no_wait)
-    order = Order(
+    raw = RawRequest(
         sources,
-        SweepOptions.model_construct(**{name: given[name] for name in SweepOptions.model_fields}),
+        SweepOptions.parse({name: given[name] for name in SweepOptions.model_fields}),
         tries=[read_tables([name]) for name in tries or ()],
         baseline=read_tables([] if baseline is None else [baseline]),
         skip=place.unfit_backends if place else (),
     )
     check = partial(outputs.check_for_plan, place) if place else None
     with terminal.stoppable(), connected(context, server, db, may_create=True) as operations:
-        launcher = operations.launcher(ray)
         if dry_run:
-            _print_plan(launcher.plan(order, Watcher(notice, check=check)), json)
+            _print_plan(operations.plan(raw, Launch(notice, check=check, ray=ray)), json)
             return
         with terminal.progress_display() as show:
-            sweep = launcher.run(order, Watcher(notice, show, check), wait=not no_wait)
+            sweep = operations.run(raw, Launch(notice, show, check, wait=not no_wait, ray=ray))
         _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
 
 
@@ -131,13 +144,12 @@ def resume_sweep(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Go on with a stopped sweep, and try its failed shapes again."""
-    from moetune.api.service.launchers import Watcher
+    from moetune.api.service.protocol import Launch
 
     place = _destination(output, db, merge, no_wait)
     with terminal.stoppable(), connected(context, server, db) as operations:
         with terminal.progress_display() as show:
-            watcher = Watcher(notice, show)
-            sweep = operations.launcher(ray).resume(sweep_id, watcher, wait=not no_wait)
+            sweep = operations.resume(sweep_id, Launch(notice, show, wait=not no_wait, ray=ray))
         _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
 
 
@@ -166,7 +178,7 @@ def list_sweeps(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """List the sweeps, newest first."""
-    from moetune.api.schema.views import as_json
+    from moetune.api.schema.shapes import as_json
 
     with connected(context, server, db) as operations:
         sweeps = operations.sweeps(label)
@@ -190,7 +202,7 @@ def show_sweep(
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
     """Print a sweep's source, options, device and winners."""
-    from moetune.api.schema.views import as_json
+    from moetune.api.schema.shapes import as_json
 
     with connected(context, server, db) as operations:
         sweep = operations.sweep(sweep_id)
@@ -212,8 +224,8 @@ def print_report(
     server: Server = None,
     db: options.Db = options.DEFAULT_DB,
 ) -> None:
-    """Print a sweep's kernels and times, before and after, as Markdown for a pull request."""
-    from moetune.api.schema.views import as_json
+    """Print a sweep's kernels and times, before and after, as Markdown."""
+    from moetune.api.schema.shapes import as_json
 
     with connected(context, server, db) as operations:
         report = operations.report(sweep_id)
@@ -234,32 +246,31 @@ def _destination(
 
 
 def _print_plan(plan: PlanView, as_json: bool) -> None:
-    from moetune.api.schema import views
-    from moetune.api.schema.result_views import shape_in
+    from moetune.api.schema import shapes
     from moetune.tuner.sources import shapes_csv
 
     if as_json:
-        print_json(views.as_json(plan))
+        print_json(shapes.as_json(plan))
     else:
         print(f"# for the {plan.backend} backend")
         for device in plan.devices:
             print(plain(f"# on {device}"))
-        print(shapes_csv([shape_in(shape) for shape in plan.shapes]), end="")
+        print(shapes_csv([shapes.shape_in(shape) for shape in plan.shapes]), end="")
     summary.say_warnings(plan.warnings)
 
 
 def _conclude(
-    operations: AnyOperations,
+    operations: Operations,
     sweep: SweepView,
     output: outputs.Output | None,
     *,
     as_json: bool,
     no_wait: bool,
 ) -> None:
-    from moetune.api.schema import views
+    from moetune.api.schema import shapes
 
     if as_json:
-        print_json(views.as_json(sweep))
+        print_json(shapes.as_json(sweep))
     elif no_wait:
         print(sweep.id)
     elif sweep.winners:
@@ -274,3 +285,5 @@ def _conclude(
         summary.say_warnings(sweep.warnings)
     if sweep.status != "done" or sweep.failed_shapes or sweep.left_out:
         raise Exit(1)
+    if sweep.source == ["demo"]:
+        notice(AFTER_DEMO)

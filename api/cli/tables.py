@@ -57,8 +57,12 @@ def list_imports(
     else:
         rows = (
             (
-                *(f"import:{each.id}", each.rows, each.backend, terminal.when(each.created_at)),
-                *("withdrawn" if each.withdrawn else "serves", each.name),
+                f"import:{each.id}",
+                each.rows,
+                each.backend,
+                terminal.when(each.created_at),
+                "withdrawn" if each.withdrawn else "serves",
+                each.name,
             )
             for each in imports
         )
@@ -126,12 +130,12 @@ def verify_table(
         header = ("line", "shape", "default us", "row us", "verdict", "reason")
         cells = (
             (
-                *(
-                    row.line,
-                    row.shape or row.file or "-",
-                    *map(terminal.micros, (row.default_us, row.us)),
-                ),
-                *(row.verdict.value, row.reason),
+                row.line,
+                row.shape or row.file or "-",
+                terminal.micros(row.default_us),
+                terminal.micros(row.us),
+                row.verdict.value,
+                row.reason,
             )
             for row in verdicts
         )
@@ -143,7 +147,7 @@ def verify_table(
 
 
 def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
-    """Uses each file. A wildcard often takes in one that is no table, which stops no other."""
+    """Call `use` on each file, and count the refusals. One bad file stops no other."""
     refused, waiting = 0, list(names)
     while waiting:
         try:

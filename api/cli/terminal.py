@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
+from moetune.kernels.shapes import counted
+
 if TYPE_CHECKING:
-    from moetune.api.schema.views import SweepView
+    from moetune.api.schema.sweeps import SweepView
     from moetune.db import Sweep
 
     ShowProgress = Callable[[Sweep | SweepView, float], None]
@@ -31,7 +33,7 @@ def plain(text: object) -> str:
 
 
 def notice(text: str) -> None:
-    """A line on stderr. It never raises, since no message is worth a sweep."""
+    """Print a line on stderr. It never raises, so that a lost message stops no sweep."""
     with suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"{plain(text)}\n")
         sys.stderr.flush()
@@ -100,7 +102,7 @@ def progress_display() -> Iterator[ShowProgress]:
         def show(sweep: Sweep | SweepView, share: float) -> None:
             # With no total, the bar pulses.
             bar.update(
-                task, description=_standing(sweep), total=1 if share else None, completed=share
+                task, description=_status_line(sweep), total=1 if share else None, completed=share
             )
 
         yield show
@@ -113,11 +115,15 @@ def _progress_lines() -> ShowProgress:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + LOG_EVERY_S
-            notice(_standing(sweep))
+            notice(_status_line(sweep))
 
     return show
 
 
-def _standing(sweep: Sweep | SweepView) -> str:
-    counts = f"{sweep.done_shapes} of {sweep.shapes} shapes tuned, {sweep.trials} trials"
+def shapes_tuned(sweep: Sweep | SweepView) -> str:
+    return f"{sweep.done_shapes} of {counted(sweep.shapes, 'shape')} tuned"
+
+
+def _status_line(sweep: Sweep | SweepView) -> str:
+    counts = f"{shapes_tuned(sweep)}, {counted(sweep.trials, 'trial')}"
     return plain(f"sweep {sweep.id}: {counts}{f' ({sweep.message})' if sweep.message else ''}")

@@ -9,12 +9,11 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from moetune.api import web
+from moetune.api import installed_version, web
 from moetune.api.http import examples, exports, metrics, promotions, results, sweeps
 from moetune.api.http.errors import documented, handle_errors
 from moetune.api.http.guards import MAX_BODY_BYTES, Guard, known_parameters
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
-from moetune.api.version import installed_version
 
 STATIC = Path(web.__file__).with_name("static")
 DESCRIPTION = (
@@ -74,7 +73,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
 
 
 def _specification(app: FastAPI, *, has_token: bool) -> dict[str, Any]:
-    """The guard checks the token before any route, so FastAPI has to be told of it."""
+    """The OpenAPI document. It adds the token, which the guard checks outside FastAPI."""
     if app.openapi_schema is None:
         spec = get_openapi(
             title="moetune",
@@ -86,7 +85,7 @@ def _specification(app: FastAPI, *, has_token: bool) -> dict[str, Any]:
         for path, operations in spec["paths"].items():
             for operation in operations.values():
                 if path.startswith("/v1/"):
-                    operation["security"] = [{"token": []}, *[{}] * (not has_token)]
+                    operation["security"] = [{"token": []}] if has_token else [{"token": []}, {}]
                 if operation["operationId"] in examples.QUERIES:
                     operation["x-example-query"] = examples.QUERIES[operation["operationId"]]
         app.openapi_schema = spec

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from moetune.api.schema.result_views import input_error
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import parse_json
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
+from moetune.tuner.sweep.options import input_error
 
 _Body = TypeVar("_Body", bound=BaseModel)
 
@@ -25,7 +25,7 @@ def request_body(
 
 
 def parsed(model: type[_Body], content: bytes, free_form: Collection[str] = ()) -> _Body:
-    """Raises InputError for the first fault.
+    """A JSON body as a `model`. Raises InputError for the first fault.
 
     As on the command line, `time-limit` is `time_limit`. A null is an option that was not given.
     The `free_form` fields may nest any number of values, which the model does not look into.

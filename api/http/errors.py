@@ -9,12 +9,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from moetune.api.schema.result_views import Problem, input_error
+from moetune.api.schema.problems import Problem
 from moetune.db import StorageError, SweepBusy, UnknownSweep, WritesStopped
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.matches import NothingFound, SeveralMatches
+from moetune.kernels.matches import NothingFound
+from moetune.tuner.sweep.options import input_error
 
-# The first class that fits gives the status. What is left is the machine's fault for now.
+# The first class that fits gives the status. Any other error is the server's, and may pass.
 _STATUSES = (
     (UnknownSweep, 404),
     (NothingFound, 404),
@@ -40,14 +41,20 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Problem, "description": _MEANINGS[status]} for status in statuses}
 
 
-def problem(
-    status: int, detail: str, headers: Mapping[str, str] | None = None, **more: Any
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    """The answer to a request that is refused before any operation raises an error."""
+    kind = {404: UnknownSweep, 413: InputError}.get(status, MoetuneError)
+    return _answer(status, kind(detail), headers)
+
+
+def _answer(
+    status: int, error: MoetuneError, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return json_response(status, {"detail": detail, "field": None, "line": None, **more}, headers)
+    return json_response(status, Problem.of(error).model_dump(exclude_unset=True), headers)
 
 
 def json_response(status: int, body: Any, headers: Mapping[str, str] | None = None) -> Response:
-    """For a body that quotes the client: it escapes even a surrogate that UTF-8 cannot hold."""
+    """A JSON answer in ASCII, since it may quote a surrogate that UTF-8 cannot hold."""
     text = json.dumps(body, separators=(",", ":"))
     return Response(text, status, headers, media_type="application/json")
 
@@ -55,15 +62,8 @@ def json_response(status: int, body: Any, headers: Mapping[str, str] | None = No
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(MoetuneError)
     async def ours(_: Request, error: MoetuneError) -> Response:
-        more: dict[str, Any] = {}
-        if isinstance(error, InputError):
-            more = {"field": error.field, "line": error.line}
-        if isinstance(error, SeveralMatches):
-            more["choices"] = error.choices
-        if isinstance(error, NothingFound):
-            more["nearby"] = error.nearby
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-        return problem(status, str(error), **more)
+        return _answer(status, error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

@@ -39,17 +39,18 @@ TABLE_EXAMPLE = (
 )
 
 _PINNED: dict[str, object] = {"label": LABEL}
+_WITHOUT_QUERY = """
+    launch_sweep cancel_sweep resume_sweep get_report promote_sweep restore_sweep withdraw_sweep
+    list_history list_filters list_imports decode_file liveness prometheus_metrics
+""".split()  # noqa: SIM905
+_FILTERED = """
+    list_winners list_exports export_with_notes
+    export_tuned_fmoe export_router export_trials export_bundle export_optuna
+""".split()  # noqa: SIM905
 # Each route's example query, by its name. A route that is not here has no example.
 QUERIES: dict[str, dict[str, object]] = {
-    **{name: {} for name in ("launch_sweep", "cancel_sweep", "resume_sweep", "get_report")},
-    **{name: {} for name in ("promote_sweep", "restore_sweep", "withdraw_sweep", "list_history")},
-    **{name: {} for name in ("list_filters", "list_imports", "decode_file")},
-    **{name: {} for name in ("liveness", "prometheus_metrics")},
-    **dict.fromkeys(("list_winners", "list_exports", "export_with_notes"), _PINNED),
-    **{
-        f"export_{name}": _PINNED
-        for name in ("tuned_fmoe", "router", "trials", "bundle", "optuna")
-    },
+    **{name: {} for name in _WITHOUT_QUERY},
+    **dict.fromkeys(_FILTERED, _PINNED),
     "list_sweeps": {"progress": "false", "limit": 5},
     "get_sweep": {"wait": 5},
     "list_trials": {"limit": 3},

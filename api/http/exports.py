@@ -14,12 +14,10 @@ from pydantic import BaseModel, Field
 
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
-from moetune.api.http.requests import (
-    Filters,
-    TableQuery,
-)
+from moetune.api.http.requests import TableQuery
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.schema import export_archive
+from moetune.api.schema.filters import Filters
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
 from moetune.tuner.formats import files
@@ -166,7 +164,7 @@ def _download_route(format_name: str, name: str) -> Callable[..., Response]:
 
 
 def _download(request: Request, name: str, written: Export) -> Response:
-    """The ETag goes ahead of the content, so a large export waits on disk and not in memory."""
+    """A download with its ETag. The hash must be sent first, so a large one spools to disk."""
     spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the response closes it)
     digest = hashlib.sha256()
     for piece in files.pieces(files.as_one_file(written)):
@@ -190,9 +188,9 @@ def _download(request: Request, name: str, written: Export) -> Response:
 
 
 def _install_line(written: Export, name: str) -> str:
-    """For a file that is saved in the current folder."""
+    """The install line for a download that is saved in the current folder."""
     folder = name.removesuffix(".zip")
-    unpack = f"Unpack it with: unzip {name} -d {folder}. " * written.folder
+    unpack = f"Unpack it with: unzip {name} -d {folder}. " if written.folder else ""
     return unpack + written.install_line(f"$PWD/{folder}")
 
 

@@ -107,7 +107,10 @@ def _host_name(host: str) -> str:
 
 
 def _is_foreign(headers: Headers) -> bool:
-    """Pages cannot set these headers. A link from elsewhere is fine: its page reads nothing."""
+    """Whether another site's page sent the request, by headers that no page can set.
+
+    Following a link is allowed, since the linking page cannot read the answer.
+    """
     site = headers.get("sec-fetch-site")
     if site == "same-origin":  # Holds behind a proxy too, which may have changed the Host.
         return False

@@ -20,7 +20,7 @@ def new_registry(database: Database) -> CollectorRegistry:
 
 
 class _StoredCounts(Collector):
-    """Read at each scrape, so that sweeps of other processes count too."""
+    """Counts that each scrape reads from the database, so other processes' sweeps count too."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -52,7 +52,7 @@ def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metri
 
 
 class RequestTimer:
-    """Labels are route patterns and never paths, so no client can add a series."""
+    """Times requests by route pattern and never by path, so no client can add a series."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app

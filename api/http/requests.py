@@ -2,38 +2,18 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field, create_model
 
-from moetune.api.service.orders import Device, Quant
-from moetune.db import Selection
+from moetune.api.schema.filters import Count, Filters
 from moetune.kernels.shapes import LARGEST_SIZE
+from moetune.kernels.specs import FORMATS
+from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 
 MAX_PAGE = 10_000
 
 Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
-Count = Annotated[int, Field(ge=0, le=2**53)]
 Column = Annotated[str | None, Field(description="Only shapes with this column.")]
 Patched = Annotated[bool, Field(description="The best for an engine with moetune's patches.")]
-
-
-class Filters(BaseModel):
-    model_config = ConfigDict(protected_namespaces=())
-
-    backend: str | None = Field(None, examples=["triton"])
-    device: Device = None
-    cu_num: Count | None = Field(None, description="Only devices with this many CUs or SMs.")
-    sweep: Count | None = Field(None, description="Only this sweep's results.")
-    label: str | None = Field(None, description="Only sweeps with this label.")
-    software: str | None = Field(None, description="Only this software, as winners spell it.")
-
-    def selection(self, kind: str | None = None) -> Selection:
-        return Selection(
-            self.backend, self.device, self.cu_num, self.software, self.sweep, self.label, kind
-        )
-
-    def call(self) -> dict[str, Any]:
-        """The columns that a subclass adds."""
-        return self.model_dump(exclude={*Filters.model_fields, "patched"})
 
 
 class TableQuery(Filters):
@@ -41,35 +21,37 @@ class TableQuery(Filters):
     no_shipped: bool = Field(False, description="Leave out the rows that came with the engine.")
 
 
-class RouterQuery(Filters):
+class _CallQuery(Filters):
     token: Size = Field(examples=[16])
     model_dim: Size = Field(examples=[7168])
-    expert: Size = Field(examples=[256])
-    topk: Size | None = None
-    dtype: Column = None
-    grounded: Column = None
-
-
-class MoeQuery(Filters):
-    token: Size = Field(examples=[16])
-    model_dim: Size = Field(examples=[7168])
-    inter_dim: Size = Field(examples=[256])
     expert: Size = Field(examples=[257])
+
+    def call(self) -> dict[str, Any]:
+        """The shape's columns."""
+        return self.model_dump(exclude={*Filters.model_fields, "patched"})
+
+
+class _RouterQuery(_CallQuery):
+    topk: Size | None = None
+
+
+class _MoeQuery(_CallQuery):
+    inter_dim: Size = Field(examples=[256])
     topk: Size = Field(examples=[9])
-    quant: Quant = None
-    act_type: Column = None
-    dtype: Column = None
-    q_dtype_a: Column = None
-    q_dtype_w: Column = None
-    q_type: Column = None
-    use_g1u1: Column = None
-    doweight_stage1: Column = None
-    shared_experts: Column = None
-    ep: Column = None
-    hidden_pad: Column = None
-    intermediate_pad: Column = None
-    gate_mode: Column = None
+    quant: str | None = Field(
+        None, description=f"One of {', '.join(FORMATS)}.", examples=[*FORMATS]
+    )
     patched: Patched = False
+
+
+def _with_columns(base: type[BaseModel], columns: tuple[str, ...]) -> Any:
+    """A query that also takes each of a shape's other columns."""
+    others: Any = {name: (Column, None) for name in columns if name not in base.model_fields}
+    return create_model(base.__name__.lstrip("_"), __base__=base, **others)
+
+
+RouterQuery: Any = _with_columns(_RouterQuery, ROUTER_COLUMNS)
+MoeQuery: Any = _with_columns(_MoeQuery, MOE_COLUMNS)
 
 
 class TrialsQuery(BaseModel):

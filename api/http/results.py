@@ -8,22 +8,12 @@ from pydantic import BaseModel, Field
 from moetune.api.http.bodies import request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.examples import TABLE_EXAMPLE
-from moetune.api.http.requests import (
-    Filters,
-    MoeQuery,
-    Patched,
-    RouterQuery,
-)
+from moetune.api.http.requests import MoeQuery, Patched, RouterQuery
 from moetune.api.http.service import RawBody, ServiceOf
-from moetune.api.schema.result_views import (
-    MOST_WINNERS,
-    ChangeView,
-    FilterChoices,
-    ImportView,
-    StoredImport,
-    WinnerList,
-)
-from moetune.api.schema.views import WinnerView
+from moetune.api.schema.changes import ChangeView
+from moetune.api.schema.filters import FilterChoices, Filters
+from moetune.api.schema.history import ImportView, StoredImport
+from moetune.api.schema.winners import MOST_WINNERS, WinnerList, WinnerView
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import decode, unpacked
@@ -38,7 +28,7 @@ class WinnersQuery(Filters):
 
 class DiffQuery(BaseModel):
     old: str = Field(description="`sweep:ID` or `label:L`.", examples=["label:prod"])
-    new: str = Field(description="Likewise.", examples=["sweep:1"])
+    new: str = Field(description="`sweep:ID` or `label:L`.", examples=["sweep:1"])
     backend: str | None = None
     device: str | None = None
     patched: Patched = False
@@ -61,7 +51,7 @@ def best_moe(query: Annotated[MoeQuery, Query()], service: ServiceOf) -> WinnerV
 
 @router.get("/routers/best")
 def best_router(query: Annotated[RouterQuery, Query()], service: ServiceOf) -> WinnerView:
-    """The same for a router size."""
+    """The winner for a router size, with the same errors as `/v1/best`."""
     return service.operations.best(query.selection("router"), query.call())
 
 

@@ -30,7 +30,7 @@ SWITCH_INTERVAL_S = 0.0002
 
 
 def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str], None]) -> None:
-    """SIGTERM and Ctrl-C stop it cleanly; the next start carries on with unfinished sweeps."""
+    """Serve until SIGTERM or Ctrl-C. The next start resumes any unfinished sweeps."""
     token = os.environ.get("MOETUNE_TOKEN", "").strip() or None
     if not token and not is_loopback(host):
         raise InputError(f"to listen on {host!r}, beyond loopback, set MOETUNE_TOKEN", "host")
@@ -64,7 +64,7 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
 
 
 class _Server(uvicorn.Server):
-    """Ends what its requests wait for when it stops.
+    """A Uvicorn server that, when it stops, also ends the work that its requests wait for.
 
     Uvicorn only cancels their tasks, which stops no thread. Anyio 4.17 then waits for the
     thread, and older versions let it go on writing after the request has been answered.
@@ -88,7 +88,7 @@ class _Server(uvicorn.Server):
 
 
 def _listener(host: str, port: int) -> socket.socket:
-    """Bound first, so that a port in use is reported before any sweep is picked up."""
+    """A bound socket. Binding early reports a port in use before any sweep is picked up."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # With the protocol named, asyncio turns Nagle's algorithm off for each connection.

@@ -11,7 +11,7 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 
 from moetune.api.http.guards import limited_body
-from moetune.api.service.local import Operations
+from moetune.api.service.local import LocalOperations
 from moetune.db import Database
 from moetune.tuner.pools import Pool
 from moetune.tuner.sweep import SweepQueue
@@ -24,8 +24,8 @@ RETRY_AFTER_S = 60
 class Service:
     """The server's database, pool and queue.
 
-    Launches take turns at `parsing`, which can take much memory. They take turns at `planning`
-    too, since side by side each would start a worker: those that need a GPU apart from the rest.
+    Launches are parsed one at a time, since parsing can take much memory. They are planned one at
+    a time too, or each would start a worker; those that need a GPU have a lock of their own.
     """
 
     database: Database
@@ -38,8 +38,8 @@ class Service:
     _admission: threading.Lock = field(default_factory=threading.Lock)
 
     @property
-    def operations(self) -> Operations:
-        return Operations(self.database)
+    def operations(self) -> LocalOperations:
+        return LocalOperations(self.database)
 
     def require_room(self) -> None:
         if len(self.database.sweeps.unfinished()) >= MAX_UNFINISHED_SWEEPS:

@@ -1,15 +1,20 @@
 """The body of `POST /v1/sweeps`. It holds content only: nothing in it is opened or fetched."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
-from moetune.api.service.orders import Order, SweepOptions, Table
+from moetune.api.service.raw_request import RawRequest, Table
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
-from moetune.tuner.sources import PRESETS, Notice, read_content
-from moetune.tuner.sweep.request import AUTO, SweepRequest
+from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.tuner.sources import PRESETS
+from moetune.tuner.sources.documents import Document
+from moetune.tuner.sources.presets import preset_rows
+from moetune.tuner.sources.shape_lists import object_rows
+from moetune.tuner.sweep.options import AUTO, SweepOptions
 
 MOST_TRIED_TABLES = 32
 INLINE_SOURCES = ("shapes", "routers", "model", "preset", "text")
@@ -44,11 +49,13 @@ class SweepBody(SweepOptions):
     skip: list[str] = Field([], description="Backends that `auto` must pass over.")
     dry_run: bool = Field(False, description="Answer with the plan, and queue nothing.")
 
-    def read(self, notice: Notice) -> tuple[Order, SweepRequest]:
-        """Raises InputError."""
+    def raw_request(self) -> RawRequest:
+        """The request, with every source but a preset as a document. Raises InputError."""
         given = tuple(
             name for name in (*INLINE_SOURCES, "sources") if getattr(self, name) is not None
         )
+        if not given:
+            raise InputError("give one of shapes, routers, model, preset and text")
         if len(given) > 1 and given not in SOURCE_PAIRS:
             raise InputError(f"give one source, not {' and '.join(given)}")
         if self.backend != AUTO and dialect(self.backend).has_own_inputs:
@@ -56,20 +63,30 @@ class SweepBody(SweepOptions):
             raise InputError(reason, "backend")
         unpack = Unpacker()
         tries = self.tries if isinstance(self.tries, list) else [self.tries]
-        tables = (
-            [_files(each, "try", unpack) for each in tries],
-            _files(self.baseline, "baseline", unpack),
+        return RawRequest(
+            [each for name in given for each in self._documents(name, unpack)],
+            self,
+            tries=[_files(each, "try", unpack) for each in tries],
+            baseline=_files(self.baseline, "baseline", unpack),
+            skip=self.skip,
         )
-        if self.sources is None:
-            inline = read_content(notice, **{name: getattr(self, name) for name in INLINE_SOURCES})
-            order = Order([self.preset or name for name in given], self, *tables, self.skip)
-            return order, order.request(notice, inline)
-        for name in self.sources:
-            if isinstance(name, str) and name not in PRESETS:
-                raise InputError(f"{name[:40]!r} is no preset; send a file's bytes", "sources")
-        sources = [each if isinstance(each, str) else unpack(each) for each in self.sources]
-        order = Order(sources, self, *tables, self.skip)
-        return order, order.request(notice)
+
+    def _documents(self, field: str, unpack: Unpacker) -> list[str | Document]:
+        # A name that is no preset must be refused here, or it would be opened as a path.
+        value = getattr(self, field)
+        if field == "sources":
+            for name in value:
+                if isinstance(name, str) and name not in PRESETS:
+                    raise InputError(f"{name[:40]!r} is no preset; send a file's bytes", field)
+            return [each if isinstance(each, str) else unpack(each) for each in value]
+        if field == "preset":
+            preset_rows(value)
+            return [value]
+        if field == "text":
+            return [(field, value.encode(errors="replace"))]
+        if field != "model":  # A document may mix kinds of shape, and these lists may not.
+            object_rows(value, MoeShape if field == "shapes" else RouterShape, field)
+        return [(field, json.dumps(value).encode())]
 
 
 def _files(table: str | dict[str, str] | list[Upload], name: str, unpack: Unpacker) -> Table:

@@ -14,13 +14,15 @@ from pydantic import BaseModel, Field
 from moetune.api.http import examples
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented, json_response
-from moetune.api.http.requests import Count, TrialsQuery
+from moetune.api.http.requests import TrialsQuery
 from moetune.api.http.service import RawBody, Service, ServiceOf
 from moetune.api.http.sweep_body import INLINE_SOURCES, SweepBody
-from moetune.api.schema import views
-from moetune.api.schema.views import SweepView, TrialView
-from moetune.api.service.launchers import Planned
-from moetune.api.service.orders import Order
+from moetune.api.schema.filters import Count
+from moetune.api.schema.shapes import as_json
+from moetune.api.schema.sweeps import DryRunView, SweepView
+from moetune.api.schema.winners import TrialView
+from moetune.api.service import sweep_views
+from moetune.api.service.raw_request import RawRequest
 from moetune.api.service.report import Report
 from moetune.db import Selection, ShapeProgress, Sweep, UnknownSweep
 from moetune.kernels.backends import dialect
@@ -85,7 +87,7 @@ class TrialPage(BaseModel):
     status_code=202,
     responses={
         202: {"model": SweepView, "description": "The sweep, which is queued."},
-        200: {"model": Planned, "description": "The plan of a dry run."},
+        200: {"model": DryRunView, "description": "The plan of a dry run."},
         **documented(413, 429),
     },
     openapi_extra=request_body(
@@ -106,11 +108,12 @@ async def launch_sweep(
     notices: list[str] = []
     async with service.parsing:
         body = await run_in_threadpool(parsed, SweepBody, content, INLINE_SOURCES)
-        order, request = await run_in_threadpool(body.read, notices.append)
-    async with service.planning[any(dialect(name).needs_gpu for name in request.backends())]:
+        raw = await run_in_threadpool(body.raw_request)
+        request = await run_in_threadpool(raw.read, notices.append)
+    async with service.planning[any(dialect(name).needs_gpu for name in body.backend_names())]:
         if body.dry_run:
-            return await run_in_threadpool(_plan, order, request, notices, service)
-        return await run_in_threadpool(_launch, order, request, notices, key, service)
+            return await run_in_threadpool(_plan, request, notices, service)
+        return await run_in_threadpool(_launch, raw, request, notices, key, service)
 
 
 @router.get("", response_model_exclude_unset=True)
@@ -120,7 +123,7 @@ def list_sweeps(query: Annotated[SweepsQuery, Query()], service: ServiceOf) -> l
     for view in listed if query.progress else ():
         if (shapes := shapes + view.shapes) > LISTED_SHAPES and view is not listed[0]:
             break
-        views.add_progress(service.database, view)
+        sweep_views.add_progress(service.database, view)
     return listed
 
 
@@ -162,14 +165,16 @@ def list_trials(
     if query.shape is not None:
         progress = service.database.sweeps.progress(sweep_id)
         if query.shape >= len(progress):
-            raise InputError(f"must be below the sweep's {len(progress)} shapes", "shape")
+            raise InputError(
+                f"must be below the sweep's {counted(len(progress), 'shape')}", "shape"
+            )
         counted = progress[query.shape]
         shape = counted.shape
         selection = replace(selection, kind=shape.kind, columns=shape.columns())
     found = service.database.trials.page(
         selection, limit=query.limit + 1, after=query.after, offset=query.offset
     )
-    page = [views.trial_view(trial) for trial in found[: query.limit]]
+    page = [TrialView.of_trial(trial) for trial in found[: query.limit]]
     total = counted.trials + counted.reused_trials
     return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
 
@@ -187,35 +192,35 @@ def get_report(
     report = service.operations.report(sweep_id)
     if "text/markdown" in accept:
         return Response(report.markdown.encode(errors="replace"), media_type="text/markdown")
-    return json_response(200, views.as_json(report))
+    return json_response(200, as_json(report))
 
 
 def _shown(sweep_id: int, is_whole: bool, service: Service) -> Response:
     if is_whole:
-        return json_response(200, views.as_json(service.operations.sweep(sweep_id)))
-    (view,) = views.sweep_views(service.database, [service.database.sweeps.get(sweep_id)])
-    views.add_progress(service.database, view, shapes=False)
-    return json_response(200, views.as_json(view))
+        return json_response(200, as_json(service.operations.sweep(sweep_id)))
+    (view,) = sweep_views.sweep_views(service.database, [service.database.sweeps.get(sweep_id)])
+    sweep_views.add_progress(service.database, view, shapes=False)
+    return json_response(200, as_json(view))
 
 
-def _plan(order: Order, request: SweepRequest, notices: list[str], service: Service) -> Response:
-    plan = sweep.plan(request, service.pool, notices.append, skip=order.skip, dry_run=True)
-    return json_response(200, {**views.as_json(views.plan_view(plan)), "notices": notices})
+def _plan(request: SweepRequest, notices: list[str], service: Service) -> Response:
+    plan = sweep.plan(request, service.pool, notices.append, dry_run=True)
+    return json_response(200, {**as_json(sweep_views.plan_view(plan)), "notices": notices})
 
 
 def _launch(
-    order: Order, request: SweepRequest, notices: list[str], key: str | None, service: Service
+    raw: RawRequest, request: SweepRequest, notices: list[str], key: str | None, service: Service
 ) -> Response:
     # The same launch may have been planned while this one waited for its turn.
     if key and (known := service.database.sweeps.launched_by(key)):
         return _launched(known, service)
     service.require_room()
-    plan = sweep.plan(request, service.pool, notices.append, skip=order.skip)
+    plan = sweep.plan(request, service.pool, notices.append)
     with service.place_in_queue():
-        queued = service.queue.submit(order.recorded(plan, request, notices), key or None)
+        queued = service.queue.submit(raw.with_provenance(plan, request, notices), key or None)
     return _launched(queued.id, service)
 
 
 def _launched(sweep_id: int, service: Service) -> Response:
     view = service.operations.sweep(sweep_id)
-    return json_response(202, views.as_json(view), {"Location": f"{router.prefix}/{sweep_id}"})
+    return json_response(202, as_json(view), {"Location": f"{router.prefix}/{sweep_id}"})

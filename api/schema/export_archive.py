@@ -1,4 +1,4 @@
-"""An export in one archive with all that is said of it, as `POST /v1/export` answers.
+"""An export with its install line and warnings in one zip archive, for `POST /v1/export`.
 
 `export.json` has the install line and the warnings, and the files lie under `files/`.
 """
@@ -27,7 +27,7 @@ def pack(export: Export, stream: IO[bytes]) -> None:
 
 
 def unpack(stream: IO[bytes]) -> Export:
-    """A large file comes in pieces, which read from `stream`."""
+    """The inverse of `pack`. A large file is read lazily, so `stream` must stay open."""
     archive = zipfile.ZipFile(stream)
 
     def in_pieces(entry: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -25,7 +25,7 @@ class Upload(BaseModel):
 
 
 class Unpacker:
-    """Gives each upload's name and bytes, within one limit for all those of a request."""
+    """Decodes a request's uploads to names and bytes, within one size limit for them all."""
 
     def __init__(self) -> None:
         self._size = 0

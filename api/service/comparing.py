@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from moetune.api.schema.result_views import change_of
+from moetune.api.schema.changes import change_of
 from moetune.db import Selection
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.matches import NothingFound
@@ -16,18 +16,18 @@ from moetune.tuner.formats.table_files import read_tables
 from moetune.tuner.results import diff
 
 if TYPE_CHECKING:
-    from moetune.api.service.connecting import AnyOperations
+    from moetune.api.service.protocol import Operations
 
 
 def compare(
-    connect: Callable[[], AbstractContextManager[AnyOperations]],
+    connect: Callable[[], AbstractContextManager[Operations]],
     old: str,
     new: str,
     filters: Selection,
     notice: Callable[[str], None],
     patched: bool = False,
 ) -> list[diff.Change]:
-    """Each side is a table, a folder of them, `sweep:ID` or `label:L`.
+    """The changes between two sides, each a table, a folder of them, `sweep:ID` or `label:L`.
 
     Beside a file, a sweep or a label stands for the file that exporting it would give. Two
     files need no database, so `connect` is then never called.
@@ -48,13 +48,13 @@ def compare(
 
 
 def _exported(
-    operations: AnyOperations,
+    operations: Operations,
     selection: Selection,
     like: Sequence[TableRow],
     patched: bool,
     notice: Callable[[str], None],
 ) -> list[TableRow]:
-    """Only the kinds of shape that the file has, since routers have a table of their own."""
+    """The rows that exporting `selection` gives, for the kinds of shape that `like` has."""
     rows = []
     for kind in sorted({row.shape.kind for row in like} or {"moe"}):
         try:

@@ -9,27 +9,22 @@ from typing import TYPE_CHECKING
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.api.service.local import Operations
-    from moetune.api.service.remote import RemoteOperations
-
-    AnyOperations = Operations | RemoteOperations
+    from moetune.api.service.protocol import Operations
 
 
-def connect(
-    url: str | None, db: str | os.PathLike[str], token: str | None = None
-) -> AnyOperations:
+def connect(url: str | None, db: str | os.PathLike[str], token: str | None = None) -> Operations:
     """The server at `url`, or else the database, which is created only when it is written to."""
     if url:
         from moetune.api.service.remote import RemoteOperations
 
         return RemoteOperations(url, token)
-    from moetune.api.service.local import Operations
+    from moetune.api.service.local import LocalOperations
     from moetune.db import Database
 
-    return Operations(Database(db, create=False))
+    return LocalOperations(Database(db, create=False))
 
 
-def set_withdrawn(operations: AnyOperations, subject: str, withdrawn: bool) -> str:
+def set_withdrawn(operations: Operations, subject: str, withdrawn: bool) -> str:
     """Withdraw or restore a sweep's id or `import:N`, and return its name in words."""
     if not (match := re.fullmatch(r"(?:(sweep|import):)?([0-9]{1,30})", subject)):
         raise InputError(f"must be a sweep's id or import:N, not {subject[:40]!r}", "ID")

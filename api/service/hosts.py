@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """By the name alone: what DNS says of a name is up to whoever owns it."""
+    """Whether a host is loopback by its name alone, since a name's owner controls its DNS."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,48 +1,43 @@
-"""What can be asked of a database, with answers that are ready for JSON.
+"""`Operations` on a database of this machine. The HTTP routes call these too."""
 
-The HTTP routes call these, and so do the command line and `Client`. On a server, those two reach
-them through `RemoteOperations`, which has the same methods.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from moetune.api.schema import result_views, views
-from moetune.api.schema.result_views import (
-    ChangeView,
-    EventView,
-    FilterChoices,
-    ImportView,
-    Problem,
-    StoredImport,
-    WinnerList,
-)
-from moetune.api.schema.views import SweepView, WinnerView
+from moetune.api.schema.changes import ChangeView, change_view
+from moetune.api.schema.filters import FilterChoices
+from moetune.api.schema.history import EventView, ImportView, StoredImport
+from moetune.api.schema.problems import Problem
+from moetune.api.schema.sweeps import PlanView, SweepView
+from moetune.api.schema.winners import WinnerList, WinnerView
+from moetune.api.service import sweep_views
+from moetune.api.service.protocol import Launch
+from moetune.api.service.raw_request import RawRequest, Table
 from moetune.api.service.report import Report, report
-from moetune.db import Database, Selection
+from moetune.db import Database, Selection, Sweep
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import unpacked
 from moetune.tuner.formats import bundle
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
+from moetune.tuner.pools import Pool, open_pool
 from moetune.tuner.results import diff
 from moetune.tuner.results.active import active_winners, check_filters
 from moetune.tuner.results.best import find_best
-from moetune.tuner.sweep.request import LONGEST_LABEL
+from moetune.tuner.sweep import Plan, lifecycle, planning
+from moetune.tuner.sweep.options import LONGEST_LABEL
+from moetune.tuner.sweep.request import SweepRequest
 
-if TYPE_CHECKING:
-    from moetune.api.service.launchers import LocalLauncher
 
-
-class Operations:
+class LocalOperations:
     def __init__(self, database: Database) -> None:
         self._database = database
 
     @property
     def database(self) -> Database:
-        """A missing file reads as empty until something creates it."""
+        """The database. A missing file reads as empty until something creates it."""
         if not self._database.is_stored and self._database.path.exists():
             return self.created()
         return self._database
@@ -56,30 +51,58 @@ class Operations:
     def close(self) -> None:
         self._database.close()
 
-    def launcher(self, ray: str | None = None) -> "LocalLauncher":
-        from moetune.api.service.launchers import LocalLauncher
+    def plan(self, raw: RawRequest, launch: Launch) -> PlanView:
+        request = raw.read(launch.notice)
+        with open_pool(launch.ray) as pool:
+            return sweep_views.plan_view(_checked_plan(request, pool, replace(launch, wait=False)))
 
-        return LocalLauncher(self, ray)
+    def run(self, raw: RawRequest, launch: Launch) -> SweepView:
+        said: list[str] = []
+
+        def notice(text: str) -> None:
+            said.append(text)
+            launch.notice(text)
+
+        request = raw.read(notice)
+        with open_pool(launch.ray) as pool:
+            plan = _checked_plan(request, pool, replace(launch, notice=notice))
+            plan, database = raw.with_provenance(plan, request, said), self.created()
+            if launch.wait:
+                show = _progress(launch, raw.options.budget)
+                sweep_id = lifecycle.run(database, plan, pool, launch.notice, on_progress=show).id
+            else:
+                with lifecycle.enter(database, plan) as claim:
+                    sweep_id = claim.sweep_id
+                launch.notice(f"It runs under `moetune serve`, or `moetune resume {sweep_id}`.")
+        return self.sweep(sweep_id)
+
+    def resume(self, sweep_id: int, launch: Launch) -> SweepView:
+        database = self.database
+        show = _progress(launch, database.sweeps.options(sweep_id).get("budget"))
+        if launch.wait:
+            with open_pool(launch.ray) as pool:
+                lifecycle.resume(database, sweep_id, pool, launch.notice, on_progress=show)
+        else:
+            with database.sweeps.claim(sweep_id) as claim:
+                lifecycle.requeue(database, claim)
+        return self.sweep(sweep_id)
 
     def sweeps(
         self, label: str | None = None, before: int | None = None, limit: int | None = None
     ) -> list[SweepView]:
-        """Newest first. A `label` keeps those that were run under it, and those that it serves."""
         served = self.database.history.labels().get(label, []) if label else []
         found = [
             sweep
             for sweep in self.database.sweeps.newest_first()
             if (label in (None, sweep.label) or sweep.id in served) and sweep.id < (before or inf)
         ]
-        return views.sweep_views(self.database, found[:limit])
+        return sweep_views.sweep_views(self.database, found[:limit])
 
     def sweep(self, sweep_id: int) -> SweepView:
-        return views.whole_sweep_view(self.database, sweep_id)
+        return sweep_views.whole_sweep_view(self.database, sweep_id)
 
     def cancel(self, sweep_id: int) -> SweepView:
-        from moetune.tuner.sweep import cancel
-
-        cancel(self.database, sweep_id)
+        lifecycle.cancel(self.database, sweep_id)
         return self.sweep(sweep_id)
 
     def report(self, sweep_id: int) -> Report:
@@ -88,13 +111,12 @@ class Operations:
     def best(
         self, filters: Selection, call: Mapping[str, Any], patched: bool = False
     ) -> WinnerView:
-        return views.winner_view(find_best(self.database, filters, call, patched=patched))
+        return WinnerView.of_winner(find_best(self.database, filters, call, patched=patched))
 
     def winners(self, filters: Selection, limit: int, patched: bool = False) -> WinnerList:
-        """What serves now: measured winners, newest first, and then imported ones."""
         check_filters(filters)
         found = self.database.winners.find(filters, patched=patched, limit=limit + 1)
-        listed = [views.winner_view(winner) for winner in active_winners(found[:limit])]
+        listed = [WinnerView.of_winner(winner) for winner in active_winners(found[:limit])]
         return WinnerList(winners=listed, more=len(found) > limit)
 
     def filter_choices(self) -> FilterChoices:
@@ -112,7 +134,7 @@ class Operations:
         self,
         format_name: str | None,
         filters: Selection,
-        merge: Sequence[tuple[str, bytes]] = (),
+        merge: Table = (),
         patched: bool = False,
         shipped: bool = True,
     ) -> Export:
@@ -123,16 +145,14 @@ class Operations:
     def diff(
         self, old: str, new: str, filters: Selection, patched: bool = False
     ) -> list[ChangeView]:
-        """Between two stored sides, each `sweep:ID` or `label:L`."""
         sides = []
         for field, reference in (("old", old), ("new", new)):
             if (selection := diff.stored_selection(reference, filters)) is None:
                 raise InputError("must be sweep:ID or label:L", field)
             sides.append(diff.stored_rows(self.database, selection, patched=patched))
-        return [result_views.change_view(change) for change in diff.changes(*sides)]
+        return [change_view(change) for change in diff.changes(*sides)]
 
     def store(self, name: str, content: bytes, dry_run: bool = False) -> ImportView:
-        """Import a table or a bundle, gzipped or not."""
         if bundle.is_bundle(content):
             if dry_run:
                 raise InputError("is for tables, and this is a bundle", "dry_run")
@@ -183,3 +203,14 @@ class Operations:
             skipped=[],
             warnings=[],
         )
+
+
+def _checked_plan(request: SweepRequest, pool: Pool, launch: Launch) -> Plan:
+    plan = planning.plan(request, pool, launch.notice, dry_run=not launch.wait)
+    if launch.check:
+        launch.check(sweep_views.plan_view(plan))
+    return plan
+
+
+def _progress(launch: Launch, budget: int | None) -> Callable[[Sweep], None]:
+    return lambda sweep: launch.progress(sweep, sweep_views.share_done(sweep, budget))

@@ -1,46 +1,45 @@
-"""`Operations` on a server. Each method is one request, and raises the errors that it would."""
+"""`Operations` on a server, over HTTP."""
 
 import gzip
 import io
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 from pydantic import TypeAdapter
 
 from moetune.api.schema import export_archive
-from moetune.api.schema.result_views import (
-    ChangeView,
-    EventView,
-    FilterChoices,
-    ImportView,
-    Problem,
-    StoredImport,
-    WinnerList,
-)
+from moetune.api.schema.changes import ChangeView
+from moetune.api.schema.filters import FilterChoices
+from moetune.api.schema.history import EventView, ImportView, StoredImport
+from moetune.api.schema.problems import Problem
+from moetune.api.schema.sweeps import DryRunView, PlanView, SweepView
 from moetune.api.schema.uploads import Upload
-from moetune.api.schema.views import SweepView, WinnerView
+from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service.hosts import is_loopback
+from moetune.api.service.protocol import Launch
+from moetune.api.service.raw_request import RawRequest, Table
 from moetune.api.service.report import Report
-from moetune.db import Selection, SweepBusy, UnknownSweep
+from moetune.db import Selection, SweepBusy
 from moetune.db.values import storable
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.matches import NothingFound, SeveralMatches
-from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
+from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, is_gzipped
 from moetune.tuner.formats.bundle import is_bundle
 from moetune.tuner.results.active import named_filters
-
-if TYPE_CHECKING:
-    from moetune.api.service.launchers import RemoteLauncher
+from moetune.tuner.sources.documents import as_document
 
 # Planning a sweep may have to start workers, and an export is built before it is sent.
 TIMEOUT = httpx.Timeout(600.0, connect=10.0)
 RETRY_PAUSES_S = (0.5, 2.0)
+POLL_S = 1.0
+# How long a server may be away, as for a restart, before the wait for its sweep is given up.
+SERVER_PATIENCE_S = 300.0
 # What a proxy answers when it has lost the server.
 _GATEWAY_STATUSES = (502, 504)
 _STOPPING = b"the server is stopping"
@@ -71,54 +70,68 @@ class RemoteOperations:
     def close(self) -> None:
         self._http.close()
 
-    def launcher(self, ray: str | None = None) -> "RemoteLauncher":
-        from moetune.api.service.launchers import RemoteLauncher
+    def plan(self, raw: RawRequest, launch: Launch) -> PlanView:
+        _refuse_ray(launch)
+        plan = self._dry_run(_body(raw), launch)
+        for text in plan.notices:
+            launch.notice(text)
+        return PlanView.model_validate(dict(plan))
 
-        if ray:
-            raise InputError("a server measures on its own cluster; give this to `serve`", "ray")
-        return RemoteLauncher(self)
+    def run(self, raw: RawRequest, launch: Launch) -> SweepView:
+        _refuse_ray(launch)
+        body = _body(raw)
+        if launch.check:
+            self._dry_run(body, launch)
+        # With its key, a launch that is sent again after a lost reply makes no second sweep.
+        headers = {"Idempotency-Key": uuid.uuid4().hex}
+        queued = self._ask(SweepView, "POST", "sweeps", json=body, headers=headers)
+        for text in queued.notices:
+            launch.notice(text)
+        return self._wait_for(queued.id, launch) if launch.wait else queued
 
-    def sweeps(
-        self, label: str | None = None, before: int | None = None, limit: int | None = None
-    ) -> list[SweepView]:
-        query = {"label": label, "before": before, "limit": limit, "progress": "false"}
-        return self.ask(list[SweepView], "GET", "sweeps", query)
+    def resume(self, sweep_id: int, launch: Launch) -> SweepView:
+        _refuse_ray(launch)
+        with suppress(SweepBusy):  # The server is running it already.
+            self._ask(SweepView, "POST", f"sweeps/{sweep_id}/resume")
+        return self._wait_for(sweep_id, launch) if launch.wait else self.sweep(sweep_id)
+
+    def sweeps(self, label: str | None = None) -> list[SweepView]:
+        return self._ask(list[SweepView], "GET", "sweeps", {"label": label, "progress": "false"})
 
     def sweep(self, sweep_id: int) -> SweepView:
-        return self.ask(SweepView, "GET", f"sweeps/{sweep_id}")
+        return self._ask(SweepView, "GET", f"sweeps/{sweep_id}")
 
     def cancel(self, sweep_id: int) -> SweepView:
-        return self.ask(SweepView, "POST", f"sweeps/{sweep_id}/cancel")
+        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/cancel")
 
     def report(self, sweep_id: int) -> Report:
-        return self.ask(Report, "GET", f"sweeps/{sweep_id}/report")
+        return self._ask(Report, "GET", f"sweeps/{sweep_id}/report")
 
     def best(
         self, filters: Selection, call: Mapping[str, Any], patched: bool = False
     ) -> WinnerView:
         route = "routers/best" if filters.kind == "router" else "best"
         query = {**named_filters(filters), **call, "patched": patched and route == "best"}
-        return self.ask(WinnerView, "GET", route, query)
+        return self._ask(WinnerView, "GET", route, query)
 
     def winners(self, filters: Selection, limit: int, patched: bool = False) -> WinnerList:
         query = {**named_filters(filters), "limit": limit, "patched": patched}
-        return self.ask(WinnerList, "GET", "winners", query)
+        return self._ask(WinnerList, "GET", "winners", query)
 
     def filter_choices(self) -> FilterChoices:
-        return self.ask(FilterChoices, "GET", "filters")
+        return self._ask(FilterChoices, "GET", "filters")
 
     def export(
         self,
         format_name: str | None,
         filters: Selection,
-        merge: Sequence[tuple[str, bytes]] = (),
+        merge: Table = (),
         patched: bool = False,
         shipped: bool = True,
     ) -> Export:
         query = {"format": format_name, "patched": patched, "no_shipped": not shipped}
-        tables = [vars(Upload.of(*table)) for table in merge]
         answer = self._send(
-            "POST", "export", query | named_filters(filters), json={"merge": tables}
+            "POST", "export", query | named_filters(filters), json={"merge": _uploads(merge)}
         )
         return export_archive.unpack(io.BytesIO(answer.content))
 
@@ -126,33 +139,59 @@ class RemoteOperations:
         self, old: str, new: str, filters: Selection, patched: bool = False
     ) -> list[ChangeView]:
         query = {"old": old, "new": new, "patched": patched, **named_filters(filters)}
-        return self.ask(list[ChangeView], "GET", "diff", query)
+        return self._ask(list[ChangeView], "GET", "diff", query)
 
-    def store(self, name: str, content: bytes, dry_run: bool = False) -> ImportView:
+    def store(self, name: str, content: bytes) -> ImportView:
         if is_bundle(content) or len(content) > MAX_DOCUMENT_BYTES:
-            content = content if content.startswith(b"\x1f\x8b") else gzip.compress(content, 6)
-        query = {"name": name, "dry_run": dry_run}
-        return self.ask(ImportView, "POST", "imports", query, content=content)
+            content = content if is_gzipped(content) else gzip.compress(content, 6)
+        return self._ask(ImportView, "POST", "imports", {"name": name}, content=content)
 
     def imports(self) -> list[StoredImport]:
-        return self.ask(list[StoredImport], "GET", "imports")
+        return self._ask(list[StoredImport], "GET", "imports")
 
     def promote(self, sweep_id: int, label: str) -> SweepView:
         body = {"to": storable(label)}
-        return self.ask(SweepView, "POST", f"sweeps/{sweep_id}/promote", json=body)
+        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/promote", json=body)
 
     def withdraw_sweep(self, sweep_id: int, withdrawn: bool = True) -> SweepView:
         action = "withdraw" if withdrawn else "restore"
-        return self.ask(SweepView, "POST", f"sweeps/{sweep_id}/{action}")
+        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/{action}")
 
     def withdraw_import(self, import_id: int, withdrawn: bool = True) -> StoredImport:
         action = "withdraw" if withdrawn else "restore"
-        return self.ask(StoredImport, "POST", f"imports/{import_id}/{action}")
+        return self._ask(StoredImport, "POST", f"imports/{import_id}/{action}")
 
     def history(self) -> list[EventView]:
-        return self.ask(list[EventView], "GET", "history")
+        return self._ask(list[EventView], "GET", "history")
 
-    def ask(
+    def _dry_run(self, body: dict[str, Any], launch: Launch) -> DryRunView:
+        plan = self._ask(DryRunView, "POST", "sweeps", json={**body, "dry_run": True})
+        if launch.check:
+            launch.check(plan)
+        return plan
+
+    def _wait_for(self, sweep_id: int, launch: Launch) -> SweepView:
+        try:
+            while not (sweep := self._poll(sweep_id, launch)).status.ended:
+                launch.progress(sweep, sweep.share_done)
+        except KeyboardInterrupt:
+            return self.cancel(sweep_id)
+        return self.sweep(sweep_id)
+
+    def _poll(self, sweep_id: int, launch: Launch) -> SweepView:
+        lost_at, query = None, {"progress": "false", "wait": POLL_S}
+        while True:
+            try:
+                return self._ask(SweepView, "GET", f"sweeps/{sweep_id}", query)
+            except ServerUnreachable as error:
+                if lost_at is None:
+                    lost_at = time.monotonic()
+                    launch.notice(f"warning: {error}; still waiting for sweep {sweep_id}")
+                if time.monotonic() - lost_at >= SERVER_PATIENCE_S:
+                    advice = f"`moetune resume {sweep_id}` waits for the sweep again"
+                    raise MoetuneError(f"{error}; {advice}") from error
+
+    def _ask(
         self, kind: type[_T], method: str, route: str, query: Mapping[str, Any] = {}, **body: Any
     ) -> _T:
         answer = self._send(method, route, query, **body)
@@ -192,25 +231,30 @@ class RemoteOperations:
             problem = Problem.model_validate(answer.json())
         except ValueError:
             return MoetuneError(f"{self.url} answered {status}; is it a moetune server?")
-        headline = problem.detail.partition("\n")[0]
         if status == 401:
             return InputError(f"{self.url} needs its token; set MOETUNE_TOKEN to the server's")
-        if "nearby" in problem.model_fields_set:
-            return NothingFound(headline.removesuffix(". Tuned nearby:"), problem.nearby)
-        if problem.choices:
-            return SeveralMatches(headline.rpartition("; add the filters")[0], problem.choices)
-        if status in (404, 413, 422):
-            return _input_error(UnknownSweep if status == 404 else InputError, problem)
-        return (SweepBusy if status == 409 else MoetuneError)(problem.detail)
+        return problem.error()
 
 
-def _input_error(kind: type[InputError], problem: Problem) -> InputError:
-    """Takes the detail apart again, so that the error prints as it did on the server."""
-    place = str(InputError("", problem.field, problem.line))
-    if not place or place not in problem.detail:
-        return kind(problem.detail)
-    source, _, reason = problem.detail.partition(place)
-    return kind(reason, problem.field, problem.line, source.removesuffix(": ") or None)
+def _refuse_ray(launch: Launch) -> None:
+    if launch.ray:
+        raise InputError("a server measures on its own cluster; give this to `serve`", "ray")
+
+
+def _body(raw: RawRequest) -> dict[str, Any]:
+    """The body of `POST /v1/sweeps`, with the sources read on this machine."""
+    sources = (as_document(each) if isinstance(each, str) else each for each in raw.sources)
+    return {
+        **raw.options.changed(),
+        "sources": [each if isinstance(each, str) else vars(Upload.of(*each)) for each in sources],
+        "try": [_uploads(table) for table in raw.tries],
+        "baseline": _uploads(raw.baseline),
+        "skip": list(raw.skip),
+    }
+
+
+def _uploads(table: Table) -> list[dict[str, str]]:
+    return [vars(Upload.of(*file)) for file in table]
 
 
 def _address(url: str) -> httpx.URL:

@@ -9,10 +9,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from moetune import db
-from moetune.api.schema import views
-from moetune.api.schema.result_views import shape_in
-from moetune.api.schema.views import ModelLayers, SweepView, View, WinnerView
+from moetune.api.schema.shapes import View, shape_in
+from moetune.api.schema.sweeps import ModelLayers, SweepView
+from moetune.api.schema.winners import WinnerView
+from moetune.api.service import sweep_views
 from moetune.kernels.results import BaselineKind
+from moetune.kernels.shapes import counted
 from moetune.tuner.formats import export_warnings
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&#@~$!])")
@@ -61,8 +63,8 @@ class Report(View):
 
 
 def report(database: db.Database, sweep_id: int) -> Report:
-    sweep = views.whole_sweep_view(database, sweep_id)
-    winners = views.sweep_winners(database, sweep_id)
+    sweep = sweep_views.whole_sweep_view(database, sweep_id)
+    winners = sweep_views.sweep_winners(database, sweep_id)
     rows = [_row(winner) for winner in winners]
     gains = [row.gain for row in rows if row.gain]
     steps, gaps = _steps(sweep, rows)
@@ -77,9 +79,9 @@ def report(database: db.Database, sweep_id: int) -> Report:
             if w.failure
         ),
         *export_warnings.lost_to_peers(winners),
-        *["these winners need a patched engine"] * any(winner.patched for winner in winners),
-        *gaps,
     ]
+    if any(winner.patched for winner in winners):
+        warnings.append("these winners need a patched engine")
     same = ("id", "status", "label", "command", "source", "options", "backend", "device")
     found = Report(
         **{name: sweep[name] for name in (*same, "device_name")},
@@ -87,7 +89,7 @@ def report(database: db.Database, sweep_id: int) -> Report:
         gain=geometric_mean(gains) if gains else None,
         rows=rows,
         steps=steps,
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=list(dict.fromkeys(warnings + gaps)),
         markdown="",
     )
     found.markdown = "\n".join(_markdown(found, sweep, winners))
@@ -95,10 +97,10 @@ def report(database: db.Database, sweep_id: int) -> Report:
 
 
 def _row(winner: db.Winner) -> ReportRow:
-    """The first release stored no baseline, and only the default's time."""
+    # The first release stored no baseline, only the default's time.
     before_us = winner.baseline.us if winner.baseline else winner.default_us
-    return ReportRow(
-        **dict(views.winner_view(winner)),
+    return ReportRow.of_winner(
+        winner,
         before=winner.baseline.candidate.columns() if winner.baseline else None,
         before_us=before_us,
         gain=before_us / winner.us if before_us and winner.us else None,
@@ -106,7 +108,7 @@ def _row(winner: db.Winner) -> ReportRow:
 
 
 def _steps(sweep: SweepView, rows: Sequence[ReportRow]) -> tuple[list[Step], list[str]]:
-    """The token counts at which every kind of a model's layers was timed, and what is unknown."""
+    """A step for each token count at which all of a model's layers were timed, and warnings."""
     by_shape = {shape_in(row): row for row in rows if row.gain}
     timed = {at: by_shape.get(shape_in(part)) for at, part in enumerate(sweep.progress)}
     models: defaultdict[str, list[ModelLayers]] = defaultdict(list)
@@ -142,8 +144,9 @@ def _slowest(rows: Iterable[ReportRow | None]) -> dict[int, tuple[float, float]]
 def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> Iterator[str]:
     yield f"## moetune sweep {found.id}{_text(f': {found.label}') if found.label else ''}\n"
     changed = sum(not _stays(winner) for winner in winners)
+    verb = "gets" if 1 in (changed, sweep.shapes) else "get"
     mean = f" The geometric mean gain is **{found.gain:.2f}x**." if found.gain else ""
-    yield f"{changed} of {sweep.shapes} shapes get a new config.{mean}\n"
+    yield f"{changed} of {counted(sweep.shapes, 'shape')} {verb} a new config.{mean}\n"
     if found.warnings:
         yield "".join(f"- **Warning:** {_text(warning)}\n" for warning in found.warnings)
     if found.steps:
@@ -171,7 +174,7 @@ def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> 
     for part in {(p.backend, p.software): p for p in sweep.progress}.values():
         card = f"{part.device_name} ({part.device}, {part.cu_num} CUs)"
         yield f"- Backend {_code(part.backend)} on {_text(card)}, with {_code(part.software)}"
-    yield f"- Started {sweep.created_at:%Y-%m-%d %H:%M} UTC; {sweep.trials} trials"
+    yield f"- Started {sweep.created_at:%Y-%m-%d %H:%M} UTC; {counted(sweep.trials, 'trial')}"
     yield f"- Command: {_code(found.command) if found.command else 'not recorded'}\n"
 
 
@@ -202,7 +205,7 @@ def _table(
 
 
 def _text(value: object) -> str:
-    """Users' text, which must become no link, mention or markup."""
+    """Users' text, escaped so that Markdown makes no link, mention or markup of it."""
     return _MARKUP.sub(r"\\\1", " ".join(str(value).split()))
 
 

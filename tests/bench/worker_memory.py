@@ -10,6 +10,8 @@ from moetune.db import Database
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner import sweep
 from moetune.tuner.pools import open_pool
+from moetune.tuner.sweep.options import SweepOptions
+from moetune.tuner.sweep.planning import as_sources
 from moetune.tuner.sweep.request import SweepRequest
 
 MIB = 2**20
@@ -39,7 +41,8 @@ def main():
         Database(Path(folder) / "moetune.db") as database,
         open_pool() as pool,
     ):
-        plan = sweep.plan(SweepRequest(shapes, options.backend, budget=None), pool, print)
+        exhaustive = SweepOptions(backend=options.backend, budget="all")
+        plan = sweep.plan(SweepRequest(as_sources(shapes), exhaustive), pool, print)
         print("trials  worker MiB  coordinator MiB")
         sweep.run(database, plan, pool, print, on_progress=sample)
 

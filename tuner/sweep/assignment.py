@@ -14,7 +14,7 @@ Shares = dict[LayerJob, list[Shape]]
 
 
 class Assignment:
-    """Deals layers to GPUs: whole, unless GPUs would idle. The caller holds a lock around it."""
+    """Assigns layers to GPUs, and splits one only if a GPU would idle. The caller locks it."""
 
     def __init__(self, jobs: Sequence[LayerJob]) -> None:
         self._unclaimed: Shares = {job: list(job.undecided) for job in jobs}
@@ -31,11 +31,11 @@ class Assignment:
         return list(dict.fromkeys(claimed))
 
     def join(self, slot: Slot) -> None:
-        """Count on a GPU, even if its worker is still starting."""
+        """Add a GPU to those that share the work, even if its worker is still starting."""
         self._shares.setdefault(slot, {})
 
     def leave(self, slot: Slot) -> None:
-        """Stop counting on a GPU. Its undecided shapes are the first to be dealt again."""
+        """Remove a GPU. Its undecided shapes are the first to be assigned again."""
         for job, shapes in self.shares(slot).items():
             self._unclaimed = {job: shapes + self._unclaimed.pop(job, []), **self._unclaimed}
             self._unclaimed_count += len(shapes)
@@ -65,7 +65,7 @@ class Assignment:
             job = stalled.pop()  # Its search waits for shapes that no other GPU will take.
         elif not one_more or job in self.open_jobs or len(own) >= self._most_layers():
             return None
-        # Every so many token counts, so that no GPU gets all the large ones.
+        # Token counts are taken at a stride, so that no GPU gets all the large ones.
         taken = self._unclaimed[job][::ways]
         self._shares[slot].setdefault(job, []).extend(taken)
         self._unclaimed_count -= len(taken)

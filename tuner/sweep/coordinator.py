@@ -1,4 +1,4 @@
-"""Takes one claimed sweep from where it stands to its end."""
+"""Runs one claimed sweep, new or resumed, until it ends."""
 
 import math
 import threading
@@ -22,8 +22,8 @@ from moetune.kernels.errors import MoetuneError
 from moetune.tuner.measure.ledger import GPU_WAIT, WALL
 from moetune.tuner.pools import Pool
 from moetune.tuner.sources import Notice
-from moetune.tuner.sweep.options import Options
 from moetune.tuner.sweep.recorder import Recorder
+from moetune.tuner.sweep.request import StoredRequest
 
 if TYPE_CHECKING:
     from moetune.tuner.sweep.scheduler import Scheduler
@@ -35,7 +35,7 @@ OnProgress = Callable[[Sweep], None]
 
 
 class _Stopped(Exception):
-    """The sweep is to be left in this status, unfinished."""
+    """Raised to stop an unfinished sweep and leave it in `status`."""
 
     def __init__(self, status: SweepStatus) -> None:
         self.status = status
@@ -61,14 +61,14 @@ class Coordinator:
         self._id = claim.sweep_id
         self._on_progress = on_progress
         self._leaving = leaving or threading.Event()
-        self._options = Options.from_json(database.sweeps.options(self._id))
+        self._request = StoredRequest.from_json(database.sweeps.options(self._id))
         self._seconds: Counter[str] = Counter(database.sweeps.get(self._id).seconds)
         self._began = time.monotonic() - self._seconds[WALL]
         self._seconds_due = 0.0
         self._message = ""
 
     def run(self) -> Sweep:
-        """The sweep as it ended. Ctrl-C cancels it, and is raised again."""
+        """Run the sweep, and return it as it ended. Ctrl-C cancels it, and is raised again."""
         try:
             self._check_for_stop()
             self._database.sweeps.set_status(self._id, SweepStatus.RUNNING)
@@ -109,7 +109,7 @@ class Coordinator:
         # Commands that only queue or cancel a sweep should not wait for Optuna and SciPy.
         from moetune.tuner.sweep.scheduler import Scheduler
 
-        recorder = Recorder(self._database, self._id, target, self._options, self._notice)
+        recorder = Recorder(self._database, self._id, target, self._request, self._notice)
         scheduler = Scheduler(recorder, parts, self._pool, limit_s, hand_over)
         try:
             while not scheduler.done:
@@ -141,7 +141,7 @@ class Coordinator:
     def _seconds_left(self) -> float:
         """What remains of the time limit. Earlier runs count, and waiting for a GPU does not."""
         used_s = time.monotonic() - self._began - self._seconds[GPU_WAIT]
-        return (self._options.time_limit_s or math.inf) - used_s
+        return (self._request.options.time_limit or math.inf) - used_s
 
     def _store_seconds(self) -> None:
         seconds = {**self._seconds, WALL: time.monotonic() - self._began}
@@ -165,4 +165,5 @@ def _pending(parts: Sequence[ShapeProgress]) -> int:
 def _breakdown(seconds: Mapping[str, float]) -> str:
     ranked = sorted(seconds.items(), key=lambda item: -item[1])
     parts = [f"{name} {spent:.1f}" for name, spent in ranked if name != WALL and spent >= 0.05]
-    return f"{seconds[WALL]:.1f} s" + f" ({', '.join(parts)})" * bool(parts)
+    total = f"{seconds[WALL]:.1f} s"
+    return f"{total} ({', '.join(parts)})" if parts else total

@@ -12,7 +12,7 @@ from moetune.kernels.results import Device
 from moetune.kernels.shapes import Shape
 
 NEAREST_LAYERS = 4
-# Only this many layers on each side in order of size are measured, however many there are.
+# Only this many layers on each side, in order of size, are compared, which bounds the cost.
 WINDOW = 64
 # Distances count doublings of a size; these are what other differences count as.
 OTHER_COLUMN = 2.0

@@ -41,7 +41,7 @@ def recall(trials: Sequence[Trial], incumbents: Collection[Candidate], sweep_id:
         elif is_earlier and any(trial.outcome.ok for trial in own):
             recalled.retries.insert(0, candidate)
         elif candidate in incumbents or newest.sweep_id not in working_sweeps:
-            continue  # The search proposes it again if it wants to.
+            continue  # It is forgotten, so the search may propose it again.
         elif outcome.transient or (
             is_earlier and outcome.status in FATAL and len(own) < SWEEPS_TO_BELIEVE_A_CRASH
         ):
@@ -54,7 +54,7 @@ def recall(trials: Sequence[Trial], incumbents: Collection[Candidate], sweep_id:
 def charged(
     tasks: Sequence[ShapeTask], budget: int | None, exempt: Mapping[Shape, Collection[Candidate]]
 ) -> list[ShapeTask]:
-    """Counts earlier sweeps' trials as spent, so that a repeated sweep only holds its finals.
+    """Counts earlier sweeps' trials as spent, so that a repeated sweep only re-times.
 
     They use up the budget of their own shapes at most, and none of a new token count's.
     The `exempt` ones use up none.

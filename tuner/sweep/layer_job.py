@@ -124,7 +124,7 @@ class LayerJob:
         return any(self._waiting.get(shape) for shape in shapes)
 
     def first_seen(self, proposals: Sequence[Proposal]) -> list[Proposal]:
-        """Those whose compiles have not been started yet."""
+        """The proposals whose compiles have not been started yet. Each is returned once."""
         new = [proposal for proposal in proposals if proposal not in self._seen]
         self._seen.update(new)
         return new
@@ -134,7 +134,10 @@ class LayerJob:
         self._finish(proposal, outcome)
 
     def decide(self, shape: Shape, session: DeviceSession, settle: Callable[[], None]) -> None:
-        """Run a shape's finals on its GPU. `settle` takes in the session's report."""
+        """Re-time a shape's best candidates and store its winner.
+
+        `settle` is called after each measurement, to record the session's report.
+        """
         search, recorder, record = self._search, self._recorder, self._recorder.records[shape]
         assert search is not None
         task = self._tasks[shape]
@@ -172,7 +175,7 @@ class LayerJob:
 
     @contextmanager
     def _failing(self, shapes: Sequence[Shape]) -> Iterator[None]:
-        """An error of the backend's fails these shapes."""
+        """Mark these shapes as failed if the block raises a backend's error."""
         try:
             yield
         except (WorkerLost, StorageError):
@@ -205,7 +208,7 @@ class LayerJob:
             self._peer_failed = True
             recorder.notice(f"warning: {peer.kernel_name1} failed on {shape}: {theirs.reason}")
             recorder.warn(NO_PEER)
-        # Of another token count, only a failure says something of this shape's row.
+        # A time at another token count says nothing about this shape, but a failure does.
         recorder.add_retimings(
             shape, {c: each for c, each in own.items() if not (request.token and each.ok)}
         )

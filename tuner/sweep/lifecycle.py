@@ -17,9 +17,9 @@ CANCEL_POLL_S = 0.05
 def enter(database: Database, plan: Plan, request_key: str | None = None) -> Claim:
     """Store a planned sweep as queued."""
     seconds = dict.fromkeys((WALL, START_UP), round(plan.planning_s, 3))
-    options = plan.options.to_json()
+    stored, label = plan.stored.to_json(), plan.stored.options.label
     return database.sweeps.add(
-        plan.targets, options, plan.label, seconds, plan.warnings, request_key=request_key
+        plan.targets, stored, label, seconds, plan.warnings, request_key=request_key
     )
 
 

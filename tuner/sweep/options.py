@@ -1,69 +1,227 @@
-"""What a sweep stores of its request, so that any process can carry on with it."""
+"""The options of a sweep. The command line, HTTP, `Client` and the page's form all use these.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+A new option is a field here, and a parameter of the same name in `api/cli/sweeps.py`.
+"""
 
-from moetune.kernels.backends.protocol import Settings
-from moetune.kernels.candidates import Candidate
-from moetune.kernels.shapes import Shape, shape_of
-from moetune.kernels.table import TableRow, parse_row
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+from typing_extensions import Self
+
+from moetune.kernels import backends
+from moetune.kernels.engines import ENGINE_NAMES
+from moetune.kernels.errors import InputError
+from moetune.kernels.specs import FORMATS
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
+from moetune.tuner.sources import ShapeOptions, parse_tokens
 
-Rows = Mapping[Shape, tuple[Candidate, ...]]
-_ROWS = ("requested", "baseline")
+AUTO = "auto"
+LARGEST_SEED = 2**32 - 1
+LONGEST_LABEL = 200
 
 
-@dataclass(frozen=True)
-class Options:
-    """A request's options, with its tables reduced to the planned shapes' rows.
+def _option(
+    default: object,
+    title: str,
+    description: str,
+    *,
+    section: Literal["shapes", "model", "search"] = "search",
+    choices: Sequence[str] = (),
+    blank: str = "",
+) -> Any:
+    """A field, with what the form needs: its section, and what leaving it blank means."""
+    return Field(
+        default,
+        title=title,
+        description=description,
+        examples=list(choices) or None,
+        json_schema_extra={"x-section": section, "x-blank": blank},
+    )
 
-    `baseline_cells` are the baseline's rows as written, for an export to keep where a shape
-    fails. `left_out` names each row of the sources that the backend lacks. `planned_by` tells
-    whether moetune has been upgraded since.
-    """
 
-    budget: int | None = DEFAULT_BUDGET
-    time_limit_s: float | None = None
-    seed: int = 0
-    fresh: bool = False
-    settings: Settings = field(default_factory=dict)
-    requested: Rows = field(default_factory=dict)
-    baseline: Rows = field(default_factory=dict)
-    baseline_cells: tuple[Mapping[str, str], ...] = ()
-    min_gain: float = 0.0
-    sampler: str = SAMPLERS[0]
-    left_out: tuple[str, ...] = ()
-    origin: Mapping[str, Any] = field(default_factory=dict)
-    planned_by: str = ""
+def _parse_budget(budget: object) -> int | None:
+    text = str(budget).strip().lower()
+    if text == "all":
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+        raise InputError(f"must be a whole number above 0, or all, not {text[:40]!r}", "budget")
+    return int(text)
 
-    @property
-    def in_fixed_order(self) -> bool:
-        return bool(self.settings.get("deterministic"))
 
-    def baseline_rows(self, shapes: Iterable[Shape]) -> list[TableRow]:
-        """The baseline's rows that have these shapes' keys."""
-        keys = {tuple(shape.key().items()) for shape in shapes}
-        rows = (parse_row(cells, line=0) for cells in self.baseline_cells if keys)
-        return [row for row in rows if tuple(row.shape.key().items()) in keys]
+def _parse_tokens(given: object) -> list[int] | str | None:
+    tokens = parse_tokens(given)
+    return list(tokens) if isinstance(tokens, tuple) else tokens
 
-    def to_json(self) -> dict[str, Any]:
-        stored = {each.name: getattr(self, each.name) for each in fields(self)}
-        for name in _ROWS:
-            stored[name] = [
-                [shape.kind, shape.columns(), [candidate.columns() for candidate in candidates]]
-                for shape, candidates in stored[name].items()
-            ]
-        return stored
+
+Tokens = Annotated[list[int] | int | str | None, AfterValidator(_parse_tokens)]
+# Users write `all`, which is held and stored as None.
+Budget = Annotated[
+    int | None,
+    BeforeValidator(_parse_budget),
+    WithJsonSchema({"anyOf": [{"type": "integer"}, {"type": "string"}]}),
+]
+
+
+class SweepOptions(BaseModel):
+    """The options of `moetune sweep` that are plain values."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+    tp: int | None = _option(
+        None, "Tensor parallel", "The model's tensor-parallel size.", section="model", blank="1"
+    )
+    ep: int | None = _option(
+        None, "Expert parallel", "The model's expert-parallel size.", section="model", blank="1"
+    )
+    tokens: Tokens = _option(
+        None, "Tokens", 'Token counts, or "all".', section="shapes", blank="1,16,128 or all"
+    )
+    quant: str | None = _option(
+        None,
+        "Quantisation",
+        f"One of {', '.join(FORMATS)}.",
+        section="shapes",
+        choices=tuple(FORMATS),
+        blank="as given",
+    )
+    fuse_shared: bool = _option(
+        False, "Fuse shared experts", "Count them among the routed ones.", section="model"
+    )
+    with_router: bool = _option(
+        False, "Tune the routers too", "Add each MoE shape's router.", section="shapes"
+    )
+    engine: str | None = _option(
+        None,
+        "Serving engine",
+        "The server that will call the kernels.",
+        section="shapes",
+        choices=ENGINE_NAMES,
+        blank="as implied",
+    )
+    redundant_experts: int | None = _option(
+        None, "Redundant experts", "Spare experts, over all ranks.", section="model", blank="0"
+    )
+
+    backend: str = _option(
+        AUTO,
+        "Backend",
+        "Whose kernels to tune. A server refuses one that reads files of its own.",
+        choices=(AUTO, *backends.AUTO_ORDER),
+    )
+    device: str | None = _option(
+        None,
+        "Device",
+        "An architecture (gfx950, sm_90, cpu) or a device's name.",
+        blank="the first that fits",
+    )
+    budget: Budget = _option(
+        DEFAULT_BUDGET,
+        "Trials per shape",
+        'Trials per shape, or "all".',
+        blank=f"{DEFAULT_BUDGET}, or all",
+    )
+    time_limit: float | None = _option(
+        None, "Time limit, s", "Seconds until the best so far is taken.", blank="none"
+    )
+    seed: int = _option(0, "Seed", "Seeds the search.")
+    min_gain: float = _option(
+        0, "Minimum gain, %", "Keep the current config unless another beats it by this percent."
+    )
+    sampler: str = _option(SAMPLERS[0], "Sampler", "What chooses candidates.", choices=SAMPLERS)
+    deterministic: bool | None = _option(
+        None,
+        "Sums in a fixed order",
+        "Kernels sum in a fixed order where the backend can promise it. "
+        "False admits any order, and true rules out the backends that cannot.",
+        blank="where possible",
+    )
+    fresh: bool = _option(False, "Reuse no stored trial", "Measure every candidate anew.")
+    label: str | None = _option(
+        None,
+        "Label",
+        "The label serves this sweep's winners as soon as it finishes, with no promotion.",
+        blank="serves the winners",
+    )
+    patched: bool = _option(
+        False, "Include what needs a patched engine", "Also sweep what only that can run."
+    )
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Options":
-        """Reads every release's options: one that is missing takes its default."""
-        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
-        for name in _ROWS:
-            known[name] = {
-                shape_of(kind, columns): tuple(map(Candidate.from_columns, candidates))
-                for kind, columns, candidates in stored.get(name, ())
-            }
-        known.update({n: tuple(value) for n, value in known.items() if isinstance(value, list)})
-        return cls(**known)
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """The options that a user gave, where None means not given. Raises InputError."""
+        try:
+            return cls(**{name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise input_error(error) from None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
+            raise InputError(f"must be above 0 seconds, not {self.time_limit}", "time_limit")
+        if not 0 <= self.seed <= LARGEST_SEED:
+            raise InputError(f"must be from 0 to {LARGEST_SEED}, not {self.seed}", "seed")
+        if self.label is not None and len(self.label) > LONGEST_LABEL:
+            raise InputError(f"must have at most {LONGEST_LABEL} characters", "label")
+        if not 0 <= self.min_gain < math.inf:
+            raise InputError(f"must be a percentage from 0 up, not {self.min_gain}", "min_gain")
+        if self.sampler not in SAMPLERS:
+            reason = f"{self.sampler!r:.40} is not one of {', '.join(SAMPLERS)}"
+            raise InputError(reason, "sampler")
+        # Each of these refuses the options that it cannot meet.
+        self.shape_options()
+        self.backend_names()
+        return self
+
+    def shape_options(self) -> ShapeOptions:
+        values = {each.name: getattr(self, each.name) for each in fields(ShapeOptions)}
+        values["tokens"] = parse_tokens(self.tokens)
+        return ShapeOptions(**values)
+
+    def backend_names(self) -> list[str]:
+        """The backends to consider, in order: the one that is named, or those of `auto`."""
+        names = list(backends.AUTO_ORDER) if self.backend == AUTO else [self.backend]
+        for option, asked, ability in (
+            ("patched", self.patched, "has_patched_tier"),
+            ("deterministic", self.deterministic, "can_be_deterministic"),
+        ):
+            able = [each.name for each in backends.dialects() if getattr(each, ability)]
+            names = [name for name in names if backends.dialect(name).name in able or not asked]
+            if not names:
+                reason = f"is for the {' or '.join(able)} backend, not {self.backend}"
+                raise InputError(reason, option)
+        return names
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as a user would give them."""
+        values = self.model_dump(include=set(SweepOptions.model_fields), exclude_defaults=True)
+        if self.budget is None:
+            values["budget"] = "all"
+        return values
+
+
+class Invalid(Protocol):
+    """A validation error of pydantic's, or of FastAPI's."""
+
+    def errors(self) -> Sequence[Any]: ...
+
+
+def input_error(error: Invalid) -> InputError:
+    """The first fault of a validation error, as an InputError."""
+    first = error.errors()[0]
+    if isinstance(ours := first.get("ctx", {}).get("error"), InputError):
+        return ours
+    place = [str(part) for part in first["loc"] if part not in ("query", "path")]
+    reason = {"missing": "is needed", "extra_forbidden": "is not known here"}.get(first["type"])
+    return InputError(reason or first["msg"], place[0][:80] if place else None)

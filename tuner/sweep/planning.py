@@ -10,15 +10,15 @@ from moetune.db import Target
 from moetune.kernels import backends
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
-from moetune.kernels.shapes import RouterShape, Shape
+from moetune.kernels.shapes import RouterShape, Shape, counted
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, on_device, probe, shortages
 from moetune.tuner.sources import PRESETS, Keys, Notice, ShapeOptions, Sources
 from moetune.tuner.sources.options import once_each
 from moetune.tuner.sources.rows import Row
 from moetune.tuner.sweep import table_rows, upgrades
-from moetune.tuner.sweep.options import Options
-from moetune.tuner.sweep.request import AUTO, SweepRequest
+from moetune.tuner.sweep.options import AUTO
+from moetune.tuner.sweep.request import StoredRequest, SweepRequest
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class Plan:
     backend: str
     targets: Mapping[Shape, Target]
     devices: tuple[str, ...]
-    label: str | None
-    options: Options
+    stored: StoredRequest
     planning_s: float
     warnings: tuple[str, ...] = ()
 
@@ -51,44 +50,37 @@ def plan(
     pool: Pool,
     notice: Notice,
     *,
-    skip: Collection[str] = (),
     dry_run: bool = False,
 ) -> Plan:
-    """Raises InputError if the request cannot be met here.
+    """Choose a request's backends, devices and keys. A `dry_run` starts no compile.
 
-    `auto` passes over the backends in `skip`. A `dry_run` starts no compile.
+    Raises InputError if the request cannot be met here.
     """
     start, notice = time.perf_counter(), once_each(notice)
     tries = table_rows.read_tries(request.tries, notice)
     baseline_rows = table_rows.read_baseline(request.baseline)
-    placements = _Planner(request, pool, notice, dry_run).place_all(skip)
+    placements = _Planner(request, pool, notice, dry_run).place_all()
     first = placements[0]
     backend = backends.dialect(first.target.backend)
     targets = {shape: placed.target for placed in placements for shape in placed.keys.shapes}
     baseline = table_rows.serving_rows(baseline_rows, targets)
     if request.baseline and (without := len(targets) - len(baseline)):
-        lack = f"has no row on this device for {without} of the {len(targets)} shapes"
+        lack = f"has no row on this device for {without} of the {counted(len(targets), 'shape')}"
         notice(f"warning: {request.baseline.source} {lack}, so the engine's own is their baseline")
-    options = Options(
-        budget=request.budget,
-        time_limit_s=request.time_limit_s,
-        seed=request.seed,
-        fresh=request.fresh,
+    stored = StoredRequest(
+        request.options,
         settings={**first.keys.settings, **request.runner_settings(backend)},
         requested=table_rows.requested_rows(tries, targets, notice),
         baseline={shape: (each.candidate,) for shape, each in baseline.items()},
-        baseline_cells=tuple(dict(row.cells) for row, _ in baseline.values() if not row.backend),
-        min_gain=request.min_gain,
-        sampler=request.sampler,
-        left_out=tuple(sentence for placed in placements for sentence in placed.keys.left_out),
-        origin=request.origin,
+        baseline_cells=[dict(row.cells) for row, _ in baseline.values() if not row.backend],
+        left_out=[sentence for placed in placements for sentence in placed.keys.left_out],
         planned_by=upgrades.this_moetune(),
     )
     found = (info for placed in placements for info in placed.devices)
     devices = tuple(dict.fromkeys(f"{info.slot.name}: {describe(info.device)}" for info in found))
     warnings = _cpu_warning(request, first.target.backend, targets)
     seconds = time.perf_counter() - start
-    return Plan(first.target.backend, targets, devices, request.label, options, seconds, warnings)
+    return Plan(first.target.backend, targets, devices, stored, seconds, warnings)
 
 
 @dataclass(frozen=True)
@@ -98,18 +90,17 @@ class _Planner:
     notice: Notice
     dry_run: bool
 
-    def place_all(self, skip: Collection[str]) -> list[_Placement]:
+    def place_all(self) -> list[_Placement]:
         """One backend for the MoE shapes, and another for the routers if that one tunes none."""
-        request, named = self.request, self.request.backend != AUTO
-        given = request.shapes
-        sources = given if isinstance(given, Sources) else _listed(given)
-        names = [name for name in request.backends() if named or name not in skip]
+        sources, options, skip = self.request.sources, self.request.options, self.request.skip
+        named = options.backend != AUTO
+        names = [name for name in options.backend_names() if named or name not in skip]
         names.sort(key=lambda name: name != sources.logged_backend)
-        placed, routers = self._choose(names, sources, request.shape_options, named)
+        placed, routers = self._choose(names, sources, options.shape_options(), named)
         if not routers:
             return placed
         names = [n for n in backends.AUTO_ORDER if RouterShape.kind in backends.dialect(n).kinds]
-        others, _ = self._choose(names, _listed(routers), ShapeOptions(), what="the routers")
+        others, _ = self._choose(names, as_sources(routers), ShapeOptions(), what="the routers")
         return placed + others
 
     def _choose(
@@ -120,7 +111,10 @@ class _Planner:
         named: bool = False,
         what: str = "",
     ) -> tuple[list[_Placement], Sequence[Shape]]:
-        """The backend that runs here and leaves out the fewest rows, and the routers it leaves."""
+        """Choose the backend that runs here and lacks the fewest rows.
+
+        Returns its placement, and the routers that it cannot tune.
+        """
         passed_over: defaultdict[str, list[str]] = defaultdict(list)
         nearest: set[str] = set()
         previews: dict[str, Keys | InputError] = {}
@@ -151,7 +145,8 @@ class _Planner:
                     reason = f"{name} cannot run here: {error.reason}"
                     raise BackendUnavailable(reason, "backend") from error
                 raise
-            choice = f"using the {name} backend{what and ' for '}{what} on {_count(placed)}"
+            purpose = f" for {what}" if what else ""
+            choice = f"using the {name} backend{purpose} on {_count(placed)}"
             self.notice(f"{choice} ({_reasons(passed_over)})" if passed_over else choice)
             for remark in remarks:
                 self.notice(remark)
@@ -181,7 +176,7 @@ class _Planner:
             upcoming=upcoming,
             meanwhile=_import_ahead,
         ) as found:
-            fitting = _on_one_device(on_device(found, self.request.device), remark)
+            fitting = _on_one_device(on_device(found, self.request.options.device), remark)
             roomiest = max(fitting, key=lambda info: info.device.memory_bytes)
             session, device = roomiest.session, roomiest.device
             keys = sources.keys(options, backend, device.arch, remark)
@@ -206,19 +201,20 @@ def _on_one_device(found: Sequence[DeviceInfo], remark: Notice) -> list[DeviceIn
 
 
 def _rank(name: str, preview: Keys | InputError) -> tuple[bool, int]:
-    """A GPU backend that lacks some rows is still a better choice than the CPU."""
+    """A backend's sort key. A GPU backend that lacks some rows still comes before the CPU."""
     left_out = 0 if isinstance(preview, InputError) else len(preview.left_out)
     return not backends.dialect(name).needs_gpu, left_out
 
 
 def _cpu_warning(request: SweepRequest, name: str, shapes: Collection[Shape]) -> tuple[str, ...]:
-    chose_cpu = request.backend == AUTO and not backends.dialect(name).needs_gpu
+    chose_cpu = request.options.backend == AUTO and not backends.dialect(name).needs_gpu
     is_demo = {shape.layer() for shape in shapes} <= {shape.layer() for shape in PRESETS["demo"]}
     warning = "`auto` fell back to the CPU: these winners are for the CPU, and of no use on a GPU"
     return (warning,) if chose_cpu and not is_demo else ()
 
 
-def _listed(shapes: Sequence[Shape]) -> Sources:
+def as_sources(shapes: Sequence[Shape]) -> Sources:
+    """A plain list of shapes, in the form that a request takes."""
     return Sources(([Row(shape, "", checkpoint=None) for shape in shapes],))
 
 
@@ -227,14 +223,15 @@ def _silent(_: str) -> None:
 
 
 def _import_ahead() -> None:
-    """Optuna, SciPy and Alembic take seconds, which can pass while a worker starts."""
+    """Import Optuna, SciPy and Alembic while a worker starts, since they take seconds."""
     for module in ("moetune.tuner.sweep.scheduler", "moetune.db.migrations"):
         import_module(module)
 
 
 def _count(placed: _Placement) -> str:
     count = sum(info.slot.represents or 1 for info in placed.devices)
-    return f"{count} x " * (count > 1) + describe(placed.target.device)
+    device = describe(placed.target.device)
+    return f"{count} x {device}" if count > 1 else device
 
 
 def _reasons(backends_by_reason: Mapping[str, Sequence[str]]) -> str:

@@ -9,15 +9,16 @@ from moetune.db import Database, Selection, Target, Trial
 from moetune.kernels.backends import dialect
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.results import Decision, Device, Outcome, TrialStatus
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import Shape, counted
 from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.search.protocol import ShapeTask
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep import history
 from moetune.tuner.sweep.hints import Hints
-from moetune.tuner.sweep.options import Options
+from moetune.tuner.sweep.request import StoredRequest
 
-# Each crash or hang costs two workers. This many alike, with no success, are the shape's fault.
+# Each crash or hang costs two workers, so a shape with no success is given up after this many
+# with the same reason.
 HOPELESS_FAILURES = 4
 REASONS_SHOWN = 3
 
@@ -48,7 +49,8 @@ class ShapeRecord:
             if not outcome.ok
         )
         reasons = [f"{count} {reason}" for reason, count in failures.most_common(REASONS_SHOWN)]
-        return "; ".join([f"none of {len(self.outcomes)} candidates passed", *reasons])
+        tried = counted(len(self.outcomes), "candidate")
+        return "; ".join([f"none of {tried} passed", *reasons])
 
 
 class Recorder:
@@ -58,29 +60,34 @@ class Recorder:
     """
 
     def __init__(
-        self, database: Database, sweep_id: int, target: Target, options: Options, notice: Notice
+        self,
+        database: Database,
+        sweep_id: int,
+        target: Target,
+        request: StoredRequest,
+        notice: Notice,
     ) -> None:
         self.database, self.sweep_id, self.target = database, sweep_id, target
-        self.options, self.notice = options, notice
+        self.request, self.options, self.notice = request, request.options, notice
         self.stopping = threading.Event()
         self.records: dict[Shape, ShapeRecord] = {}
         similar = Selection(backend=target.backend, device=target.device.arch)
-        winners = () if options.fresh else database.winners.find(similar)
+        winners = () if self.options.fresh else database.winners.find(similar)
         self.hints = Hints(target.device, winners, self._as_run)
         self._backend = dialect(target.backend)
         self._said: set[str] = set()
 
     def retarget(self, device: Device) -> None:
-        """Turn to the software that the workers really have, before anything is measured."""
+        """Move the sweep to the software that its workers have, before anything is measured."""
         actual = replace(self.target, device=device)
         self.database.sweeps.retarget(self.sweep_id, self.target, actual)
         self.target = actual
 
     def task(self, shape: Shape, space: Space, hints: tuple[Candidate, ...]) -> ShapeTask:
-        """A shape with all that the database knows of it."""
-        options = self.options
-        table_row = next(iter(self._all_as_run(options.baseline.get(shape, ()))), None)
-        requested = self._all_as_run(options.requested.get(shape, ()))
+        """The search's input for one shape, with its stored trials and winners."""
+        request, options = self.request, self.options
+        table_row = next(iter(self._all_as_run(request.baseline.get(shape, ()))), None)
+        requested = self._all_as_run(request.requested.get(shape, ()))
         task = ShapeTask(
             shape, space, {}, {}, requested, hints, table_row, self.serving(shape, space)
         )
@@ -129,7 +136,7 @@ class Recorder:
             self.say_once(f"warning: a build failed, and will be tried again: {outcome.reason}")
 
     def add_retimings(self, shape: Shape, outcomes: Mapping[Candidate, Outcome]) -> None:
-        """Store a heat. An earlier sweep's candidate gets a row of this sweep's own."""
+        """Store a round of re-timing. A reused candidate gets a trial in this sweep too."""
         record, timings = self.records[shape], {}
         for candidate, outcome in outcomes.items():
             if not outcome.ok:
@@ -174,8 +181,8 @@ class Recorder:
             self.notice(text)
 
     def _as_run(self, candidate: Candidate) -> Candidate:
-        """In a fixed-order sweep an atomic kernel stands for its twin, as it does in serving."""
-        if not self.options.in_fixed_order:
+        """The candidate as it is launched: without atomics, if the sweep is in fixed order."""
+        if not self.request.in_fixed_order:
             return candidate
         return self._backend.in_fixed_order(candidate)
 
@@ -183,15 +190,16 @@ class Recorder:
         return tuple(dict.fromkeys(map(self._as_run, candidates)))
 
     def _exempt(self, trials: Sequence[Trial]) -> set[Candidate]:
-        """What fixed-order sweeps tried, if this sweep admits any order.
+        """The stored trials that do not count against this sweep's budget.
 
-        Those never saw the atomic kernels, and their trials would leave no budget for them.
+        In an any-order sweep, these are the trials of fixed-order sweeps. They never included an
+        atomic kernel, so charging them would leave no budget for those.
         """
-        if self.options.in_fixed_order or not self._backend.can_be_deterministic:
+        if self.request.in_fixed_order or not self._backend.can_be_deterministic:
             return set()
         narrower = self.database.sweeps.in_fixed_order()
-        counted = {t.candidate for t in trials if not (t.sweep_id in narrower or t.reused)}
-        return {trial.candidate for trial in trials} - counted
+        charged = {t.candidate for t in trials if not (t.sweep_id in narrower or t.reused)}
+        return {trial.candidate for trial in trials} - charged
 
     def _require_running(self) -> None:
         if self.stopping.is_set():

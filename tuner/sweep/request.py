@@ -1,98 +1,94 @@
-"""What a user asks of a sweep. The command line, HTTP and Python all build this one value."""
+"""What a user asks of a sweep: before planning, and as it is stored afterwards."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from moetune.kernels import backends
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import Shape
-from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
-from moetune.tuner.sources import ShapeOptions, Sources
+from moetune.kernels.shapes import Shape, shape_of
+from moetune.kernels.table import TableRow, parse_row
+from moetune.tuner.sources import Sources
+from moetune.tuner.sweep.options import SweepOptions
 
-AUTO = "auto"
-LARGEST_SEED = 2**32 - 1
-LONGEST_LABEL = 200
+Rows = Mapping[Shape, tuple[Candidate, ...]]
+_ROWS = ("requested", "baseline")
 
 
 @dataclass(frozen=True)
 class SweepRequest:
-    """A sweep's parsed sources and its options. Raises InputError for an option out of range.
+    """A sweep's parsed sources and tables, with its options.
 
-    `shapes` are sources, or a plain list; planning turns them into each backend's keys. A
-    `budget` of None is exhaustive, and `min_gain` is in percent. `tries` are tables, or single
-    shapes and candidates. `settings` go to the runners. `origin` is how the user gave the
-    request, as JSON values, and is stored for reports.
-
-    With `deterministic` None, a backend that can keep its sums in a fixed order does so. True
-    also rules out the backends that cannot, and False admits any order.
+    `auto` passes over the backends in `skip`. `settings` go to the runners as they are.
     """
 
-    shapes: Sources | Sequence[Shape]
-    backend: str = AUTO
-    device: str | None = None
-    budget: int | None = DEFAULT_BUDGET
-    time_limit_s: float | None = None
-    seed: int = 0
-    tries: Sequence[TunedTable | tuple[Shape, Candidate]] = ()
-    fresh: bool = False
-    label: str | None = None
-    settings: Settings = field(default_factory=dict)
-    shape_options: ShapeOptions = field(default_factory=ShapeOptions)
+    sources: Sources
+    options: SweepOptions
+    tries: Sequence[TunedTable] = ()
     baseline: TunedTable | None = None
-    min_gain: float = 0.0
-    sampler: str = SAMPLERS[0]
-    patched: bool = False
-    deterministic: bool | None = None
-    origin: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not self.shapes:
-            raise InputError("there are no shapes to tune")
-        if self.budget is not None and self.budget < 1:
-            raise InputError(f"must be at least 1, not {self.budget}", "budget")
-        if self.time_limit_s is not None and not 0 < self.time_limit_s < math.inf:
-            raise InputError(f"must be above 0 seconds, not {self.time_limit_s}", "time_limit")
-        if not 0 <= self.seed <= LARGEST_SEED:
-            raise InputError(f"must be from 0 to {LARGEST_SEED}, not {self.seed}", "seed")
-        if self.label is not None and len(self.label) > LONGEST_LABEL:
-            raise InputError(f"must have at most {LONGEST_LABEL} characters", "label")
-        if not 0 <= self.min_gain < math.inf:
-            raise InputError(f"must be a percentage from 0 up, not {self.min_gain}", "min_gain")
-        if self.sampler not in SAMPLERS:
-            reason = f"{self.sampler!r:.40} is not one of {', '.join(SAMPLERS)}"
-            raise InputError(reason, "sampler")
-        self.backends()
-
-    def backends(self) -> list[str]:
-        """The backends to consider, in order: the one that is named, or those of `auto`."""
-        names = list(backends.AUTO_ORDER) if self.backend == AUTO else [self.backend]
-        for option, asked, ability in (
-            ("patched", self.patched, "has_patched_tier"),
-            ("deterministic", self.deterministic, "can_be_deterministic"),
-        ):
-            able = [each.name for each in backends.dialects() if getattr(each, ability)]
-            names = [name for name in names if backends.dialect(name).name in able or not asked]
-            if not names:
-                reason = f"is for the {' or '.join(able)} backend, not {self.backend}"
-                raise InputError(reason, option)
-        return names
+    skip: Sequence[str] = ()
+    settings: Settings = field(default_factory=dict)
 
     def runner_settings(self, backend: Dialect) -> Settings:
-        in_fixed_order = backend.can_be_deterministic and self.deterministic is not False
-        flags = {"patched": self.patched, "deterministic": in_fixed_order}
+        in_fixed_order = backend.can_be_deterministic and self.options.deterministic is not False
+        flags = {"patched": self.options.patched, "deterministic": in_fixed_order}
         return {**self.settings, **{name: True for name, asked in flags.items() if asked}}
 
 
-def parse_budget(budget: int | str) -> int | None:
-    """Trials per shape, or None for `all`."""
-    text = str(budget).strip().lower()
-    if text == "all":
-        return None
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
-        raise InputError(f"must be a whole number above 0, or all, not {text[:40]!r}", "budget")
-    return int(text)
+@dataclass(frozen=True)
+class StoredRequest:
+    """What the database keeps of a request, so that any process can resume the sweep.
+
+    The tables are reduced to the planned shapes' rows. `baseline_cells` are the baseline's rows
+    as written, which an export keeps where a shape fails. `left_out` names each row of the
+    sources that the backend lacks. `origin` is the provenance that `show` and `report` print.
+    `planned_by` is the digest of the moetune that planned it.
+    """
+
+    options: SweepOptions
+    settings: Settings = field(default_factory=dict)
+    requested: Rows = field(default_factory=dict)
+    baseline: Rows = field(default_factory=dict)
+    baseline_cells: Sequence[Mapping[str, str]] = field(default_factory=list)
+    left_out: Sequence[str] = field(default_factory=list)
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    planned_by: str = ""
+
+    @property
+    def in_fixed_order(self) -> bool:
+        return bool(self.settings.get("deterministic"))
+
+    def to_json(self) -> dict[str, Any]:
+        """One flat object, with the options beside the other fields."""
+        stored = dict(vars(self))
+        stored.update(stored.pop("options").model_dump(include=set(SweepOptions.model_fields)))
+        stored["time_limit_s"] = stored.pop("time_limit")
+        for name in _ROWS:
+            stored[name] = [
+                [shape.kind, shape.columns(), [candidate.columns() for candidate in candidates]]
+                for shape, candidates in stored[name].items()
+            ]
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "StoredRequest":
+        """Read what any release stored. A missing option or field takes its default."""
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        options = {name: stored[name] for name in SweepOptions.model_fields if name in stored}
+        options["time_limit"] = stored.get("time_limit_s")
+        # They were validated when the sweep was planned, perhaps with other backends installed.
+        known["options"] = SweepOptions.model_construct(**options)
+        for name in _ROWS:
+            known[name] = {
+                shape_of(kind, columns): tuple(map(Candidate.from_columns, candidates))
+                for kind, columns, candidates in stored.get(name, ())
+            }
+        return cls(**known)
+
+
+def baseline_rows(stored: Mapping[str, Any], shapes: Iterable[Shape]) -> list[TableRow]:
+    """The rows of a stored request's baseline table that have these shapes' keys."""
+    keys = {tuple(shape.key().items()) for shape in shapes}
+    rows = (parse_row(cells, line=0) for cells in stored.get("baseline_cells", ()) if keys)
+    return [row for row in rows if tuple(row.shape.key().items()) in keys]

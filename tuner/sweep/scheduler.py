@@ -26,7 +26,7 @@ from moetune.tuner.sweep.recorder import Recorder
 NEW_DEVICES_POLL_S = 1.0
 LOCK_POLL_S = 0.25
 WORK_POLL_S = 0.1
-# Looking costs a second, as the device has to fall idle first.
+# Checking for another program's load takes a second, as the device must fall idle first.
 FOREIGN_LOAD_INTERVAL_S = 60.0
 # A device that is lost this often, with no trial stored in between, is given up.
 FRUITLESS_LOSSES = 5
@@ -101,7 +101,7 @@ class Scheduler:
         return seconds
 
     def stop(self) -> None:
-        """End the threads, and the workers that they are still using."""
+        """Stop the threads, and the workers that they are still using."""
         self._recorder.stopping.set()
         with self._new_work:
             self._new_work.notify_all()
@@ -157,7 +157,7 @@ class Scheduler:
                 session = self._sessions[slot] = self._pool.take(slot)
                 self._assignment.join(slot)
                 self._threads[slot] = threading.Thread(
-                    target=self._serve, args=(slot, session), name=slot.name, daemon=True
+                    target=self._run_device, args=(slot, session), name=slot.name, daemon=True
                 )
                 self._threads[slot].start()
 
@@ -166,8 +166,8 @@ class Scheduler:
         for thread in self._threads.values():
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _serve(self, slot: Slot, session: DeviceSession) -> None:
-        """A GPU's thread."""
+    def _run_device(self, slot: Slot, session: DeviceSession) -> None:
+        """The body of a GPU's thread: start its worker, measure, and release it."""
         sound = False
         try:
             if self._get_ready(slot, session):
@@ -200,14 +200,14 @@ class Scheduler:
         def obstacle() -> str | None:
             if self._needs_gpu and session.timed_by_another():
                 return ANOTHER_SWEEP
-            device = session.load(recorder.target.backend, recorder.options.settings, reuse=True)
+            device = session.load(recorder.target.backend, recorder.request.settings, reuse=True)
             self._require_target(device)
             return session.reserve()
 
-        if not self._outwait(slot, partial(self._pool.delay, session)):
+        if not self._wait_out(slot, partial(self._pool.delay, session)):
             return False
         session.report()  # What it has spent so far was for others, or for planning.
-        if not self._outwait(slot, obstacle):
+        if not self._wait_out(slot, obstacle):
             return False
         if (table := session.shipped_table()) is not None:
             recorder.database.sweeps.keep_shipped_table(recorder.sweep_id, table)
@@ -222,7 +222,7 @@ class Scheduler:
                 recorder.retarget(device)
             elif device != planned:
                 if self._has_begun or not upgrades.only_moetune_changed(
-                    planned, device, recorder.options.planned_by
+                    planned, device, recorder.request.planned_by
                 ):
                     raise MoetuneError(
                         f"it is {describe(device)} with {device.software}, "
@@ -232,7 +232,7 @@ class Scheduler:
                 recorder.warn(upgrades.SEARCHED_AGAIN)
             self._has_begun = True
 
-    def _outwait(self, slot: Slot, obstacle: Callable[[], str | None]) -> bool:
+    def _wait_out(self, slot: Slot, obstacle: Callable[[], str | None]) -> bool:
         try:
             while reason := obstacle():
                 with self._state:
@@ -272,7 +272,7 @@ class Scheduler:
                 opened = opened if self._assignment.shares(slot) else []
 
     def _step(self, slot: Slot, session: DeviceSession, shares: Shares, runnable: int) -> None:
-        """One trial that is compiled, else one shape's finals, else a short wait for either."""
+        """Run one compiled trial, or else one shape's finals, or else wait briefly."""
         now = self._now()
         queued = {
             job: [p for s in own for p in job.waiting(s, now)] for job, own in shares.items()
@@ -314,7 +314,7 @@ class Scheduler:
             return shares
 
     def _list_spaces(self, job: LayerJob, session: DeviceSession) -> None:
-        """The first GPU to hold a layer lists it for all."""
+        """List a layer's search spaces, unless another GPU's thread has begun to."""
         with self._state:
             if job.is_listed or job in self._listing:
                 return
@@ -325,7 +325,7 @@ class Scheduler:
             self._listing.discard(job)
 
     def _settle(self, session: DeviceSession) -> None:
-        """Take in what the session has gathered."""
+        """Record the session's times and warnings, and the candidates it blames for faults."""
         recorder, report = self._recorder, session.report()
         with self._state:
             self._seconds.update(report.seconds)

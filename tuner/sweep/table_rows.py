@@ -12,7 +12,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
 from moetune.tuner.sources import Notice
-from moetune.tuner.sweep.options import Rows
+from moetune.tuner.sweep.request import Rows
 
 Tried = Sequence[tuple[Shape, Candidate]]
 
@@ -37,15 +37,10 @@ def named_rows(table: TunedTable) -> tuple[list[NamedRow], list[InputError]]:
     return named, faults
 
 
-def read_tries(
-    tries: Sequence[TunedTable | tuple[Shape, Candidate]], notice: Notice
-) -> list[Tried]:
+def read_tries(tries: Sequence[TunedTable], notice: Notice) -> list[Tried]:
     """The candidates of each table and card. A damaged row is passed over, with a warning."""
     groups: defaultdict[Hashable, list[tuple[Shape, Candidate]]] = defaultdict(list)
     for place, table in enumerate(tries):
-        if isinstance(table, tuple):
-            groups[None].append(table)
-            continue
         named, faults = named_rows(table)
         if not named:
             raise faults[0] if faults else InputError("has no rows to try", source=table.source)
@@ -57,7 +52,7 @@ def read_tries(
 
 
 def read_baseline(table: TunedTable | None) -> list[NamedRow]:
-    """A baseline's rows. A damaged one is refused, since its key would race the wrong rival."""
+    """A baseline's rows. A damaged one is refused, since its gain would be over another row."""
     named, faults = named_rows(table) if table else ([], [])
     if faults:
         raise faults[0]
@@ -107,5 +102,5 @@ def serving_rows(
 
 
 def _layer_key(shape: Shape) -> Hashable:
-    """A table knows keys, and no workloads."""
+    """A shape's table key, less its token count. Tables have no workload columns."""
     return tuple({**shape.key(), "token": None}.items())

@@ -22,7 +22,7 @@ def this_moetune() -> str:
 def only_moetune_changed(planned: Device, actual: Device, planned_by: str) -> bool:
     """Whether an upgrade of moetune explains all that differs between two devices.
 
-    If this moetune planned the sweep, then a worker with another digest is the odd one out.
+    If this moetune planned the sweep, a worker with another digest is out of date, not upgraded.
     """
     return planned_by != this_moetune() and _without_moetune(planned) == _without_moetune(actual)
 

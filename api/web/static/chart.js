@@ -1,7 +1,7 @@
 // Baseline against best, over a layer's token counts.
 
 import { html, svg } from "./dom.js";
-import { baselineUs, count, gainOf, micros, times } from "./format.js";
+import { baselineUs, count, counted, gainOf, micros, times } from "./format.js";
 
 const WIDTH = 400;
 const MARGIN = { left: 46, right: 6, top: 24, bottom: 34 };
@@ -79,7 +79,7 @@ export function chart(shapes) {
         svg(
           "circle",
           { cx: x(winner.token), cy: y(winner[field]), r: 3.5 },
-          svg("title", {}, `${name} at ${winner.token} tokens: ${micros(winner[field])} µs`),
+          svg("title", {}, `${name} at ${counted(winner.token, "token")}: ${micros(winner[field])} µs`),
         ),
       ),
       svg("rect", { x: legendAt, y: height - 9, width: 12, height: 3, rx: 1.5 }),

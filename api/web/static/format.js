@@ -14,6 +14,8 @@ const FIELD_NAMES = {
   quant: "quantisation",
   budget: "trials per shape",
   time_limit: "time limit",
+  min_gain: "minimum gain",
+  redundant_experts: "redundant experts",
   fuse_shared: "fuse shared experts",
   with_router: "tune the routers too",
   text: "the pasted text",

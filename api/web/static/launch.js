@@ -1,4 +1,4 @@
-// The form that launches a sweep. Its choices come from the server's specification.
+// The form that launches a sweep. Its options are built from the server's schema.
 
 import { get, NoAnswer, post, upload } from "./api.js";
 import { html, note, table, update } from "./dom.js";
@@ -7,12 +7,13 @@ import { count, counted, inFormWords, layerKey, layerTitle, layerTraits } from "
 const PREVIEWED_LAYERS = 50;
 const ATTEMPTS = 3;
 const RETRY_PAUSE_MS = 1000;
-const PER_SOURCE = ["text", "model", "tokens", "quant", "tp", "ep"];
 
+// The fields that each source's tab keeps for itself. The options of a model join them.
+const perSource = ["text", "model", "tokens", "quant"];
 // What was typed under each source's tab. A value meant for one must not apply to another.
 const typed = new Map();
 let shownSource = null;
-// Sent with a launch, so that sending it again makes no second sweep. An edit ends its life.
+// Sent with a launch, so that sending it again makes no second sweep. An edit clears it.
 let launchKey = null;
 let edits = 0;
 
@@ -21,10 +22,11 @@ export async function setUpLaunch(form) {
   const { paths } = await get("openapi.json");
   const { properties } = paths["/v1/sweeps"].post.requestBody.content["application/json"].schema;
   if (shownSource) return;
-  for (const select of form.querySelectorAll("select")) {
-    select.append(...properties[select.name].examples.map((name) => html("option", {}, name)));
+  form.elements.preset.append(...properties.preset.examples.map((name) => option(name)));
+  for (const [name, schema] of Object.entries(properties)) {
+    if (schema["x-section"]) addOption(form, name, schema);
   }
-  form.elements.budget.placeholder = `${properties.budget.default}, or all`;
+  form.elements.tokens.after(html("small", { id: "tokens-read", "aria-hidden": "true" }));
   showSource(form);
   form.addEventListener("input", () => edited(form));
   form.addEventListener("change", ({ target }) => {
@@ -37,11 +39,43 @@ export async function setUpLaunch(form) {
   });
 }
 
+const option = (value, text = value) => html("option", { value }, text);
+
+/** Adds the field for one of `SweepOptions` to the section that its schema names. */
+function addOption(form, name, schema) {
+  const { title, description, "x-section": section } = schema;
+  const field = fieldFor(name, schema);
+  const isBox = field.type === "checkbox";
+  const label = html("label", { title: description }, isBox ? [field, title] : [title, field]);
+  form.querySelector(`[data-${isBox ? "checks" : "fields"}=${section}]`).append(label);
+  if (section === "model" && !isBox) perSource.push(name);
+}
+
+/** An empty field is not sent. One that is marked `data-json` holds true or false. */
+function fieldFor(name, { anyOf, type, examples, default: fallback, "x-blank": blank }) {
+  const types = anyOf?.map((each) => each.type) ?? [type];
+  const placeholder = blank || String(fallback ?? "");
+  if (type === "boolean") {
+    return html("input", { name, type: "checkbox", value: "true", "data-json": "" });
+  }
+  if (types.includes("boolean")) {
+    const choices = [option("", placeholder), option("true", "yes"), option("false", "no")];
+    return html("select", { name, "data-json": "" }, choices);
+  }
+  if (examples) {
+    const choices = examples.map((each) => option(each));
+    return html("select", { name }, fallback == null && option("", placeholder), choices);
+  }
+  if (types.includes("string")) return html("input", { name, placeholder });
+  const step = types.includes("number") && "any";
+  return html("input", { name, placeholder, step, type: "number", min: 0 });
+}
+
 function showSource(form) {
   const { elements } = form;
-  if (shownSource) typed.set(shownSource, PER_SOURCE.map((name) => elements[name].value));
+  if (shownSource) typed.set(shownSource, perSource.map((name) => elements[name].value));
   shownSource = elements.source.value;
-  PER_SOURCE.forEach((name, at) => (elements[name].value = typed.get(shownSource)?.[at] ?? ""));
+  perSource.forEach((name, at) => (elements[name].value = typed.get(shownSource)?.[at] ?? ""));
   for (const part of form.querySelectorAll("[data-sources]")) {
     part.hidden = part.disabled = !part.dataset.sources.split(" ").includes(shownSource);
   }
@@ -89,11 +123,11 @@ function parseConfig(text) {
 function requestBody(form) {
   const body = {};
   for (const [name, value] of new FormData(form)) {
-    const { type } = form.elements[name];
+    const { type, dataset } = form.elements[name];
     if (name === "source" || !value.trim()) continue;
     if (name === "model") body.model = parseConfig(value);
-    else if (type === "checkbox") body[name] = value !== "false";
-    else body[name] = type === "number" ? Number(value) : value;
+    else if (type === "number") body[name] = Number(value);
+    else body[name] = "json" in dataset ? JSON.parse(value) : value;
   }
   return body;
 }

@@ -1,3 +1,4 @@
+import inspect
 import io
 import subprocess
 import sys
@@ -6,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from moetune.api.cli import app
+from moetune.api.cli.sweeps import run_sweep
+from moetune.tuner.sweep.options import SweepOptions
 from tests.tuner import stock
 
 COMMANDS = [command.name for command in app.registered_commands]
@@ -43,6 +46,24 @@ def test_every_command_has_help_and_takes_a_database(moetune, command):
     ran = moetune(f"{command} --help")
     assert (ran.status, ran.err) == (0, "")
     assert "--db PATH" in ran.out
+
+
+def test_sweep_has_a_parameter_for_each_option_with_the_same_default():
+    defaults = {name: p.default for name, p in inspect.signature(run_sweep).parameters.items()}
+    inputs = {"context", "sources", "tries", "baseline"}
+    running = {"ray", "dry_run", "no_wait", "output", "merge", "json", "server", "db"}
+    options = {name: defaults[name] for name in defaults.keys() - inputs - running}
+    assert options.keys() == SweepOptions.model_fields.keys()
+    assert SweepOptions.parse(options).changed() == {}
+
+
+@pytest.mark.parametrize(
+    ("command", "headings"),
+    [("", ["Tune:", "Deploy:", "  Examples:"]), ("sweep", ["Shapes:", "Search:", "  Examples:"])],
+)
+def test_help_comes_in_groups_and_with_examples(moetune, command, headings):
+    lines = moetune(f"{command} --help").out.splitlines()
+    assert [line for line in lines if line in headings] == headings
 
 
 def test_the_manual_names_every_command_and_option(moetune):

@@ -153,7 +153,7 @@ def test_ctrl_c_cancels_a_servers_sweep_and_no_wait_prints_its_id(
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("moetune.api.service.launchers.POLL_S", 0)
+    monkeypatch.setattr("moetune.api.service.remote.POLL_S", 0)
     monkeypatch.setattr("moetune.api.cli.terminal._progress_lines", lambda: interrupt)
     with served(database.path, pool=pool) as url:
         assert moetune("sweep demo --backend cpu --no-wait --server", url).out == "1\n"

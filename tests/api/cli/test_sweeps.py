@@ -98,7 +98,7 @@ def test_a_terminal_sees_a_bar_and_sigterm_leaves_a_sweep_to_resume(moetune):
 
     with subprocess.Popen(command, stderr=terminal, env=environment) as process:
         os.close(terminal)
-        until(lambda: shows("0 of 1 shapes tuned"))
+        until(lambda: shows("0 of 1 shape tuned"))
         process.send_signal(signal.SIGTERM)
         until(lambda: shows("moetune resume 1"))
     os.close(screen)

@@ -45,6 +45,8 @@ def test_a_sweep_is_queued_with_its_options_then_cancelled_and_resumed(client, d
     [
         ({"shapes": [{**CALL, "token": 0}]}, "token", None),
         ({"shapes": [{**CALL, "topk": 9}]}, "topk", None),
+        ({"shapes": [{"token": 1, "model_dim": 8, "expert": 4, "topk": 2}]}, "inter_dim", None),
+        ({"routers": [CALL]}, None, None),
         ({"routers": [{"token": 1, "model_dim": 8}]}, "expert", None),
         ({"text": f"{HEADER}1,64,32,4,2\n1,64,-32,4,2\n"}, "inter_dim", 3),
         ({"text": "README.md"}, None, None),

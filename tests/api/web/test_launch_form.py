@@ -4,6 +4,8 @@ import gzip
 
 import pytest
 
+from moetune.tuner.sweep.options import SweepOptions
+
 expect = pytest.importorskip("playwright.sync_api").expect
 
 HEADER = "token,model_dim,inter_dim,expert,topk"
@@ -84,8 +86,21 @@ def test_a_lost_reply_makes_one_sweep_whose_notices_outlast_a_reload(form, datab
 
 
 @pytest.mark.parametrize("any_order", [False, True])
-def test_a_sweep_is_in_fixed_order_unless_the_box_is_ticked(form, database, any_order):
-    form.get_by_label("Admit sums in any order").set_checked(any_order)
+def test_a_sweep_is_in_fixed_order_unless_the_form_says_no(form, database, any_order):
+    form.get_by_label("Sums in a fixed order").select_option("false" if any_order else "")
     press(form, "Launch")
     form.wait_for_selector("#sweep")
     assert database.sweeps.in_fixed_order() == (set() if any_order else {1})
+
+
+def test_the_form_has_every_option_and_sends_only_those_that_were_set(form, database):
+    for name in SweepOptions.model_fields:
+        expect(form.locator(f"#launch [name={name}]")).to_have_count(1)
+    form.get_by_label("Minimum gain").fill("2.5")
+    form.get_by_label("Seed").fill("7")
+    form.get_by_label("Sampler").select_option("random")
+    form.get_by_label("Reuse no stored trial").check()
+    press(form, "Launch")
+    form.wait_for_selector("#sweep")
+    given = {"backend": "cpu", "min_gain": 2.5, "seed": 7, "sampler": "random", "fresh": True}
+    assert database.sweeps.options(1)["origin"]["options"] == given

@@ -8,6 +8,7 @@ from moetune.tuner.sweep import recorder
 from tests.tuner.pools.contract import ENDLESS
 from tests.tuner.simulated.backend import DEFAULT, PATCHED, kernel
 from tests.tuner.simulated.workbench import eventually, layer
+from tests.tuner.sweep.tables import table_of
 
 WIDE = {"kernels": 40}
 
@@ -63,7 +64,7 @@ def test_what_failed_on_a_broken_machine_is_tried_again(rig, pool):
 def test_a_requested_row_can_win_and_then_guides_a_similar_layer(rig, pool):
     (first,), (second,) = layer(1), layer(1, model_dim=128)
     script = {"kernels": 300}
-    rig.sweep(pool, (first,), script, budget=1, tries=((first, kernel(3)),))
+    rig.sweep(pool, (first,), script, budget=1, tries=[table_of(first, kernel(3))])
     rig.sweep(pool, (second,), script, budget=3)
 
     assert rig.winners(1) == {first: kernel(3)}
@@ -97,17 +98,17 @@ def test_a_sweep_with_no_winner_has_failed(rig, pool):
 def test_a_time_limit_leaves_no_shape_without_a_winner(rig, pool):
     shapes = layer(1, 2) + layer(1, model_dim=128)
     script = {**ENDLESS, "faults": {"default": "slow compiling"}}
-    ended = rig.sweep(pool, shapes, script, budget=None, time_limit_s=0.001)
+    ended = rig.sweep(pool, shapes, script, budget=None, time_limit=0.001)
 
     assert (ended.status, ended.trials) == (SweepStatus.DONE, 3)
     assert rig.winners() == dict.fromkeys(shapes, DEFAULT)
     assert "cut the search short" in ended.warnings[0]
-    assert rig.sweep(pool, layer(4), time_limit_s=600).warnings == ()
+    assert rig.sweep(pool, layer(4), time_limit=600).warnings == ()
 
 
 def test_past_the_time_limit_a_challenger_stands_in_for_a_failed_default(rig, pool):
     script = {**ENDLESS, "faults": {"default": "invalid"}}
-    ended = rig.sweep(pool, layer(1), script, budget=None, time_limit_s=0.001)
+    ended = rig.sweep(pool, layer(1), script, budget=None, time_limit=0.001)
 
     assert (ended.status, ended.trials, len(rig.winners())) == (SweepStatus.DONE, 2, 1)
 

@@ -1,6 +1,7 @@
+from dataclasses import replace
+
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import RouterShape
-from moetune.tuner.sweep import hints as hints_module
 from moetune.tuner.sweep.hints import Hints
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.workbench import layer
@@ -17,13 +18,19 @@ def test_each_similar_layer_gives_its_nearest_token_count_and_the_likest_comes_f
     assert hints.near([few, many]) == {few: (kernel(1), kernel(0)), many: (kernel(2), kernel(0))}
 
 
-def test_only_layers_of_similar_size_are_looked_at_among_thousands(monkeypatch):
-    hints, measured = Hints(Device("sim", 8, "A", ""), ()), []
+def test_the_nearest_layers_are_found_among_thousands():
+    hints = Hints(Device("sim", 8, "A", ""), ())
     for width in range(1, 3000):
         hints.add(layer(16, model_dim=width)[0], kernel(width))
-    distance = hints_module._distance
-    monkeypatch.setattr(hints_module, "_distance", lambda *p: measured.append(p) or distance(*p))
 
     (found,) = hints.near(layer(16, model_dim=1500), others_only=True).values()
     assert set(found) == {kernel(width) for width in (1498, 1499, 1501, 1502)}
-    assert len(measured) < 200
+
+
+def test_a_layer_far_away_in_size_is_never_compared_however_alike_it_is():
+    hints, (shape,) = Hints(Device("sim", 8, "A", ""), ()), layer(16, model_dim=1000)
+    for width in range(1001, 1200):
+        hints.add(replace(shape, model_dim=width, expert=1024), kernel(0))
+    hints.add(replace(shape, model_dim=1200), kernel(1))
+
+    assert hints.near([shape]) == {shape: (kernel(0),)}

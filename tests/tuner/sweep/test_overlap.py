@@ -4,7 +4,6 @@ import pytest
 
 from moetune.db import SweepStatus
 from moetune.kernels.backends import dialect
-from moetune.tuner.measure.compile_pool import CompilePools
 from moetune.tuner.sweep.layer_job import LayerJob
 from tests.tuner.pools.contract import ENDLESS, gpus_by
 from tests.tuner.simulated.backend import kernel
@@ -31,9 +30,10 @@ def test_one_layer_gets_the_same_trials_on_four_gpus_as_on_one(rig, machine):
 
 @pytest.mark.parametrize("holds", [False, True])
 def test_the_next_layer_compiles_early_and_is_timed_early_only_if_the_runner_holds_both(
-    rig, pool, holds
+    rig, machine, holds, monkeypatch
 ):
-    pool._compile_pools = CompilePools(8)
+    monkeypatch.setattr("moetune.tuner.pools.local.usable_cores", lambda: 8)
+    pool = machine(1)
     rig.sweep(pool, TWO_LAYERS, {"kernels": 60, "compile_s": 0.1, "holds": holds}, budget=12)
 
     def of_layer(call, width):
@@ -57,7 +57,7 @@ def test_planning_starts_nothing_on_a_gpu_that_is_being_timed(rig, machine, monk
         monkeypatch.setenv("MOETUNE_SIMULATED", '{"software": "simulator=2"}')
         pool = machine(1)
         plan = rig.plan(pool, layer(2))
-        assert [session._worker for session in pool._sessions] == [None]
+        assert plan.targets[layer(2)[0]].device.software == ""  # Only a worker could tell.
 
     assert rig.run(pool, plan).status is SweepStatus.DONE
     assert rig.winners(2) == {layer(2)[0]: kernel(0)}
@@ -89,5 +89,5 @@ def test_layers_that_run_side_by_side_share_their_time(rig, pool, monkeypatch):
         decide(job, *arguments)
 
     monkeypatch.setattr(LayerJob, "decide", noting_the_deadline)
-    rig.sweep(pool, TWO_LAYERS, {"compile_s": 0.1, "holds": True}, time_limit_s=600)
+    rig.sweep(pool, TWO_LAYERS, {"compile_s": 0.1, "holds": True}, time_limit=600)
     assert len(deadlines) == 1

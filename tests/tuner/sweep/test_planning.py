@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -6,18 +7,20 @@ from moetune.kernels.backends import dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.tuner.sources import PRESETS
-from moetune.tuner.sweep.options import Options
-from moetune.tuner.sweep.request import SweepRequest
+from moetune.tuner.sweep.options import SweepOptions
+from moetune.tuner.sweep.planning import as_sources
+from moetune.tuner.sweep.request import StoredRequest, SweepRequest
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.workbench import layer
+from tests.tuner.sweep.tables import table_of
 
 
 @pytest.mark.parametrize(
     ("field", "options"),
     [
         ("budget", {"budget": 0}),
-        ("time_limit", {"time_limit_s": 0}),
-        ("time_limit", {"time_limit_s": float("nan")}),
+        ("time_limit", {"time_limit": 0}),
+        ("time_limit", {"time_limit": float("nan")}),
         ("seed", {"seed": -1}),
         ("min_gain", {"min_gain": -1}),
         ("min_gain", {"min_gain": float("nan")}),
@@ -74,10 +77,28 @@ def test_auto_with_no_fitting_backend_gives_each_ones_reason(rig, machine):
 def test_rows_to_try_reach_every_workload_of_their_key_and_survive_storage(rig, pool):
     plain, other = layer(1, 2)
     shared = replace(plain, shared_experts=1)
-    options = rig.plan(pool, (shared, other), tries=((plain, kernel(9)),)).options
+    options = {"time_limit": 9, "budget": "all"}
+    stored = rig.plan(pool, (shared, other), tries=[table_of(plain, kernel(9))], **options).stored
 
-    assert options.requested == {shared: (kernel(9),)}
-    assert Options.from_json(options.to_json()) == options
+    assert stored.requested == {shared: (kernel(9),)}
+    assert StoredRequest.from_json(json.loads(json.dumps(stored.to_json()))) == stored
+
+
+def test_the_options_that_earlier_releases_stored_keep_their_meaning():
+    first = {"budget": None, "time_limit_s": 60, "seed": 3, "fresh": True, "workers": {"cpu": 1}}
+    stored = StoredRequest.from_json({**first, "settings": {}, "requested": []})
+    assert stored.options.changed() == {
+        "budget": "all",
+        "time_limit": 60,
+        "seed": 3,
+        "fresh": True,
+    }
+    assert not stored.in_fixed_order
+
+    later = {"min_gain": 2.0, "sampler": "tpe", "settings": {"deterministic": True}}
+    stored = StoredRequest.from_json({"budget": 5, "time_limit_s": None, **later})
+    assert stored.options.changed() == {"budget": 5, "min_gain": 2.0, "sampler": "tpe"}
+    assert stored.in_fixed_order
 
 
 def test_an_unknown_backend_lists_the_installed_ones(rig):
@@ -97,13 +118,14 @@ def test_fixed_order_is_the_default_where_a_backend_has_it_and_is_no_software(ri
     default, fixed, free = (
         rig.plan(pool, layer(1), backend="cpu", deterministic=wish) for wish in (None, True, False)
     )
-    assert [plan.options.in_fixed_order for plan in (default, fixed, free)] == [True, True, False]
+    assert [plan.stored.in_fixed_order for plan in (default, fixed, free)] == [True, True, False]
     assert default.targets == fixed.targets == free.targets
     for wish in (None, False):
-        assert "deterministic" not in rig.plan(pool, layer(1), deterministic=wish).options.settings
+        assert "deterministic" not in rig.plan(pool, layer(1), deterministic=wish).stored.settings
 
 
 def test_only_an_explicit_fixed_order_makes_auto_pass_over_aiter():
-    assert SweepRequest(layer(1)).backends()[0] == "aiter"
-    assert SweepRequest(layer(1), backend="aiter").runner_settings(dialect("aiter")) == {}
-    assert "aiter" not in SweepRequest(layer(1), deterministic=True).backends()
+    assert SweepOptions().backend_names()[0] == "aiter"
+    request = SweepRequest(as_sources(layer(1)), SweepOptions(backend="aiter"))
+    assert request.runner_settings(dialect("aiter")) == {}
+    assert "aiter" not in SweepOptions(deterministic=True).backend_names()

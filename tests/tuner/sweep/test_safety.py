@@ -131,7 +131,7 @@ def test_a_sweep_that_the_release_left_unfinished_is_resumed(rig, machine, monke
 
 
 def test_waiting_for_a_gpu_does_not_use_up_the_time_limit(rig, pool):
-    other, plan = GpuLock("elsewhere"), rig.plan(pool, SHAPES, time_limit_s=30)
+    other, plan = GpuLock("elsewhere"), rig.plan(pool, SHAPES, time_limit=30)
     assert other.try_acquire("0", Device("sim", 8, "Simulated GPU", ""))
     real = time.monotonic
     with ThreadPoolExecutor(1) as thread, pytest.MonkeyPatch.context() as patch:

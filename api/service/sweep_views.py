@@ -1,0 +1,85 @@
+"""Builds the JSON views of sweeps and plans."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from moetune import db
+from moetune.api.schema.shapes import ShapeView
+from moetune.api.schema.sweeps import PlanView, ProgressView, Provenance, SweepView, SweepWinner
+from moetune.tuner.results.active import successors
+from moetune.tuner.sweep import Plan
+
+
+def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[SweepView]:
+    """The sweeps as a list shows them: without progress, winners or provenance."""
+    ids = [sweep.id for sweep in sweeps]
+    overviews = database.sweeps.overviews(min(ids, default=0), max(ids, default=0))
+    labels = database.history.labels()
+    views = []
+    for sweep in sweeps:
+        target, gain = overviews[sweep.id]
+        views.append(
+            SweepView(
+                **vars(sweep),
+                backend=target.backend,
+                device=target.device.arch,
+                device_name=target.device.name,
+                gain=gain,
+                labels=[label for label, served in labels.items() if sweep.id in served],
+            )
+        )
+    return views
+
+
+def add_progress(database: db.Database, view: SweepView, *, shapes: bool = True) -> None:
+    view.share_done = share_done(view, database.sweeps.options(view.id).get("budget"))
+    if shapes:
+        parts = database.sweeps.progress(view.id)
+        view.progress = [ProgressView.of(part.shape, part.target, part) for part in parts]
+
+
+def whole_sweep_view(database: db.Database, sweep_id: int) -> SweepView:
+    (view,) = sweep_views(database, [database.sweeps.get(sweep_id)])
+    add_progress(database, view)
+    options = database.sweeps.options(sweep_id)
+    try:
+        provenance = Provenance.model_validate(options.get("origin", {}))
+    except ValidationError:  # A sweep from a bundle may hold anything there.
+        provenance = Provenance()
+    for name, value in provenance:
+        setattr(view, name, value)
+    view.left_out = options.get("left_out", [])
+    winners = sweep_winners(database, sweep_id)
+    view.winners = [
+        SweepWinner.of_winner(winner, served_by=serving.sweep_id if serving else None)
+        for winner, serving in zip(winners, successors(database, winners), strict=True)
+    ]
+    return view
+
+
+def share_done(sweep: db.Sweep | SweepView, budget: int | None) -> float:
+    """Progress from 0 to 1. Trials count too, since a layer's shapes all end together."""
+    ended = sweep.done_shapes + sweep.failed_shapes
+    return round(min(max(ended, sweep.trials / budget if budget else 0) / sweep.shapes, 1), 4)
+
+
+def plan_view(plan: Plan) -> PlanView:
+    shapes = [ShapeView.of(shape, target) for shape, target in plan.targets.items()]
+    return PlanView(
+        backend=plan.backend,
+        devices=list(plan.devices),
+        shapes=shapes,
+        warnings=list(plan.warnings),
+    )
+
+
+def sweep_winners(database: db.Database, sweep_id: int) -> list[db.Winner]:
+    """A sweep's winners, patched if it was: MoE shapes first, by layer and then token count."""
+
+    def place(winner: db.Winner) -> tuple[Any, ...]:
+        token, *layer = winner.shape.columns().values()
+        return (winner.shape.kind, layer, token)
+
+    return sorted(database.winners.find(db.Selection(sweep_id=sweep_id), patched=True), key=place)
