@@ -17,7 +17,7 @@ from moetune.kernels.runtime import fused_moe
 from moetune.kernels.runtime.tensors import HALVES
 
 NAME = "moetune"
-# By a module's class, or by the function itself.
+# Our name for each activation, by its module's class or by the function itself.
 ACTIVATIONS: dict[object, str] = {
     activations.SiLUActivation: "silu",
     nn.SiLU: "silu",
@@ -40,7 +40,11 @@ def experts_forward(
     w1, w2 = _parameters(module)
     w1_bias, w2_bias = _parameters(module, "_bias") if module.has_bias else (None, None)
     return fused_moe(
-        *(hidden_states.contiguous(), w1, w2, top_k_weights, top_k_index),
+        hidden_states.contiguous(),
+        w1,
+        w2,
+        topk_weights=top_k_weights,
+        topk_ids=top_k_index,
         activation=ACTIVATIONS[_activation_key(module)],
         w1_bias=w1_bias,
         w2_bias=w2_bias,

@@ -71,7 +71,12 @@ def _run(shape, weights, inputs, sort, tactic):
     stand_ins = {"moe_sort": lambda **_: sort, "moe_output_memset_inplace": torch.Tensor.zero_}
     with patch.multiple(sm90_fused_moe, **stand_ins):
         return sm90_fused_moe.cute_dsl_fused_moe_bf16(
-            *(inputs.x, inputs.topk_ids, inputs.topk_weights, *weights, shape.expert, shape.topk),
+            inputs.x,
+            inputs.topk_ids,
+            inputs.topk_weights,
+            *weights,
+            shape.expert,
+            shape.topk,
             tactic=tactic,
         )
 

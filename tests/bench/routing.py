@@ -22,6 +22,7 @@ from moetune.kernels.reference import MoeInputs
 from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.runtime.weights import checked_weights
 from moetune.kernels.shapes import SWIGLU, MoeShape
+from moetune.kernels.specs import Routing
 from tests.bench import graphs
 from tests.support.layers import Layer
 
@@ -45,7 +46,9 @@ def rows():
         prepared = Layer(shape, "cuda").prepared().values()
         weights = [weight.operand for weight in checked_weights(*prepared, None, None, None)]
         table = table_path("moe", None)
-        served = PluginLayer(LayerSpec.of(shape), shape.expert, max(TOKENS), True, table, False)
+        served = PluginLayer(
+            LayerSpec.of(shape), shape.expert, max(TOKENS), Routing(), table, False
+        )
         gate = torch.randn(shape.expert, shape.model_dim, dtype=torch.bfloat16, device="cuda") / 32
         for tokens in TOKENS:
             cycle, entrants = gate.new_empty(CYCLE, tokens, shape.model_dim).normal_(), {}

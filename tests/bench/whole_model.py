@@ -32,11 +32,11 @@ TURN_LIMIT_S = 12
 DECODES = [f"decode_{batch}" for batch in vllm_process.BATCHES]
 TIMES = [*DECODES, "prefill"]
 COLUMNS = [
-    *("model", "entrant", "experts", "distinct_layers", "loaded_gib", "reserved_gib"),
-    *("start_up_s", "late_compiles", "prompt_repeats", "decode_repeats", "gap", "rounds"),
+    "model", "entrant", "experts", "distinct_layers", "loaded_gib", "reserved_gib",
+    "start_up_s", "late_compiles", "prompt_repeats", "decode_repeats", "gap", "rounds",
     *(f"{name}_{part}" for name in TIMES for part in ("ms", "spread")),
-    *("host_1_ms", "decode_gain", "decode_gain_error", "prefill_gain", "failure", "plugin_log"),
-]
+    "host_1_ms", "decode_gain", "decode_gain_error", "prefill_gain", "failure", "plugin_log",
+]  # fmt: skip
 PRINTED = {
     "decode_gain": "decode",
     "decode_gain_error": "+-",

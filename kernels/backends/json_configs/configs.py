@@ -1,4 +1,4 @@
-"""vLLM's kernel configs: as candidates, and as a grid to search. Imports no torch.
+"""The configs of the engines' Triton kernel, as candidates and as a grid. Imports no torch.
 
 vLLM has two Triton kernels. Integer weights with a scale for each group of columns run the
 grouped kernel, and everything else runs the main one.
@@ -11,7 +11,7 @@ from typing import Any
 
 from moetune.kernels.candidates import Candidate, ParamValue, frozen_params
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.shapes import INT4, PER_1X32, MoeShape
+from moetune.kernels.shapes import PER_1X32, MoeShape
 
 Config = dict[str, int]
 
@@ -31,7 +31,7 @@ ALIGNMENT = 16
 # vLLM skips the sort where a call can reach at most one expert in this many.
 UNSORTED_SPARSITY = 4
 WARP_GROUP_ROWS = 64  # on Hopper, a shorter tile runs on the older matrix instruction
-# The grouped kernel holds a weight and its scale in registers, and spills above this many a warp.
+# The grouped kernel keeps weights and scales in registers. More weights for each warp spill.
 MOST_WEIGHTS_PER_WARP = 64 * 32
 
 _CUDA_AXES = {
@@ -51,12 +51,8 @@ _ROCM_AXES = {
 }
 
 
-def is_fp8(shape: MoeShape) -> bool:
-    return shape.quant in ("fp8_block", "fp8_token", "fp8_tensor")
-
-
 def is_grouped(shape: MoeShape) -> bool:
-    return shape.quant in ("int4_w", "int8_w") and shape.quant_block > 0
+    return shape.format.integer_weights_only and shape.quant_block > 0
 
 
 def block_shape(shape: MoeShape) -> list[int] | None:
@@ -66,11 +62,7 @@ def block_shape(shape: MoeShape) -> list[int] | None:
 
 
 def activation_bytes(shape: MoeShape) -> int:
-    return 2 if shape.q_dtype_a == shape.dtype else 1
-
-
-def weight_bytes(shape: MoeShape) -> float:
-    return 2 if shape.q_dtype_w == shape.dtype else 0.5 if shape.q_dtype_w == INT4 else 1
+    return 1 if shape.format.quantises_activations else 2
 
 
 def as_launched(entry: Mapping[str, int], shape: MoeShape) -> Config:
@@ -86,7 +78,7 @@ def as_launched(entry: Mapping[str, int], shape: MoeShape) -> Config:
 
 
 def as_read(entry: Mapping[str, int], layer: MoeShape) -> Config:
-    """As `as_launched`, for a file's entry. An int8 file does not say which kernel it is for."""
+    """`as_launched` for a file's entry. For int8, only the entry tells which kernel it is for."""
     if layer.quant == "int8_w" and not entry.keys() >= set(TILE_KEYS):
         layer = replace(layer, q_type=PER_1X32)
     return as_launched(entry, layer)
@@ -144,7 +136,7 @@ def grid(shape: MoeShape, arch: str, block_m: int, shared_memory: int) -> Iterat
 
 
 def least_shared_memory(config: Mapping[str, Any], shape: MoeShape, arch: str) -> Any:
-    """The bytes that the pipeline's operand tiles take: a kernel needs at least these.
+    """A lower bound on a kernel's shared memory: the bytes of its pipeline's operand tiles.
 
     The config's values may be NumPy arrays, which gives an array.
     """
@@ -160,8 +152,9 @@ def least_shared_memory(config: Mapping[str, Any], shape: MoeShape, arch: str) -
 
 def first_sorted_token(layer: MoeShape) -> int:
     """The smallest call for which vLLM sorts the tokens by expert."""
-    may_skip = layer.ep == 1 and not is_grouped(layer)
-    return 1 + may_skip * layer.global_experts // (UNSORTED_SPARSITY * layer.topk)
+    if layer.ep > 1 or is_grouped(layer):
+        return 1
+    return 1 + layer.global_experts // (UNSORTED_SPARSITY * layer.topk)
 
 
 def _axes(shape: MoeShape, arch: str) -> dict[str, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""A roofline estimate of vLLM's kernel, which tells the search where to look first.
+"""A roofline estimate of the engines' kernel, which tells the search where to look first.
 
 The constants are round figures for an H100, and none is fitted to a landscape. Only ratios
 between configs are used, and the search learns from its trials how far to trust them.
@@ -17,7 +17,6 @@ from moetune.kernels.backends.json_configs.configs import (
     activation_bytes,
     is_grouped,
     least_shared_memory,
-    weight_bytes,
 )
 from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.kernels.shapes import MoeShape
@@ -66,7 +65,7 @@ def _estimated(shape: MoeShape, options: tuple[Option, ...]) -> tuple[Option, ..
 
 def _layer_us(shape: MoeShape, axes: Floats) -> Floats:
     m, n, k, warps, stages = axes.T
-    width, weight_width = activation_bytes(shape), weight_bytes(shape)
+    width, weight_width = activation_bytes(shape), shape.format.bits / 8
     rows, chance = _rows_per_expert(shape)
     busy_experts = shape.expert * chance[rows > 0].sum()
     row_blocks = shape.expert * np.ceil(rows / m[:, None]) @ chance
@@ -98,7 +97,7 @@ def _layer_us(shape: MoeShape, axes: Floats) -> Floats:
 
 
 def _waves(mean: Floats) -> Floats:
-    """On average, the last wave is half empty."""
+    """The expected number of waves. On average, the last one is half empty."""
     return np.maximum(mean + 0.5, 1)
 
 

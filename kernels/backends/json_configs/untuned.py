@@ -1,6 +1,6 @@
-"""What a vLLM runs on a layer before it is given our file. Imports no torch.
+"""What an engine runs on a layer before it is given our file. Imports no torch.
 
-A sweep records this, since an export may run on a machine with no vLLM to ask.
+A sweep records this, since an export may run on a machine without the engine.
 """
 
 import json
@@ -17,8 +17,9 @@ PROBES = frozenset(round(2 ** (step / 8)) for step in range(161))
 
 @dataclass(frozen=True)
 class Untuned:
-    """`configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are its old file's keys.
+    """The configs that an engine picks for one layer, by token count.
 
+    `configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are the keys of its own file.
     With a `_down` file, a server may run the second GEMM in a way that was not measured.
     Calls below `sorts_from` tokens skip the sort, and run another variant of the kernel.
     """

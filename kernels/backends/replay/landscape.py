@@ -57,7 +57,7 @@ class Recording:
 
 
 class Landscape(NamedTuple):
-    """`digest` names the content, so that two recordings' trials are never taken for one's."""
+    """Each shape's recording. `digest` names the content, to keep landscapes' trials apart."""
 
     recordings: Mapping[MoeShape, Recording]
     digest: str

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from moetune.kernels.backends.json_configs.configs import least_shared_memory
+from moetune.kernels.backends.json_configs.configs import KERNEL, least_shared_memory
 from moetune.kernels.backends.json_configs.roofline import fastest, with_estimates
 from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.backends.replay.landscape import (
@@ -18,7 +18,6 @@ from moetune.kernels.ops.chips import SHARED_BYTES
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import MoeShape, Shape
 
-KERNEL = "fused_moe_kernel"
 ARCH = "sm_90"
 
 
@@ -28,7 +27,7 @@ class ReplayRunner(Runner):
         if not settings.get("landscapes"):
             raise InputError("the replay backend needs a landscape file as its source", "backend")
         self._landscape = read_landscape(settings["landscapes"])
-        self._served: Counter[tuple[Shape, Candidate]] = Counter()
+        self._replayed: Counter[tuple[Shape, Candidate]] = Counter()
 
     def device(self) -> Device:
         return Device("replay", 0, "replay", f"landscape={self._landscape.digest}")
@@ -56,8 +55,8 @@ class ReplayRunner(Runner):
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
         us1, us2 = self._samples(shape, candidate)
-        start = self._served[shape, candidate]
-        self._served[shape, candidate] += count
+        start = self._replayed[shape, candidate]
+        self._replayed[shape, candidate] += count
         pairs = ((us1[i % len(us1)], us2[i % len(us2)]) for i in range(start, start + count))
         return [Timing(sum(pair), pair) for pair in pairs]
 

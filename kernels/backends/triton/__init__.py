@@ -6,7 +6,8 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.moe.variants import MoePlan
-from moetune.kernels.shapes import FOUR_BIT_QUANTS, MoeShape, Shape
+from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.specs import KERNEL_ACTIVATIONS, KERNEL_FORMATS
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
 
@@ -15,8 +16,8 @@ class TritonDialect(Dialect):
     can_be_deterministic = True
     runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
     kinds = ("moe", "router")
-    activations = ("silu", "gelu", "swiglu", "relu2")
-    quants = ("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor", *FOUR_BIT_QUANTS)
+    activations = tuple(KERNEL_ACTIVATIONS)
+    quants = tuple(KERNEL_FORMATS)
     other_blocks = True
     sparse_columns = ("zero_points",)
     compiles = "by_stage"

@@ -8,8 +8,8 @@ from pathlib import Path
 from moetune.kernels.backends.engines import serving_engines
 from moetune.kernels.backends.logs import Log, LogLines
 from moetune.kernels.errors import InputError
-from moetune.kernels.ops.moe.specs import ACT_TYPES
-from moetune.kernels.shapes import MoeShape, quant_columns, usual_block
+from moetune.kernels.shapes import MoeShape, quant_columns
+from moetune.kernels.specs import KERNEL_ACTIVATIONS
 
 _START = re.compile(rb"moetune: serving \d+ of \d+ MoE layers")
 _LINE = re.compile(
@@ -32,7 +32,7 @@ def summary_line(
     kind = (
         f"gated={layer.use_g1u1} quant={layer.quant} dtype={dtype} activation={layer.activation}"
     )
-    if layer.quant_block != usual_block(str(layer.quant)):
+    if layer.quant_block != layer.format.usual_block:
         kind += f" block={layer.quant_block}"
     if layer.zero_points:
         kind += " zero_points=1"
@@ -85,7 +85,7 @@ def _shapes(match: re.Match[bytes] | None) -> list[MoeShape]:
         inter_dim=inter_dim,
         expert=expert,
         topk=topk,
-        act_type=ACT_TYPES.get(activation, activation),
+        act_type=known.act_type if (known := KERNEL_ACTIVATIONS.get(activation)) else activation,
         use_g1u1=gated,
         ep=ep,
         zero_points=int(bool(zero_points)),

@@ -20,25 +20,26 @@ from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape
+from moetune.kernels.specs import Routing
 
 
 @dataclass(frozen=True)
 class PluginLayer:
-    """What an engine fixes about a layer as it loads. Equal ones run the same kernels.
+    """A layer that a plug-in serves, as fixed at load time. Equal ones run the same kernels.
 
-    `renormalise` is as in Scores, and None where the engine routes the tokens itself.
+    `routing` is None where the engine routes the tokens itself.
     """
 
     spec: LayerSpec
     global_experts: int
     most_tokens: int
-    renormalise: bool | None
+    routing: Routing | None
     table: str
     deterministic: bool
     zero_points: bool = False
 
     def shape(self, token: int) -> MoeShape:
-        """What a sweep should tune for calls with so many tokens."""
+        """The shape that a sweep should tune for calls of `token` tokens."""
         shape = self.spec.shape(token, self.global_experts)
         return replace(shape, zero_points=int(self.zero_points))
 
@@ -96,8 +97,8 @@ class PluginLayer:
 
     def _kinds_of_scores(self, x: Tensor) -> Iterator[Scores]:
         # All larger calls share one routing kernel.
-        if self.renormalise is not None and len(x) <= 2 * ROUTED_TILES[-1]:
+        if self.routing is not None and len(x) <= 2 * ROUTED_TILES[-1]:
             paddings = None, x.new_ones(len(x), dtype=torch.bool)
             for dtype, padding in product((x.dtype, torch.float32), paddings):
                 logits = x.new_zeros((len(x), self.global_experts), dtype=dtype)
-                yield Scores(logits, padding, self.renormalise)
+                yield Scores(logits, padding, self.routing.renormalise)

@@ -17,7 +17,7 @@ def summary_lines(
     if not counts:
         yield f"moetune: serving none of the {len(layers)} MoE layers"
     for layer, count in counts.items():
-        notes = ["routed by " + (engine if layer.renormalise is None else "moetune")]
+        notes = ["routed by " + (engine if layer.routing is None else "moetune")]
         if not layer.deterministic:
             notes.append("sums in any order")
         notes.append(table_note(layer.table))

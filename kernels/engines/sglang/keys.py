@@ -11,7 +11,7 @@ from moetune.kernels.engines.common.keys import (
     separated,
     with_ep_topk,
 )
-from moetune.kernels.shapes import FP8, MXFP4_QUANTS, SWIGLU, MoeShape
+from moetune.kernels.shapes import FP8, SWIGLU, MoeShape
 
 NO_TRITON_FILES = (
     "no backend writes SGLang's Triton files yet. The vllm backend's look alike, but SGLang "
@@ -22,13 +22,13 @@ STORED_ALIGNMENT = 128
 
 
 def aiter_key(layer: Layer) -> MoeShape:
-    """`AiterRunnerCore.run`, on the weights that each method's `create_weights` allocates."""
+    """The key that `AiterRunnerCore.run` asks for, on the weights from `create_weights`."""
     shape = layer.shape
     if reason := _why_not_aiter(shape):
         layer.note(
             f"warning: SGLang reads no AITER row for this layer: {reason}, and {NO_TRITON_FILES}"
         )
-    elif shape.quant in MXFP4_QUANTS:
+    elif shape.format.mxfp4:
         shape = _mxfp4_key(layer)
     else:
         shape = _fp8_key(layer) if shape.q_dtype_w != shape.dtype else shape
@@ -38,11 +38,11 @@ def aiter_key(layer: Layer) -> MoeShape:
 
 
 def _why_not_aiter(shape: MoeShape) -> str | None:
-    if (shape.quant or "").startswith("int"):
+    if shape.format.weights in ("int4", "int8"):
         return "it runs integer weights on its Triton kernel"
-    if shape.quant in ("bf16", "fp16") and shape.inter_dim % STORED_ALIGNMENT:
+    if shape.format.unquantised and shape.inter_dim % STORED_ALIGNMENT:
         return f"it runs a 16-bit width of {shape.inter_dim} on its Triton kernel"
-    if shape.quant in ("bf16", "fp16") and shape.activation == "swiglu":
+    if shape.format.unquantised and shape.activation == "swiglu":
         return "it runs a 16-bit clamped SwiGLU on its Triton kernel"
     return None
 
@@ -73,7 +73,7 @@ def _mxfp4_key(layer: Layer) -> MoeShape:
 
 
 def _situ_key(shape: MoeShape) -> MoeShape:
-    """SGLang leaves the activation type to AITER's own switches."""
+    """The key of a SiTU layer, whose activation type SGLang leaves to AITER's own switches."""
     if shape.quant == "mxfp4_w":
         chosen = (dtype for dtype, switch in SITUV2_SWITCHES.items() if _is_set(switch))
         shape = replace(shape, q_dtype_a=next(chosen, shape.dtype))

@@ -5,6 +5,8 @@ Planning a sweep and starting a server both read these tables.
 
 from typing import NamedTuple
 
+from moetune.kernels.shapes import MoeShape
+
 # vLLM's name for gpt-oss's activation, whose gate and up rows alternate.
 INTERLEAVED = "swigluoai"
 # Our name for each of vLLM's activations.
@@ -17,6 +19,12 @@ ACTIVATIONS = {
     INTERLEAVED: "swiglu",
     "swigluoai_uninterleave": "swiglu",
 }
+
+
+def activation_name(shape: MoeShape) -> str:
+    """vLLM's name for a shape's activation."""
+    name = INTERLEAVED if shape.activation == "swiglu" else shape.activation
+    return name if shape.use_g1u1 else f"{name}_no_mul"
 
 
 class Method(NamedTuple):

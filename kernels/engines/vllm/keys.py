@@ -24,7 +24,6 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
     FP4,
     FP8,
-    MXFP4_QUANTS,
     PER_1X32,
     PER_1X64,
     PER_32X32,
@@ -44,11 +43,11 @@ _USE_ANOTHER_SPLIT = "use a smaller --tp, or split by --ep"
 
 
 def own_key(layer: Layer) -> MoeShape:
-    """Under `--moe-backend triton`, which prefers smaller blocks to padding."""
+    """The key under `--moe-backend triton`, which prefers smaller blocks to padding."""
     shape = layer.shape
     if shape.quant == "fp8_block":
         shape = _with_fp8_blocks(layer, may_refine=True)
-    elif shape.quant in ("int4_w", "int8_w") and shape.quant_block:
+    elif shape.format.integer_weights_only and shape.quant_block:
         shape = _with_integer_groups(layer)
     if shape.quant in ("fp8_block", *QUANTS_OF_DTYPE[dtype_name(shape)]):
         layer.note(f"vLLM asks for {spelled(file_name(shape, '<card>'))}")
@@ -79,7 +78,7 @@ def _with_fp8_blocks(layer: Layer, *, may_refine: bool) -> MoeShape:
 
 
 def _with_integer_groups(layer: Layer) -> MoeShape:
-    """`MoeWNA16Method` halves a group until it divides the shard."""
+    """The shape after `MoeWNA16Method` has halved its group until that divides the shard."""
     shape, method = layer.shape, layer.checkpoint.method
     group = math.gcd(shape.quant_block, shape.inter_dim, shape.model_dim)
     is_halved = group in _INTEGER_GROUPS and group < shape.quant_block
@@ -93,17 +92,17 @@ def _with_integer_groups(layer: Layer) -> MoeShape:
 
 
 def aiter_key(layer: Layer) -> MoeShape:
-    """`rocm_aiter_fused_experts`, after each method's `maybe_roundup_sizes`."""
+    """The key that `rocm_aiter_fused_experts` asks for, after `maybe_roundup_sizes`."""
     if reason := _why_not_aiter(layer):
         layer.note(f"warning: vLLM reads no AITER row for this layer: {reason}")
     shape = layer.shape
-    if shape.quant in ("bf16", "fp16"):
+    if shape.format.unquantised:
         shape = padded(shape, intermediate=64 if shape.inter_dim <= 192 else 128)
     elif shape.quant == "fp8_block":
         shape = _with_fp8_blocks(layer, may_refine=False)
     elif shape.quant == "mxfp8":
         shape = replace(shape, gate_mode="interleave")
-    elif shape.quant in MXFP4_QUANTS:
+    elif shape.format.mxfp4:
         shape = _situ_key(layer) if shape.activation == "situv2" else _mxfp4_key(layer)
     if shape.activation != "situv2":  # `aiter_moe_pads` declares only whole tiles of padding.
         hidden, intermediate = shape.hidden_pad // 128 * 128, shape.intermediate_pad // 64 * 64
@@ -114,7 +113,7 @@ def aiter_key(layer: Layer) -> MoeShape:
 
 def _why_not_aiter(layer: Layer) -> str | None:
     shape, arch = layer.shape, layer.arch
-    if shape.quant in ("int8_token", "int8_tensor", "int8_w"):
+    if shape.format.weights == "int8":
         return "it runs int8 on its Triton kernel"
     if shape.quant == "int4_w" and arch not in (None, "gfx942"):
         return "it gives AITER int4 only on gfx942"
@@ -160,7 +159,7 @@ def _situ_key(layer: Layer) -> MoeShape:
 
 
 def plugin_key(layer: Layer) -> MoeShape:
-    """The key of a layer that the plug-in serves, by the table that it reads too."""
+    """The key that the plug-in looks up. Raises InputError for a layer that it would decline."""
     reason = _why_stock(layer)
     if reason is None:
         shape = _as_allocated(layer)
@@ -175,14 +174,14 @@ def plugin_key(layer: Layer) -> MoeShape:
 
 
 def _as_allocated(layer: Layer) -> MoeShape:
-    """The plug-in takes weights that vLLM has allocated for its own choice of kernel."""
+    """The shape that the plug-in gets, whose weights vLLM has padded for its own kernels."""
     # vLLM applies the routing weight to the input itself.
     shape = replace(layer.shape, doweight_stage1=0)
     is_before_hopper = (layer.arch or "").startswith("sm_8")
     # A list of shapes names no model, and there SwiGLU stands for gpt-oss.
     is_gpt_oss = shape.activation == "swiglu" and layer.checkpoint.model_type in ("", "gpt_oss")
     # FlashInfer's CuTe-DSL kernel pads. It needs Hopper, and gpt-oss's biases rule it out.
-    if shape.quant in ("bf16", "fp16") and not (is_gpt_oss or is_before_hopper):
+    if shape.format.unquantised and not (is_gpt_oss or is_before_hopper):
         shape = padded(shape, intermediate=32)
     elif shape.quant == "fp8_block":
         if layer.checkpoint.method != ONLINE and math.gcd(shape.model_dim, shape.inter_dim) % 32:
@@ -190,7 +189,7 @@ def _as_allocated(layer: Layer) -> MoeShape:
         shape = _with_fp8_blocks(layer._replace(shape=shape), may_refine=True)
     elif shape.quant == "int4_w":
         require_whole_blocks(shape, "vLLM then runs its own kernel, which --backend vllm tunes")
-    elif shape.quant in MXFP4_QUANTS:
+    elif shape.format.mxfp4:
         shape = (
             padded(shape, intermediate=128, hidden=256)  # for Marlin
             if is_before_hopper
@@ -202,13 +201,13 @@ def _as_allocated(layer: Layer) -> MoeShape:
 
 
 def _why_stock(layer: Layer) -> str | None:
-    """What a model's config says against serving it, whatever widths vLLM allocates."""
+    """Why the plug-in would decline a layer of any width, as far as a model's config tells."""
     shape, checkpoint, method = layer.shape, layer.checkpoint, layer.checkpoint.method
     if shape.shared_experts:
         return "it has a fused shared expert, so leave --fuse-shared out"
     if checkpoint.has_clamp and shape.activation != "swiglu":
         return f"its {shape.activation} is clamped (swiglu_limit)"
-    if shape.quant in MXFP4_QUANTS and checkpoint.model_type.startswith("deepseek_v4"):
+    if shape.format.mxfp4 and checkpoint.model_type.startswith("deepseek_v4"):
         return "its MXFP4 experts take FP8 activations"
     # vLLM hands other toolkits' checkpoints on to whichever method fits them.
     if method in _RIGID_METHODS and (why := allow_list.toolkit_refusal(method, str(shape.quant))):

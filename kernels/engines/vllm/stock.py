@@ -13,12 +13,15 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, Rou
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from moetune.kernels.engines.vllm.allow_list import INTERLEAVED, activation_name
 from moetune.kernels.engines.vllm.weights import INT8_ZERO
 from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
 from moetune.kernels.quant import Scales
 from moetune.kernels.quant.common import pack_nibbles, reinterpreted
 from moetune.kernels.reference import MoeWeights
 from moetune.kernels.shapes import MoeShape
+
+GATED_NAMES, UNGATED_NAMES = ("gate_proj", "down_proj", "up_proj"), ("up_proj", "down_proj", None)
 
 
 def server_config(device: str, *, expert_parallel: bool = False, **parts: Any) -> VllmConfig:
@@ -34,12 +37,9 @@ def build_layer(shape: MoeShape, ranks: int = 1, rank: int = 0, **options: Any) 
         from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
         options = {"routed_experts_cls": GptOssRoutedExperts, "has_bias": True, **options}
-    ungated = not shape.use_g1u1
     options = {
-        "activation": "swigluoai" if is_gpt_oss else shape.activation + "_no_mul" * ungated,
-        "ckpt_names": ("up_proj", "down_proj", None)
-        if ungated
-        else ("gate_proj", "down_proj", "up_proj"),
+        "activation": INTERLEAVED if is_gpt_oss else activation_name(shape),
+        "ckpt_names": GATED_NAMES if shape.use_g1u1 else UNGATED_NAMES,
         "params_dtype": torch_dtype(shape.dtype),
         "quant_config": quant_config(shape),
         "dp_size": 1,
@@ -49,7 +49,10 @@ def build_layer(shape: MoeShape, ranks: int = 1, rank: int = 0, **options: Any) 
     group = parallel_state._TP or SimpleNamespace(world_size=ranks, rank_in_group=rank)
     with patch.object(parallel_state, "_TP", group):
         return FusedMoEFactory(
-            *(shape.expert, shape.topk, shape.model_dim, shape.inter_dim),
+            shape.expert,
+            shape.topk,
+            shape.model_dim,
+            shape.inter_dim,
             tp_size=ranks,
             pcp_size=1,
             prefix="experts",
@@ -59,7 +62,7 @@ def build_layer(shape: MoeShape, ranks: int = 1, rank: int = 0, **options: Any) 
 
 def quant_config(shape: MoeShape) -> QuantizationConfig | None:
     """The config of the checkpoints that usually hold this quantisation."""
-    if shape.quant in ("bf16", "fp16"):
+    if shape.format.unquantised:
         return None
     checkpoint: dict[str, Any]
     if shape.quant == "fp8_block":
@@ -78,14 +81,14 @@ def quant_config(shape: MoeShape) -> QuantizationConfig | None:
 
 def _compressed_tensors(shape: MoeShape) -> dict[str, Any]:
     """Integer weights in groups or per channel, or 8 bits with per-token activations."""
-    kind = "float" if shape.quant == "fp8_token" else "int"
-    number = {"num_bits": 4 if shape.quant == "int4_w" else 8, "type": kind, "symmetric": True}
+    kind = "float" if shape.format.fp8 else "int"
+    number = {"num_bits": shape.format.bits, "type": kind, "symmetric": True}
     scheme: dict[str, Any] = {"targets": ["Linear"], "weights": {**number, "strategy": "channel"}}
     if shape.quant_block:
         scheme["weights"].update(strategy="group", group_size=shape.quant_block)
     if shape.quant == "int4_w" and shape.zero_points:
         scheme["weights"].update(symmetric=False)
-    if shape.q_dtype_a == shape.dtype:
+    if not shape.format.quantises_activations:
         kind = "pack"
     else:
         scheme["input_activations"] = {**number, "strategy": "token", "dynamic": True}
@@ -144,7 +147,7 @@ def _shards(layer: RoutedExperts, name: str, values: Tensor) -> Iterator[tuple[s
     if values.numel() == 1:  # A scale for the whole tensor comes with each of its pieces.
         shards = ("w1", "w3")[: layer.moe_config.w13_num_shards] if prefix == "w13" else ("w2",)
         yield from ((shard, values.reshape(())) for shard in shards)
-    elif layer.activation.value == "swigluoai":
+    elif layer.activation.value == INTERLEAVED:
         if prefix == "w13":
             values = torch.stack(values.chunk(2), 1).flatten(0, 1)
         is_transposed = values.dim() == 2 and values.is_floating_point()

@@ -11,7 +11,7 @@ from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtyp
 from moetune.kernels.quant import Scales
 from moetune.kernels.quant.common import pack_nibbles
 from moetune.kernels.reference import MoeWeights
-from moetune.kernels.shapes import INT4, MoeShape
+from moetune.kernels.shapes import MoeShape
 
 # On ROCm, vLLM pads 16-bit weight rows whose length would crowd one memory channel.
 CROWDED_STRIDE_BYTES = 512
@@ -30,23 +30,26 @@ class VllmWeights(NamedTuple):
 
 
 def loaded_weights(shape: MoeShape, plain: MoeWeights, *, pads_rows: bool = False) -> VllmWeights:
-    """A copy of plain weights, which may be on the meta device."""
+    """A copy in vLLM's layout of plain weights, which may be on the meta device."""
     return VllmWeights(
-        *(_weight(shape, plain.w1, pads_rows), _weight(shape, plain.w2, pads_rows)),
-        *(_scale(shape, plain.w1_scale), _scale(shape, plain.w2_scale)),
-        *(_zero_points(shape, plain.w1_scale), _zero_points(shape, plain.w2_scale)),
-        activation_scale(shape, plain.w1.device),
+        w1=_weight(shape, plain.w1, pads_rows),
+        w2=_weight(shape, plain.w2, pads_rows),
+        w1_scale=_scale(shape, plain.w1_scale),
+        w2_scale=_scale(shape, plain.w2_scale),
+        w1_zero=_zero_points(shape, plain.w1_scale),
+        w2_zero=_zero_points(shape, plain.w2_scale),
+        activation_scale=activation_scale(shape, plain.w1.device),
     )
 
 
 def activation_scale(shape: MoeShape, device: torch.device) -> Tensor | None:
-    is_static = shape.quant == "fp8_tensor"
+    is_static = "input_scale" in shape.format.extras
     return torch.full((1,), STATIC_ACTIVATION_SCALE, device=device) if is_static else None
 
 
 def _weight(shape: MoeShape, weight: Tensor, pads_rows: bool) -> Tensor:
     size = weight.element_size()
-    if is_grouped(shape) and shape.q_dtype_w != INT4:
+    if is_grouped(shape) and not shape.format.four_bit:
         return weight.view(torch.uint8) ^ INT8_ZERO  # Flipping the sign bit adds 128.
     if pads_rows and size == 2 and weight.size(-1) * size % CROWDED_STRIDE_BYTES == 0:
         return F.pad(weight, (0, ROW_PADDING_BYTES // size))[..., : weight.size(-1)]

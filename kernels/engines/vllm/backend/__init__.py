@@ -25,9 +25,9 @@ class VllmDialect(Dialect):
     can_be_deterministic = True
     runner_path = "moetune.kernels.engines.vllm.backend.runner:VllmRunner"
     quants = (
-        *("bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor"),
-        *("int8_token", "int4_w", "int8_w"),
-    )
+        "bf16", "fp16", "fp8_block", "fp8_token", "fp8_tensor",
+        "int8_token", "int4_w", "int8_w",
+    )  # fmt: skip
     other_blocks = True
     sparse_columns = ("zero_points",)
     activations = (*Dialect.activations, "relu2")

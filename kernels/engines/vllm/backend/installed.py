@@ -1,4 +1,4 @@
-"""Every call into vLLM."""
+"""Every call that the backend makes into the installed vLLM."""
 
 import inspect
 import logging
@@ -25,6 +25,7 @@ from moetune.kernels.backends.json_configs.configs import (
 )
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
+from moetune.kernels.engines.vllm.allow_list import activation_name
 from moetune.kernels.engines.vllm.file_names import dtype_name
 from moetune.kernels.engines.vllm.weights import VllmWeights, activation_scale, loaded_weights
 from moetune.kernels.errors import BackendUnavailable
@@ -32,7 +33,7 @@ from moetune.kernels.harness import garbage
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.quant.w8a8 import dequantize_blocks
 from moetune.kernels.reference import MoeInputs, MoeWeights
-from moetune.kernels.shapes import INT4, PER_TOKEN, MoeShape
+from moetune.kernels.shapes import PER_TOKEN, MoeShape
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
 # The functions that are called, by module, and the parameters that they are given by name.
@@ -55,7 +56,7 @@ class InstalledVllm:
     """The installed vLLM. Creating one imports it, which takes many seconds."""
 
     def __init__(self) -> None:
-        # It would warn that the very file which is being made is missing.
+        # vLLM would warn that the file being tuned is missing.
         level = os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         logging.getLogger("vllm").setLevel(level.upper())
         try:
@@ -82,8 +83,8 @@ class InstalledVllm:
         return self.chosen(shape) if self._file(shape) else None
 
     def chosen(self, shape: MoeShape) -> Config:
-        """What vLLM runs when it is left alone."""
-        packing = 2 if shape.q_dtype_w == INT4 else 1
+        """The config that vLLM picks by itself, from a file or by default."""
+        packing = 2 if shape.format.four_bit else 1
         w1 = (shape.expert, shape.inter_dim * (1 + shape.use_g1u1), shape.model_dim // packing)
         w2 = (shape.expert, shape.model_dim, shape.inter_dim // packing)
         entry = self._moe.try_get_optimal_moe_config(
@@ -125,10 +126,10 @@ class InstalledVllm:
         try:
             yield
         finally:
-            override.__exit__(None, None, None)  # told of an exception, it would not restore
+            override.__exit__(None, None, None)  # Given an exception, it would not restore.
 
     def fused_experts(self, shape: MoeShape, weights: VllmWeights, inputs: MoeInputs) -> Tensor:
-        """The layer, through the kernel that a server runs for it."""
+        """Runs the layer on the kernel that a server uses for it."""
         run = (
             partial(self._grouped_experts, shape) if is_grouped(shape) else self._moe.fused_experts
         )
@@ -165,7 +166,7 @@ class InstalledVllm:
     def _grouped_experts(
         self, shape: MoeShape, x: Tensor, *operands: Tensor, quant_config: Any, **options: Any
     ) -> Tensor:
-        """`fused_experts` would run a CUDA kernel on small batches, which a server never does."""
+        """Runs the grouped kernel. On small batches `fused_experts` would not, unlike a server."""
         experts = self._grouped_class(self._layer_config(shape.layer()), quant_config)
         *_, topk_weights, topk_ids = operands
         if options["apply_router_weight_on_input"]:  # A server does this before the class runs.
@@ -182,9 +183,9 @@ class InstalledVllm:
             options["activation"],
         )
         workspace13, workspace2, out = map(x.new_empty, sizes)
-        scratch = {"workspace13": workspace13, "workspace2": workspace2}
-        unused = dict.fromkeys(("a1q_scale", "a2_scale", "expert_tokens_meta"))
-        experts.apply(out, x, *operands, **options, **scratch, **unused)
+        options.update(workspace13=workspace13, workspace2=workspace2)
+        options.update(a1q_scale=None, a2_scale=None, expert_tokens_meta=None)
+        experts.apply(out, x, *operands, **options)
         return out
 
     @cached_property
@@ -221,9 +222,8 @@ class InstalledVllm:
         return self._moe.get_moe_configs(*sizes, dtype_name(shape), *block, **which) or {}
 
     def _activation(self, shape: MoeShape) -> Any:
-        name = {"swiglu": "swigluoai"}.get(shape.activation, shape.activation)
         kind = getattr(self._package, "MoEActivation", str)  # older releases take the name
-        return kind(name if shape.use_g1u1 else f"{name}_no_mul")
+        return kind(activation_name(shape))
 
     def _quant_config(self, shape: MoeShape, weights: VllmWeights) -> Any:
         if weights.w1_scale is None:
@@ -232,7 +232,7 @@ class InstalledVllm:
         if not hasattr(self._config, name):
             raise BackendUnavailable(f"this vllm lacks {name}")
         options: dict[str, Any] = {"block_shape": block_shape(shape)} if shape.quant_block else {}
-        if shape.q_dtype_a == shape.dtype:
+        if not shape.format.quantises_activations:
             options.update(w1_zp=weights.w1_zero, w2_zp=weights.w2_zero)
         else:
             per_token = shape.q_type == PER_TOKEN

@@ -26,7 +26,6 @@ from moetune.kernels.backends.json_configs.configs import (
     Config,
     as_launched,
     first_sorted_token,
-    is_fp8,
     is_grouped,
     kernel_of,
 )
@@ -61,7 +60,7 @@ def precompile(
 
 
 def specialisation(shape: MoeShape, block_m: int, arch: str) -> Hashable:
-    """Equal for the token counts of a layer at which a config compiles to the same code."""
+    """What Triton specialises on. Token counts with equal values compile to the same code."""
     on_amd = arch.startswith("gfx")
 
     def as_triton_sees(value: Hashable) -> Hashable:
@@ -90,7 +89,7 @@ def _installed_kernels() -> dict[str, Any]:
 
 
 def load_kernels(path: Path) -> dict[str, Any]:
-    """A module's Triton functions, on their own lines, without running the rest of it."""
+    """Loads only a module's Triton functions, keeping their line numbers."""
     module = ast.parse(path.read_bytes())
     module.body = [
         node
@@ -118,7 +117,7 @@ def _launch(shape: MoeShape, config: Config, arch: str, stage: int) -> Arguments
 
 def _settings(shape: MoeShape, launch: Arguments, arch: str) -> Arguments:
     block_m, block_n, block_k = (launch[key] for key in TILE_KEYS)
-    per_token = shape.quant in ("fp8_token", "int8_token")
+    per_token = shape.format.scaling == "row"
     has_tma = shape.quant_block and arch.startswith(("sm_9", "sm_10"))
     descriptor = None
     if has_tma and launch.get("USE_TMA", True) and launch["N"] % block_n == 0:
@@ -126,14 +125,17 @@ def _settings(shape: MoeShape, launch: Arguments, arch: str) -> Arguments:
 
         descriptor = TensorDescriptor.from_tensor(launch["b_ptr"], [1, block_n, block_k])
     return {
-        **dict.fromkeys(("b_bias_ptr", "a_desc")),
-        **dict.fromkeys(("stride_bbe", "stride_bbn"), 0),
-        **dict.fromkeys(("per_channel_quant", "per_out_ch_quant"), per_token),
-        **dict.fromkeys(("group_n", "group_k"), shape.quant_block),
+        "a_desc": None,
+        "b_bias_ptr": None,
+        **_strides(None, "bbe", "bbn"),
+        "per_channel_quant": per_token,
+        "per_out_ch_quant": per_token,
+        "group_n": shape.quant_block,
+        "group_k": shape.quant_block,
         "HAS_BIAS": False,
-        "use_fp8_w8a8": is_fp8(shape),
+        "use_fp8_w8a8": shape.format.fp8,
         "use_int8_w8a8": shape.quant == "int8_token",
-        "SWAP_AB": is_fp8(shape) and arch == "sm_90" and block_m < WARP_GROUP_ROWS <= block_n,
+        "SWAP_AB": shape.format.fp8 and arch == "sm_90" and block_m < WARP_GROUP_ROWS <= block_n,
         "b_desc": descriptor,
         "USE_TMA_B": descriptor is not None,
     }
@@ -156,7 +158,7 @@ def _grouped_settings(shape: MoeShape, launch: Arguments) -> Arguments:
 def _operands(shape: MoeShape, stage: int) -> Arguments:
     slots, w1_rows = shape.token * shape.topk, shape.inter_dim * (1 + shape.use_g1u1)
     rows, k = (shape.token, shape.model_dim) if stage == 1 else (slots, shape.inter_dim)
-    weights = _hollow_weights(shape.layer())
+    weights = _meta_weights(shape.layer())
     b, b_scale, b_zero = (
         (weights.w1, weights.w1_scale, weights.w1_zero)
         if stage == 1
@@ -164,21 +166,23 @@ def _operands(shape: MoeShape, stage: int) -> Arguments:
     )
     a_scale = weights.activation_scale
     if a_scale is None and shape.q_dtype_a != shape.dtype:
-        a_scale = _hollow(torch.float32, rows, k // (shape.quant_block or k))
+        a_scale = _meta(torch.float32, rows, k // (shape.quant_block or k))
     scales_a_row = a_scale is not None and a_scale.dim() == 2
-    scale_rows = b_scale is not None and b_scale.dim() > 1 and b_scale.size(1) > 1
+    scale_strides = _strides(b_scale, "bse", "bsn", "bsk")
+    if b_scale is None or b_scale.dim() < 2 or b_scale.size(1) < 2:
+        scale_strides["stride_bsn"] = 0
     # A server multiplies the grouped kernel's input by its routing weight beforehand.
     weighs = stage == 2 - shape.doweight_stage1 and not (stage == 1 and is_grouped(shape))
     is_told_weights = stage == 2 or not is_grouped(shape)
     return {
-        "a_ptr": _hollow(torch_dtype(shape.q_dtype_a), rows, k),
+        "a_ptr": _meta(torch_dtype(shape.q_dtype_a), rows, k),
         "b_ptr": b,
         # Both GEMMs write into one workspace.
-        "c_ptr": _hollow(torch_dtype(shape.dtype), slots, max(w1_rows, shape.model_dim)),
+        "c_ptr": _meta(torch_dtype(shape.dtype), slots, max(w1_rows, shape.model_dim)),
         "a_scale_ptr": a_scale,
         "b_scale_ptr": b_scale,
         "b_zp_ptr": b_zero,
-        "topk_weights_ptr": _hollow(torch.float32, slots) if is_told_weights else None,
+        "topk_weights_ptr": _meta(torch.float32, slots) if is_told_weights else None,
         "N": b.size(1),
         "K": k,
         "stride_am": k,
@@ -187,8 +191,7 @@ def _operands(shape: MoeShape, stage: int) -> Arguments:
         "stride_cn": 1,
         **_strides(b, "be", "bn", "bk"),
         **_strides(a_scale if scales_a_row else None, "asm", "ask"),
-        **_strides(b_scale, "bse", "bsn", "bsk"),
-        **({} if scale_rows else {"stride_bsn": 0}),
+        **scale_strides,
         **_strides(b_zero, "bze", "bzn", "bzk"),
         "MUL_ROUTED_WEIGHT": weighs,
         "top_k": shape.topk if stage == 1 else 1,
@@ -196,7 +199,7 @@ def _operands(shape: MoeShape, stage: int) -> Arguments:
 
 
 @lru_cache
-def _hollow_weights(layer: MoeShape) -> VllmWeights:
+def _meta_weights(layer: MoeShape) -> VllmWeights:
     return loaded_weights(layer, MoeProblem(layer, "meta").outline(1)[0])
 
 
@@ -207,7 +210,7 @@ def _strides(tensor: torch.Tensor | None, *axes: str) -> Arguments:
 
 
 def _assignment(shape: MoeShape, stage: int, block_m: int) -> Arguments:
-    """How slots are dealt to blocks. `EM` bounds the rows that the grid covers."""
+    """The arguments that assign slots to blocks. `EM` bounds the rows that the grid covers."""
     slots, experts = shape.token * shape.topk, shape.global_experts
     unsorted = shape.token < first_sorted_token(shape)
     rows = shape.token if stage == 1 else slots
@@ -215,14 +218,14 @@ def _assignment(shape: MoeShape, stage: int, block_m: int) -> Arguments:
     if slots < experts or rows < block_m:
         padded = min(padded, slots * block_m)
     return {
-        "sorted_token_ids_ptr": None if unsorted else _hollow(torch.int32, padded),
-        "expert_ids_ptr": _hollow(torch.int32, 1),
-        "num_tokens_post_padded_ptr": _hollow(torch.int32, 1),
+        "sorted_token_ids_ptr": None if unsorted else _meta(torch.int32, padded),
+        "expert_ids_ptr": _meta(torch.int32, 1),
+        "num_tokens_post_padded_ptr": _meta(torch.int32, 1),
         "EM": slots * block_m if unsorted else padded,
         "num_valid_tokens": slots,
         "naive_block_assignment": unsorted,
     }
 
 
-def _hollow(dtype: torch.dtype, *size: int) -> torch.Tensor:
+def _meta(dtype: torch.dtype, *size: int) -> torch.Tensor:
     return torch.empty(size, dtype=dtype, device="meta")

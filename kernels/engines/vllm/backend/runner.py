@@ -34,7 +34,7 @@ TUNED_CLASSES = (":TritonExperts", ":TritonWNA16Experts")
 
 
 class VllmRunner(TorchRunner):
-    """Only the measuring process imports vLLM; those that compile do not."""
+    """Measures vLLM's kernel. Only the measuring process imports vLLM; compilers do not."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -52,7 +52,7 @@ class VllmRunner(TorchRunner):
         return replace(device, software=f"{device.software} vllm={self.vllm.version}")
 
     def early_compiles(self, shapes: Sequence[Shape]) -> list[tuple[Device, Shape, Candidate]]:
-        """The roofline's starts, which take no vLLM to find."""
+        """The roofline's starts, which are found without importing vLLM."""
         gpu = describe_gpu("triton")
         self._arch, first = gpu.arch, shapes[0].layer()
         own = [_moe(shape) for shape in shapes if shape.layer() == first and self._has_roofline]
@@ -102,7 +102,7 @@ class VllmRunner(TorchRunner):
         return self._numerics(_moe(shape).layer())
 
     def odd_token(self, shape: Shape) -> int:
-        """Prefers a count that runs the same code, so that checking a winner compiles nothing."""
+        """Another count of the bucket: if possible, one that needs no further compile."""
         shape = _moe(shape)
         tuned, nearby = {*TOKENS, shape.token}, range(shape.token - 16, shape.token + 17)
         odd = [
@@ -115,13 +115,13 @@ class VllmRunner(TorchRunner):
         return next(alike, odd[0] if odd else shape.token)
 
     def _bucket_ends(self, shape: MoeShape) -> tuple[int, ...]:
-        """The farthest count on each side that an entry serves, or one near it with this code."""
+        """The lowest and highest counts that use this entry, or near ones with the same code."""
         code, sorts_from = self._code_names(shape), configs.first_sorted_token(shape)
-        served = [
+        counts = [
             t for t in _bucket(shape.token) if (t < sorts_from) == (shape.token < sorts_from)
         ]
-        place, ends = served.index(shape.token), []
-        for inward in filter(None, (served[:place], served[:place:-1])):
+        place, ends = counts.index(shape.token), []
+        for inward in filter(None, (counts[:place], counts[:place:-1])):
             alike = (t for t in inward[:32] if self._code_names(shape.with_token(t)) == code)
             ends.append(next(alike, inward[0]))
         return tuple(ends)
@@ -139,7 +139,7 @@ class VllmRunner(TorchRunner):
         return triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"]
 
     def _code_name(self, shape: MoeShape, block_m: int) -> str:
-        """Names all that the machine code depends on besides the config."""
+        """A digest of all that the machine code depends on besides the config."""
         traits = (shape.layer(), specialisation(shape, block_m, self._arch))
         return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
 
@@ -147,7 +147,7 @@ class VllmRunner(TorchRunner):
         return [self._code_name(shape, block_m) for block_m in configs.BLOCKS_M]
 
     def _other_kernels(self, shape: MoeShape) -> Candidate | None:
-        """What stock vLLM runs, unless that is the kernel being tuned, and so the baseline."""
+        """The peer: what stock vLLM runs, unless that is the kernel being tuned."""
         peer = self._peer.candidate(shape) if self.torch_device == "cuda" else None
         return None if peer is None or peer.kernel_name1.endswith(TUNED_CLASSES) else peer
 
@@ -171,7 +171,7 @@ class VllmRunner(TorchRunner):
         return Group("vllm", block_m, (options,))
 
     def _make_numerics(self, layer: MoeShape) -> Numerics:
-        is_quantised = layer.q_dtype_a != layer.dtype
+        is_quantised = layer.format.quantises_activations
         return Numerics(
             partial(self.vllm.round_activations, layer) if is_quantised else None,
             torch_dtype(layer.dtype),

@@ -15,7 +15,7 @@ from moetune.kernels.ops.moe.layouts import Operand, plain_operand
 from moetune.kernels.ops.router.launch import new_choices
 from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs
-from moetune.kernels.shapes import FOUR_BIT_QUANTS
+from moetune.kernels.specs import FORMATS
 
 _warmed_up: set[tuple[PluginLayer, torch.device, tuple[torch.dtype | None, ...]]] = set()
 
@@ -40,7 +40,7 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
     def moe_problem_size(
         self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor
     ) -> tuple[int, ...]:
-        """vLLM's own reads the sizes off w1, which arranged weights would mislead."""
+        """The call's sizes. vLLM's version reads them off w1, whose shape prepacking changes."""
         spec = self.plugin_layer.spec
         return spec.experts, a1.shape[0], spec.gemm(1).rows, spec.model_dim, spec.topk
 
@@ -87,7 +87,7 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
         self._run(w1, w2, MoeInputs(hidden_states.contiguous(), *routes, expert_map), output)
 
     def route_and_apply(self, hidden_states: Tensor, scores: Scores) -> Tensor:
-        """The layer's output, routing included, where ranks exchange no tokens."""
+        """Routes the tokens and computes the layer. Only for ranks that exchange no tokens."""
         layer, x = self.layer, hidden_states.contiguous()
         choices, output = (
             new_choices(scores.logits, self.plugin_layer.spec.topk),
@@ -114,11 +114,11 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
         return self._operand("w13", w1), self._operand("w2", w2)
 
     def _operand(self, prefix: str, weight: Tensor) -> Operand:
-        """Read from the layer on each call, since reloading and offloading replace tensors."""
+        """A weight with its scales, read anew on each call: reloads and offloads replace them."""
         held, quant = self.layer._parameters, self.plugin_layer.spec.quant
         scale = held.get(f"{prefix}_weight_scale_inv", held.get(f"{prefix}_weight_scale"))
         bias, row_scales = held.get(f"{prefix}_bias"), held.get(f"{prefix}_row_scale")
-        if quant in FOUR_BIT_QUANTS:
+        if FORMATS[quant].four_bit:
             return Operand(weight, scale, row_scales, bias, held.get(f"{prefix}_zero_point"))
         if quant == "fp8_tensor":
             return Operand(weight, None, row_scales, bias, None, held.get(f"{prefix}_input_scale"))

@@ -25,12 +25,12 @@ from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.vllm.allow_list import INTERLEAVED
 from moetune.kernels.engines.vllm.plugin.experts import MoetuneExperts
 from moetune.kernels.ops.moe.layouts import prepared_operand
-from moetune.kernels.ops.moe.specs import FP8_QUANTS
 from moetune.kernels.runtime.tensors import chip_of
+from moetune.kernels.specs import FORMATS
 
 Reader = Callable[[RoutedExperts, str], checkpoints.Loaded]
 
-# By the name of vLLM's method.
+# The reader of each 4-bit method's weights, by the name of vLLM's class.
 READERS: dict[str, Reader] = {
     "GptOssMxfp4MoEMethod": checkpoints.mxfp4,
     "Mxfp4MoEMethod": checkpoints.mxfp4,
@@ -42,16 +42,16 @@ READERS: dict[str, Reader] = {
 }
 # The parts of a checkpoint that no kernel reads once the weights are laid out.
 SPENT_PARTS = (
-    *("qzeros", "weight_zero_point", "weight_scale_2", "weight_global_scale"),
-    *("input_scale", "input_global_scale"),
-)
+    "qzeros", "weight_zero_point", "weight_scale_2", "weight_global_scale",
+    "input_scale", "input_global_scale",
+)  # fmt: skip
 
 
 def adopt(layer: RoutedExperts, plugin_layer: PluginLayer) -> None:
     """Lays out a layer's loaded weights for moetune's experts, now and after each reload."""
     method = layer.quant_method
     layer.moetune, method.experts_cls = plugin_layer, MoetuneExperts
-    if plugin_layer.spec.quant in FP8_QUANTS:
+    if FORMATS[plugin_layer.spec.quant].fp8:
         # vLLM's loaders know these methods by class name, and their layout is already ours.
         method.fp8_backend = Fp8MoeBackend.OOT
     else:
@@ -128,7 +128,7 @@ def _put_gate_rows_first(layer: RoutedExperts) -> None:
 
 
 def _zero_padding(layer: RoutedExperts) -> None:
-    """vLLM pads 16-bit weights for the kernels that it chose, with uninitialised memory."""
+    """Zeroes the padding of 16-bit weights, which vLLM leaves uninitialised."""
     config = layer.moe_config
     width, hidden = config.intermediate_size_per_partition_unpadded, config.hidden_dim_unpadded
     w1 = layer.w13_weight.data.unflatten(1, (config.w13_num_shards, -1))

@@ -18,33 +18,33 @@ from moetune.kernels.runtime.tensors import HALVES
 ALL_TO_ALLS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 # These read a checkpoint. Others bring weights that a server has laid out for its own kernels.
 LOAD_FORMATS = (
-    *("auto", "dummy", "fastsafetensors", "hf", "instanttensor", "mistral", "npcache", "pt"),
-    *("runai_streamer", "safetensors"),
-)
+    "auto", "dummy", "fastsafetensors", "hf", "instanttensor", "mistral", "npcache", "pt",
+    "runai_streamer", "safetensors",
+)  # fmt: skip
 # The fields that we read, or that do not bear on the experts. Any other must have its default.
 MOE_FIELDS = (
-    *("num_experts", "num_local_experts", "num_logical_experts", "experts_per_token"),
-    *("hidden_dim", "hidden_dim_unpadded", "intermediate_size", "intermediate_size_per_partition"),
-    *("intermediate_size_per_partition_unpadded", "intermediate_pad", "tp_shard_with_padding"),
-    *("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta", "has_bias"),
-    *("device", "in_dtype", "router_logits_dtype", "max_num_tokens", "max_capture_size"),
-    *("routing_method", "has_hash_routing", "require_decomposed_backend"),
-    *("require_partial_expert_execution", "require_routing_replay_capture"),
-    *("moe_parallel_config", "elastic_ep_max_dp_size", "skip_final_all_reduce"),
+    "num_experts", "num_local_experts", "num_logical_experts", "experts_per_token",
+    "hidden_dim", "hidden_dim_unpadded", "intermediate_size", "intermediate_size_per_partition",
+    "intermediate_size_per_partition_unpadded", "intermediate_pad", "tp_shard_with_padding",
+    "activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta", "has_bias",
+    "device", "in_dtype", "router_logits_dtype", "max_num_tokens", "max_capture_size",
+    "routing_method", "has_hash_routing", "require_decomposed_backend",
+    "require_partial_expert_execution", "require_routing_replay_capture",
+    "moe_parallel_config", "elastic_ep_max_dp_size", "skip_final_all_reduce",
     "shared_expert_prefix",
-)
+)  # fmt: skip
 PARALLEL_FIELDS = (
-    *("tp_size", "pcp_size", "dp_size", "ep_size", "sp_size"),
-    *("tp_rank", "pcp_rank", "dp_rank", "ep_rank", "use_ep", "all2all_backend", "enable_eplb"),
-)
+    "tp_size", "pcp_size", "dp_size", "ep_size", "sp_size",
+    "tp_rank", "pcp_rank", "dp_rank", "ep_rank", "use_ep", "all2all_backend", "enable_eplb",
+)  # fmt: skip
 KERNEL_FIELDS = (
-    *("ir_op_priority", "enable_flashinfer_autotune", "enable_flashinfer_mm_encoder_autotune"),
-    *("enable_rocm_segmented_attn_autotune", "enable_rocm_aiter_gemm_warmup", "amd_kernels"),
-    *("enable_cutedsl_warmup", "enable_jit_warmup", "deepep_v2_do_cpu_sync", "moe_backend"),
-    *("step5_attention_backend", "sparse_indexer_topk_backend", "flashinfer_sparse_mla_kernel"),
-    *("linear_backend", "linear_backend_per_quant", "rdna_hybrid_w4a16_prefill_dequant"),
+    "ir_op_priority", "enable_flashinfer_autotune", "enable_flashinfer_mm_encoder_autotune",
+    "enable_rocm_segmented_attn_autotune", "enable_rocm_aiter_gemm_warmup", "amd_kernels",
+    "enable_cutedsl_warmup", "enable_jit_warmup", "deepep_v2_do_cpu_sync", "moe_backend",
+    "step5_attention_backend", "sparse_indexer_topk_backend", "flashinfer_sparse_mla_kernel",
+    "linear_backend", "linear_backend_per_quant", "rdna_hybrid_w4a16_prefill_dequant",
     "b12x_moe_uncompressed_scales",
-)
+)  # fmt: skip
 
 
 def require_plain_deployment(server: VllmConfig, config: FusedMoEConfig) -> None:

@@ -19,7 +19,7 @@ from moetune.kernels.engines.vllm.plugin import PLUGIN, verdicts
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.ops.router.selection import Scores
 
-# What MoetuneRunner uses of vLLM's where the self-check does not reach.
+# The attributes of vLLM that MoetuneRunner uses on paths that the self-check does not run.
 RUNNER_NEEDS = ("process_weights_after_loading", "shared_experts")
 SHARED_EXPERTS_NEEDS = ("SharedExperts.wait", "SharedExperts.output")
 ARGUMENTS = ["self", "hidden_states", "router_logits", "shared_experts_input"]
@@ -51,7 +51,7 @@ class MoetuneRunner(MoERunner):
         verdicts.consider(self)
 
     def process_weights_after_loading(self) -> None:
-        """vLLM calls this once all the model's layers have built their kernels."""
+        """Logs the summary. vLLM calls this once all layers have built their kernels."""
         super().process_weights_after_loading()
         layer = self.routed_experts
         # A reload in kernel format copies into the parameters, and runs no quantisation method.
@@ -75,11 +75,11 @@ class MoetuneRunner(MoERunner):
         *more: Any,
         **named: Any,
     ) -> tuple[Tensor | None, Tensor]:
-        """The parent's steps, but that the experts route the tokens where they can."""
+        """Does as the parent does, except that our experts route the tokens where they can."""
         experts = our_experts(self.routed_experts)
         if (
             experts is None
-            or experts.plugin_layer.renormalise is None
+            or experts.plugin_layer.routing is None
             or router_logits.shape != (len(hidden_states), experts.plugin_layer.global_experts)
             # Either of these records the choices as vLLM's router makes them.
             or self.router.capture_fn is not None
@@ -94,7 +94,9 @@ class MoetuneRunner(MoERunner):
         order = shared_experts.SharedExpertsOrder.NO_OVERLAP
         self._maybe_apply_shared_experts(shared_experts_input, order)
         padding = get_moe_padding_mask(len(hidden_states))
-        scores = Scores(router_logits.contiguous(), padding, experts.plugin_layer.renormalise)
+        scores = Scores(
+            router_logits.contiguous(), padding, experts.plugin_layer.routing.renormalise
+        )
         out, shared = experts.route_and_apply(hidden_states, scores), self.shared_experts
         if named.get("shared_experts_overlapping"):
             shared.wait()
@@ -108,7 +110,7 @@ def _has_unknown_argument(
 
 
 def _notice_runner(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Sees every MoE layer built, the ones with a runner that vLLM will not swap included."""
+    """Notes every MoE layer as it is built, even one whose runner vLLM will not swap."""
     # The self-check's twins have their experts already, and replace them.
     if name == "routed_experts" and isinstance(module, MoERunner) and name not in module._modules:
         _unreported.add(module)

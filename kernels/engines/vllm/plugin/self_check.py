@@ -29,7 +29,7 @@ from moetune.kernels.ops.router.selection import Choices, Scores
 from moetune.kernels.quant import dequantize_weight
 from moetune.kernels.runtime.tensors import chip_of
 
-# The experts whose weights give the layer's gain.
+# How many experts' weights are read to estimate the layer's gain.
 SAMPLED_EXPERTS = 4
 
 
@@ -46,7 +46,7 @@ def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: Vllm
             layer.quant_method.process_weights_after_loading(layer)
             stock = type(layer.quant_method.moe_kernel.fused_experts).__name__
             # vLLM's router may not be ready to run yet, so it runs only where it is compared.
-            routes = plugin_layer.renormalise is not None or layer.quant_method.is_monolithic
+            routes = plugin_layer.routing is not None or layer.quant_method.is_monolithic
             theirs = [_output(twin, batch, server, routes=routes) for batch in batches]
         stock_s = time.perf_counter() - started
         with twin_of(runner) as twin:
@@ -55,14 +55,14 @@ def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: Vllm
             ours = [_output(twin, batch, server, routes=routes) for batch in batches]
         gap = (
             0.0
-            if plugin_layer.renormalise is None
+            if plugin_layer.routing is None
             else _routing_gap(runner, plugin_layer, batches[-1])
         )
     errors = agreement.errors_of(plugin_layer, ours, theirs)
     if errors is None:
         raise Unsupported(f"the self-check cannot tell, as {stock} gives only zeros, NaN or inf")
     found = str(errors)
-    if plugin_layer.renormalise is not None:
+    if plugin_layer.routing is not None:
         found += (
             f", routing weights within {gap:.1e}" if gap < math.inf else ", other experts chosen"
         )
@@ -104,13 +104,9 @@ def _gain(layer: RoutedExperts, plugin_layer: PluginLayer) -> float:
     config, sample = layer.moe_config, slice(SAMPLED_EXPERTS)
     if read := READERS.get(type(layer.quant_method).__name__):
         packed, scales, *_ = read(layer, "w13")
-        experts = range(plugin_layer.spec.experts)[sample]
-        quant = plugin_layer.spec.quant
-        parts = [
-            torch.stack(
-                [dequantize_weight(packed[e], scales.of_expert(e), quant) for e in experts]
-            )
-        ]
+        experts, quant = range(plugin_layer.spec.experts)[sample], plugin_layer.spec.quant
+        plain = [dequantize_weight(packed[e], scales.of_expert(e), quant) for e in experts]
+        parts = [torch.stack(plain)]
     else:
         parts = [layer.w13_weight.data[sample]]
         if parts[0].element_size() == 1:
@@ -123,7 +119,7 @@ def _gain(layer: RoutedExperts, plugin_layer: PluginLayer) -> float:
 
 
 def _warm_up(twin: MoERunner) -> float:
-    """The seconds that it takes, which a server would spend without the self-check too."""
+    """Compiles our kernels and returns the seconds taken, which are not the self-check's."""
     started, experts = time.perf_counter(), our_experts(twin.routed_experts)
     if experts is None:
         raise Unsupported("vLLM did not build the experts class that moetune gave it")
@@ -147,24 +143,25 @@ def _output(twin: MoERunner, batch: Batch, server: VllmConfig, *, routes: bool) 
 
 
 def _routing_gap(runner: MoERunner, plugin_layer: PluginLayer, batch: Batch) -> float:
-    """Compared alone, since FP8's rounding would hide a small change of weights."""
+    """How far our routing weights are from vLLM's. In the output, FP8 would hide a small gap."""
     theirs = runner.router.select_experts(
         hidden_states=batch.x, router_logits=batch.logits, topk_indices_dtype=torch.int32
     )
     ours = new_choices(batch.logits, plugin_layer.spec.topk)
-    scores = Scores(batch.logits, batch.padding, bool(plugin_layer.renormalise))
+    assert plugin_layer.routing is not None
+    scores = Scores(batch.logits, batch.padding, plugin_layer.routing.renormalise)
     select(chip_of(batch.x.device), scores, ours)
     return agreement.routing_gap(ours, Choices(theirs[0], theirs[1], ours.stride), batch.padding)
 
 
 def _device(runner: MoERunner) -> torch.device:
-    """While a layer is laid out, all its parameters are on its GPU, even offloaded ones."""
+    """The layer's GPU. While it is laid out, even offloaded parameters are there."""
     return next(runner.routed_experts.parameters()).device
 
 
 @contextmanager
 def _scratch_workspace(runner: MoERunner) -> Iterator[None]:
-    """The server's own workspace would keep for good whatever vLLM's kernels ask of it."""
+    """Lends vLLM's kernels a throwaway workspace, since the server's own never shrinks."""
     kept, workspace._manager = workspace._manager, workspace.WorkspaceManager(_device(runner))
     try:
         with workspace.use_workspace_lane(0):

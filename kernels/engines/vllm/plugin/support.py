@@ -21,10 +21,10 @@ from moetune.kernels.engines.vllm.plugin.options import require_plain_deployment
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant.nvfp4 import NVFP4_BLOCK
 from moetune.kernels.quant.w8a8 import FP8_BLOCK
-from moetune.kernels.reference import SWIGLU_ALPHA, SWIGLU_LIMIT
 from moetune.kernels.runtime.dispatch import wants_fixed_order
 from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.shapes import MAX_ROUTER_EXPERTS, MAX_ROUTER_TOPK
+from moetune.kernels.specs import KERNEL_ACTIVATIONS, Routing
 
 EXPERTS_CLASSES = ("RoutedExperts", "GptOssRoutedExperts")
 # The parameters that we read, or that mean nothing to any kernel. The last is the router's.
@@ -70,7 +70,7 @@ def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
         spec,
         config.num_experts,
         most_tokens=config.max_num_tokens * config.dp_size * config.pcp_size,
-        renormalise=runner.router.renormalize if _can_route(runner) else None,
+        routing=Routing(runner.router.renormalize) if _can_route(runner) else None,
         table=table_path("moe", None),
         deterministic=wants_fixed_order(),
         zero_points=zero_points,
@@ -95,7 +95,7 @@ def _arch() -> str:
 
 
 def _require_known_parameters(layer: RoutedExperts) -> None:
-    """A model that adds a parameter to its experts means them to compute something more."""
+    """Refuses experts with an extra parameter, since they must compute something more."""
     for name, parameter in layer.named_parameters():
         if parameter.numel() and not KNOWN_PARAMETERS.fullmatch(name):
             raise Unsupported(f"the experts have a parameter that moetune does not read, {name}")
@@ -136,12 +136,12 @@ def _fp8_scheme(name: str, method: Any) -> Scheme | None:
 
 
 def _four_bit_scheme(name: str, method: Any, config: FusedMoEConfig) -> Scheme | None:
-    """Before Blackwell, vLLM too leaves NVFP4's activations in 16 bits."""
+    """A 4-bit method's scheme. Before Blackwell, vLLM too keeps NVFP4's inputs in 16 bits."""
     interleaves = config.activation.value == INTERLEAVED
     match name:
         case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod" if getattr(method, "activation_key", None):
             raise Unsupported("its MXFP4 experts take quantised activations")
-        # gpt-oss's method clamps whatever the activation, and the other never interleaves.
+        # gpt-oss's method clamps under any activation, and Mxfp4MoEMethod never interleaves.
         case "GptOssMxfp4MoEMethod" if interleaves:
             return Scheme("mxfp4_w")
         case "Mxfp4MoEMethod" if not interleaves:
@@ -185,7 +185,8 @@ def _activation(config: FusedMoEConfig) -> str:
     if name not in ACTIVATIONS:
         raise Unsupported(f"the kernels lack the activation {name}")
     given = config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit
-    computed = (SWIGLU_ALPHA, 1.0, SWIGLU_LIMIT) if ACTIVATIONS[name] == "swiglu" else (None,) * 3
+    act = KERNEL_ACTIVATIONS[ACTIVATIONS[name]]
+    computed = (None,) * 3 if act.limit is None else (act.alpha, act.up_offset, act.limit)
     for setting, value, ours in zip(("alpha", "beta", "limit"), given, computed, strict=True):
         # Only gpt-oss's activation has our constants as its defaults.
         if value != ours and not (value is None and name == INTERLEAVED):

@@ -39,7 +39,7 @@ def twin_of(runner: MoERunner) -> Iterator[MoERunner]:
 
 
 def _copied(original: T) -> T:
-    """A shallow copy, but for its own containers and the methods that it has bound to itself."""
+    """A shallow copy that has its own dicts, lists and sets, and rebinds the object's methods."""
     copy = object.__new__(type(original))
     for name, value in vars(original).items():
         if isinstance(value, dict | list | set):
@@ -51,7 +51,7 @@ def _copied(original: T) -> T:
 
 
 def _cloned(parameter: Tensor) -> Tensor:
-    """vLLM's layout steps read a parameter's class and attributes, which `clone` would drop."""
+    """A copy that keeps the parameter's class and attributes, which vLLM's layout steps read."""
     clone: Any = torch.Tensor._make_subclass(type(parameter), parameter.data.clone(), False)
     vars(clone).update(vars(parameter))
     return clone

@@ -23,7 +23,7 @@ from moetune.kernels.engines.vllm.plugin import PLUGIN, self_check
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import adopt
 from moetune.kernels.engines.vllm.plugin.support import describe_layer
-from moetune.kernels.shapes import FOUR_BIT_QUANTS
+from moetune.kernels.specs import FORMATS
 
 
 @dataclass
@@ -45,7 +45,7 @@ kinds: dict[tuple[object, ...], Kind] = {}
 
 
 def consider(runner: MoERunner) -> None:
-    """Has a layer that was just built checked once it is loaded, unless a rank objects already."""
+    """Arranges for a new layer to be checked once it is loaded, unless a rank objects now."""
     objection = _error_of(partial(_await_weights, runner))
     objection = _agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
     if objection is not None:
@@ -67,7 +67,7 @@ def _await_weights(runner: MoERunner) -> None:
     )
     has_stock_layout = (
         method.experts_cls.__name__ == "TritonExperts"
-        and plugin_layer.spec.quant not in FOUR_BIT_QUANTS
+        and not FORMATS[plugin_layer.spec.quant].four_bit
         and layer.activation.value != INTERLEAVED
     )
     kind = kinds.setdefault(key, Kind(runner.layer_name, plugin_layer, has_stock_layout))
@@ -84,7 +84,7 @@ def _stop_awaiting_weights(runner: MoERunner) -> None:
 def _decide(
     runner: MoERunner, method: Any, kind: Kind, server: VllmConfig, layer: RoutedExperts
 ) -> None:
-    """Stands in, once, for the step in which the layer's method lays out the loaded weights."""
+    """Gives the second verdict, in place of the method's first layout of the loaded weights."""
     del vars(method)["process_weights_after_loading"]
     objection = _error_of(partial(_require_unchanged, runner, method, kind, server))
     if objection is None and not kind.is_checked:
@@ -105,7 +105,7 @@ def _decide(
 
 
 def _require_unchanged(runner: MoERunner, method: Any, kind: Kind, server: VllmConfig) -> None:
-    """A model may alter a layer after building it. It does so on every rank alike."""
+    """Refuses a layer that the model altered after building it. All ranks see the same."""
     if is_weights_pre_processed():
         raise Unsupported("the weights came in another kernel's layout")
     if runner.routed_experts.quant_method is not method:
@@ -130,7 +130,7 @@ def _agreed(
 
 
 def _error_of(step: Callable[[], None]) -> Exception | None:
-    """What a step raises. A vLLM that has changed under us can raise anything."""
+    """The error that a step raises, if any. An unknown vLLM can raise anything."""
     try:
         step()
     except Exception as error:

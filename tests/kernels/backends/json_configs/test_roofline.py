@@ -1,10 +1,13 @@
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
 from moetune.kernels.backends.json_configs.roofline import with_estimates
+from moetune.kernels.backends.replay.runner import config_of
 from moetune.kernels.candidates import Group, Option
 from moetune.kernels.shapes import LARGEST_SIZE, MoeShape
+from tests.tuner.search.recorded import LANDSCAPES, Recorded
 
 AXES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages")
 LAYER = MoeShape(1, 4096, 1024, 64, 4)
@@ -23,9 +26,16 @@ def test_small_tiles_suit_decode_and_large_ones_prefill_unless_they_spill():
     assert estimate(prefill, LARGE) < estimate(prefill, SMALL) < estimate(prefill, SPILLING)
 
 
-def test_a_small_batch_takes_about_the_time_to_read_every_weight():
-    read_us = 64 * 3 * 4096 * 1024 * 2 / 3e6
-    assert read_us < estimate(LAYER.with_token(128), SMALL) < 1.2 * read_us
+@pytest.mark.parametrize("path", LANDSCAPES, ids=lambda path: path.name)
+def test_on_a_recorded_h100_the_lowest_estimates_are_near_the_fastest_config(path):
+    recorded = Recorded(path)
+    runner = recorded.runner()
+    ratios = [
+        min(recorded.ratio(shape, config_of(start)) for start in runner.space(shape).starts)
+        for shape in recorded.shapes
+    ]
+    assert median(ratios) < 1.1
+    assert max(ratios) < 1.4
 
 
 @pytest.mark.parametrize("change", [{"token": LARGEST_SIZE}, {"expert": 4}, {"ep": 64}])

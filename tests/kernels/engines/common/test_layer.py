@@ -16,6 +16,7 @@ from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.shapes import SWIGLU, MoeShape
+from moetune.kernels.specs import Routing
 
 H100, MOST_TOKENS = Chip("sm_90", 132), 3000
 SHAPES = [
@@ -39,7 +40,7 @@ def compiles_before_and_after_warm_up(shape):
         LayerSpec.of(shape),
         shape.global_experts,
         MOST_TOKENS,
-        True,
+        Routing(),
         table_path("moe", None),
         False,
     )

@@ -76,13 +76,19 @@ def built(model, tp, ep, rank=0, online=None, redundant=0, backend="triton"):
     ):
         yield (
             import_module(PACKAGE).FusedMoEFactory(
-                *(whole.expert, whole.topk, whole.model_dim, whole.inter_dim),
+                whole.expert,
+                whole.topk,
+                whole.model_dim,
+                whole.inter_dim,
                 params_dtype=torch.bfloat16,
                 quant_config=quant_config(model, online, backend),
                 activation="swigluoai" if whole.activation == "swiglu" else whole.activation,
                 prefix="model.layers.3.mlp.experts",
-                **{"tp_size": tp, "dp_size": 1, "pcp_size": 1},
-                **{"enable_eplb": bool(redundant), "num_redundant_experts": redundant},
+                tp_size=tp,
+                dp_size=1,
+                pcp_size=1,
+                enable_eplb=bool(redundant),
+                num_redundant_experts=redundant,
             )
         )
 
@@ -115,8 +121,12 @@ def file_asked_for(moe, experts):
         quant = method.get_fused_moe_quant_config(experts)
         moe.get_moe_configs.cache_clear()
         moe.try_get_optimal_moe_config(
-            *(experts.w13_weight.shape, experts.w2_weight.shape, experts.top_k),
-            *(quant.config_name(torch.bfloat16), 16, quant.block_shape),
+            experts.w13_weight.shape,
+            experts.w2_weight.shape,
+            experts.top_k,
+            quant.config_name(torch.bfloat16),
+            16,
+            quant.block_shape,
         )
     return moe.get_config_file_name(*naming.call_args.args)
 

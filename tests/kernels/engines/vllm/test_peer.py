@@ -4,7 +4,7 @@ import pytest
 
 from moetune.kernels.engines.vllm import ENGINE, peer
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
+from moetune.kernels.shapes import PER_1X64, PER_64X64, SWIGLU, MoeShape, RouterShape
 
 SHAPE = MoeShape(2, 128, 128, 4, 2)
 
@@ -28,6 +28,23 @@ def test_the_class_that_vllm_picks_is_named_and_timed(device, stock_vllm, shape)
     assert stock.owns(candidate)
     assert "Experts" in candidate.kernel_name1
     assert [timing.us > 0 for timing in stock.time(shape, 2)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *map(SHAPE.with_quant, ("fp8_tensor", "int8_token", "int4_w")),
+        replace(SHAPE.with_quant("int4_w"), zero_points=1),
+        replace(SHAPE.with_quant("int8_w"), q_type=PER_1X64),
+        replace(SHAPE.with_quant("fp8_block"), inter_dim=192, q_type=PER_64X64),
+    ],
+    ids=str,
+)
+def test_the_less_usual_quantisations_compute_the_same_layer(device, stock_vllm, shape):
+    """`time` holds the peer's output to the reference. A CPU can run only vLLM's Triton class."""
+    stock = peer.VllmPeer(device, "triton" if device == "cpu" else "auto")
+    assert "Experts" in stock.candidate(shape).kernel_name1
+    assert stock.time(shape, 1)[0].us > 0
 
 
 def test_a_peer_that_computes_another_layer_is_not_timed(device, stock_vllm, monkeypatch):

@@ -189,9 +189,8 @@ def test_best_agrees_with_the_exported_file_at_every_token_count(database, impor
 def test_a_merged_file_keeps_the_counts_that_were_not_swept(database):
     store(database, LAYER.with_token(16), WINNER)
     table = json.loads(export(database, None, Selection(), merge=[(NAME, written())]).files[NAME])
-    assert [served(table, token) for token in (1, 16, 64, 4096)] == [
-        *(TABLE["1"], WINNER, TABLE["64"], TABLE["512"])
-    ]
+    expected = [TABLE["1"], WINNER, TABLE["64"], TABLE["512"]]
+    assert [served(table, token) for token in (1, 16, 64, 4096)] == expected
 
 
 def test_a_folder_gives_each_shape_its_nearest_entry_to_try_and_to_beat():
