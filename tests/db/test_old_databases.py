@@ -1,16 +1,56 @@
+"""The databases and the bundle in tests/data/releases still open, and give what they gave."""
+
 import json
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from moetune.db import Database, Selection
-from tests.db.old_databases import FIRST_RELEASE, unpack
+from moetune.kernels.matches import NothingFound
+from moetune.tuner.formats import files
+from moetune.tuner.formats.bundle import import_bundle
+from moetune.tuner.formats.export import export
+from tests.db.old_databases import FIRST_RELEASE, WITH_LABELS, unpack
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER
+
+LABELS = {
+    "nightly": [2, 1],
+    "prod": [9, 5],
+    "sim": [3],
+    "stable": [1],
+    "staging": [6],
+    "vllm": [8],
+}
+
+
+@pytest.fixture(params=[FIRST_RELEASE, WITH_LABELS], ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def path(tmp_path):
-    return unpack(tmp_path / "moetune.db")
+def path(tmp_path, release):
+    return unpack(tmp_path / "moetune.db", release)
+
+
+@pytest.fixture(params=["database", "bundle"])
+def labelled(request, tmp_path, monkeypatch):
+    """954a2c9's database, or a new one into which its bundle is imported."""
+    monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+    # An import moves future times back to the present, so the clock must not be behind them.
+    monkeypatch.setattr("moetune.db.bundles.time", SimpleNamespace(time=lambda: 4e9))
+    if request.param == "database":
+        unpack(tmp_path / "moetune.db", WITH_LABELS)
+    with Database(tmp_path / "moetune.db") as database:
+        if request.param == "bundle":
+            import_bundle(database, "bundle", (WITH_LABELS / "bundle.jsonl.gz").read_bytes())
+        yield database
+
+
+def exported(database, **filters):
+    return files.as_one_file(export(database, None, Selection(**filters)))
 
 
 def rows_of(path, columns_by_table):
@@ -21,7 +61,7 @@ def rows_of(path, columns_by_table):
         }
 
 
-def test_migration_keeps_every_stored_value(path):
+def test_migration_keeps_every_stored_value(path, release):
     with closing(sqlite3.connect(path)) as connection:
         columns = connection.execute(
             "SELECT t.name, group_concat(c.name) FROM sqlite_master t, pragma_table_info(t.name) c"
@@ -31,24 +71,58 @@ def test_migration_keeps_every_stored_value(path):
     before = rows_of(path, dict(columns))
     Database(path).close()
 
-    assert all(before.values())
+    empty = {table for table, rows in before.items() if not rows}
+    assert empty == ({"rechecks", "shipped_tables"} if release == WITH_LABELS else set())
     assert rows_of(path, dict(columns)) == before
 
 
-def test_its_sweeps_read_as_the_release_listed_them(path):
-    listed = json.loads((FIRST_RELEASE / "sweeps.json").read_text())
+def test_its_sweeps_read_as_the_release_listed_them(path, release):
+    listed = json.loads((release / "sweeps.json").read_text())
     names = ("id", "status", "label", "trials", "failed_trials", "done_shapes", "seconds")
     with Database(path) as database:
         for sweep, expected in zip(database.sweeps.newest_first(), listed, strict=True):
             assert [getattr(sweep, name) for name in names] == [expected[name] for name in names]
 
 
-def test_a_winner_that_the_release_knew_to_be_wrong_stops_serving(path):
-    with Database(path) as database:
-        serving = database.winners.find(Selection(backend="simulated"))
+def test_a_winner_that_the_release_knew_to_be_wrong_is_no_longer_active(tmp_path):
+    with Database(unpack(tmp_path / "moetune.db")) as database:
+        active = database.winners.find(Selection(backend="simulated"))
         (wrong,) = database.winners.find(Selection(sweep_id=3))
         killed = [t for t in database.trials.page(Selection(), limit=999) if t.outcome.transient]
 
-    assert {winner.sweep_id for winner in serving} == {2}
+    assert {winner.sweep_id for winner in active} == {2}
     assert wrong.failure.startswith("wrong: relative error 100%")
     assert {(trial.sweep_id, trial.candidate.kernel_name1) for trial in killed} == {(2, "k0")}
+
+
+@pytest.mark.parametrize(
+    "name", ["nightly.csv", "prod.csv", "stable.csv", "staging.csv", "vllm.zip"]
+)
+def test_each_label_exports_the_bytes_that_it_did(labelled, name):
+    pinned = WITH_LABELS / "labels" / name
+    assert exported(labelled, label=pinned.stem) == pinned.read_bytes()
+
+
+@pytest.mark.parametrize("label", ["sim", "canary", "unfinished"])
+def test_a_label_whose_sweep_is_wrong_withdrawn_or_unfinished_exports_nothing(labelled, label):
+    with pytest.raises(NothingFound):
+        exported(labelled, label=label)
+
+
+def test_labels_and_their_history_are_as_they_were(labelled):
+    listed = json.loads((WITH_LABELS / "history.json").read_text())
+    names = ("action", "sweep_id", "import_id", "label")
+    for event, expected in zip(labelled.history.events(), listed, strict=True):
+        assert [getattr(event, name) for name in names] == [expected[name] for name in names]
+    assert labelled.history.labels() == LABELS
+
+
+def test_only_the_import_that_is_not_withdrawn_is_exported(labelled):
+    assert [each.withdrawn for each in labelled.imports.newest_first()] == [True, False]
+    assert exported(labelled, backend="aiter") == (WITH_LABELS / "aiter_fmoe.csv").read_bytes()
+
+
+def test_the_deterministic_sweep_and_the_failed_check_are_still_known(labelled):
+    (wrong,) = labelled.winners.find(Selection(sweep_id=3))
+    assert wrong.failure.startswith("wrong: relative error 100%")
+    assert labelled.sweeps.in_fixed_order() == {2}
