@@ -1,36 +1,24 @@
-"""A whole copy of a database that may be in use. A copy of its file would lack the WAL."""
+"""Backs up a database that may be in use. A plain copy of its file would lack the WAL."""
 
-import os
-import shutil
-import uuid
 from contextlib import closing
 from pathlib import Path
 
+from moetune.db.atomic import replacing
 from moetune.db.records import StorageError
 from moetune.db.storage import Storage
 from moetune.kernels.errors import InputError
 
 
 def back_up(source: Path, target: Path) -> None:
-    """`target` is replaced whole or not at all, and only if it is an earlier backup."""
+    """Copy a database atomically. An existing `target` must be an earlier backup."""
     if not source.exists():
         raise InputError("there is no such database", source=str(source))
     try:
         if target.exists():
             _require_replaceable(source, target)
-        draft = target.with_name(f".moetune-{uuid.uuid4().hex}.tmp")
-        try:
-            with closing(Storage(source, migrate=False)) as storage:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                draft.touch()
-                shutil.copymode(source, draft)
-                draft.chmod(draft.stat().st_mode | 0o600)
-                storage.copy_to(draft)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with closing(Storage(source, migrate=False)) as storage, replacing(target) as draft:
+            draft.chmod(source.stat().st_mode & 0o7777 | 0o600)
+            storage.copy_to(draft)
     except OSError as error:
         raise StorageError(f"cannot write {target}: {error.strerror}") from error
 

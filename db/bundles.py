@@ -3,7 +3,6 @@
 A row is a mapping of plain values. Its references are the ids of the database that it came from.
 """
 
-import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ BATCH = 2000
 UNFINISHED = "it was not finished when it was bundled"
 
 _sweeps, _imports, _decisions = schema.sweeps, schema.imports, schema.decisions
-# With its start, this tells a sweep from every other, and from itself at an earlier stage.
+# A sweep is recognised by its start time. Its size shows whether it has grown since.
 _TRIALS, _DECIDED = (
     select(func.count()).where(table.c.sweep_id == _sweeps.c.id).scalar_subquery()
     for table in (schema.trials, _decisions)
@@ -40,7 +39,7 @@ _SIZE = _TRIALS + _DECIDED
 
 @dataclass
 class ImportedIds:
-    """The sweeps and imports of a bundle: the ids of the new ones here, by their old ids."""
+    """Maps a bundle's ids to this database's. The `known` ones had been imported before."""
 
     sweeps: dict[int, int] = field(default_factory=dict)
     imports: dict[int, int] = field(default_factory=dict)
@@ -57,7 +56,7 @@ class Bundles:
             return any(connection.scalar(ids) for ids in _chosen(selection))
 
     def read(self, selection: Selection) -> Iterator[Section]:
-        """The whole of each sweep and import that the selection touches, from one view."""
+        """Every row of each selected sweep and import, from one snapshot."""
         with self._storage.reading() as connection:
             for table, query in _queries(*_chosen(selection)).items():
                 rows = connection.execute(query.order_by(table.c.id)).mappings()
@@ -147,7 +146,9 @@ class _Loader:
             schema.candidates: lambda row: values.candidate_id(
                 self._connection, Candidate.from_columns(row["fields"])
             ),
-            schema.shipped_tables: self._shipped_table,
+            schema.shipped_tables: lambda row: values.shipped_table_id(
+                self._connection, row["content"]
+            ),
             _sweeps: self._sweep,
             _imports: self._import,
         }
@@ -157,7 +158,7 @@ class _Loader:
                     self._ids[f"{table.name.removesuffix('s')}_id"][row["id"]] = here
             return
         wanted = (self._translated(table, row) for row in rows if self._is_new(row))
-        kept = (row for row in wanted if self._may_count(table, row))
+        kept = (row for row in wanted if self._should_store(table, row))
         while batch := list(islice(kept, BATCH)):
             self._connection.execute(table.insert(), batch)
 
@@ -166,19 +167,13 @@ class _Loader:
             self._connection.scalars(select(schema.sweep_shapes.c.sweep_id).distinct())
         )
         with_rows = set(self._connection.scalars(select(_decisions.c.import_id).distinct()))
-        if {*self.imported.sweeps.values()} - with_shapes or {
-            *self.imported.imports.values()
-        } - with_rows:
+        sweeps, imports = self.imported.sweeps.values(), self.imported.imports.values()
+        if not (with_shapes.issuperset(sweeps) and with_rows.issuperset(imports)):
             raise InputError("has a sweep with no shapes, or an import with no rows")
 
     def _target(self, row: Row) -> int:
         device = Device(row["arch"], row["cu_num"], row["name"], row["software"])
         return values.target_id(self._connection, Target(row["backend"], device))
-
-    def _shipped_table(self, row: Row) -> int:
-        digest = hashlib.sha256(row["content"].encode()).hexdigest()
-        stored = {"digest": digest, "content": row["content"]}
-        return values.intern(self._connection, schema.shipped_tables, stored)
 
     def _sweep(self, row: Row) -> int | None:
         same = select(_sweeps.c.id).where(
@@ -209,7 +204,7 @@ class _Loader:
         return self._insert(_imports, row["id"], self._translated(_imports, row))
 
     def _insert(self, table: Table, old_id: int, row: Row) -> int:
-        """An id is kept where that keeps the ids in order, as it does in an empty database."""
+        """Insert a row under its old id, or under the next free one if that is higher."""
         new_id = max(old_id, self._last_id(table) + 1)
         self._connection.execute(table.insert(), {**row, "id": new_id})
         return new_id
@@ -238,8 +233,8 @@ class _Loader:
                 stored[name] = min(stored[name], self._now)
         return stored
 
-    def _may_count(self, table: Table, row: Row) -> bool:
-        """No promotion moves a label that is in use here, and no check overrules a later one."""
+    def _should_store(self, table: Table, row: Row) -> bool:
+        """False for a promotion to a label in use here, and for a check with a later one here."""
         if table is schema.events:
             return row["label"] not in self._labels
         if table is _decisions and (row["sweep_id"] is None) == (row["import_id"] is None):

@@ -1,4 +1,4 @@
-"""The way into the database."""
+"""The database object, through which all else reads and writes."""
 
 import os
 from pathlib import Path
@@ -41,7 +41,7 @@ class Database:
         return self._storage.trouble
 
     def stop_writes(self) -> None:
-        """Every write that has not been committed raises WritesStopped, a waiting one too."""
+        """Make every uncommitted or waiting write raise WritesStopped."""
         self._storage.stop_writes()
 
     def close(self) -> None:

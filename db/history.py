@@ -18,7 +18,7 @@ class History:
         self._storage = storage
 
     def promote(self, sweep_id: int, label: str) -> bool:
-        """Make a label serve one finished sweep. False if it served just that one already."""
+        """Point a label at one finished sweep. False if it pointed at only that one already."""
         with self._storage.writing() as connection:
             sweep = _row(connection, sweeps, sweep_id)
             if sweep.status != SweepStatus.DONE.value:
@@ -46,7 +46,7 @@ class History:
         return True
 
     def events(self) -> list[Event]:
-        """All that have been recorded, oldest first."""
+        """Every recorded event, oldest first."""
         with self._storage.reading() as connection:
             return [
                 Event(
@@ -56,7 +56,7 @@ class History:
             ]
 
     def labels(self) -> dict[str, list[int]]:
-        """Each label that serves something, with the ids of its sweeps, newest first."""
+        """Each label that has active sweeps, with their ids, newest first."""
         known = union(select(sweeps.c.label), select(events.c.label))
         with self._storage.reading() as connection:
             served = {

@@ -70,7 +70,7 @@ class Imports:
         return self._stored()
 
     def _add_rows(self, backend: str, import_id: int, rows: Sequence[ImportedRow]) -> None:
-        """The rows are spelled outside the transaction, which is when other writers get a turn."""
+        """Store a batch. It is converted before the transaction, so that others can write."""
         spelled = {
             shapes: [values.shape_row(row.shape) for row in rows],
             candidates: [values.candidate_row(row.candidate) for row in rows],
@@ -109,14 +109,14 @@ class Imports:
 
 
 def drop_abandoned(connection: Connection) -> None:
-    """For the holder of the turn to import, to whom any incomplete import is an abandoned one."""
+    """Delete incomplete imports. The caller holds the import lock, so none is under way."""
     abandoned = select(imports.c.id).where(~imports.c.complete)
     connection.execute(decisions.delete().where(decisions.c.import_id.in_(abandoned)))
     connection.execute(imports.delete().where(~imports.c.complete))
 
 
 def _digest(backend: str, rows: Sequence[ImportedRow]) -> str:
-    """Of the JSON list of the backend and the rows. A CSV's cells say all there is to a row."""
+    """A table's SHA-256. A CSV's rows are hashed by their cells, which say everything."""
     digest = hashlib.sha256(f"[{json.dumps(backend)}".encode())
     for row in rows:
         content: list[Any] = [row.arch, row.cu_num, row.serves, dict(row.cells)]

@@ -1,4 +1,4 @@
-"""What a list of sweeps says of each, found without reading their winners."""
+"""Each sweep's target and mean gain for a list of sweeps, computed in SQL."""
 
 from math import exp
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from moetune.db.records import Target
 from moetune.db.schema import decisions, sweep_shapes, targets
 from moetune.db.storage import Storage
 
-# The release stored no baseline but the default.
+# Decisions from the first schema have no baseline, only the default's time.
 _BEFORE_US = func.coalesce(func.json_extract(decisions.c.baseline, "$.us"), decisions.c.default_us)
 _GAINS = (
     select(decisions.c.sweep_id, func.avg(func.ln(_BEFORE_US / decisions.c.us)))
@@ -27,7 +27,7 @@ class Overview(NamedTuple):
 
 
 def overviews(storage: Storage, oldest: int, newest: int) -> dict[int, Overview]:
-    """Those of the sweeps with ids in a range."""
+    """The overview of each sweep whose id lies in a range."""
     own = sweep_shapes.c.sweep_id
     firsts = select(func.min(sweep_shapes.c.id)).where(own.between(oldest, newest)).group_by(own)
     placed = select(own, *values.TARGET_COLUMNS).join(targets)

@@ -62,12 +62,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`message` says why the sweep failed, or what it is waiting for.
+    """A stored sweep. `message` says why it failed, or what it is waiting for.
 
     `seconds` is the time by activity, summed over workers, beside the `wall` time.
     `reused_trials` are earlier sweeps' trials that this one re-timed; they are not in `trials`.
     `warnings` say what limits the results, such as a search that the time limit cut short.
-    A `withdrawn` sweep's winners do not serve. `bundle` names the bundle that it came in.
+    A `withdrawn` sweep's winners are not active. `bundle` names the bundle that it came in.
     """
 
     id: int
@@ -103,7 +103,7 @@ class ShapeProgress:
 
 @dataclass(frozen=True)
 class Trial:
-    """What one sweep last found of a candidate. A `reused` one re-times an earlier trial."""
+    """A candidate's latest outcome in one sweep. A `reused` one re-times an earlier trial."""
 
     id: int
     sweep_id: int
@@ -121,7 +121,7 @@ class Winner:
 
     An imported one has an `import_id`, its `line` and its `cells`, and its device has no
     name and no software. With a `failure`, the candidate's latest check has failed: such a
-    winner does not serve, and only a selection of its own sweep finds it.
+    winner is not active, and only a selection of its own sweep finds it.
     """
 
     id: int
@@ -182,7 +182,7 @@ class ImportedRow:
 
 @dataclass(frozen=True)
 class Import:
-    """A stored table. The rows of a `withdrawn` one neither serve nor are exported."""
+    """A stored table. The rows of a `withdrawn` one are neither looked up nor exported."""
 
     id: int
     name: str
@@ -200,7 +200,7 @@ class Action(str, Enum):
 
 @dataclass(frozen=True)
 class Event:
-    """A recorded change of what serves. It names a sweep or an import; a promotion, a label."""
+    """A recorded promotion, withdrawal or restoration. Only a promotion has a `label`."""
 
     action: Action
     sweep_id: int | None

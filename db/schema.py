@@ -165,7 +165,7 @@ rechecks = Table(
     Index("rechecks_by_trial", "trial_id"),
 )
 
-# Whether a candidate may serve a table key: the newest row says. `failure` is null where the
+# Whether a candidate may be used for a table key: the newest row says. `failure` is null where the
 # candidate passed the checks of a winner.
 verdicts = Table(
     "verdicts",

@@ -19,7 +19,7 @@ from moetune.db import schema, watch
 from moetune.db.records import StorageError, WritesStopped
 from moetune.kernels.errors import InputError
 
-# SQLite waits this long for a lock, deaf to Ctrl-C and to other threads.
+# SQLite waits this long for a lock, ignoring Ctrl-C and other threads.
 BUSY_TIMEOUT_S = 5.0
 # A writer waits far longer, since a sweep should rather stall than fail. It does so in short
 # spells, so that it soon notices a stop.
@@ -66,7 +66,7 @@ class Storage:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """One consistent view, which never waits for a writer."""
+        """A read transaction: one snapshot, which never waits for a writer."""
         with self._connection("read") as connection:
             connection.exec_driver_sql("BEGIN")
             yield connection
@@ -80,7 +80,7 @@ class Storage:
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
-        """Keeps out every other thread and process that asks for a turn of this name."""
+        """Holds the lock of this name, which excludes other threads and processes."""
         try:
             lock = FileLock(self.lock_path(name))
             while not lock.is_locked:
@@ -95,14 +95,14 @@ class Storage:
             raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
 
     def copy_to(self, path: Path) -> None:
-        """Fill a new file with one consistent view, which holds up no writer."""
+        """Copy one snapshot into a new file, without blocking writers."""
         with self._connection("copy") as connection, closing(sqlite3.connect(path)) as copy:
             source = connection.connection.driver_connection
             assert source is not None
             source.backup(copy)
 
     def lock_path(self, name: str) -> Path:
-        """Where processes that share this database meet."""
+        """The path of a lock file for the processes that share this database."""
         if self.path is None:
             raise StorageError("the database does not exist")
         return self.path.with_name(f"{self.path.name}-locks") / name
@@ -199,7 +199,7 @@ class Storage:
                 self._watch = watch.FileWatch(self.path, locks, self._connect())
 
     def _migrate(self, revision: str | None) -> None:
-        """A read-only file is migrated in a temporary copy, which is then read in its place."""
+        """Upgrade the schema. A read-only file is upgraded in a temporary copy."""
         from moetune.db import migrations  # Alembic takes long to import.
 
         if revision is not None and revision not in migrations.revisions():
@@ -243,7 +243,7 @@ def _is_read_only(path: Path) -> bool:
 
 
 def _uri(path: Path, read_only: bool) -> str:
-    """SQLite cannot make a WAL in a read-only folder, and needs none for an immutable file."""
+    """The file's URI. SQLite can make no WAL in a read-only folder, hence `immutable`."""
     uri = f"file:{quote(os.fsencode(path))}"
     if not read_only:
         return uri

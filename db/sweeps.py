@@ -1,6 +1,5 @@
 """Sweeps and their progress."""
 
-import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -8,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, func, select
-from sqlalchemy.dialects.sqlite import insert
 
 from moetune.db import claims, values
 from moetune.db.claims import Claim
@@ -64,14 +62,16 @@ class Sweeps:
     def get(self, sweep_id: int) -> Sweep:
         """Raises UnknownSweep."""
         self._column(sweep_id, sweeps.c.id)
-        return self._as_it_stands(self._stored(sweeps.c.id == sweep_id)[0])
+        return self._with_true_status(self._stored(sweeps.c.id == sweep_id)[0])
 
     def newest_first(self) -> list[Sweep]:
-        return [self._as_it_stands(sweep) for sweep in self._stored()]
+        return [self._with_true_status(sweep) for sweep in self._stored()]
 
     def unfinished(self) -> list[Sweep]:
         """The queued and running sweeps, oldest first."""
-        found = map(self._as_it_stands, reversed(self._stored(sweeps.c.status.in_(UNFINISHED))))
+        found = map(
+            self._with_true_status, reversed(self._stored(sweeps.c.status.in_(UNFINISHED)))
+        )
         return [sweep for sweep in found if not sweep.status.ended]
 
     def overviews(self, oldest: int, newest: int) -> dict[int, Overview]:
@@ -137,7 +137,7 @@ class Sweeps:
             connection.execute(sweeps.update().filter_by(id=sweep_id).values(warnings=warnings))
 
     def set_status(self, sweep_id: int, status: SweepStatus, message: str = "") -> None:
-        """For the holder of the claim. An ended sweep has no cancellation pending."""
+        """Set a claimed sweep's status. Ending it also clears any request to cancel it."""
         changes: dict[str, Any] = {"ended_at": None}
         if status.ended:
             changes = {"ended_at": time.time(), "cancel_requested": False}
@@ -170,13 +170,10 @@ class Sweeps:
 
     def keep_shipped_table(self, sweep_id: int, content: str) -> None:
         """Store the table that came with the engine which a sweep measures."""
-        digest = hashlib.sha256(content.encode()).hexdigest()
-        table_id = select(shipped_tables.c.id).where(shipped_tables.c.digest == digest)
         with self._storage.writing() as connection:
-            row = {"digest": digest, "content": content}
-            connection.execute(insert(shipped_tables).on_conflict_do_nothing(), row)
-            sweep = sweeps.update().where(sweeps.c.id == sweep_id)
-            connection.execute(sweep.values(shipped_table_id=table_id.scalar_subquery()))
+            table_id = values.shipped_table_id(connection, content)
+            sweep = sweeps.update().filter_by(id=sweep_id)
+            connection.execute(sweep.values(shipped_table_id=table_id))
 
     def shipped_table(self, sweep_id: int) -> str | None:
         query = select(shipped_tables.c.content).join(sweeps).where(sweeps.c.id == sweep_id)
@@ -184,7 +181,7 @@ class Sweeps:
             return connection.scalar(query)
 
     def keep_layer_notes(self, target: Target, layer: Shape, content: str) -> None:
-        """Store how an engine treats a layer, in place of what was known."""
+        """Store a backend's notes on how its engine runs a layer, replacing earlier ones."""
         with self._storage.writing() as connection:
             row = {
                 "target_id": values.target_id(connection, target),
@@ -235,7 +232,7 @@ class Sweeps:
         with self._storage.reading() as connection:
             return [_read_sweep(row) for row in connection.execute(query)]
 
-    def _as_it_stands(self, sweep: Sweep) -> Sweep:
+    def _with_true_status(self, sweep: Sweep) -> Sweep:
         """Corrects the status of a sweep whose process could not record its own end."""
         if sweep.status.ended:
             return sweep
@@ -259,30 +256,17 @@ def _add_shapes(connection: Connection, sweep_id: int, planned: Mapping[Shape, T
     connection.execute(sweep_shapes.insert().values(sweep_id=sweep_id, **blank), rows)
 
 
-def _read_sweep(row: Any) -> Sweep:
-    return Sweep(
-        id=row.id,
+def _read_sweep(row: Row[Any]) -> Sweep:
+    return values.read_record(
+        Sweep,
+        row,
         status=SweepStatus(row.status),
-        label=row.label,
-        message=row.message,
         created_at=values.moment(row.created_at),
         ended_at=row.ended_at and values.moment(row.ended_at),
-        trials=row.trials,
-        failed_trials=row.failed_trials,
-        shapes=row.shapes,
-        done_shapes=row.done_shapes,
-        failed_shapes=row.failed_shapes,
-        seconds=row.seconds,
-        reused_trials=row.reused_trials,
         warnings=tuple(row.warnings),
-        withdrawn=row.withdrawn,
-        bundle=row.bundle,
     )
 
 
 def _read_progress(row: Row[Any]) -> ShapeProgress:
-    shape, target = values.read_shape(row), values.read_target(row)
-    counts = row.trials, row.failed_trials
-    return ShapeProgress(
-        shape, target, ShapeState(row.state), *counts, row.reason, row.reused_trials
-    )
+    shape, target, state = values.read_shape(row), values.read_target(row), ShapeState(row.state)
+    return values.read_record(ShapeProgress, row, shape=shape, target=target, state=state)

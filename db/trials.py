@@ -31,17 +31,17 @@ _STATUS, _ERROR, _REASON, _TIMINGS, _TRANSIENT = (
 _REUSED = (trials.c.reused & rechecks.c.id.is_(None)).label("reused")
 _VALUE_COLUMNS = (*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
 _TRIALS = (
-    select(
-        *(trials.c.id, trials.c.sweep_id, trials.c.retimings, _REUSED),
-        *(_STATUS, _ERROR, _REASON, _TIMINGS, _TRANSIENT, *_VALUE_COLUMNS),
-    )
+    select(*trials.c["id", "sweep_id", "retimings"], _REUSED, *_VALUE_COLUMNS)
+    .add_columns(_STATUS, _ERROR, _REASON, _TIMINGS, _TRANSIENT)
     .select_from(_RECHECKED.join(shapes).join(targets).join(candidates))
     .order_by(trials.c.id)
 )
 _SUMMARY_COLUMNS = (
-    *(trials.c.shape_id, trials.c.target_id, trials.c.candidate_id, trials.c.sweep_id),
-    *(_STATUS, _ERROR, _REASON),
-    # Decoded a batch at a time, so many small lists would keep the garbage collector busy.
+    *trials.c["shape_id", "target_id", "candidate_id", "sweep_id"],
+    _STATUS,
+    _ERROR,
+    _REASON,
+    # Left as text: a whole batch of decoded lists would keep the garbage collector busy.
     type_coerce(_TIMINGS, Text),
 )
 _SUMMARIES = _TRIALS.with_only_columns(*_SUMMARY_COLUMNS, trials.c.id, *_VALUE_COLUMNS)
@@ -151,7 +151,7 @@ class Trials:
         )
 
     def summaries(self, selection: Selection) -> Iterator[TrialSummary]:
-        """All that are selected, oldest first, in bounded memory. Any thread may advance it."""
+        """The selected trials, oldest first, in bounded memory. Any thread may iterate."""
         query = _SUMMARIES.where(*values.selected(selection, trials)).limit(BATCH)
         after = 0
         while True:
@@ -176,7 +176,7 @@ class Trials:
             return [values.read_target(row) for row in connection.execute(query)]
 
     def _find_ids(self, shape: Shape, target: Target) -> tuple[int, int]:
-        """Committed apart from any trial, so that an id which is kept is never rolled back."""
+        """The ids, in a transaction of their own, so that a cached one is never rolled back."""
         with self._storage.writing() as connection:
             return values.shape_id(connection, shape), values.target_id(connection, target)
 
@@ -203,7 +203,7 @@ def _read_trial(row: Row[Any]) -> Trial:
 
 
 def _read_summaries(rows: Sequence[Row[Any]]) -> Iterator[TrialSummary]:
-    """Reads columns by place, and each shared value once: by name costs more than the query."""
+    """Reads columns by position, since reading them by name costs more than the query."""
     shapes_by_id = _each_once(rows, 0, values.read_shape)
     targets_by_id = _each_once(rows, 1, values.read_target)
     candidates_by_id = _each_once(rows, 2, values.read_candidate)

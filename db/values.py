@@ -1,11 +1,12 @@
 """Shapes, candidates and targets are each stored once, and named by id everywhere else."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from functools import cache, lru_cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, bindparam, func, or_, select
 
@@ -19,6 +20,8 @@ LARGEST_INTEGER = 2**63 - 1
 DECODED_VALUES = 16384
 # Version 0.1 ended the software of a fixed-order sweep with this, so rows and pins still have it.
 FIXED_ORDER_SUFFIX = " deterministic=1"
+
+_Record = TypeVar("_Record")
 
 SHAPE_COLUMNS = (schema.shapes.c.kind, schema.shapes.c.fields.label("shape_fields"))
 CANDIDATE_COLUMN = schema.candidates.c.fields.label("candidate_fields")
@@ -169,7 +172,7 @@ def _json(columns: Mapping[str, Any]) -> str:
 
 
 def intern(connection: Connection, table: Table, row: dict[str, Any]) -> int:
-    """The id of a row of shapes, candidates or targets, which is stored if it is new."""
+    """The id of a row in a table of shared values, which is stored if it is new."""
     found = connection.scalar(_finder(table), row)
     return found or connection.execute(table.insert(), row).lastrowid
 
@@ -193,3 +196,14 @@ def _decode_candidate(fields: str) -> Candidate:
 @lru_cache(DECODED_VALUES)
 def _decode_target(backend: str, arch: str, cu_num: int, name: str, software: str) -> Target:
     return Target(backend, Device(arch, cu_num, name, software))
+
+
+def shipped_table_id(connection: Connection, content: str) -> int:
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    return intern(connection, schema.shipped_tables, {"digest": digest, "content": content})
+
+
+def read_record(kind: type[_Record], row: Row[Any], **converted: Any) -> _Record:
+    """A dataclass from a row's columns of the same names, except for the `converted` fields."""
+    names = kind.__annotations__.keys() - converted.keys()
+    return kind(**{name: getattr(row, name) for name in names}, **converted)

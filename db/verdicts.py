@@ -1,7 +1,7 @@
-"""Whether a candidate may serve a table key, by its latest check there.
+"""Whether a candidate may be used for a table key, according to its latest check there.
 
-A failure on one target stops the candidate from serving on that target, and in any import for
-the same backend and kind of device. It serves again once a sweep has made it a winner again.
+A failure on one target bars the candidate on that target, and in any import for the same
+backend and kind of device. The bar is lifted once a sweep has made it a winner again.
 The checks of a withdrawn sweep do not count.
 """
 
@@ -15,10 +15,10 @@ from moetune.db.values import WITHDRAWN_SWEEPS
 
 # Stored keys are spelt from these names, so a change here needs a migration.
 _KEY_COLUMNS = (
-    *("token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"),
-    *("q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1", "grounded"),
+    "token model_dim inter_dim expert topk act_type dtype "
+    "q_dtype_a q_dtype_w q_type use_g1u1 doweight_stage1 grounded"
 )
-_KEY = func.json_extract(shapes.c.fields, *(f"$.{name}" for name in _KEY_COLUMNS))
+_KEY = func.json_extract(shapes.c.fields, *(f"$.{name}" for name in _KEY_COLUMNS.split()))
 
 _checked_on = targets.alias("checked_on")
 _IMPORTED_FOR_IT = and_(
@@ -41,7 +41,7 @@ _LATEST = (
 _any = verdicts.alias("any_verdict")
 _EVER_FAILED = select(_any.c.candidate_id).where(_any.c.failure.is_not(None))
 
-# A column for any query of decisions with their shapes and targets: why one does not serve.
+# A column for any query of decisions with their shapes and targets: why one is barred.
 # Spelling a key is slow, so among imported rows it is done only for candidates that ever failed.
 FAILURE = case(
     (decisions.c.import_id.is_(None), _LATEST),

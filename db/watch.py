@@ -13,13 +13,14 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
+
 from moetune.db.records import StorageError
 
 NETWORK_FILE_SYSTEMS = frozenset(
     {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "afs"}
     | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse"}
 )
-MOUNTS = Path("/proc/self/mounts")
 HANDOVER_S = 5.0
 
 log = logging.getLogger("moetune")
@@ -38,13 +39,13 @@ class FileWatch:
         self._trouble: str | None = None
 
     def trouble(self) -> str | None:
-        """Why the database can no longer be used, if it cannot. That never passes."""
+        """Why the database can no longer be used, if it cannot. This is permanent."""
         with self._lock:
             if self._trouble is None and (change := self._change()):
                 self._trouble = f"{self._path} was {change} while in use; restart moetune"
                 if rescued := self._rescue():
                     self._trouble += f". What it held is saved as {rescued}"
-                self._let_go()
+                self._remove_stray_wal()
                 log.error("error: %s", self._trouble)
             return self._trouble
 
@@ -65,7 +66,7 @@ class FileWatch:
         return "parted from its -wal file" if _inode(self._wal) != self._inodes[1] else None
 
     def _rescue(self) -> Path | None:
-        """The anchor still reads the old file and its WAL, so they can be copied."""
+        """Save a copy of the lost file and its WAL, which the anchor can still read."""
         copy = self._path.with_name(f"{self._path.name}.rescued-{int(time.time())}-{os.getpid()}")
         try:
             with closing(sqlite3.connect(copy)) as target:
@@ -78,7 +79,7 @@ class FileWatch:
             copy.unlink()
         return None
 
-    def _let_go(self) -> None:
+    def _remove_stray_wal(self) -> None:
         """Remove our WAL from beside a file that it does not belong to."""
         if _inode(self._path) != self._inodes[0] and _inode(self._wal) == self._inodes[1]:
             with suppress(OSError):
@@ -106,12 +107,11 @@ def await_former_users(path: Path, locks: Path) -> None:
 
 
 def warn_of_network(path: Path) -> None:
-    """A WAL's index is shared memory, which two hosts cannot share."""
+    """Warn of a database on a network file system: two hosts cannot share a WAL's index."""
     try:
-        mounts = [line.split()[1:3] for line in MOUNTS.read_text(errors="replace").splitlines()]
+        kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     except OSError:
         return
-    kinds = {Path(point.replace("\\040", " ")): kind for point, kind in mounts}
     kind = next((kinds[folder] for folder in path.parents if folder in kinds), None)
     if kind in NETWORK_FILE_SYSTEMS:
         log.warning(
@@ -130,7 +130,7 @@ def _inode(path: Path) -> int | None:
 
 
 def _hold_mark(mark: Path) -> int | None:
-    """A shared lock that says which file this process has open."""
+    """Take a shared lock, whose name tells other processes which inode this one has open."""
     try:
         mark.parent.mkdir(exist_ok=True)
         descriptor = os.open(mark, os.O_RDONLY | os.O_CREAT, 0o666)

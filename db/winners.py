@@ -1,4 +1,4 @@
-"""Decisions, measured and imported."""
+"""Stores and finds winners, both measured and imported."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ _DECISIONS = select(
     *values.TARGET_COLUMNS,
     values.CANDIDATE_COLUMN,
 ).select_from(_PLACED.join(candidates))
-# The one rule for which decision serves: measured before imported, and then the newest.
+# The one rule for which decision is active: measured before imported, and then the newest.
 _PRECEDENCE = (_MEASURED.desc(), decisions.c.decided_at.desc(), decisions.c.id.desc())
 _RANK = func.row_number().over(
     partition_by=(decisions.c.shape_id, decisions.c.target_id, _MEASURED, decisions.c.patched),
@@ -45,7 +45,7 @@ _IN_LIVE_IMPORT = decisions.c.import_id.in_(
     select(imports.c.id).where(imports.c.complete, ~imports.c.withdrawn)
 )
 _COUNTS = _IN_LIVE_IMPORT | (_MEASURED & decisions.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS))
-# A finished sweep that is resumed for its failed shapes goes on serving what it had.
+# A finished sweep that is resumed for its failed shapes keeps its earlier winners active.
 _FINISHED = (sweeps.c.status == SweepStatus.DONE.value) | (
     decisions.c.decided_at <= sweeps.c.finished_at
 )
@@ -73,7 +73,7 @@ class Winners:
     def add_together(
         self, sweep_id: int, target: Target, errors: Mapping[Decision, float | None]
     ) -> None:
-        """As `add`, all or nothing, so that no shape is left with half of its decisions."""
+        """Store several decisions in one transaction, so that no shape has only some of them."""
         with self._storage.writing() as connection:
             for decision, error in errors.items():
                 _add_measured(connection, sweep_id, target, decision, error)
@@ -84,7 +84,7 @@ class Winners:
         """Each selected target and shape's newest measured and newest imported decision.
 
         They come in order of precedence: measured before imported, newest first, and a
-        table's rows as written. So the first one for a key is the one that serves. With
+        table's rows as written. So the first one for a key is the active one. With
         `patched`, a sweep's patched decision takes the place of its stock one. A withdrawn
         decision, or one whose latest check failed, is passed over unless its sweep is named.
         """
@@ -94,7 +94,7 @@ class Winners:
         return self._newest(conditions, patched, limit)
 
     def rivals(self, sweep_id: int, *, patched: bool = False) -> list[Winner]:
-        """As `find` with no filter, but only the measured decisions for one sweep's layers."""
+        """The measured winners of any sweep for this sweep's layers, in `find`'s order."""
         own, tuned = sweep_shapes.alias(), shapes.alias()
         layers = select(tuned.c.layer).join(own).where(own.c.sweep_id == sweep_id)
         conditions = [_MEASURED, _COUNTS, shapes.c.layer.in_(layers), verdicts.FAILURE.is_(None)]
@@ -122,7 +122,7 @@ class Winners:
         return list(chosen.values())
 
     def tallies(self, selection: Selection) -> list[Tally]:
-        """How many decisions the selection takes in, superseded ones too. Reads no winner."""
+        """How many decisions are selected, superseded ones included. Reads no winner."""
         group = (decisions.c.target_id, shapes.c.kind, decisions.c.patched)
         counted = select(*group, func.count().label("decisions")).select_from(_PLACED)
         counts = counted.where(*_selected(selection)).group_by(*group).subquery()
@@ -140,7 +140,7 @@ class Winners:
         return [dict(zip(names, map(int, sizes), strict=True)) for sizes in layers]
 
     def imported_rows(self, selection: Selection) -> list[Winner]:
-        """Every selected row, serving or not: newest table first, and its rows as written."""
+        """Every selected row, active or not: newest table first, and its rows as written."""
         query = _DECISIONS.where(_IN_LIVE_IMPORT, *values.selected(selection, decisions))
         with self._storage.reading() as connection:
             return [_read_winner(row) for row in connection.execute(query.order_by(*_PRECEDENCE))]
@@ -188,28 +188,15 @@ def _add_measured(
 
 
 def _read_winner(row: Row[Any]) -> Winner:
-    return Winner(
-        id=row.id,
+    return values.read_record(
+        Winner,
+        row,
         target=values.read_target(row),
         shape=values.read_shape(row),
         candidate=values.read_candidate(row),
-        us=row.us,
-        default_us=row.default_us,
-        is_default=row.is_default,
         stage_us=tuple(row.stage_us),
-        error=row.error,
-        patched=row.patched,
-        sweep_id=row.sweep_id,
-        label=row.label,
-        import_id=row.import_id,
-        line=row.line,
         cells=dict(row.cells),
         baseline=row.baseline and _read_baseline(row.baseline),
-        noise=row.noise,
-        peer=row.peer,
-        peer_us=row.peer_us,
-        failure=row.failure,
-        layer_notes=row.layer_notes,
     )
 
 

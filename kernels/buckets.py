@@ -1,4 +1,4 @@
-"""Which tuned token count serves a call. Sweeps, queries and the runtime all ask here."""
+"""Maps a call's token count to a tuned one, for sweeps, queries and the runtime alike."""
 
 from collections.abc import Collection
 

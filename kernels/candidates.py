@@ -51,8 +51,10 @@ class Candidate:
 
     def __str__(self) -> str:
         parts = [self.kernel_name1, self.kernel_name2, f"block_m={self.block_m}"]
-        parts += [f"ksplit={self.ksplit}"] * bool(self.ksplit)
-        parts += ["nt"] * self.use_non_temporal_load
+        if self.ksplit:
+            parts.append(f"ksplit={self.ksplit}")
+        if self.use_non_temporal_load:
+            parts.append("nt")
         parts += [f"{name}={json.dumps(value)}" for name, value in self.params]
         return " ".join(filter(None, parts))
 

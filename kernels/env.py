@@ -8,7 +8,7 @@ ON, OFF = ("1", "true", "on", "yes"), ("", "0", "false", "off", "no")
 
 
 def is_on(variable: str, *other_modes: str) -> bool:
-    """Whether it is set to 1 or to one of `other_modes`. A misspelt value raises InputError."""
+    """Whether a variable is 1 or one of `other_modes`. A misspelt value raises InputError."""
     value = os.environ.get(variable, "").strip().lower()
     if value in OFF:
         return False
@@ -19,5 +19,5 @@ def is_on(variable: str, *other_modes: str) -> bool:
 
 
 def setting_of(variable: str) -> bool | None:
-    """Whether it is on, or None if it is unset or empty."""
+    """Whether a variable is on, or None if it is unset or empty."""
     return is_on(variable) if os.environ.get(variable, "").strip() else None

@@ -11,7 +11,8 @@ class NothingFound(MoetuneError):
     """No winner matches. `nearby` says what is tuned instead, nearest first."""
 
     def __init__(self, reason: str, nearby: Sequence[str] = ()) -> None:
-        super().__init__("\n  ".join([reason + ". Tuned nearby:" * bool(nearby), *nearby]))
+        heading = f"{reason}. Tuned nearby:" if nearby else reason
+        super().__init__("\n  ".join([heading, *nearby]))
         self.nearby = tuple(nearby)
 
 

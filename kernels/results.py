@@ -59,7 +59,7 @@ class Outcome:
 
     @property
     def unsafe(self) -> bool:
-        """Whether the candidate ran, and was wrong, crashed or hung. It must then not serve."""
+        """Whether the candidate ran, and was wrong, crashed or hung. It must not be deployed."""
         return not (self.ok or self.transient or self.status is TrialStatus.INVALID)
 
     @property
@@ -73,7 +73,7 @@ class Outcome:
 
 
 class BaselineKind(str, Enum):
-    """Where what runs today comes from, in order of precedence."""
+    """The source of the config that runs today, in order of precedence."""
 
     TABLE = "table"
     SHIPPED = "shipped"

@@ -18,7 +18,7 @@ MOE_COLUMNS_NEEDED = (*MoeShape.KEY_COLUMNS, "ksplit", "kernelName2")
 
 
 def form_faults(table: Table, content: bytes | str) -> Iterator[Fault]:
-    """Damaged rows, and all that only lenient reading makes sense of, since no engine is lenient.
+    """Faults for damaged rows, and for anything that moetune can read but an engine cannot.
 
     Raises InputError if this is no tuned table at all.
     """
@@ -91,7 +91,7 @@ def _misspelt(literal: Cells, meant: Cells) -> list[str]:
 
 
 def _reads_as(literal: str, meant: str) -> bool:
-    """Whole numbers may be padded or end in `.0`, and flags may be True or False."""
+    """Whether an engine reads a cell as meant. It accepts padding, `.0`, True and False."""
     if literal == meant:
         return True
     for parse in (whole_number, flag):

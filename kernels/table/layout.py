@@ -55,7 +55,7 @@ def has_header(text: str) -> bool:
 
 
 def find_sections(text: str) -> list[Section]:
-    """Raises InputError only for a table beyond the limits."""
+    """Each header with its rows. Raises InputError only for a table beyond the limits."""
     sections = _sections(list(_lines(text)))
     if sum(len(section.rows) * len(section.columns) for section in sections) > MAX_TABLE_CELLS:
         raise InputError(f"has more than {MAX_TABLE_CELLS:,} cells, the limit for a table")
@@ -181,7 +181,7 @@ def _row(lines: list[_Line], section: Section) -> tuple[list[str] | None, int]:
 
 
 def _is_prose(cells: list[str]) -> bool:
-    """A title, a note, a line of units or a total. Whatever may be a damaged row is not."""
+    """Whether a line is a title, a note, units or a total, and cannot be a damaged row."""
     if cells[0].isdigit():
         return False
     filled = [text for cell in cells if (text := cell.strip())]
@@ -195,7 +195,7 @@ def _is_prose(cells: list[str]) -> bool:
 
 
 def _has_unnamed_index(section: Section) -> bool:
-    """R and a printed data frame number the rows, and leave that column out of the header."""
+    """Whether the rows start with a row number that the header omits, as R and pandas do."""
     numbers = []
     for _, cells in section.rows:
         if not cells or len(cells) != len(section.columns) + 1 or not cells[-1].strip():

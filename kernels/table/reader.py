@@ -73,7 +73,7 @@ class Table:
         for name in ("token", "model_dim", "expert", *TUNED_COLUMNS):
             if name not in self.header:
                 is_list = not set(TUNED_COLUMNS[1:]) & set(self.header)
-                hint = "; a list of shapes is not a tuned table" * is_list
+                hint = "; a list of shapes is not a tuned table" if is_list else ""
                 reason = f"the column is missing{hint}"
                 raise InputError(reason, name, self.header_line, self.source)
         rows, faults = [], []
@@ -88,7 +88,7 @@ class Table:
 
 
 def read_table(content: bytes | str, source: str | None = None, *, literal: bool = False) -> Table:
-    """Raises InputError only if there is no table to read; a damaged row spoils no other.
+    """Split a CSV into rows. Raises InputError only if it holds no table, not for a bad row.
 
     With `literal`, nothing is respelled and no line is passed over.
     """
@@ -101,7 +101,7 @@ def read_table(content: bytes | str, source: str | None = None, *, literal: bool
 
 
 def read_rows(path: str | os.PathLike[str]) -> list[TableRow]:
-    """Every row of a tuned table, read literally for serving. The first damaged row raises."""
+    """A tuned table's rows, read literally for the runtime. The first damaged row raises."""
     source = os.fspath(path)
     try:
         content = Path(path).read_bytes()

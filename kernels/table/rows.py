@@ -19,16 +19,13 @@ from moetune.kernels.shapes import BF16, FP16, UNQUANTISED, MoeShape, RouterShap
 MOE_COLUMNS = tuple(c.name for c in fields(MoeShape) if c.name not in MoeShape.SPARSE_COLUMNS)
 ROUTER_COLUMNS = ("token", "model_dim", "expert", "topk", "dtype", "grounded")
 
-FMOE_HEADER = (
-    *("gfx", "cu_num", *MoeShape.KEY_COLUMNS, "block_m", "ksplit"),
-    *("us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us"),
-    *("run_1stage", "xbf16", "flat", "tflops", "bw"),
-)
+_STAGE_COLUMNS = ("us1", "kernelName1", "err1", "us2", "kernelName2", "err2")
+_LAYER_COLUMNS = ("us", "run_1stage", "xbf16", "flat", "tflops", "bw")
+_FMOE_RESULT_COLUMNS = ("block_m", "ksplit", *_STAGE_COLUMNS, *_LAYER_COLUMNS)
+_ROUTER_RESULT_COLUMNS = ("block_m", "ksplit", "kernelName1", "use_non_temporal_load", "us")
+FMOE_HEADER = ("gfx", "cu_num", *MoeShape.KEY_COLUMNS, *_FMOE_RESULT_COLUMNS)
 OWN_FMOE_HEADER = (*FMOE_HEADER, "use_non_temporal_load")
-ROUTER_HEADER = (
-    *("gfx", "cu_num", *ROUTER_COLUMNS, "block_m", "ksplit"),
-    *("kernelName1", "use_non_temporal_load", "us"),
-)
+ROUTER_HEADER = ("gfx", "cu_num", *ROUTER_COLUMNS, *_ROUTER_RESULT_COLUMNS)
 # What a table must have, beyond its shapes, to be a tuned one.
 TUNED_COLUMNS = ("cu_num", "block_m", "kernelName1")
 OWN_KERNEL_PREFIX = "moetune_"
@@ -69,7 +66,7 @@ class TableRow:
 
 
 def shape_kind(cells: Cells) -> type[Shape]:
-    """A row is a router size unless it has a column that only MoE shapes have.
+    """The kind of a row's shape: a router, unless it has a column that only MoE shapes have.
 
     In a table of both kinds, a router's row leaves those columns blank and fills `grounded`.
     """
@@ -133,7 +130,7 @@ def flag(cells: Cells, name: str) -> int:
 
 
 def _require_plain_text(cells: Cells) -> None:
-    """A row's cells go on into exports, filters and terminals."""
+    """Refuse control characters, since cells end up in exports, filters and terminals."""
     if not _ARCHITECTURE.fullmatch(gfx := cells.get("gfx", "")):
         raise InputError(f"must be an architecture such as gfx950, not {gfx[:40]!r}", "gfx")
     if _CONTROL.search("".join(cells.values())):
@@ -172,7 +169,7 @@ def _candidate(cells: Cells) -> Candidate:
 
 
 def _params(cell: str) -> Params:
-    """Other tools use this column's name for notes of their own, so only an object counts."""
+    """The `params` cell, if it is a JSON object. Other tools keep their own notes there."""
     if not cell.startswith("{"):
         return ()
     try:
@@ -185,7 +182,7 @@ def _params(cell: str) -> Params:
 
 
 def _time(cells: Cells) -> float | None:
-    """AITER's tuner writes -1 or inf where it has no time."""
+    """The row's time, or None for the -1 or inf that AITER's tuner writes for no time."""
     try:
         us = float(cells.get("us") or "nan")
     except ValueError:

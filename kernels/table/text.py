@@ -1,14 +1,15 @@
-"""Bytes to text, whichever program saved them."""
+"""Reads files as bytes, text or JSON, whichever program saved or compressed them."""
 
-import codecs
 import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from typing import IO, cast
 
@@ -19,13 +20,8 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 400_000
 READ_ERRORS = (OSError, EOFError, zlib.error)
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# Latin-1 takes any bytes, so a log with stray ones is still read.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _TOO_DEEP = f"is JSON nested more than {MAX_JSON_DEPTH} deep, which is the limit"
 _GZIP = b"\x1f\x8b"
 _PACKED = "is compressed with {}; unpack it with {}"
@@ -53,7 +49,7 @@ def gunzipping(source: bytes | io.BufferedReader) -> IO[bytes]:
 
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file's bytes, unpacked if it is gzipped. Whatever goes wrong names the file."""
+    """A file's bytes, unpacked if it is gzipped. Every error names the file."""
     source = os.fspath(path)
     try:
         with Path(path).open("rb") as file:
@@ -66,13 +62,13 @@ def opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def read_document(path: str | os.PathLike[str]) -> bytes:
-    """A table's or a config's bytes. No more is read than shows that it is too large."""
+    """A table's or a config's bytes. Reading stops one byte past the size limit."""
     with opened(path) as file:
         return file.read(MAX_DOCUMENT_BYTES + 1)
 
 
 def unpacked(content: bytes) -> bytes:
-    """As `read_document`, for a file's bytes."""
+    """The content, unpacked if it is gzipped. Unpacking stops one byte past the size limit."""
     if not is_gzipped(content):
         return content
     try:
@@ -85,8 +81,8 @@ def decode(content: bytes | str) -> str:
     """A whole table or config as text, with no byte order marks."""
     require_small(len(content))
     text = content if isinstance(content, str) else _decoded(content)
-    # Files joined end to end have marks in the middle too.
-    return text.replace("\ufeff", "").rstrip("\x00\x1a")
+    # Files joined end to end have marks in the middle too, even among Windows-1252 text.
+    return text.replace("\ufeff", "").replace("ï»¿", "").rstrip("\x00\x1a")
 
 
 def parse_json(content: bytes | str, *, unique_keys: bool = False) -> object:
@@ -132,7 +128,7 @@ def _with_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _require_few_values(text: str) -> None:
-    """Counted in the text, since a parsed value takes up to a hundred times its length."""
+    """Counts values before parsing, since a parsed one takes up to 100 times the memory."""
     if sum(map(text.count, ",[{")) <= MAX_JSON_VALUES:
         return
     # With escapes gone, every other piece between quotes lies outside the strings.
@@ -144,25 +140,18 @@ def _require_few_values(text: str) -> None:
 
 
 def _decoded(content: bytes) -> str:
+    from charset_normalizer import from_bytes  # The runtime imports this module without it.
+
     for magic, reason in _NOT_TEXT.items():
         if content.startswith(magic):
             raise InputError(reason)
-    encoding = _encoding(content)
-    if encoding != "utf-8":
-        return content.decode(encoding, "replace")
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.replace(codecs.BOM_UTF8, b"").decode("cp1252", "replace")
+    # The library scores readings as prose, by which a short table can pass for UTF-16 Chinese.
+    readings = from_bytes(
+        content, threshold=inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    return max(map(str, readings), key=_ascii_share)
 
 
-def _encoding(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows as a zero in every other byte.
-    even, odd = content[0:256:2], content[1:256:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > 0.6 * len(high) and low.count(0) < 0.1 * len(low):
-            return encoding
-    return "utf-8"
+def _ascii_share(text: str) -> float:
+    sample = text[:4096]
+    return len(re.findall("[ -~]", sample)) / max(len(sample), 1)

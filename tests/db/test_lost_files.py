@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -90,7 +91,8 @@ def test_a_read_only_database_is_read_and_left_as_it_is(tmp_path, monkeypatch, i
 
 @pytest.mark.parametrize(("kind", "warns"), [("nfs4", True), ("ext4", False)])
 def test_a_network_file_system_is_warned_of(tmp_path, monkeypatch, caplog, kind, warns):
-    (mounts := tmp_path / "mounts").write_text(f"a / lustre rw\nb {tmp_path} {kind} rw\n")
-    monkeypatch.setattr(watch, "MOUNTS", mounts)
+    kinds = {"/": "lustre", str(tmp_path): kind}
+    mounts = [SimpleNamespace(mountpoint=point, fstype=kinds[point]) for point in kinds]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts if all else [])
     Database(tmp_path / "db").close()
     assert ("on a network file system" in caplog.text) == warns

@@ -1,4 +1,4 @@
-"""The strict reader that serving uses."""
+"""The strict reader that the runtime uses."""
 
 import pytest
 
@@ -11,8 +11,14 @@ SHAPE = MoeShape(16, 256, 128, 8, 2)
 SIZES = {name: str(size) for name, size in SHAPE.sizes().items()}
 ROW = {
     **{name: str(value) for name, value in SHAPE.key().items()},
-    **{"gfx": "sm_90", "cu_num": "132", "block_m": "32", "ksplit": "2", "us": "12.5"},
-    **{"kernelName1": "one", "kernelName2": "two", "use_non_temporal_load": "1"},
+    "gfx": "sm_90",
+    "cu_num": "132",
+    "block_m": "32",
+    "ksplit": "2",
+    "us": "12.5",
+    "kernelName1": "one",
+    "kernelName2": "two",
+    "use_non_temporal_load": "1",
 }
 TABLE = f"{','.join(ROW)}\n{','.join(ROW.values())}\n"
 

@@ -30,7 +30,7 @@ def audit_file(file: TableFile) -> list[Finding]:
 
 
 def audit_together(files: Sequence[TableFile]) -> list[Finding]:
-    """What shows only where an engine reads several of these files at once."""
+    """The findings that arise only when an engine reads several of these files together."""
     groups: dict[tuple[str, str], tuple[Format, list[TableFile]]] = {}
     for file in files:
         dialect, table_format = next(backends.formats_of(file))

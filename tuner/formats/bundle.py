@@ -16,11 +16,10 @@ from moetune.db import Database, Selection
 from moetune.db.bundles import ImportedIds, Row, Section
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.matches import NothingFound, spelled
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, READ_ERRORS, gunzipping, parse_json
 from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.catalog import BUNDLE
-from moetune.tuner.results.active import named_filters
+from moetune.tuner.results.active import none_selected
 
 VERSION = 1
 MAX_BUNDLE_BYTES = 128 * 2**20
@@ -32,9 +31,7 @@ _TOO_LARGE = f"is larger than {MAX_BUNDLE_BYTES // 2**20} MB unpacked, the limit
 
 def write_bundle(database: Database, filters: Selection) -> Export:
     if not database.bundles.holds_any(filters):
-        named = named_filters(filters)
-        where = f"with {spelled(named)}" if named else "yet"
-        raise NothingFound(f"there are no sweeps or imports {where}")
+        raise none_selected("sweeps or imports", filters)
     return Export({BUNDLE.file_name: _pieces(database, filters)}, BUNDLE.install)
 
 
@@ -59,16 +56,17 @@ def import_bundle(database: Database, name: str, content: bytes) -> ImportedIds:
 
 
 def describe(imported: ImportedIds) -> str:
-    """Which ids the bundle's sweeps and imports have here."""
+    """A summary of an import, with the ids that the bundle's sweeps and imports now have."""
     new = [
-        f"{noun} {old}" + f" as {noun} {here}" * (here != old)
+        f"{noun} {old}" if here == old else f"{noun} {old} as {noun} {here}"
         for noun, ids in (("sweep", imported.sweeps), ("import", imported.imports))
         for old, here in ids.items()
     ]
     known = len(imported.known_sweeps) + len(imported.known_imports)
     if not new:
         return "all that it holds had been imported before"
-    return f"imported {', '.join(new)}" + f"; {known} more had been imported before" * bool(known)
+    more = f"; {known} more had been imported before" if known else ""
+    return f"imported {', '.join(new)}{more}"
 
 
 def _pieces(database: Database, filters: Selection) -> Iterator[bytes]:

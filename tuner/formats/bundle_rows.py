@@ -76,7 +76,7 @@ class _ShippedTable(_Row):
 
 @with_config(ConfigDict(strict=True, extra="allow"))
 class _Options(TypedDict, total=False):
-    """Those that are read of a sweep that cannot be resumed."""
+    """The sweep options that are still read after an import, which cannot be resumed."""
 
     budget: Count | None
     left_out: list[str]

@@ -1,4 +1,4 @@
-"""Which exports have something to hold, and what each would say, at a bounded cost."""
+"""Lists the exports that can be downloaded, and previews their warnings at a bounded cost."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ PREVIEWED_ROWS = 2000
 
 
 class Offer(NamedTuple):
-    """An export that has something to hold."""
+    """An export that would not be empty."""
 
     format_name: str
     backend: str
@@ -39,7 +39,7 @@ class Preview(NamedTuple):
 def offered(
     database: Database, filters: Selection, tallies: Sequence[Tally] | None = None
 ) -> list[Offer]:
-    """Each export that has something to hold: the tables first, then the trials."""
+    """Each export that would not be empty: the tables first, then the trials."""
     check_filters(filters)
     offers = {Offer(TRIALS.name, target.backend) for target in database.trials.targets(filters)}
     installed = {dialect.name: dialect for dialect in backends.dialects()}
@@ -55,7 +55,7 @@ def offered(
 def previews(
     database: Database, filters: Selection, *, every_format: bool = False
 ) -> Iterator[Preview]:
-    """`every_format` offers each format that spans the database wherever there are trials."""
+    """A preview of each offer. `every_format` adds the bundle and the Optuna database."""
     rows: Counter[tuple[str, str]] = Counter()
     for target, kind, _, count in (tallies := database.winners.tallies(filters)):
         rows[target.backend, kind] += count

@@ -130,28 +130,26 @@ def _nothing_to_export(database: Database, filters: Selection) -> str:
 
 
 def _kept_baselines(database: Database, filters: Selection) -> Iterator[TableFile]:
-    """Where a pinned sweep found no winner, the row of its `--baseline` table stays as it was."""
+    """The `--baseline` rows for the shapes on which a selected sweep found no winner."""
     labelled = database.history.labels().get(filters.label, []) if filters.label else []
     for sweep_id in [filters.sweep_id] if filters.sweep_id else labelled:
         if not database.sweeps.get(sweep_id).failed_shapes:
             continue
-        from moetune.tuner.sweep.options import Options  # That package is slow to import.
+        from moetune.tuner.sweep.request import baseline_rows  # That package is slow to import.
 
-        stored = Options(
-            baseline_cells=database.sweeps.options(sweep_id).get("baseline_cells", ())
-        )
+        stored = database.sweeps.options(sweep_id)
         failed = [
             part.shape
             for part in database.sweeps.progress(sweep_id)
             if part.state is ShapeState.FAILED and part.shape.kind == filters.kind
         ]
-        if cells := [row.cells for row in stored.baseline_rows(failed)]:
+        if cells := [row.cells for row in baseline_rows(stored, failed)]:
             header = list(dict.fromkeys(name for row in cells for name in row))
             yield TableFile(f"the baseline of sweep {sweep_id}", csv_bytes(cells, header))
 
 
 def _written(table_format: Format, request: ExportRequest) -> Export:
-    """A format may be a plug-in's, and the notes that it reads may have come in a bundle."""
+    """Run a format's writer. It can fail on a plug-in's bug, or on notes from a bundle."""
     try:
         return table_format.write(request)
     except InputError:

@@ -1,4 +1,4 @@
-"""What an export warns of, whichever backend writes it."""
+"""The warnings of an export that apply to every backend."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _audited: dict[tuple[object, ...], list[str]] = {}
 
 
 def of_sweep(database: Database, sweep_id: int | None) -> Iterator[str]:
-    """An export of one sweep holds its winners whether or not they serve."""
+    """Warnings for an export of a sweep that is withdrawn or unfinished."""
     if sweep_id is None:
         return
     sweep = database.sweeps.get(sweep_id)
@@ -45,7 +45,7 @@ def failed_checks(winners: Sequence[Winner], imported: Sequence[Winner]) -> Iter
 
 
 def lost_to_peers(winners: Sequence[Winner]) -> Iterator[str]:
-    """Where the kernels that the serving engine would run instead are faster."""
+    """Warnings for the shapes on which the serving engine's own kernels are faster."""
     losers: dict[str | None, list[Winner]] = {}
     for winner in filter(_loses, winners):
         losers.setdefault(winner.peer, []).append(winner)
@@ -59,7 +59,7 @@ def lost_to_peers(winners: Sequence[Winner]) -> Iterator[str]:
 
 
 def in_any_order(winners: Sequence[Winner]) -> Iterator[str]:
-    """Where the runtime would by default run another kernel than the one that was timed."""
+    """A warning for winners that sum atomically, which the runtime replaces by default."""
     atomic = [
         w for w in winners if dialect(w.target.backend).in_fixed_order(w.candidate) != w.candidate
     ]
@@ -72,7 +72,7 @@ def in_any_order(winners: Sequence[Winner]) -> Iterator[str]:
 
 
 def advice(winners: Sequence[Winner]) -> str:
-    """What must be said before the install line, if the table as a whole loses to the engine."""
+    """A sentence to precede the install line, if the engine's own kernels win overall."""
     ratios = [w.us / w.peer_us for w in winners if w.us and w.peer_us]
     if not any(map(_loses, winners)) or geometric_mean(ratios) <= 1:
         return ""

@@ -3,11 +3,11 @@
 import io
 import os
 import shutil
-import uuid
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from moetune.db.atomic import replacing
 from moetune.kernels.backends.formats import Content, Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.tuner.formats import kept_copies
@@ -82,35 +82,25 @@ def check_destination(path: Path, *, folder: bool = False) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
+    """Whether the path is a device or a pipe, such as /dev/stdout, which a rename destroys."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
 def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:
-    """A reader sees the old file or the new one, and a failure leaves the old one.
-
-    Returns what to say of the old file, if it was kept.
-    """
+    """Write one file atomically. Returns a notice if a copy of the old file was kept."""
     try:
         if is_stream(path):
             with path.open("wb") as stream:
                 stream.writelines(pieces(content))
             return None
         target, said = path.resolve(), None
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".moetune-{uuid.uuid4().hex}.tmp")
-        try:
-            with draft.open("xb") as file:
+        with replacing(target) as draft:
+            with draft.open("wb") as file:
                 file.writelines(pieces(content))
-                file.flush()
-                os.fsync(file.fileno())
             if target.exists():
                 shutil.copymode(target, draft)
                 if loss := kept_copies.loss(target, draft, is_table=is_table):
                     said = f"The old {path} {loss}, so it is kept as {kept_copies.keep(target)}"
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise MoetuneError(f"cannot write {path}: {error.strerror}") from error
     return said

@@ -30,7 +30,7 @@ class Imported:
     errors: tuple[Finding, ...]
 
     def __str__(self) -> str:
-        rows = f"{self.rows} row{'s' * (self.rows != 1)} for {', '.join(self.devices)}"
+        rows = f"{self.rows} {'row' if self.rows == 1 else 'rows'} for {', '.join(self.devices)}"
         stored = f"imported {rows}" if self.is_new else f"its {rows} had been imported before"
         stored = stored if self.id else f"has {rows}, which were not stored"
         skipped = f"; skipped {len(self.skipped)} damaged" if self.skipped else ""
@@ -64,7 +64,7 @@ def import_table(
     stored = [_stored(row, serves=at not in table.idle) for at, row in enumerate(table.rows)]
     record, is_new = database.imports.add(dialect.name, name, stored)
     withdrawn = f"{name} is withdrawn; `moetune restore import:{record.id}` makes it serve"
-    warnings = (*report.warnings, *[withdrawn] * record.withdrawn)
+    warnings = (*report.warnings, withdrawn) if record.withdrawn else report.warnings
     return replace(report, id=record.id, is_new=is_new, warnings=warnings)
 
 

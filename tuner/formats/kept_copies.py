@@ -21,7 +21,7 @@ def loss(old: Path, new: Path, *, is_table: bool) -> str | None:
         return "cannot be read as a tuned table" if is_table else None
     ours = _keys(new, old.name) if is_table else None
     if lost := len(theirs - (ours or set())):
-        return f"has {lost} key{'s' * (lost > 1)} that the new file lacks"
+        return f"has {lost} {'key' if lost == 1 else 'keys'} that the new file lacks"
     return None
 
 

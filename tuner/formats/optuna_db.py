@@ -43,7 +43,7 @@ def write_studies(database: Database, filters: Selection) -> Export:
 
 
 def _frozen(trials: Sequence[TrialSummary]) -> list[FrozenTrial]:
-    """The objective is the time over its shape's fastest, or the token count would explain all."""
+    """Optuna's trials. Times are relative to the shape's best, so that token counts compare."""
     fastest: dict[Shape, float] = {}
     for trial in trials:
         if trial.us:

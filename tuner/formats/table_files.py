@@ -29,6 +29,6 @@ def files_of(name: str) -> list[str]:
 
 
 def read_file(name: str, limit: int = MAX_DOCUMENT_BYTES) -> NamedContent:
-    """No more is read than shows that the file is over the limit."""
+    """A file's name and bytes. Reading stops one byte past the limit."""
     with nullcontext(sys.stdin.buffer) if name == "-" else opened(name) as file:
         return "stdin" if name == "-" else name, file.read(limit + 1)

@@ -1,40 +1,36 @@
-"""`trials.csv`: one row per trial, written in pieces so that memory stays level."""
+"""`trials.csv`: one row per trial, written in pieces so that memory use stays flat."""
 
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 
 from moetune.db import Database, Selection, Target
 from moetune.db.trials import TrialSummary
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
+from moetune.kernels.matches import SeveralMatches
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.writing import inert
 from moetune.tuner.formats.catalog import TRIALS
-from moetune.tuner.results.active import named_filters
+from moetune.tuner.results.active import none_selected
 
 SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)))
-HEADER = (
-    *SHAPE_COLUMNS,
-    *Candidate().columns(),
-    *("backend", "status", "us", "error", "reason"),
-    *("gfx", "cu_num", "device_name", "software", "sweep"),
-)
+RESULT_COLUMNS = ("backend", "status", "us", "error", "reason")
+DEVICE_COLUMNS = ("gfx", "cu_num", "device_name", "software")
+HEADER = (*SHAPE_COLUMNS, *Candidate().columns(), *RESULT_COLUMNS, *DEVICE_COLUMNS, "sweep")
 ROWS_PER_PIECE = 5000
-SPELLED_VALUES = 4096
+CACHED_VALUES = 4096
 
 
 def selected_targets(database: Database, filters: Selection) -> list[Target]:
     """The targets of the selected trials. Raises NothingFound if there are none."""
     if not (targets := database.trials.targets(filters)):
-        named = named_filters(filters)
-        raise NothingFound(f"there are no trials {f'with {spelled(named)}' if named else 'yet'}")
+        raise none_selected("trials", filters)
     return targets
 
 
@@ -55,43 +51,37 @@ def _is_used(database: Database, filters: Selection, column: str) -> bool:
 
 
 def _pieces(trials: Iterator[TrialSummary], rare: tuple[str, ...]) -> Iterator[bytes]:
-    yield f"{_joined((*HEADER, *rare))}\n".encode()
-    while piece := "".join(_line(trial, rare) for trial in islice(trials, ROWS_PER_PIECE)):
-        yield piece.encode(errors="replace")
+    rows = chain([(*HEADER, *rare)], (_row(trial, rare) for trial in trials))
+    while piece := list(islice(rows, ROWS_PER_PIECE)):
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(piece)
+        yield text.getvalue().encode(errors="replace")
 
 
-def _line(trial: TrialSummary, rare: tuple[str, ...]) -> str:
-    """A million trials share few shapes, candidates and targets, so each is spelled once."""
+def _row(trial: TrialSummary, rare: tuple[str, ...]) -> tuple[object, ...]:
     sweep_id, target, shape, candidate, status, us, error, reason = trial
-    backend, device = _target_cells(target)
-    numbers = f"{'' if us is None else us},{'' if error is None else error}"
-    reason = reason and _joined([" ".join(reason.split())])
-    tried = f"{_shape_cells(shape)},{_candidate_cells(candidate)},{backend}"
-    more = "".join(f",{getattr(shape, name, '')}" for name in rare) if rare else ""
-    return f"{tried},{status},{numbers},{reason},{device},{sweep_id}{more}\n"
+    backend, *device = _target_cells(target)
+    result = backend, status, us, error, reason and inert(" ".join(reason.split()))
+    more = [getattr(shape, name, "") for name in rare]
+    return *_shape_cells(shape), *_candidate_cells(candidate), *result, *device, sweep_id, *more
 
 
-@lru_cache(SPELLED_VALUES)
-def _shape_cells(shape: Shape) -> str:
-    return _joined(map(shape.columns().get, SHAPE_COLUMNS))
+# A million trials share few shapes, candidates and targets, so each one's cells are cached.
+@lru_cache(CACHED_VALUES)
+def _shape_cells(shape: Shape) -> list[object]:
+    return list(map(inert, map(shape.columns().get, SHAPE_COLUMNS)))
 
 
-@lru_cache(SPELLED_VALUES)
-def _candidate_cells(candidate: Candidate) -> str:
+@lru_cache(CACHED_VALUES)
+def _candidate_cells(candidate: Candidate) -> list[object]:
     cells = candidate.columns()
     cells["use_non_temporal_load"] = int(candidate.use_non_temporal_load)
     cells["params"] = json.dumps(cells["params"])
-    return _joined(cells.values())
+    return list(map(inert, cells.values()))
 
 
-@lru_cache(SPELLED_VALUES)
-def _target_cells(target: Target) -> tuple[str, str]:
+@lru_cache(CACHED_VALUES)
+def _target_cells(target: Target) -> list[object]:
     device = target.device
-    where = (device.arch, device.cu_num, device.name, device.software)
-    return _joined([target.backend]), _joined(where)
-
-
-def _joined(cells: Iterable[object]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerow(map(inert, cells))
-    return text.getvalue().removesuffix("\r\n")
+    cells = target.backend, device.arch, device.cu_num, device.name, device.software
+    return list(map(inert, cells))

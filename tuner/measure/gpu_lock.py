@@ -1,4 +1,4 @@
-"""One timer per GPU, across all the processes and users of a machine."""
+"""A lock that lets one process at a time, of any user, time kernels on a GPU."""
 
 import fcntl
 import json

@@ -1,4 +1,4 @@
-"""Where a sweep's time goes."""
+"""Accounts for a sweep's time by activity."""
 
 import time
 from collections import defaultdict

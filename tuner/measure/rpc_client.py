@@ -93,7 +93,7 @@ class RpcClient:
         )
 
     def fork(self) -> "RpcClient":
-        """A copy of this child, which is spared its imports."""
+        """A copy of this child, which need not repeat its imports."""
         call: tuple[str, Any, Any] = (RpcServer.fork.__name__, (), {})
         return RpcClient(lambda *descriptors: self._exchange(call, START_TIMEOUT_S, descriptors))
 
@@ -177,7 +177,7 @@ class RpcClient:
 
 
 def _working_folder() -> Path:
-    """Ours, unless it has been deleted: some libraries cannot be imported without one."""
+    """The working folder, or / if it was deleted: some libraries need one to be imported."""
     try:
         return Path.cwd()
     except OSError:

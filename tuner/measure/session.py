@@ -1,4 +1,4 @@
-"""Measures candidates on one device, and decides whom a failure counts against."""
+"""Measures candidates on one device, and decides which one caused a failure."""
 
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -67,7 +67,7 @@ class DeviceSession(Worker):
     def retime(
         self, proposals: Sequence[Proposal], rounds: int, peer: Candidate | None = None
     ) -> list[Outcome]:
-        """One timing of each in every round, so that drift touches them all alike.
+        """Time the candidates in interleaved rounds, so that drift affects them all alike.
 
         The `peer` among them is the engine's own, so the runner builds it as it times it.
         """
@@ -106,7 +106,7 @@ class DeviceSession(Worker):
         return Outcome(TrialStatus.OK, tuple(self._time(proposal, 1)))
 
     def _confirmation(self, control: Proposal | None, proposal: Proposal) -> Outcome:
-        """A thorough check, a timing, and then a look for any harm that those have done."""
+        """A thorough check, a timing, and then checks that the worker was not corrupted."""
         error = self._check(proposal, thorough=True)
         self._time(proposal, TIMINGS)
         try:
@@ -118,7 +118,7 @@ class DeviceSession(Worker):
         return Outcome(TrialStatus.OK, error=error)
 
     def _measure(self, proposal: Proposal, steps: Callable[[Proposal], Outcome]) -> Outcome:
-        """The retry rule for candidates."""
+        """Run `steps`. After a failure, repeat them in a fresh worker, and seek the culprit."""
         cleared = (proposal.candidate, self._peer)
         suspects = [each for each in self._ran_last if each.candidate not in cleared]
         first = self._attempt(steps, proposal)
@@ -144,7 +144,7 @@ class DeviceSession(Worker):
     def _attempt(
         self, steps: Callable[[Proposal], Outcome], proposal: Proposal, *, alone: bool = False
     ) -> Outcome:
-        """With `alone`, in a fresh worker that a failure does not outlive."""
+        """Run `steps` once. With `alone`, in a fresh worker that is ended if they fail."""
         if alone:
             self._retire()
         try:
@@ -184,7 +184,7 @@ class DeviceSession(Worker):
         return self._launch(self._prepare(proposal), proposal, Runner.time, count)
 
     def _prepare(self, proposal: Proposal, *, may_compile: bool = False) -> float:
-        """Build what only the worker can, and give the next call's time-out: the one rule."""
+        """Compile what must be compiled on the device, and return the next call's time-out."""
         backend, shape, candidate = self._dialect, proposal.shape, proposal.candidate
         if candidate == self._peer or candidate in self._unbuilt:
             may_compile = True

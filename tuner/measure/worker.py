@@ -37,7 +37,7 @@ class WorkerLost(MoetuneError):
 
 @dataclass(frozen=True)
 class Gpu:
-    """How a worker is shown its GPU. `place` names the GPU before any worker has seen it.
+    """The environment that selects a GPU. `place` names it before its UUID is known.
 
     `partition` tells apart GPUs that share a UUID.
     """
@@ -60,9 +60,9 @@ class Report:
 
 
 class Worker:
-    """The half of a DeviceSession that launches no candidate.
+    """Starts and restarts one GPU's worker process, and holds that GPU's lock.
 
-    It starts the process, replaces it once it has died, and puts questions to its runner.
+    It also queries the process's runner. DeviceSession adds the calls that launch kernels.
     """
 
     def __init__(self, gpu: Gpu, compile_pools: CompilePools) -> None:
@@ -95,7 +95,7 @@ class Worker:
     def load(
         self, backend: str, settings: Settings, upcoming: Sequence[Shape] = (), reuse: bool = False
     ) -> Device:
-        """Turn to a backend, or `reuse` it if it is loaded. Raises BackendUnavailable.
+        """Load a backend, or `reuse` it if it is loaded. Raises BackendUnavailable.
 
         The first compiles for the `upcoming` shapes start while the worker imports its engine.
         """
@@ -113,7 +113,7 @@ class Worker:
         return self._device
 
     def reserve(self) -> str | None:
-        """Become the device's only timer until released, or say what there is to wait for."""
+        """Take the GPU's lock until `release`. Returns the reason if it is not free."""
         if not self._dialect.needs_gpu:
             return None
         with self._state:

@@ -50,7 +50,7 @@ class Pool(ABC):
     def _open(self, slot: Slot) -> DeviceSession: ...
 
     def probe_slots(self, gpu: bool) -> list[Slot]:
-        """Where to ask about `slots`, even while they are measuring."""
+        """The slots through which to query the devices, even while they are measuring."""
         return self.slots(gpu)
 
     def delay(self, session: DeviceSession) -> str | None:

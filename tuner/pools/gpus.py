@@ -1,6 +1,5 @@
 """Finds this machine's GPUs without torch, and without starting a GPU runtime."""
 
-import ctypes
 import os
 import re
 from collections.abc import Mapping
@@ -19,9 +18,10 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     """The indices or UUIDs that each select one GPU, in the runtime's own numbering."""
     # On ROCm, ROCR_ hides GPUs first; HIP_, or else CUDA_, then counts among the rest.
     maybe_rocm = not nvidia_gpus()
-    for name in ["HIP_VISIBLE_DEVICES"] * maybe_rocm + ["CUDA_VISIBLE_DEVICES"]:
-        if name in environment:
-            return _listed(environment[name])
+    if maybe_rocm and "HIP_VISIBLE_DEVICES" in environment:
+        return _listed(environment["HIP_VISIBLE_DEVICES"])
+    if "CUDA_VISIBLE_DEVICES" in environment:
+        return _listed(environment["CUDA_VISIBLE_DEVICES"])
     if maybe_rocm and "ROCR_VISIBLE_DEVICES" in environment:
         count = len(_listed(environment["ROCR_VISIBLE_DEVICES"]))
     else:
@@ -30,7 +30,7 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
 
 
 def described(gpu: str | None, machine: str) -> Gpu:
-    """How a session reaches one of `visible_gpus`, or needs none."""
+    """The environment and lock name for one of `visible_gpus`, or for the CPU if None."""
     if gpu is None:
         return Gpu({}, machine)
     environment = {
@@ -41,17 +41,19 @@ def described(gpu: str | None, machine: str) -> Gpu:
     unhidden = _listed(os.environ.get("ROCR_VISIBLE_DEVICES", "")) if not nvidia_gpus() else []
     index = unhidden[int(gpu)] if gpu.isdigit() and int(gpu) < len(unhidden) else gpu
     ids = amd_gpu_ids()
-    return Gpu(environment, f"{machine}-{index}", f"-{index}" * (len(set(ids)) < len(ids)))
+    return Gpu(environment, f"{machine}-{index}", f"-{index}" if len(set(ids)) < len(ids) else "")
 
 
 @cache
 def nvidia_gpus() -> int:
-    with suppress(OSError, AttributeError):
-        nvml, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
-        if nvml.nvmlInit_v2() == 0:
-            nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-            nvml.nvmlShutdown()
-            return count.value
+    with suppress(ImportError):  # nvidia-ml-py is installed only on Linux.
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+            pynvml.nvmlShutdown()
+            return count
     return len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
@@ -72,7 +74,7 @@ def amd_gpu_ids() -> tuple[str, ...]:
 
 
 def _listed(value: str) -> list[str]:
-    """As the runtimes read such a list: it ends at the first entry that names nothing."""
+    """The GPUs in a *_VISIBLE_DEVICES list. As in CUDA, it ends at the first invalid entry."""
     entries = (entry.strip() for entry in value.split(","))
     valid = re.compile(r"\d+|(GPU|MIG)-\S+").fullmatch
     return list(dict.fromkeys(takewhile(valid, entries)))

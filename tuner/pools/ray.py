@@ -50,7 +50,7 @@ class RayPool(Pool):
         ]
 
     def probe_slots(self, gpu: bool) -> list[Slot]:
-        """One for each node's GPUs, which a sweep or another job may have reserved."""
+        """One slot a node that reserves no GPU, since a sweep or another job may hold them."""
         if not gpu:
             return self.slots(gpu)
         return [Slot(name, "0", node, represents=count) for node, name, count in _nodes("GPU")]
@@ -164,7 +164,7 @@ def _connect(address: str) -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Given a dead address, Ray retries for minutes; given none, it starts a cluster."""
+    """Refuse an address where nothing listens, since Ray would retry it for minutes."""
     try:
         place = urlsplit(address if "://" in address else f"//{address}")
         if not (place.hostname and place.port):

@@ -1,10 +1,11 @@
-"""Which stored decision serves a key. Every answer and every export asks here."""
+"""Which stored winner is active for a key. Every lookup and every export uses this rule."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
+from moetune.kernels.matches import NothingFound, spelled
 
 
 def active_winners(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
@@ -27,7 +28,7 @@ def active_winners(winners: Iterable[Winner], *, by_card: bool = True) -> list[W
 
 
 def successors(database: Database, winners: Sequence[Winner]) -> list[Winner | None]:
-    """For each of one sweep's winners, the measured one that serves its key now, if any."""
+    """For each of one sweep's winners, the measured one now active for its key, if any."""
     if not winners or winners[0].sweep_id is None:
         return [None] * len(winners)
     patched = any(winner.patched for winner in winners)
@@ -37,7 +38,7 @@ def successors(database: Database, winners: Sequence[Winner]) -> list[Winner | N
 
 
 def row_key(winner: Winner) -> tuple[Any, ...]:
-    """What a table tells rows apart by: neither the workload nor the card's name."""
+    """The key of a winner's row in a table, which omits the workload and the card's name."""
     device = winner.target.device
     return (winner.target.backend, device.arch, device.cu_num, *winner.shape.key().values())
 
@@ -58,3 +59,9 @@ def named_filters(filters: Selection) -> dict[str, Any]:
         "software": filters.software,
     }
     return {name: value for name, value in named.items() if value is not None}
+
+
+def none_selected(what: str, filters: Selection) -> NothingFound:
+    """The error for filters that select no `what`, such as "trials"."""
+    named = named_filters(filters)
+    return NothingFound(f"there are no {what} {f'with {spelled(named)}' if named else 'yet'}")

@@ -1,7 +1,7 @@
-"""What serves a call where a backend writes a file for each layer, as that file would say.
+"""Looks up a call as the engine would, for backends that write one file for each layer.
 
 Such a file leaves some of a shape's columns out, and its engine takes the nearest token count.
-So an import serves every layer that fits it, and counts that nobody tuned have an answer too.
+So an import applies to every layer that fits it, and counts that nobody tuned have an answer too.
 """
 
 from collections import defaultdict
@@ -26,7 +26,7 @@ def fitting_imports(
         if dialect.columns_not_in_file_name and filters.backend in (None, dialect.name):
             sizes = set(MoeShape.SIZE_COLUMNS) - {"token", *dialect.columns_not_in_file_name}
             stated = {name: columns[name] for name in sizes}
-            # Its rows hold 1 for the others, and only whole sizes let the index find a layer.
+            # Imported rows hold 1 for the omitted sizes, and the index needs every size.
             stated |= dict.fromkeys(dialect.columns_not_in_file_name, 1)
             wanted = replace(filters, backend=dialect.name, kind=MoeShape.kind, columns=stated)
             for row in database.winners.imported_rows(wanted):

@@ -1,1 +1,1 @@
-"""Which candidate next, and which one wins. Knows no backend, device or database."""
+"""Chooses which candidates to try, and the winner. It knows no backend, device or database."""

@@ -76,13 +76,13 @@ class Budget:
         return min(int(WARM_START_SHARE * self._trials), self._trials_left)
 
     def first_wave(self) -> BatchLimits:
-        """What else to compile with the warm starts, on cores that would stand idle."""
+        """The limits of the trials that join the warm starts, to compile on idle cores."""
         keys = min(WAVE_KEYS - len(self._spending.keys), self._keys_left) * self._compiles_matter
         room = int(BLIND_SHARE * self._trials) - self._spending.trials
         return BatchLimits(min(keys // self._stages, room), keys, waves_left=self._waves() + 1)
 
     def batches(self) -> Iterator[BatchLimits]:
-        """All that follows the first wave."""
+        """The limits of each batch after the first wave."""
         for waves_left in range(self._waves(), 0, -1):
             left, keys = self._trials_to_explore, ceil(self._keys_left / waves_left)
             # Half a wave's trials are kept for what the last wave teaches.

@@ -189,7 +189,7 @@ def as_array(points: Iterable[Point]) -> Ints:
 
 
 def _identity(group: Group, option: Option) -> Hashable:
-    """What tells a one-stage group's candidates apart, far cheaper to make than they are."""
+    """A key for a one-stage group's candidate, far cheaper to build than the candidate."""
     return option.name, frozenset(dict(group.params + option.params).items())
 
 

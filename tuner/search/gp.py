@@ -26,7 +26,7 @@ CHUNK = 512  # entries predicted at a time, so that the temporaries stay in cach
 
 
 class Scales(NamedTuple):
-    """The prior's variances, and how many doublings of the token count a update carries."""
+    """The prior's variances, and the length scale along the token count."""
 
     shared: float = 0.3  # smooth in the features, and alike at every token count
     local: float = 0.7  # smooth in the features, and drifting with the token count

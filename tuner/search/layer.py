@@ -138,7 +138,7 @@ class LayerSearch:
 
     @cached_property
     def _study(self) -> LayerStudy:
-        """Made on first use, since a repeated sweep may have nothing to ask it."""
+        """The study, made on first use, since a repeated sweep may not need it."""
         study = LayerStudy(self._encoding, self._sampler, self._seed)
         for point, outcome in self._stored:
             study.enqueue([point])

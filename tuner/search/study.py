@@ -1,4 +1,4 @@
-"""A layer's Optuna study, asked and told in points."""
+"""A layer's Optuna study, with `ask` and `tell` in terms of an encoding's points."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from moetune.tuner.search.budget import BatchLimits
 from moetune.tuner.search.encoding import Encoding, Point
 from moetune.tuner.search.samplers import sampler_named
 
-# Optuna announces each study on stderr. Only ours are hushed.
+# Optuna announces each study on stderr. Only ours are silenced.
 STUDY_NAME = "moetune-layer"
 logging.getLogger(optuna.storages.InMemoryStorage.__module__).addFilter(
     lambda record: STUDY_NAME not in record.getMessage()

@@ -1,4 +1,4 @@
-"""Puts a table's rows to the test on this machine, as it is today."""
+"""Checks and re-times a table's rows on this machine, with its present software."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +53,7 @@ _VERDICTS = {TrialStatus.INVALID: Verdict.IGNORED, TrialStatus.WRONG: Verdict.WR
 
 @dataclass(frozen=True)
 class RowVerdict:
-    """`us` and `default_us` come from one interleaved timing. A damaged row has no shape."""
+    """The result for one row. Its two times are interleaved. A damaged row has no shape."""
 
     line: int
     shape: Shape | None
@@ -165,12 +165,12 @@ def _verify_backend(
         info = first_idle(served) if served else found[0]
         notice(f"verifying on {describe(info.device)} with {info.device.software}")
         verdicts, live = _sift(entries, backend, info)
-        if any(e.candidate and _as_served(e.candidate, backend) != e.candidate for e in live):
+        if any(e.candidate and _as_deployed(e.candidate, backend) != e.candidate for e in live):
             notice(TWINS_TIMED)
         return [*verdicts, *_measure(live, backend, info.session)]
 
 
-def _as_served(candidate: Candidate, backend: Dialect) -> Candidate:
+def _as_deployed(candidate: Candidate, backend: Dialect) -> Candidate:
     """What a server with this process's environment would run for a row."""
     in_any_order = setting_of("MOETUNE_DETERMINISTIC") is False
     return candidate if in_any_order else backend.in_fixed_order(candidate)
@@ -232,7 +232,7 @@ def _measure(
             yield entry.judged(Verdict.FAILED, str(error))
             continue
         untuned = space.shipped if entry.in_diff and space.shipped else space.default
-        sides = (_as_served(side or untuned, backend) for side in (entry.candidate, entry.rival))
+        sides = (_as_deployed(side or untuned, backend) for side in (entry.candidate, entry.rival))
         pair = [Proposal(entry.shape, each) for each in dict.fromkeys(sides)]
         session.compile_ahead(pair)
         contests.append((entry, pair))
@@ -243,7 +243,7 @@ def _measure(
 def _judge(
     entry: Entry, pair: Sequence[Proposal], session: DeviceSession, tolerance: float
 ) -> RowVerdict:
-    """`pair` is the row's candidate, then its rival if that is another."""
+    """Check and time one row. `pair` is its candidate, then its rival if that differs."""
     if not (outcome := session.confirm(pair[0])).ok:
         return _failed(entry, outcome)
     if len(pair) > 1 and not (baseline := session.confirm(pair[1])).ok:

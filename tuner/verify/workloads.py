@@ -1,4 +1,4 @@
-"""The call on which to run a table's row. A table holds keys, and says less than a shape does."""
+"""Completes a table row's key into the full shape on which to run it."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -69,9 +69,7 @@ def stock_everything(database):
     database.history.set_withdrawn(store_sweep(database, us=10.0), True)
 
 
-def test_a_releases_database_gives_the_same_exports_from_its_bundle(
-    database, tmp_path, monkeypatch
-):
+def test_an_old_database_gives_the_same_exports_from_its_bundle(database, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PLUGIN_FOLDER)
     with Database(unpack(tmp_path / "released.db")) as released:
         import_bundle(database, "b", content(released))

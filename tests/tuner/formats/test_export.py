@@ -152,7 +152,7 @@ def test_each_backend_offers_its_own_files(database):
         ("trials.csv", "trials", "simulated"),
     ],
 )
-def test_the_releases_database_exports_the_bytes_that_it_did(
+def test_the_first_releases_database_exports_the_bytes_that_it_did(
     tmp_path, monkeypatch, name, format_name, backend
 ):
     monkeypatch.syspath_prepend(PLUGIN_FOLDER)
@@ -204,7 +204,7 @@ def test_what_a_later_sweep_notes_of_a_layer_leaves_an_earlier_export_alone(data
     assert content_of(export(database, None, pinned)) == before
 
 
-def test_migration_gives_the_releases_winners_their_layers_notes(tmp_path):
+def test_migration_gives_old_winners_their_layers_notes(tmp_path):
     with Database(unpack(tmp_path / "released.db")) as database:
         (winner,) = database.winners.find(Selection(sweep_id=3))
     assert winner.layer_notes == f"notes on {winner.shape.model_dim}"

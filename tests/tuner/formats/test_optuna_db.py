@@ -7,14 +7,15 @@ from moetune.kernels.matches import NothingFound
 from moetune.tuner import sweep
 from moetune.tuner.formats.export import export
 from moetune.tuner.pools import open_pool
-from moetune.tuner.sources import ShapeOptions, read_sources
+from moetune.tuner.sources import read_sources
+from moetune.tuner.sweep.options import SweepOptions
 from moetune.tuner.sweep.request import SweepRequest
 from tests.tuner.search.recorded import LANDSCAPES
 
 
 def test_a_layer_is_a_study_whose_parameters_have_real_names_and_importances(database, tmp_path):
     sources = read_sources([LANDSCAPES[0]], print, dialect("replay"))
-    request = SweepRequest(sources, "replay", shape_options=ShapeOptions(tokens=(16, 4096)))
+    request = SweepRequest(sources, SweepOptions(backend="replay", tokens=[16, 4096]))
     with open_pool() as pool:
         sweep.run(database, sweep.plan(request, pool, print), pool, print)
     (path := tmp_path / "optuna.db").write_bytes(

@@ -19,8 +19,13 @@ def test_each_failure_is_stored_as_what_it_is_and_none_wins(rig, pool):
 
     outcomes = rig.outcomes()
     assert {name: outcome.status.value for name, outcome in outcomes.items()} == {
-        **{"k0": "wrong", "k1": "crashed", "k2": "timeout", "k3": "crashed", "k4": "invalid"},
-        **{"k5": "ok", "default": "ok"},
+        "k0": "wrong",
+        "k1": "crashed",
+        "k2": "timeout",
+        "k3": "crashed",
+        "k4": "invalid",
+        "k5": "ok",
+        "default": "ok",
     }
     assert "misaligned address" in outcomes["k3"].reason
     assert "Killed" in outcomes["k1"].reason
@@ -109,7 +114,7 @@ def test_a_peer_that_fails_is_reported_and_left_out_for_the_rest_of_its_layer(
     assert list(rig.winners().values()) == [kernel(0)] * 3
     assert [call["token"] for call in rig.calls("time") if call["kernel"] == "peer"] == [1] * tries
     assert (ended.failed_trials, list(ended.warnings)) == (0, [NO_PEER])
-    assert sum("warning: peer failed on 1 tokens" in line for line in rig.notices) == 1
+    assert sum("warning: peer failed on 1 token," in line for line in rig.notices) == 1
 
 
 def test_a_peer_is_timed_beside_each_winner(rig, pool):

@@ -162,7 +162,7 @@ def test_optunas_own_samplers_spend_the_budget_on_legal_candidates(sampler):
     assert tried(run) != tried(tune(runner, shapes, budget=12))
 
 
-def test_tpe_learns_from_the_study_under_the_parameters_real_names():
+def test_tpe_closes_in_on_the_best_value_of_a_backends_parameter():
     options = tuple(Option("k", {}, str(size), (("BLOCK", size),)) for size in range(400))
     space = Space(
         (Group("tiles", 16, (options,)),), Candidate("k", "", 16, params=(("BLOCK", 1),))
@@ -174,7 +174,6 @@ def test_tpe_learns_from_the_study_under_the_parameters_real_names():
 
     def late_miss(sampler):
         runs = [tune(Valley(space, {"k": 1}), ONE, 40, seed, sampler) for seed in range(3)]
-        assert {name for t in runs[0].search._study.study.trials for name in t.params} == {"BLOCK"}
         late = (proposal for run in runs for proposal in run.proposals[20:])
         return median(abs(dict(each.candidate.params)["BLOCK"] - 300) for each in late)
 

@@ -14,6 +14,8 @@ import psutil
 from moetune.db import Database, Selection
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner import sweep
+from moetune.tuner.sweep.options import SweepOptions
+from moetune.tuner.sweep.planning import as_sources
 from moetune.tuner.sweep.request import SweepRequest
 
 PLUGIN_FOLDER = Path(__file__).parent
@@ -62,7 +64,11 @@ class Workbench:
 
     def plan(self, pool, shapes, script=None, **options):
         settings = {"journal": str(self._journal), **(script or {})}
-        request = SweepRequest(shapes, **{"backend": "simulated", **options}, settings=settings)
+        tables = {name: options.pop(name) for name in ("tries", "baseline") if name in options}
+        if options.get("budget", 0) is None:
+            options["budget"] = "all"
+        parsed = SweepOptions.parse({"backend": "simulated", **options})
+        request = SweepRequest(as_sources(shapes), parsed, **tables, settings=settings)
         return sweep.plan(request, pool, self.notices.append)
 
     def run(self, pool, plan):
