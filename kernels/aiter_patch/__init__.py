@@ -7,7 +7,6 @@ patch.undo()
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import ClassVar
 from unittest.mock import patch
 
@@ -28,7 +27,7 @@ class Patch:
     def __init__(self, changes: ExitStack) -> None:
         self._changes = changes
         Patch._active = self
-        changes.callback(partial(setattr, Patch, "_active", None))
+        changes.callback(setattr, Patch, "_active", None)
 
     def undo(self) -> None:
         """Restores stock AITER. Graphs that are already captured keep what they hold."""

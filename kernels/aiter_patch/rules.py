@@ -12,13 +12,13 @@ from moetune.kernels.backends.aiter.patches.metadata import Call, amending, set_
 from moetune.kernels.backends.aiter.rows import NON_TEMPORAL
 from moetune.kernels.errors import InputError
 
-_FLYDSL_HEURISTIC_KSPLIT = -1  # how AITER marks that answer
+_FLYDSL_HEURISTIC_KSPLIT = -1  # AITER marks its FlyDSL heuristic's answer so.
 _SPLIT_K_TILE = 256
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Applies where `token * topk / expert` is under `below`. None leaves a choice to AITER."""
+    """Settings for calls whose `token * topk / expert` is under `below`. None keeps AITER's."""
 
     below: float
     block_m: int | None = None
@@ -54,7 +54,7 @@ def following_rules(aiter: Aiter, rules: tuple[Rule, ...]) -> Iterator[None]:
             return
         if metadata.ksplit == _FLYDSL_HEURISTIC_KSPLIT:
             _rename(aiter, metadata, rule)
-        elif metadata.stage1.keywords.get("kernelName") == "":  # no row, and not CK-tile
+        elif metadata.stage1.keywords.get("kernelName") == "":  # No row, and not CK-tile.
             metadata.block_m = rule.block_m or metadata.block_m
             if rule.use_non_temporal_load is not None:
                 set_keyword(metadata, NON_TEMPORAL, rule.use_non_temporal_load)
@@ -68,7 +68,7 @@ def following_rules(aiter: Aiter, rules: tuple[Rule, ...]) -> Iterator[None]:
 
 
 def _rename(aiter: Aiter, metadata: Any, rule: Rule) -> None:
-    """FlyDSL carries both settings in its names. A pair that AITER lacks changes nothing."""
+    """Applies a rule to FlyDSL by changing its kernels' names, if AITER has the new pair."""
     block_m = rule.block_m or metadata.block_m
     name1, name2 = (
         re.sub(r"_t\d+x", f"_t{block_m}x", stage.keywords["kernelName"])

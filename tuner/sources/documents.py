@@ -2,25 +2,19 @@
 
 import io
 import json
-import os
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain, pairwise
-from pathlib import Path
 from typing import IO
 
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
-from moetune.kernels.table import text
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
 from moetune.tuner.sources.keys import Sources
-from moetune.tuner.sources.models import files
 from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.presets import PRESETS
-from moetune.tuner.sources.reading import _read_stream, read_sources
+from moetune.tuner.sources.reading import blaming, config_reader, opened, read_sources, read_stream
 
 Document = tuple[str, bytes]
 
@@ -39,7 +33,7 @@ def read_documents(
     parts = (
         read_sources([source], notice).parts[0]
         if isinstance(source, str)
-        else _read_stream(io.BytesIO(source[1]), source[0], notice)
+        else read_stream(io.BytesIO(source[1]), source[0], notice)
         for source in sources
     )
     return Sources(tuple(parts))
@@ -49,26 +43,15 @@ def as_document(source: str) -> str | Document:
     """What a path, a model id or `-` holds. A preset stays a name."""
     if source in PRESETS:
         return source
-    # os.path answers False for a name that the system refuses, where pathlib raises.
-    is_folder, exists = os.path.isdir(source), os.path.exists(source)  # noqa: PTH110, PTH112
-    path = Path(source)
-    try:
-        if is_folder or (exists and path.name == "config.json"):
-            config = files.folder_config(path if is_folder else path.parent)
-        elif exists or source == "-":
-            with nullcontext(sys.stdin.buffer) if source == "-" else text.opened(path) as file:
-                return "stdin" if source == "-" else source, _content(file)
-        elif files.is_model_id(source):
-            config = files.hub_config(source)
-        else:
-            read_sources([source], lambda _: None)  # Raises, with advice.
-    except InputError as error:
-        raise error.at(source=source) from None
-    return source, json.dumps(config).encode()
+    with blaming(source):
+        if read_config := config_reader(source):
+            return source, json.dumps(read_config()).encode()
+        with opened(source) as (name, file):
+            return name, _content(file)
 
 
 def _content(file: IO[bytes]) -> bytes:
-    """A file that is over the limit can only be a log, and is cut down to its MoE lines."""
+    """A file's bytes. One that is over the limit must be a log, and only its MoE lines stay."""
     head = file.read(MAX_DOCUMENT_BYTES + 1)
     if len(head) <= MAX_DOCUMENT_BYTES:
         return head

@@ -1,4 +1,4 @@
-"""From parsed sources to rows: models are split over ranks, and token counts are added."""
+"""Expands parsed sources into rows: splits models over ranks, and adds token counts."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Expansion:
     notice: Notice
 
     def rows(self) -> Iterator[Row | InputError]:
-        """An error stands for a sound line of a log that names no shape of ours."""
+        """Every source's rows, and an error for each log line whose format no backend tunes."""
         logs = [part for part in self.parts if isinstance(part, Log)]
         if not self._models:
             self._refuse_model_options(logs)
@@ -44,7 +44,7 @@ class Expansion:
         return [part for part in self.parts if isinstance(part, Model)]
 
     def _refuse_model_options(self, logs: Sequence[Log]) -> None:
-        """Listed sizes are one rank's already; ignoring these options would tune the wrong key."""
+        """Refuses options that split a model. Ignoring them for a list would tune a wrong key."""
         options = self.options
         given = {"tp": (options.tp or 1) > 1, "ep": (options.ep or 1) > 1}
         if logs:
@@ -59,7 +59,7 @@ class Expansion:
                 raise InputError("applies to models; listed shapes are one rank's already", name)
 
     def _completes_a_log(self, model: Model, logs: Sequence[Log]) -> bool:
-        """Beside a log of its own, a model only fills in what the log's lines lack."""
+        """Whether a log is of this model, which then only fills in what the log's lines lack."""
         if any(log.missing_files for log in logs):
             return True
         logged = {(key.layer(), log.engine) for log in logs for _, key in log.misses}
@@ -78,7 +78,7 @@ class Expansion:
             yield layer._replace(shape=shape, fills_bucket=not isinstance(given, tuple))
 
     def _listed(self, rows: Sequence[Row]) -> Iterator[Row]:
-        """`--tokens` replaces each layer's token counts, and `all` widens them."""
+        """A list's rows. `--tokens` replaces each layer's token counts, and `all` adds to them."""
         rows = [self._requantised(row) for row in rows]
         if self.options.tokens is None:
             yield from self._with_routers(rows)
@@ -86,7 +86,8 @@ class Expansion:
         layers: dict[Shape, tuple[Row, set[int]]] = {}
         for row in rows:
             _, own = layers.setdefault(row.shape.layer(), (row, set()))
-            own.update([row.shape.token] * (self.options.tokens == "all"))
+            if self.options.tokens == "all":
+                own.add(row.shape.token)
         for first, own in layers.values():
             spread = self._at_tokens(first, own)
             yield from self._with_routers(sorted(spread, key=_token))
@@ -108,29 +109,25 @@ class Expansion:
             yield from self._with_routers(list(self._at_tokens(row)), experts)
 
     def _with_routers(self, rows: Sequence[Row], experts: Experts | None = None) -> Iterator[Row]:
-        """A router scores every rank's routed experts, and never picks a shared one."""
+        """The rows, and if asked their routers, which score the routed experts of all ranks."""
         yield from rows
         for row in rows if self.options.with_router else ():
             if not isinstance(shape := row.shape, MoeShape):
                 continue
             width = experts.hidden_size if experts else shape.model_dim - shape.hidden_pad
-            count = (
-                experts.routed.expert if experts else shape.global_experts - shape.shared_experts
-            )
+            shared = shape.shared_experts
+            count = experts.routed.expert if experts else shape.global_experts - shared
             try:
-                router = RouterShape(
-                    shape.token, width, count, shape.routes - shape.shared_experts
-                )
+                router = RouterShape(shape.token, width, count, shape.routes - shared)
             except InputError as error:
                 reason = f"a router's {error.field} {error.reason}"
                 raise InputError(reason, "with_router", source=row.source) from None
             yield row._replace(shape=router)
 
     def _logged(self, log: Log) -> Iterator[Row | InputError]:
-        """A model or `--tokens` widens a layer beyond the token counts that were logged."""
-        for layer in LogReading(
-            log, self._models, self.options, self.server, self.notice
-        ).layers():
+        """A log's rows. A model or `--tokens` adds token counts beyond those that were logged."""
+        reading = LogReading(log, self._models, self.options, self.server, self.notice)
+        for layer in reading.layers():
             if isinstance(layer, InputError):
                 yield layer
                 continue

@@ -1,4 +1,4 @@
-"""From sources to the keys that one backend is asked for, and the rows that it lacks."""
+"""Turns sources into the keys that one backend tunes, and reports the rows that it cannot."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,7 +41,7 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True)
 class Sources:
-    """Parsed sources. In their place, `own_inputs` reads those of a backend that has its own."""
+    """Parsed sources, or `own_inputs` for a backend such as `replay` that reads its own files."""
 
     parts: tuple[Part, ...]
     own_inputs: OwnInputs | None = None
@@ -61,24 +61,24 @@ class Sources:
         """Each shape once, as the engine calls it, but not yet a backend's key."""
         notice = once_each(notice)
         server, rows = self._rows(options, dialect, arch, notice)
-        outcomes = list(_served(rows, server, notice))
-        served = [each for each in outcomes if not isinstance(each, InputError)]
+        outcomes = list(_engine_calls(rows, server, notice))
+        calls = [each for each in outcomes if not isinstance(each, InputError)]
         lacking = {each.args: each for each in outcomes if isinstance(each, InputError)}
         _leave_out(
-            list(lacking.values()), any(isinstance(shape, MoeShape) for _, shape in served), notice
+            list(lacking.values()), any(isinstance(shape, MoeShape) for _, shape in calls), notice
         )
-        return distinct(shape for _, shape in served)
+        return distinct(shape for _, shape in calls)
 
     def keys(
         self, options: ShapeOptions, dialect: Dialect, arch: str | None, notice: Notice
     ) -> Keys:
-        """Raises InputError for bad input, or if the backend can tune none of the rows."""
+        """The backend's keys. Raises InputError for bad input, or if it can tune no row."""
         notice = once_each(notice)
         server, rows = self._rows(options, dialect, arch, notice)
         kept: list[tuple[Row, Shape]] = []
         routers: list[Shape] = []
         lacking: dict[tuple[object, ...], InputError] = {}
-        for outcome in _served(rows, server, notice):
+        for outcome in _engine_calls(rows, server, notice):
             if isinstance(outcome, InputError):
                 lacking.setdefault(outcome.args, outcome)
                 continue
@@ -95,7 +95,8 @@ class Sources:
         if server.engine is None:
             _report_other_engines([row for row, _ in kept], shapes, server, notice)
         settings = dict(self.own_inputs()[1]) if self.own_inputs else {}
-        settings.update({"engine": server.engine.name} if server.engine else {})
+        if server.engine:
+            settings["engine"] = server.engine.name
         return Keys(distinct(shapes), distinct(routers), left_out, settings)
 
     def layer_behind(self, key: MoeShape, dialect: Dialect, notice: Notice) -> Shape:
@@ -107,7 +108,7 @@ class Sources:
         if not models:
             raise InputError("must be a model's config.json, its folder or its id", "model")
         sharing = (q for q in dialect.quants if dialect.table_key(key.with_quant(q)) == key)
-        quants, block = tuple(sharing), key.quant_block * (key.quant == "fp8_block")
+        quants, block = tuple(sharing), key.quant_block if key.format.scaling == "tile" else 0
         engine = ENGINES[dialect.engines[0]].title if dialect.engines else dialect.name
         file = MissingFile(
             engine, key.expert, key.inter_dim, quants, quants[0], block, dialect.name
@@ -156,7 +157,7 @@ def engine_shapes(
     return list(dict.fromkeys(keys.values()))
 
 
-def _served(
+def _engine_calls(
     rows: Iterable[Row | InputError], server: Server, notice: Notice
 ) -> Iterator[tuple[Row, Shape] | InputError]:
     """Each row with each shape that the engine makes of it, or why it makes none."""
@@ -193,7 +194,7 @@ def _leave_out(errors: Sequence[InputError], has_others: bool, notice: Notice) -
 
 
 def _recorded(read: OwnInputs, options: ShapeOptions) -> list[Row]:
-    """`--tokens` chooses among a backend's own inputs, and nothing else may change them."""
+    """The rows of a backend's own inputs. `--tokens` picks among them; other options fail."""
     for name, value in vars(options).items():
         if value and name != "tokens" and (name, value) != ("engine", NO_ENGINE):
             raise InputError("cannot change the shapes of a recorded landscape", name)
@@ -228,8 +229,9 @@ def _who_takes(row: Row, server: Server) -> str:
         theirs = Server.choose(None, other, None)
         theirs = replace(theirs, engine=server.engine or theirs.engine)
         is_called = server.engine is None or theirs.rule is not None
-        if other.needs_gpu and other.name != server.backend and is_called:
-            takers += [other.name] * bool(_keys_under(row, theirs, other))
+        is_choice = other.needs_gpu and other.name != server.backend and is_called
+        if is_choice and _keys_under(row, theirs, other):
+            takers.append(other.name)
     return f"--backend {' or '.join(takers)} takes it" if takers else "No other backend takes it"
 
 
@@ -262,7 +264,7 @@ def _changes(pairs: Iterable[tuple[Shape, Shape]]) -> dict[str, str]:
             if given != getattr(key, name):
                 changes.setdefault(name, {})[f"{given} to {getattr(key, name)}"] = None
     return {
-        name: ", ".join(list(moves)[:_MAX_LISTED]) + ", ..." * (len(moves) > _MAX_LISTED)
+        name: ", ".join(list(moves)[:_MAX_LISTED]) + (", ..." if len(moves) > _MAX_LISTED else "")
         for name, moves in changes.items()
     }
 

@@ -1,4 +1,4 @@
-"""From the lookups that missed in a log to layers. A model supplies what a line leaves out."""
+"""Turns a log's missed lookups into layers. A model supplies what a line leaves out."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class LoggedLayer(NamedTuple):
 
     origin: Row
     keys: Sequence[Row] = ()
-    experts: Experts | None = None  # where a model has it
+    experts: Experts | None = None  # Set if a model matches the layer.
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class LogReading:
     notice: Notice
 
     def layers(self) -> Iterator[LoggedLayer | InputError]:
-        """An error stands for a sound line in a quantisation that no backend has."""
+        """The log's layers, and an error for each line whose format no backend tunes."""
         log = self.log
         if log.first_damage:
-            count = f"{log.damaged} MoE line{'s' * (log.damaged > 1)}"
+            count = f"{log.damaged} MoE lines" if log.damaged > 1 else "1 MoE line"
             self._say(f"skipped {count}; the first is {log.first_damage}")
         layers: dict[MoeShape, dict[MoeShape, int | None]] = {}
         for (_, key), line in log.misses.items():
@@ -62,7 +62,7 @@ class LogReading:
         return LoggedLayer(origin, keys, fit.experts if fit else None)
 
     def _possible_calls(self, key: MoeShape) -> list[MoeShape]:
-        """A key shows neither the ranks that share its tokens, a shared expert, nor its routes."""
+        """The calls that may lie behind a key, which omits `ep`, shared experts and routes."""
         if key.expert < key.topk and not self.options.ep:
             self._say(
                 "a key has fewer experts than its top-k, so the server splits them over ranks; "
@@ -83,12 +83,12 @@ class LogReading:
                 yield InputError(reason, line=line, source=log.source)
                 continue
             fits = matching.for_file(file, self.models, self.options, self.notice)
-            unmatched += [file] * (not fits)
+            if not fits:
+                unmatched.append(file)
             for fit in fits:
                 self._say(str(fit))
-                yield LoggedLayer(
-                    Row(fit.layer, log.source, line, fit.checkpoint), (), fit.experts
-                )
+                origin = Row(fit.layer, log.source, line, fit.checkpoint)
+                yield LoggedLayer(origin, experts=fit.experts)
         if not unmatched:
             return
         reason = matching.mismatch(unmatched[0], self.models, self.options)

@@ -17,7 +17,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,40}[A-Za-z]")
 _ESCAPED_ESCAPE = re.compile(rb"\\\\{0,7}(?:u001[bB]|x1[bB]|033)")
 # Longer than any line that is looked for, so that one cut by a chunk's end is seen whole.
 _OVERLAP = 4096
-# A server gives itself away as it starts, so only this much is searched for its signs.
+# A server's first lines show which engine it is, so only this much is searched for signs.
 _SIGNED_BYTES = 2**22
 
 
@@ -27,7 +27,7 @@ def has_moe_line(content: bytes) -> bool:
 
 
 def read_log(chunks: Iterable[bytes], source: str) -> Log:
-    """Raises InputError if the log leaves nothing to tune."""
+    """A log's missed lookups. Raises InputError if it leaves nothing to tune."""
     log, known = Log(source), _known_lines()
     lines_before = read = 0
     for text, end in _windows(chunks):
@@ -52,7 +52,7 @@ def read_log(chunks: Iterable[bytes], source: str) -> Log:
 
 
 def _engine_of(text: bytes) -> str | None:
-    """One engine may import the other, so the one with the most signs is taken."""
+    """The engine that wrote a log: the one with most signs, since one may import another."""
     signs = {name: len(engine.log_signs.findall(text)) for name, engine in ENGINES.items()}
     return max(signs, key=signs.__getitem__) if any(signs.values()) else None
 

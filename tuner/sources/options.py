@@ -18,7 +18,7 @@ Tokens = tuple[int, ...] | Literal["all"] | None
 
 @dataclass(frozen=True)
 class ShapeOptions:
-    """None leaves a setting to the source. `tp` counts all ranks, so `ep` must divide it."""
+    """The options, where None leaves one to the source. `ep` divides `tp`, the rank count."""
 
     tp: int | None = None
     ep: int | None = None

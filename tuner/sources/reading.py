@@ -1,11 +1,11 @@
-"""Finding out what each source is, and reading it."""
+"""Finds out what each source is, and reads it."""
 
 import difflib
 import io
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
@@ -65,54 +65,72 @@ def read_content(
     if preset is not None:
         parts.append(preset_rows(preset))
     if model is not None:
-        with _blaming("model"):
+        with blaming("model"):
             parts.append(Model.read(model, "model", notice))
     if text is not None:
         content = text.encode(errors="replace") if isinstance(text, str) else text
-        parts.append(_read_stream(io.BytesIO(content), "text", notice))
+        parts.append(read_stream(io.BytesIO(content), "text", notice))
     if not parts:
         raise InputError("give one of shapes, routers, model, preset and text")
     return Sources(tuple(parts))
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def blaming(source: str) -> Iterator[None]:
+    """Names `source` in any InputError that names none."""
     try:
         yield
     except InputError as error:
         raise error.at(source=source) from None
 
 
+def config_reader(source: str) -> Callable[[], object] | None:
+    """What reads the config of a model's folder, `config.json` or id. None for any other file.
+
+    Raises InputError if the source is neither a model nor a file.
+    """
+    if source == "-":
+        return None
+    path = Path(source)
+    # os.path answers False for a name that the system refuses, where pathlib raises.
+    if os.path.isdir(source):  # noqa: PTH112
+        return partial(files.folder_config, path)
+    if os.path.exists(source):  # noqa: PTH110
+        return partial(files.folder_config, path.parent) if path.name == "config.json" else None
+    if files.is_model_id(source):
+        return partial(files.hub_config, source)
+    close = difflib.get_close_matches(source, PRESETS, 1)
+    raise InputError(
+        f"no such file, folder or preset ({', '.join(PRESETS)}), and not a model id such as "
+        "owner/name" + (f"; did you mean {close[0]}?" if close else "")
+    )
+
+
+@contextmanager
+def opened(source: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """The name and the bytes of a path, or of standard input for `-`."""
+    if source == "-":
+        yield "stdin", sys.stdin.buffer
+    else:
+        with text.opened(source) as file:
+            yield source, file
+
+
 def _read(source: str, notice: Notice) -> Part:
     if source in PRESETS:
         return preset_rows(source)
-    if source == "-":
-        return _read_stream(sys.stdin.buffer, "stdin", notice)
-    # os.path answers False for a name that the system refuses, where pathlib raises.
-    is_folder, exists = os.path.isdir(source), os.path.exists(source)  # noqa: PTH110, PTH112
-    path = Path(source)
-    with _blaming(source):
-        if is_folder:
-            return Model.read(files.folder_config(path), source, notice)
-        if exists and path.name == "config.json":
-            return Model.read(files.folder_config(path.parent), source, notice)
-        if exists:
-            with text.opened(path) as file:
-                return _read_stream(file, source, notice)
-        if files.is_model_id(source):
-            return Model.read(files.hub_config(source), source, notice)
-        close = difflib.get_close_matches(source, PRESETS, 1)
-        raise InputError(
-            f"no such file, folder or preset ({', '.join(PRESETS)}), and not a model id such as "
-            "owner/name" + (f"; did you mean {close[0]}?" if close else "")
-        )
+    with blaming(source):
+        if read_config := config_reader(source):
+            return Model.read(read_config(), source, notice)
+        with opened(source) as (name, file):
+            return read_stream(file, name, notice)
 
 
-def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
-    """Tell a table, a config and a log apart by their content, since pipes have no name."""
+def read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
+    """Read a table, a config or a log. The content says which, since a pipe has no name."""
     head = file.read(MAX_DOCUMENT_BYTES + 1)
     suffix = Path(source.lower().removesuffix(".gz")).suffix
-    with _blaming(source):
+    with blaming(source):
         sample = text.decode(head[:_SAMPLE_BYTES])
         if not sample.strip() and len(head) <= _SAMPLE_BYTES:
             raise InputError("is empty")

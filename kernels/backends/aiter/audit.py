@@ -1,4 +1,4 @@
-"""Audits AITER's table: whether a lookup reaches each row, and it launches what it names."""
+"""Audits AITER's table: whether a lookup reaches each row, and launches what the row names."""
 
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -28,7 +28,7 @@ EFFECTS = {**BLANK_EFFECTS, "run_1stage": "AITER takes that for true"}
 
 
 def faults(file: TableFile) -> Iterator[Fault]:
-    """The table is read leniently, so that one fault hides no other."""
+    """All of a table's faults. It is read leniently, so that one fault hides no other."""
     table.require_fmoe_table(file)
     rows, _ = file.csv.tuned_rows()
     foreign = table.foreign_rows(file)
@@ -85,7 +85,7 @@ def shared_keys(files: Sequence[TableFile]) -> Iterator[tuple[str, Fault]]:
 
 
 def _key(row: TableRow) -> Hashable:
-    """Fallback rows form a table of their own, and so do the rows of each clamping limit."""
+    """A row's key. Fallback rows, and those of each clamping limit, count as separate tables."""
     tag = row.cells.get(TAG, "")
     own_table = tag if is_fallback(row) or tag.startswith(table.LIMIT_TAG) else ""
     return _arch(row), own_table, *row.lookup_key()[1:]
@@ -105,7 +105,8 @@ def _hidden_activations(rows: Sequence[TableRow]) -> Iterator[Fault]:
 
 def _name_faults(row: TableRow) -> Iterator[Fault]:
     candidate, one_stage = row.candidate, runs_in_one_stage(row)
-    for name in (candidate.kernel_name1, candidate.kernel_name2)[: 2 - one_stage]:
+    pair = (candidate.kernel_name1, candidate.kernel_name2)
+    for name in pair[:1] if one_stage else pair:
         if not is_blank(name) and could_name_a_kernel(name) and names.parse(name) is None:
             yield warning(row.line, f"{quoted(name)} is of no kernel family that moetune knows")
     first = names.parse(candidate.kernel_name1)

@@ -1,4 +1,4 @@
-"""AITER's build locks, made to go away with the process that holds them.
+"""Removes AITER's build locks when the process that holds them dies.
 
 A lock is a file that its holder deletes. A worker that is killed for a timeout never does,
 and older versions of AITER then wait for it for ever, in the user's server too.
@@ -18,11 +18,11 @@ _WATCHER = 'exec 3<&0; (read -r released <&3 || rm -f -- "$0") &'
 
 @cache
 def guard_build_locks(package: Path) -> None:
-    """Call this before importing AITER, whose import may already build."""
+    """Gives each lock a watcher. Call it before importing AITER, whose import may build."""
     source = package / "jit/utils/file_baton.py"
     if not source.is_file():
         return
-    baton_class = load_file("file_baton", source).FileBaton  # the name AITER imports it by
+    baton_class = load_file("file_baton", source).FileBaton  # AITER imports it by this name.
     # A version that breaks dead locks itself takes a lock that vanishes for a finished build.
     if not hasattr(baton_class, "_is_stale"):
         _guard(baton_class)

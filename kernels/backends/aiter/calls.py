@@ -13,7 +13,7 @@ from moetune.kernels.quant.common import unpack_nibbles
 from moetune.kernels.quant.integers import INT4_ZERO
 from moetune.kernels.quant.mx import E8M0_BIAS
 from moetune.kernels.reference import MoeInputs, MoeWeights
-from moetune.kernels.shapes import FP4, INT4, PER_1X32, SITUV2, MoeShape
+from moetune.kernels.shapes import INT4, PER_1X32, SITUV2, MoeShape
 
 _SHUFFLES = "aiter.ops.shuffle"
 _LANES = 16
@@ -74,8 +74,8 @@ def hollow_call(aiter: Aiter, shape: MoeShape) -> tuple[MoeWeights, MoeInputs]:
     def hollow(dtype: torch.dtype, *size: int) -> Tensor:
         return torch.empty([1] * len(size), dtype=dtype, device="cpu").expand(*size)
 
-    dtype, packing = torch_dtype(shape.q_dtype_w), 2 if shape.q_dtype_w in (FP4, INT4) else 1
-    rows = shape.inter_dim * (1 + shape.use_g1u1)
+    dtype, packing = torch_dtype(shape.q_dtype_w), 2 if shape.format.four_bit else 1
+    rows = 2 * shape.inter_dim if shape.use_g1u1 else shape.inter_dim
     w1 = hollow(dtype, shape.expert, rows, shape.model_dim // packing)
     w2 = hollow(dtype, shape.expert, shape.model_dim, shape.inter_dim // packing)
     for weight in (w1, w2):
@@ -127,7 +127,7 @@ class LayerCall:
             return weights, ids, None
         # Kept on the routing's tensor, so that they are made once and never timed.
         if not hasattr(ids, "masked_routes"):
-            mask = F.pad((inputs.expert_map >= 0).int(), (0, 1))  # the last is a dummy expert
+            mask = F.pad((inputs.expert_map >= 0).int(), (0, 1))  # The last is a dummy.
             slot = (0, self._dummy_slots)
             routes = F.pad(weights, slot), F.pad(ids, slot, value=len(mask) - 1), mask
             vars(ids)["masked_routes"] = routes

@@ -1,7 +1,7 @@
 """Asks AITER's dispatcher what it would launch for a row.
 
 Its answer is read from the MOEMetadata that it returns, since its log can name kernels that
-never run. The probes of what a version reads from a table are such questions too.
+never run. Asking with a made-up row also shows which columns a version reads.
 """
 
 import csv
@@ -25,7 +25,7 @@ from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.shapes import PER_1X128, MoeShape
 
 UNASKED = "this AITER serves the shape without reading tuned_fmoe.csv"
-# Turns the name of a whole-layer kernel into a function, which no longer tells that name.
+# AITER's function that resolves a whole-layer kernel's name. Its result does not keep the name.
 _RESOLVER = "resolve_fused_moe_impl"
 # A word in the name of each launcher, and the families of kernel names that it can run.
 _LAUNCHERS = {
@@ -62,7 +62,7 @@ class Launch:
         """Why this launch is not `candidate`, if it is not."""
         if self.misrouted:
             return f"AITER hands {self.misrouted[0]} to a launcher that cannot run it"
-        if _essence(self.candidate) != _essence(candidate):
+        if _as_dispatched(self.candidate) != _as_dispatched(candidate):
             return f"AITER launches {self.candidate} instead"
         return None
 
@@ -94,13 +94,13 @@ def launch_of(shape: MoeShape, metadata: Any) -> Launch:
     flags = {"run_1stage": int(bool(metadata.run_1stage))}
     flags |= {name: int(keywords.get(name, 0)) for name in ("xbf16", "flat")}
     candidate = Candidate(
-        kernel_names[0],
-        kernel_names[1],
-        int(metadata.block_m),
-        int(ksplit) if ksplit > 1 else 0,
+        kernel_name1=kernel_names[0],
+        kernel_name2=kernel_names[1],
+        block_m=int(metadata.block_m),
+        ksplit=int(ksplit) if ksplit > 1 else 0,
         # CK's other templates accept the flag and drop it.
-        shape.q_type == PER_1X128 and bool(keywords.get("use_non_temporal_load")),
-        rows.flag_params(kernel_names[0], **flags),
+        use_non_temporal_load=shape.q_type == PER_1X128 and bool(keywords.get(rows.NON_TEMPORAL)),
+        params=rows.flag_params(kernel_names[0], **flags),
     )
     adds_bias = metadata.has_bias and getattr(metadata, "stage2_has_bias", True)
     return Launch(candidate, tuple(launched), tuple(misrouted), bool(adds_bias))
@@ -176,7 +176,7 @@ def reads_nt(aiter: Aiter) -> bool:
 
 @contextmanager
 def watching(aiter: Aiter, shape: MoeShape, see: Callable[[Any], Any]) -> Iterator[None]:
-    """Calls on `shape` look up its own key, and run what `see` makes of the answer."""
+    """Passes each of the dispatcher's answers for `shape` to `see`, whose result AITER runs."""
     bind = inspect.signature(aiter.stock_dispatcher).bind
     resolved: list[str] = []
 
@@ -216,8 +216,8 @@ def one_row_table(aiter: Aiter, shape: MoeShape, candidate: Candidate | None) ->
         yield Path(file.name)
 
 
-def _essence(candidate: Candidate) -> Candidate:
-    """The candidate less what no dispatch shows: labels, marks and a ksplit of 1."""
+def _as_dispatched(candidate: Candidate) -> Candidate:
+    """The candidate without what the dispatcher cannot show: labels, marks and a ksplit of 1."""
     flags = rows.one_stage_flags(candidate)
     name1, name2 = (
         label if names.family_of(name) is Family.CKTILE else name

@@ -1,4 +1,4 @@
-"""One self-contained `tuned_fmoe.csv` for AITER, and what it takes for its rows to run."""
+"""Writes one self-contained `tuned_fmoe.csv` for AITER, with its install line and warnings."""
 
 import shlex
 from collections import Counter
@@ -23,7 +23,7 @@ _EP_WARNING = (
 
 
 def write(request: ExportRequest) -> Export:
-    """Rows in order of precedence: measured, imported (newest table first), merged, shipped."""
+    """The table. Measured rows go before imported (newest first), merged and shipped ones."""
     winners = request.winners
     _require_one_aiter(winners)
     warnings: list[str] = []
@@ -31,7 +31,7 @@ def write(request: ExportRequest) -> Export:
     decided.sort(key=lambda row: layer_order(row.lookup_key()))
     rowless = [row for row in decided if rows.is_heuristic(row.candidate)]
     measured = [row for row in decided if not rows.is_heuristic(row.candidate)]
-    given = [*request.imports, *_merge_tables(request, warnings)]
+    given = [*request.imports, *(_sound_rows(file, warnings) for file in request.merge)]
     if not request.patched:
         given = _for_stock_aiter(given, warnings)
     shipped = _shipped_rows(request, warnings)
@@ -45,7 +45,7 @@ def write(request: ExportRequest) -> Export:
     ours = [row for row in live if id(row) not in shipped_ids]
     unmeasured = [row for row in ours if id(row) in given_ids]
 
-    # Where the heuristic won, it should be reached too, but not at a row's expense.
+    # The variables should also reach the keys where the heuristic won, unless that loses a row.
     variables, conflicts = keys.needed_variables(map(_shape, (*ours, *rowless)))
     if conflicts:
         variables, conflicts = keys.needed_variables(map(_shape, ours))
@@ -89,8 +89,9 @@ def _as_csv(written: Sequence[TableRow], *, patched: bool) -> bytes:
     others = [
         name for name in dict.fromkeys(chain(*(r.cells for r in written))) if name not in own
     ]
-    header = [*FMOE_HEADER, *others, *rows.PATCH_COLUMNS * patched]
-    header += [rows.TAG] * any(row.cells.get(rows.TAG) for row in written)
+    header = [*FMOE_HEADER, *others, *(rows.PATCH_COLUMNS if patched else ())]
+    if any(row.cells.get(rows.TAG) for row in written):
+        header.append(rows.TAG)
     # AITER's own merge puts 0 where a table lacks a column, and a blank may count as true.
     zeros = {
         name: "0" for name in others if any(is_number(r.cells.get(name, "")) for r in written)
@@ -98,11 +99,10 @@ def _as_csv(written: Sequence[TableRow], *, patched: bool) -> bytes:
     return csv_bytes(({**zeros, **vars(row.shape), **row.cells} for row in written), header)
 
 
-def _merge_tables(request: ExportRequest, warnings: list[str]) -> Iterator[Sequence[TableRow]]:
-    for file in request.merge:
-        table = read_aiter_table(file)
-        warnings += [f"{fault}; the row is left out" for fault in table.skipped]
-        yield table.rows
+def _sound_rows(file: TableFile, warnings: list[str]) -> Sequence[TableRow]:
+    table = read_aiter_table(file)
+    warnings += [f"{fault}; the row is left out" for fault in table.skipped]
+    return table.rows
 
 
 def _for_stock_aiter(
@@ -121,14 +121,13 @@ def _for_stock_aiter(
 
 
 def _shipped_rows(request: ExportRequest, warnings: list[str]) -> list[TableRow]:
-    """Those of the newest sweep's AITER, for the devices that the filters leave."""
+    """The rows that the newest sweep's AITER ships, for the devices that the filters leave."""
     if request.shipped_table is None:
         return []
-    table = read_aiter_table(TableFile("AITER's shipped tables", request.shipped_table))
-    warnings += [f"{fault}; the row is left out" for fault in table.skipped]
+    file = TableFile("AITER's shipped tables", request.shipped_table)
     return [
         row
-        for row in table.rows
+        for row in _sound_rows(file, warnings)
         if request.cu_num in (None, row.cu_num)
         and (request.architectures is None or row.gfx in {"", *request.architectures})
     ]
@@ -140,7 +139,7 @@ def _capture_warnings(
     warnings = []
     for row, captor in merge.captured_lookups(written, rowless):
         if id(row) in shipped_ids and id(captor) in shipped_ids:
-            continue  # as it is without this table
+            continue  # AITER does the same without this table.
         shape, theirs = _shape(row), _shape(captor)
         if theirs.token == shape.token:
             found = f"ignores the activation, so the {theirs.activation} row"

@@ -1,4 +1,4 @@
-"""AITER's exceptions as moetune's verdicts, each with the lines that name its cause."""
+"""Turns AITER's exceptions into moetune's errors, each with the lines that name its cause."""
 
 import re
 import traceback
@@ -32,7 +32,7 @@ def summary(error: BaseException) -> str:
 
 
 def flydsl_verdict(error: Exception) -> InvalidCandidate:
-    """A kernel that is too large is invalid anywhere. Any other failure may be the machine's."""
+    """The error for a failed compile. Only a kernel that is too large would fail anywhere."""
     kind = InvalidCandidate if _TOO_LARGE in str(error) else BuildFailed
     return kind(f"FlyDSL cannot compile: {summary(error)}")
 
@@ -46,7 +46,7 @@ class Builds:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Whatever AITER raises inside becomes InvalidCandidate, but for trouble on the device."""
+        """Turns what AITER raises into InvalidCandidate, except for the device's own errors."""
         build = partial(self._build, self._core.build_module)
         try:
             with patch.object(self._core, "build_module", build):

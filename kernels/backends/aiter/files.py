@@ -21,7 +21,7 @@ class AiterFormat(Format):
         return export.write(request)
 
     def recognises(self, file: TableFile) -> bool:
-        """It is asked last, and takes whatever is left: reading it then says what is wrong."""
+        """Always: this format is asked last, and reading the file then says what is wrong."""
         return True
 
     def importable(self, file: TableFile) -> Importable:

@@ -69,7 +69,7 @@ def installed_aiter() -> "Aiter":
     package = require_aiter()
     try:
         modules = {name: import_module(name) for name in _REQUIRED}
-    except Exception as error:  # importing runs rocminfo and hipcc, and fails in many ways
+    except Exception as error:  # Importing runs rocminfo and hipcc, and fails in many ways.
         reason = f"AITER in {package} fails to import: {type(error).__name__}: {error}"
         raise BackendUnavailable(reason) from error
     missing = [
@@ -144,14 +144,14 @@ class Aiter:
 
     def interleaves_gate(self, shape: MoeShape) -> bool:
         """Whether MX weights alternate gate and up rows. Older versions do under SwiGLU alone."""
-        if not shape.quant or not shape.quant.startswith("mx"):
+        if not shape.format.microscaled:
             return False
         if "gate_mode" in self.call_arguments:
             return shape.gate_mode == "interleave"
         return shape.act_type == SWIGLU
 
     def quantises_mxfp4_in_triton(self, token: int) -> bool:
-        """Older versions use a Triton quantiser, with its own scale rule, on small batches."""
+        """Whether a batch gets the Triton quantiser, as small ones do in older versions."""
         quantiser = getattr(self.fmoe, "fused_dynamic_mxfp4_quant_moe_sort", None)
         return token <= 1024 and ".triton." in getattr(quantiser, "__module__", "")
 
@@ -187,7 +187,7 @@ class Aiter:
 
     @contextmanager
     def table(self, path: Path) -> Iterator[None]:
-        """AITER reads `path` in place of its own tables, with its own parser."""
+        """Makes AITER read `path` in place of its own tables, with its own parser."""
         try:
             with environment({TABLE_VARIABLE: str(path)}):
                 self.forget_table()
@@ -201,18 +201,18 @@ class Aiter:
         self.fmoe.AITER_CONFIGS.get_config_file.cache_clear()
 
     def forget_tensors(self) -> None:
-        """Some versions cache views by tensor, which keeps intermediates and weights alive."""
+        """Empties the cache of views by which some versions keep tensors alive."""
         if _has(self.fmoe, "_mxfp4_scale_u8.cache_clear"):
             self.fmoe._mxfp4_scale_u8.cache_clear()
 
     @contextmanager
     def keyed_as(self, shape: MoeShape) -> Iterator[None]:
-        """`fused_moe` derives the shape's own `q_dtype_a`, at any token count."""
+        """Makes `fused_moe` derive the shape's own `q_dtype_a`, at any token count."""
         wanted = dict.fromkeys(keys.SITUV2_SWITCHES.values(), "0") | keys.variables(shape)
         with ExitStack() as stack:
             stack.enter_context(environment(wanted))
             if keys.FP4_BOUND in wanted and hasattr(self.fmoe, "_SWIGLU_MXFP4_BF16_BOUND"):
-                bound = int(wanted[keys.FP4_BOUND])  # this one was read at import
+                bound = int(wanted[keys.FP4_BOUND])  # AITER reads this one only at import.
                 stack.enter_context(patch.object(self.fmoe, "_SWIGLU_MXFP4_BF16_BOUND", bound))
             yield
 

@@ -48,7 +48,7 @@ _WHOLE_LAYER_BLOCK_M = 16
 
 @dataclass(frozen=True)
 class Kernel:
-    """One stage under one block_m. `by_expert` kernels pass rows on in sorted order."""
+    """One stage's kernel at one block_m. With `by_expert`, rows pass on sorted by expert."""
 
     family: Family
     stage: int
@@ -72,7 +72,7 @@ def kernels_for(aiter: Aiter, shape: MoeShape) -> tuple[list[Kernel], list[str]]
 
 
 def ck_kernels(aiter: Aiter, shape: MoeShape, *, split: bool = False) -> list[Kernel]:
-    """With `split`, stage 1's are those of the module that splits K."""
+    """CK's kernels for both stages. With `split`, stage 1's are those that split K."""
     if shape.q_dtype_a != shape.q_dtype_w or shape.quant == "mxfp8":
         return []
     first_list, second_list = (aiter.find(CK_LISTS, f"get_gemm{n}_kernels_list") for n in (1, 2))
@@ -111,12 +111,12 @@ def extra_tiles(aiter: Aiter, listed: Iterable[Kernel]) -> Iterator[Kernel]:
 
 
 def _manifest(aiter: Aiter, folder: str, name: str) -> list[dict[str, str]]:
-    """A manifest of asm kernels. Many do not exist, as their kernels do not."""
+    """The rows of a manifest of asm kernels. It may be absent only if its kernels are too."""
     path = Path(aiter.core.get_asm_dir(), folder, name)
     if not path.is_file():
         # A code object's name starts and ends as its manifest's does, but for its tile.
         kind, _, rest = path.stem.partition("_g1u1")
-        pattern = f"{kind}_g1u1*{'tkw1*' * rest.endswith('tkw1')}.co"
+        pattern = f"{kind}_g1u1*tkw1*.co" if rest.endswith("tkw1") else f"{kind}_g1u1*.co"
         is_common = folder in ("fmoe/silu", "fmoe_2stages")
         if any(path.parent.glob(pattern)) or (is_common and not path.parent.is_dir()):
             raise Lacking(f"this AITER has no {folder}/{name}")
@@ -136,15 +136,12 @@ def _asm_one_stage(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
         PER_1X128: [f"blockscale{dtype}", "blockscaleBf16"],
     }
     out, act = "bf16" if shape.dtype == BF16 else "fp16", shape.activation
-    weighted = "_tkw1" * shape.doweight_stage1
+    weighted = "_tkw1" if shape.doweight_stage1 else ""
     for kind in kinds.get(shape.q_type, ()):
         manifest = f"fmoe_{out}_{kind}_g1u1_{act}{weighted}.csv"
         for entry in _manifest(aiter, f"fmoe/{act}", manifest):
-            name, tile_n, flat = (
-                entry["knl_name"],
-                int(entry["subGU_n"]),
-                int(entry.get("flat") or 0),
-            )
+            name, tile_n = entry["knl_name"], int(entry["subGU_n"])
+            flat = int(entry.get("flat") or 0)
             routes_itself = flat in rows.SELF_ROUTING.values()
             if shape.inter_dim % tile_n or int(entry["smf"]):
                 continue
@@ -163,15 +160,16 @@ def _asm_stage1(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
         return
     if shape.q_type not in (PER_TENSOR, PER_TOKEN, PER_1X128):
         return
-    kind = _ASM_DTYPES[shape.q_dtype_a] + "_blockscale" * (shape.q_type == PER_1X128)
-    kind += "_doweight" * shape.doweight_stage1
+    scaling = "_blockscale" if shape.q_type == PER_1X128 else ""
+    weighted = "_doweight" if shape.doweight_stage1 else ""
+    kind = _ASM_DTYPES[shape.q_dtype_a] + scaling + weighted
     for entry in _manifest(aiter, "fmoe_2stages", f"fmoe_stage1_bf16_pertoken{kind}_g1u1.csv"):
         if int(entry["tile_m"]) in BLOCK_SIZES and shape.inter_dim % int(entry["tile_n"]) == 0:
             yield Kernel(Family.ASM, 1, entry["knl_name"], int(entry["tile_m"]))
 
 
 def _cktile(aiter: Aiter, shape: MoeShape) -> list[Kernel]:
-    """Its second stage. As a pair, CK-tile is chosen by `ksplit`, and has no names to list."""
+    """CK-tile's second stage. Its pair of stages is chosen by `ksplit`, and has no names."""
     sizes = (32, 64) if shape.quant == "mxfp4_a8" else ()
     return [Kernel(Family.CKTILE, 2, names.CKTILE_LABELS[1], size) for size in sizes]
 
@@ -188,7 +186,7 @@ def _flydsl_dtypes(shape: MoeShape) -> tuple[str, str, str] | None:
 
 
 def _can_pass_by_expert(shape: MoeShape) -> bool:
-    """The kernels that do so write only bf16, and apply routing weights only in stage 2."""
+    """Whether `by_expert` kernels fit: they write bf16, and weight routes only in stage 2."""
     return shape.dtype == BF16 and not shape.doweight_stage1
 
 
@@ -218,10 +216,9 @@ def _flydsl(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
         if not splits:
             yield Kernel(Family.FLYDSL, 1, name, tile["tile_m"])
         if dtype != "bf16" and parameters_of(f"{name}_{dtype}"):
-            for by_expert in (
-                (False, True) if _can_pass_by_expert(shape) and not splits else (False,)
-            ):
-                yield Kernel(Family.FLYDSL, 1, f"{name}_{dtype}", tile["tile_m"], by_expert)
+            yield Kernel(Family.FLYDSL, 1, f"{name}_{dtype}", tile["tile_m"])
+            if _can_pass_by_expert(shape) and not splits:
+                yield Kernel(Family.FLYDSL, 1, f"{name}_{dtype}", tile["tile_m"], by_expert=True)
     for name, tile in second.items():
         if not _stage2_fits(shape, tile) or _repeats_another(aiter, tile):
             continue
@@ -248,9 +245,9 @@ def _flydsl_v2(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
 def _stage1_fits(shape: MoeShape, tile: Mapping[str, Any]) -> bool:
     waves_on_k = tile.get("k_wave", 1)
     if shape.model_dim % (tile.get("k_batch", 1) * waves_on_k * tile["tile_k"]):
-        return False  # this can fault the GPU
+        return False  # This can fault the GPU.
     if shape.inter_dim % tile["tile_n"]:
-        return False  # another tile would run under this name
+        return False  # Another tile would run under this name.
     if tile["a_dtype"] != "bf16":
         return True
     # Each wave needs a whole 16-column fragment, and the 16-bit launcher drops `waves_per_eu`.
@@ -286,16 +283,17 @@ def _mxmoe(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
             return  # The versions with this list run SiLU, whatever the call asks for.
     activation = "" if shape.act_type == SILU else f"_{shape.activation}"
 
-    def kernel(stage: int, block_m: int, words: str) -> Kernel:
+    def kernel(stage: int, block_m: int, head: str, non_temporal: bool, tail: str = "") -> Kernel:
+        words = f"{head}_nt{tail}" if non_temporal else f"{head}{tail}"
         name = f"flydsl_mxmoe_g{stage}_a4w4_{block_m}x{_MXMOE_TILE}x{_MXMOE_TILE}{words}"
         return Kernel(Family.MXMOE, stage, name, block_m, by_expert=True)
 
     for block_m, non_temporal, inline in sorted(first):
-        yield kernel(1, block_m, "_f16in" * inline + "_nt" * non_temporal + activation)
+        yield kernel(1, block_m, "_f16in" if inline else "", non_temporal, activation)
     second = aiter.find("aiter.ops.flydsl.mxfp4_gemm2_kernels", "_SUPPORTED")
     for block_m, non_temporal, epilogue in sorted(second):
         if epilogue in _MXMOE_EPILOGUES and shape.inter_dim % _MXMOE_TILE == 0:
-            yield kernel(2, block_m, _MXMOE_EPILOGUES[epilogue] + "_nt" * non_temporal)
+            yield kernel(2, block_m, _MXMOE_EPILOGUES[epilogue], non_temporal)
 
 
 def _mxmoe_sorts(aiter: Aiter, shape: MoeShape) -> bool:
@@ -329,7 +327,7 @@ def _opus(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
 
 
 def _whole_layer(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
-    if aiter.gfx == "gfx942" and shape.quant in ("fp8_token", "fp8_tensor") and shape.ep == 1:
+    if aiter.gfx == "gfx942" and shape.format.fp8_scaling in ("row", "tensor") and shape.ep == 1:
         for config in aiter.find("aiter.ops.flydsl.fused_moe_gfx942", "get_tune_space")():
             name = f"impl__flydsl_gfx942__{config}"
             yield Kernel(Family.WHOLE_LAYER, 1, name, _WHOLE_LAYER_BLOCK_M)

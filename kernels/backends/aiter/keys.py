@@ -14,7 +14,6 @@ from moetune.kernels.shapes import (
     FP8,
     FP8_FNUZ,
     LARGEST_SIZE,
-    PER_1X32,
     SITUV2,
     SWIGLU,
     MoeShape,
@@ -51,16 +50,16 @@ def drops_ep_slot() -> bool | None:
 
 def looked_up(shape: MoeShape, arch: str | None) -> MoeShape:
     """`shape` with the engine's padding, fp8 flavour, gate layout and activation dtype."""
-    if _has_mxfp4_weights(shape):
+    if shape.format.mxfp4:
         shape = _with_activations(_padded(shape), arch)
-    elif shape.quant == "mxfp8":
-        shape = replace(shape, gate_mode="interleave")  # Its kernels read no other layout.
+    elif shape.format.microscaled:
+        shape = replace(shape, gate_mode="interleave")  # MXFP8 kernels read no other layout.
     return shape.with_fp8_of(arch) if arch and arch.startswith("gfx9") else shape
 
 
 def variables(shape: MoeShape) -> dict[str, str]:
     """What to set so that `fused_moe` derives this key's `q_dtype_a` in its whole bucket."""
-    if not _has_mxfp4_weights(shape):
+    if not shape.format.mxfp4:
         return {}
     quantised = shape.q_dtype_a != shape.dtype
     if shape.act_type == SITUV2:
@@ -78,13 +77,13 @@ def missing_variables(shape: MoeShape) -> dict[str, str]:
 
 
 def needed_variables(shapes: Iterable[MoeShape]) -> tuple[dict[str, str], list[str]]:
-    """The settings under which calls reach these keys, and where no one setting does."""
+    """The settings under which calls reach these keys, and a warning for each conflict."""
     by_variable: dict[str, list[MoeShape]] = defaultdict(list)
     situv2_dtypes = set()
     for shape in shapes:
         for name in variables(shape):
             by_variable[name].append(shape)
-        if shape.act_type == SITUV2 and _has_mxfp4_weights(shape):
+        if shape.act_type == SITUV2 and shape.format.mxfp4:
             situv2_dtypes.add(shape.q_dtype_a)
     settings, conflicts = {}, []
     for name, governed in by_variable.items():
@@ -107,7 +106,7 @@ def needed_variables(shapes: Iterable[MoeShape]) -> tuple[dict[str, str], list[s
 
 def with_gate_mode(shape: MoeShape) -> MoeShape:
     """`shape` with an interleaved gate, if only that leads to its `q_dtype_a`."""
-    if not _has_mxfp4_weights(shape):
+    if not shape.format.mxfp4:
         return shape
     keeps_16_bits = shape.q_dtype_a == shape.dtype and shape.act_type not in (SWIGLU, SITUV2)
     if keeps_16_bits or shape.q_dtype_a in (FP8, FP8_FNUZ):
@@ -115,13 +114,8 @@ def with_gate_mode(shape: MoeShape) -> MoeShape:
     return shape
 
 
-def _has_mxfp4_weights(shape: MoeShape) -> bool:
-    derivable = (shape.dtype, FP4, FP8, FP8_FNUZ)
-    return shape.q_type == PER_1X32 and shape.q_dtype_w == FP4 and shape.q_dtype_a in derivable
-
-
 def _padded(shape: MoeShape) -> MoeShape:
-    """Engines pad a width that the K tile does not divide: gpt-oss's 2880 becomes 3072."""
+    """Pads each width that the K tile does not divide, as engines do: 2880 becomes 3072."""
     hidden, intermediate = (
         -width % _MXFP4_PADDING if width % _MXFP4_K_TILE else 0
         for width in (shape.model_dim, shape.inter_dim)
@@ -136,7 +130,7 @@ def _padded(shape: MoeShape) -> MoeShape:
 
 
 def _with_activations(shape: MoeShape, arch: str | None) -> MoeShape:
-    """Where AITER picks the activation dtype by token count, the dtype that it picks.
+    """`shape` with the activation dtype that AITER picks, where it picks by token count.
 
     A checkpoint with 16-bit activations says nothing about that choice. Any other dtype that
     some setting reaches stays: it may be the very key that a server has logged.
@@ -147,7 +141,7 @@ def _with_activations(shape: MoeShape, arch: str | None) -> MoeShape:
     is_impossible = shape.q_dtype_a == FP4 and shape.gate_mode == "interleave"
     if not bound_variable or not (is_open or is_impossible):
         return shape
-    if shape.gate_mode == "interleave" and arch == "gfx942":  # it never gets fp8 there
+    if shape.gate_mode == "interleave" and arch == "gfx942":  # AITER never picks FP8 there.
         return replace(shape, q_dtype_a=shape.dtype)
     setting = os.environ.get(bound_variable, "")
     bound = int(setting) if setting.isdecimal() else DEFAULT_BOUND

@@ -1,4 +1,4 @@
-"""Find AITER without importing it."""
+"""Finds AITER without importing it."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -24,7 +24,7 @@ class AiterLines(LogLines):
         return bool(_LINE.search(text))
 
     def read(self, log: Log, text: bytes, end: int, lines_before: int) -> None:
-        """A key's last line counts: a restart may find a row, or a row may be overridden."""
+        """Adds the misses. A key's last line counts, since a restart may find its row."""
         line, counted = lines_before + 1, 0
         for match in _LINE.finditer(text):
             if match.start() >= end:
@@ -45,7 +45,7 @@ class AiterLines(LogLines):
 
 @lru_cache(maxsize=4096)
 def _parse_key(written: bytes) -> tuple[LoggedDevice, MoeShape] | InputError:
-    """A key starts with the CU count: after the architecture in new versions, absent in old."""
+    """A logged key's device and shape. Old versions log no CU count, and new ones a `gfx` too."""
     text = _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1], 16)), written.decode())
     items = [item.strip(" '\"\\") for item in text.replace("\n", "").split(",")]
     count = len(MoeShape.KEY_COLUMNS)

@@ -1,4 +1,4 @@
-"""Several tables as one, and the lookups in it that a row for something else captures."""
+"""Merges AITER's tables, and finds the lookups that would get another key's row."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,18 +10,18 @@ from moetune.kernels.table import TableRow
 
 
 def merged(tables: Iterable[Sequence[TableRow]], rowless: Sequence[TableRow]) -> list[TableRow]:
-    """The first table to serve a key supplies all its rows. The keys of `rowless` get none.
+    """The tables' rows, each key's from the first table that has it. `rowless` keys get none.
 
     Rows keep their order, which decides between activations. Rows that differ in their tag
     all stay, since versions of AITER disagree on which of them is live.
     """
-    taken = {key for row in rowless for key in _keys_met(row)}
+    taken = {key for row in rowless for key in _keys_covered(row)}
     kept: dict[tuple[Any, ...], TableRow] = {}
     for table in tables:
         for row in table:
             if key_of(row) not in taken:
                 kept.setdefault((key_of(row), row.cells.get(TAG, "")), row)
-        taken.update(key for row in table if not is_fallback(row) for key in _keys_met(row))
+        taken.update(key for row in table if not is_fallback(row) for key in _keys_covered(row))
     return list(kept.values())
 
 
@@ -30,26 +30,28 @@ def captured_lookups(
 ) -> Iterator[tuple[TableRow, TableRow]]:
     """Each key for which AITER v0.1.20 finds another key's row, with that row."""
     live = [row for row in written if not is_fallback(row) and not is_foreign(row)]
-    first = {_blind_key(row): row for row in reversed(live)}
+    first = {_key_but_activation(row): row for row in reversed(live)}
     for row in (*rowless, *live):
-        found = first.get(_blind_key(row))
+        found = first.get(_key_but_activation(row))
         if found is None and row.shape.token == LARGEST_BUCKET:
-            found = first.get(_blind_key(replace(row, shape=row.shape.with_token(LARGE_BUCKET))))
+            smaller = replace(row, shape=row.shape.with_token(LARGE_BUCKET))
+            found = first.get(_key_but_activation(smaller))
         if found is not None and key_of(found) != key_of(row):
             yield row, found
 
 
 def clashing_architectures(written: Sequence[TableRow]) -> set[str]:
-    """Those whose rows are duplicates to an AITER that ignores `gfx`."""
+    """The architectures whose rows are duplicates to an AITER that ignores `gfx`."""
     first = {key_of(row)[1:]: row.gfx for row in reversed(written)}
     pairs = ({row.gfx, first[key_of(row)[1:]]} for row in written)
     return {gfx or "0" for pair in pairs if len(pair) > 1 for gfx in pair}
 
 
-def _keys_met(row: TableRow) -> tuple[tuple[Any, ...], ...]:
-    """A row with no `gfx` holds for whichever GPU has its CU count, so it meets this one."""
+def _keys_covered(row: TableRow) -> tuple[tuple[Any, ...], ...]:
+    """The row's key, and the same with no `gfx`, which holds for any GPU of that CU count."""
     return key_of(row), ("", *key_of(row)[1:])
 
 
-def _blind_key(row: TableRow) -> tuple[Any, ...]:
+def _key_but_activation(row: TableRow) -> tuple[Any, ...]:
+    """What AITER v0.1.20 looks a row up by."""
     return row.gfx, row.cu_num, *{**row.shape.key(), "act_type": None}.values()

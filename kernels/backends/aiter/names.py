@@ -1,4 +1,4 @@
-"""What AITER's kernel names say about themselves. Which names exist, only AITER knows."""
+"""Parses AITER's kernel names into family, stage, tile and options. It does not list them."""
 
 import re
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ _LONGEST_NAME = 512
 
 @lru_cache(maxsize=8192)
 def parse(name: str) -> KernelName | None:
-    """None for what is no kernel name of AITER's: a blank, `Null`, or one of moetune's own."""
+    """The name's parts, or None if it is not AITER's: a blank, `Null`, or one of moetune's."""
     if len(name) > _LONGEST_NAME:
         return None
     for family, pattern in _GRAMMAR.items():

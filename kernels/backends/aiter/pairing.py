@@ -74,7 +74,7 @@ def patched_groups(
 
 
 def _non_temporal(shape: MoeShape, groups: Sequence[Group]) -> list[Group]:
-    """Of all the kernels that are given the flag, only CK's block-scaled ones read it."""
+    """Twins with non-temporal loads. Only CK's block-scaled kernels read that flag."""
     reading = [group for group in groups if shape.q_type == PER_1X128 and group.family == "ck+ck"]
     return [replace(group, use_non_temporal_load=True) for group in reading]
 
@@ -91,7 +91,7 @@ def _paired(shape: MoeShape, kernels: Iterable[Kernel]) -> Iterator[Group]:
             yield Group(family.value, block_m, (options,))
         for partner in _SECOND_STAGES.get(family, ()):
             second = lists.get((2, partner, block_m, by_expert), [])
-            if family is Family.MXMOE:  # its scales are laid out for whole blocks
+            if family is Family.MXMOE:  # Its scales are laid out for whole blocks.
                 second = [kernel for kernel in second if _tile_m(kernel) == block_m]
             if second:
                 stages = (options, tuple(_option(shape, kernel) for kernel in second))
@@ -110,21 +110,21 @@ def _features(kernel: Kernel) -> dict[str, float]:
     features |= {word: name.number(word, absent) for word, absent in _NUMBERED_WORDS.items()}
     features |= {word: int(word in name.words) for word in _FLAG_WORDS}
     on_by_default = kernel.family is Family.FLYDSL and kernel.stage == 1
-    features["nt"] = int("nt" in name.words or name.number("bnt", 2 * on_by_default) == 2)
+    features["nt"] = int("nt" in name.words or name.number("bnt", 2 if on_by_default else 0) == 2)
     return features
 
 
 def _compile_key(shape: MoeShape, kernel: Kernel) -> str:
     if kernel.family in names.FLYDSL_FAMILIES:
         return f"{kernel.name} {kernel.by_expert} {_token_regime(shape, kernel)} {shape.layer()!r}"
-    if kernel.family is Family.CK:  # one module holds every tile of both stages
+    if kernel.family is Family.CK:  # One module holds every tile of both stages.
         module = (shape.quant, shape.dtype, shape.activation, shape.doweight_stage1)
         return f"ck {module} {'Splitk' in kernel.name}"
     return kernel.family.value
 
 
 def _token_regime(shape: MoeShape, kernel: Kernel) -> int:
-    """Equal for the token counts at which one FlyDSL name stands for one binary."""
+    """A number that is equal for token counts at which a FlyDSL name gives the same binary."""
     if kernel.family is Family.WHOLE_LAYER:  # It has kernels of its own for one token.
         return shape.token == 1
     if kernel.family is not Family.FLYDSL or kernel.stage == 1 or "_persist" in kernel.name:

@@ -25,7 +25,7 @@ from moetune.kernels.shapes import MoeShape
 
 @contextmanager
 def without_gpu(arch: str) -> Iterator[None]:
-    """Inside, AITER imports and FlyDSL compiles though no GPU is visible."""
+    """Lets AITER import and FlyDSL compile though no GPU is visible."""
     with (
         compile_only(arch),  # AITER asks Triton for the architecture as it is imported.
         environment({"COMPILE_ONLY": "1"}),
@@ -71,14 +71,14 @@ def compile_stage(aiter: Aiter, shape: MoeShape, stage: int) -> None:
 
 
 def _off_the_gpu(empty: Callable[..., Tensor], *size: Any, **options: Any) -> Tensor:
-    """AITER makes placeholders on `cuda`, whichever device its tensors are on."""
+    """`torch.empty` on `meta`, since AITER asks for `cuda` wherever its tensors are."""
     if options.get("device") == "cuda":
         options["device"] = "meta"
     return empty(*size, **options)
 
 
 class _SkippedLaunches(TorchDispatchMode):
-    """AITER registers each compiled function as a torch operator. Here those do nothing."""
+    """Skips AITER's compiled functions, each of which is a torch operator."""
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

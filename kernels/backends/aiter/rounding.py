@@ -24,7 +24,7 @@ Quantiser = Callable[[Tensor], Tensor]
 
 
 def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
-    """Candidates that round alike give equal values, and so share a reference."""
+    """How a candidate rounds. Those that round alike give equal values and share a reference."""
     stage1 = names.parse(candidate.kernel_name1) or names.KernelName(Family.CK, 1)
     flags = one_stage_flags(candidate)
     is_one_stage = bool(flags["run_1stage"])
@@ -38,7 +38,7 @@ def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
     if shape.q_dtype_a != FP4:
         quantise = _scaled_quantiser(shape.quant or "", shape.q_dtype_a, shape.q_type)
     elif stage1.family is Family.CKTILE:
-        quantise = None  # a ksplit leaves the activations in 16 bits
+        quantise = None  # Split-K leaves the activations in 16 bits.
     elif aiter.quantises_mxfp4_in_triton(shape.token) and not is_one_stage:
         quantise = mxfp4_by_triton
     else:
@@ -59,7 +59,10 @@ def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
 
 
 def mxfp4_by_triton(values: Tensor) -> Tensor:
-    """The scale is a quarter of amax's power of two, rounded up from 1.75. Ties go up."""
+    """Rounds as AITER's Triton quantiser does.
+
+    The scale is a quarter of amax's power of two, rounded up from 1.75. Ties go up.
+    """
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
     bits = blocks.abs().amax(-1, keepdim=True).view(torch.int32)
     power = ((bits + 0x200000) & 0x7F800000).view(torch.float32)
@@ -85,7 +88,7 @@ def _scaled_quantiser(quant: str, q_dtype_a: str, q_type: str) -> Quantiser | No
 
 
 def _int8_by_hip(q_type: str, values: Tensor) -> Tensor:
-    """AITER truncates where others round."""
+    """Quantises to INT8 by AITER's own rule, which truncates."""
     aiter = installed_aiter()
     quantise = aiter.root.get_torch_quant(aiter.member(q_type))
     integers, scales = quantise(values, quant_dtype=torch.int8)
@@ -94,9 +97,10 @@ def _int8_by_hip(q_type: str, values: Tensor) -> Tensor:
 
 @cache
 def _of_input_only(quantise: Quantiser) -> Quantiser:
-    """A one-stage kernel sees one tile of the fp32 hidden state at a time, never a whole row.
+    """`quantise` for the layer's input alone, which leaves the fp32 hidden state as it is.
 
-    Its scales are its own, so the unrounded state is nearer to it than any rounded one.
+    A one-stage kernel scales each tile of that state by itself, never a whole row, so the
+    unrounded state is nearer to its result than any rounded one.
     """
     return lambda values: values if values.dtype == torch.float32 else quantise(values)
 

@@ -19,7 +19,7 @@ NON_TEMPORAL = "use_non_temporal_load"
 NT = "nt"
 DISPATCH_POLICY = "dispatch_policy"
 PATCH_COLUMNS = (NON_TEMPORAL, DISPATCH_POLICY, EXTRA_TILE)
-# Each with the values that it takes. AITER keeps adding modes to `flat`, and has four so far.
+# The one-stage columns and their values. AITER keeps adding modes to `flat`: four so far.
 ONE_STAGE_COLUMNS = {"run_1stage": range(2), "xbf16": range(2), "flat": range(10)}
 # The values of `flat` for kernels that sort and quantise their own input, by a word of the name.
 SELF_ROUTING = {"flat": 1, "emsort": 2}
@@ -90,7 +90,7 @@ def dispatch_policy(row: TableRow) -> int:
 
 
 def key_of(row: TableRow) -> tuple[Any, ...]:
-    """What AITER looks a row up by. It comes from the cells, since a shape may only stand in."""
+    """What AITER looks a row up by. It is read from the cells, as the shape may be a stand-in."""
     return row.gfx, row.cu_num, *(row.cells[column] for column in MoeShape.KEY_COLUMNS)
 
 
@@ -133,7 +133,7 @@ def dispatch_cells(shape: MoeShape, candidate: Candidate, gfx: str, cu_num: int)
 
 
 def _asks_for_nt(row: TableRow) -> bool:
-    """Only CK's block-scaled kernels read the flag, and AITER takes a bad cell for 0."""
+    """Whether the `nt` cell takes effect. Only block-scaled CK reads it, and a bad cell is 0."""
     is_ck = names.family_of(row.candidate.kernel_name1) is names.Family.CK
     reads_flag = is_ck and row.shape.key().get("q_type") == PER_1X128
     return reads_flag and row.cells.get(NT) in ("1", "1.0", "True")

@@ -86,7 +86,7 @@ class AiterRunner(TorchRunner):
         return rounding.numerics(self.aiter, shape, candidate)
 
     def odd_token(self, shape: Shape) -> int:
-        """Where the activations' dtype changes at a fixed token count, a key may have no other."""
+        """An odd token count with the same key. A change of activation dtype may leave none."""
         assert isinstance(shape, MoeShape)
         odd = super().odd_token(shape)
         try:
@@ -96,7 +96,7 @@ class AiterRunner(TorchRunner):
         return odd
 
     def prepare_to_compile(self) -> None:
-        """AITER is imported by each compiler, since that needs the device's architecture."""
+        """Does nothing: each compiler imports AITER, since that needs the architecture."""
 
     def compile(
         self, device: Device, shape: Shape, candidate: Candidate, stage: int | None = None
@@ -153,12 +153,12 @@ class AiterRunner(TorchRunner):
         assert isinstance(shape, MoeShape)
         cycle, call = super()._make_cycle(shape), dispatch.layer_call(self.aiter, shape)
         for _, inputs in cycle:
-            call.routes(inputs)  # an engine has its mask ready, so no graph may capture this
+            call.routes(inputs)  # An engine has its mask ready, so no graph may capture this.
         return cycle
 
     @contextmanager
     def _selecting(self, shape: MoeShape, candidate: Candidate) -> Iterator[None]:
-        """AITER reads a table whose only row is `candidate`, patched if that row needs it."""
+        """Makes AITER read a table whose only row is `candidate`, patched if the row needs it."""
         reads_nt = candidate.use_non_temporal_load and dispatch.reads_nt(self.aiter)
         needs_patch = rows.needs_patch(candidate, reads_nt=reads_nt)
         if needs_patch and not self.settings.get("patched"):
@@ -170,7 +170,7 @@ class AiterRunner(TorchRunner):
             yield
 
     def _require_listed(self, shape: MoeShape, candidate: Candidate) -> None:
-        """Given a name that it lacks, CK only prints a line and runs another kernel."""
+        """Refuses a name that CK lacks, for which CK would print a line and run another kernel."""
         pair = (candidate.kernel_name1, candidate.kernel_name2)
         unknown = {name for name in pair if names.family_of(name) is names.Family.CK}
         if unknown:

@@ -97,7 +97,7 @@ def _member(
 
 
 def _listed_as(name: str, options: Mapping[str, Option]) -> Option | None:
-    """The space leaves out names that differ from another by a word that the launcher drops."""
+    """The option for `name`, ignoring the words of a name that the launcher drops."""
     cached = name.replace("_bnt2", "")
     return options.get(name) or options.get(cached) or options.get(cached.replace("_persist", ""))
 

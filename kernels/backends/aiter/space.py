@@ -26,7 +26,7 @@ class SpaceBuilder:
         self._rows = shipped.rows_for(shipped_table, aiter.cu_num)
 
     def build(self, shape: MoeShape, *, patched: bool) -> Space:
-        """Raises InputError for a key that this AITER never looks up."""
+        """The shape's space. Raises InputError for a key that this AITER never looks up."""
         aiter = self._aiter
         if (bucket := aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
             raise InputError(f"this AITER serves {shape.token} tokens from the row for {bucket}")

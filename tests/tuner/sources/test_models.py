@@ -6,7 +6,7 @@ import pytest
 
 from moetune.kernels.backends import dialect
 from moetune.kernels.shapes import FP16
-from moetune.tuner.sources import ShapeOptions, load_shapes
+from moetune.tuner.sources import ShapeOptions, read_sources
 from moetune.tuner.sources.models.config import Config
 from moetune.tuner.sources.models.experts import read_experts
 from tests.tuner.sources.samples import (
@@ -131,8 +131,9 @@ def test_every_expected_row_matches():
     assert rows
     for row in rows:
         path, split = SHARED / "models" / row["file"], (int(row["tp"]), int(row["ep"]), (1,))
-        (plain,) = load_shapes([path], ShapeOptions(*split), None, print)
-        (fused,) = load_shapes([path], ShapeOptions(*split, fuse_shared=True), None, print)
+        model = read_sources([path], print)
+        (plain,) = model.shapes(ShapeOptions(*split), None, print)
+        (fused,) = model.shapes(ShapeOptions(*split, fuse_shared=True), None, print)
         found = {**plain.sizes(), "shared_experts": fused.shared_experts}
         del found["token"]
         assert found == {name: int(row[name]) for name in found}, row

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
-from moetune.tuner.sources import PRESETS, ShapeOptions, load_shapes, shapes_csv
+from moetune.tuner.sources import PRESETS, ShapeOptions, read_sources, shapes_csv
 from tests.tuner.sources.samples import DEEPSEEK, aiter_miss, layer, read, refusal
 
 CONFIG = json.dumps(DEEPSEEK).encode()
@@ -70,7 +70,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def load(*sources, **options):
-    return load_shapes(sources, ShapeOptions(**options), None, print)
+    return read_sources(sources, print).shapes(ShapeOptions(**options), None, print)
 
 
 @pytest.mark.parametrize("kind", CONTENTS)

@@ -107,7 +107,7 @@ _PREFIXES = ("", *(f"{section}." for section in families.MOE_SECTIONS))
 
 
 def _entries(section: Mapping[Any, Any], prefix: str) -> dict[str, Entry]:
-    """Configs hold null, or an empty list, for what a model does not have."""
+    """A section's keys, without the nulls and empty lists that mark what a model lacks."""
     items = ((str(key), value) for key, value in section.items() if value not in (None, []))
     return {key: Entry(value, prefix + key) for key, value in items}
 

@@ -45,7 +45,7 @@ def _value(config: Config, *keys: str) -> object:
 
 
 def _number(config: Config, *keys: str) -> int:
-    """0 where no key holds a count. Of a list, which has one for each modality, the first."""
+    """The count that the keys hold, or 0. A list has one for each modality, so take the first."""
     value = _value(config, *keys)
     value = value[0] if isinstance(value, list) else value
     return max(value, 0) if type(value) is int else 0

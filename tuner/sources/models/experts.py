@@ -53,7 +53,7 @@ def read_experts(config: Config) -> list[Experts]:
 
 
 def _count(kind: Experts, found: Mapping[int, Experts], listed: int, config: Config) -> int | None:
-    """Sizes may be `listed` for each MoE block, for each layer, or for each modality."""
+    """How many layers are of one kind. Sizes may be `listed` by MoE block, layer or modality."""
     places = [place for place, each in found.items() if each == kind]
     if config.first(["block_configs"]):
         return len(places)
@@ -80,8 +80,15 @@ def _layer(config: Config, experts: Entry) -> Experts:
     on_input = config.first(["moe_apply_router_weight_on_input"])
     weights_input = bool(on_input.value) if on_input else family.weights_input
     routed = MoeShape(
-        *(1, model_dim.value, width.value, experts.value, topk.value),
-        *(act_type, dtype, dtype, dtype),
+        token=1,
+        model_dim=model_dim.value,
+        inter_dim=width.value,
+        expert=experts.value,
+        topk=topk.value,
+        act_type=act_type,
+        dtype=dtype,
+        q_dtype_a=dtype,
+        q_dtype_w=dtype,
         use_g1u1=int(is_gated),
         doweight_stage1=int(weights_input),
     )
@@ -90,10 +97,12 @@ def _layer(config: Config, experts: Entry) -> Experts:
         unfusable = f"it runs at {hidden}, and the routed experts at {model_dim}"
     sizes = {"model_dim": model_dim, "width": width, "experts": experts, "top-k": topk}
     evidence = [f"{name} {entry.value} ({entry.path})" for name, entry in sizes.items()]
-    evidence += [f"shared experts {shared} ({shared_origin})"] * bool(shared)
-    evidence += [f"{'' if is_gated else 'ungated '}{routed.activation} ({act_origin})"]
-    evidence += ["routing weight on the input"] * weights_input
-    evidence += [f"dtype {routed.quant} ({dtype_origin})"]
+    if shared:
+        evidence.append(f"shared experts {shared} ({shared_origin})")
+    evidence.append(f"{'' if is_gated else 'ungated '}{routed.activation} ({act_origin})")
+    if weights_input:
+        evidence.append("routing weight on the input")
+    evidence.append(f"dtype {routed.quant} ({dtype_origin})")
     return Experts(routed, hidden.value, shared, unfusable, ", ".join(evidence))
 
 
@@ -122,8 +131,9 @@ def _width(config: Config, family: families.Family) -> Entry:
 
 
 def _activation(config: Config, family: families.Family, family_key: str) -> tuple[str, str]:
-    """gpt-oss says `silu` and runs a clamped SwiGLU, so a family's word beats a general key."""
+    """The activation, and the key that names it."""
     entry = config.first(families.ACTIVATION)
+    # The family goes first, since gpt-oss says `silu` and runs a clamped SwiGLU.
     if family.act_type and not (entry and entry.path.endswith("mlp_hidden_act")):
         return family.act_type, family_key
     if sign := config.first(families.SIGNS_OF_SWIGLU):

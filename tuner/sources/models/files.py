@@ -20,7 +20,7 @@ _Finder = Callable[[str], Path | None]
 
 
 def is_model_id(source: str) -> bool:
-    """A mistyped path should be reported as one, not sent to the Hub."""
+    """Whether a source looks like a Hub id. A mistyped file name must not go to the Hub."""
     is_file = source.lower().endswith(_FILE_SUFFIXES)
     return not is_file and bool(_MODEL_ID.fullmatch(source.removeprefix(_HUB_PAGE)))
 
@@ -86,7 +86,7 @@ def _download(repo: str, revision: str | None, name: str) -> Path | None:
 
 
 def _answers(repo: str, revision: str | None, name: str) -> bool:
-    """Ask once, since a download from a Hub that is out of reach retries for half a minute."""
+    """Whether the Hub answers. A download would retry for half a minute if it does not."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:

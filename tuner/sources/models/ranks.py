@@ -48,7 +48,7 @@ class Model:
         layers = [share_of(whole, count, tp, ep, shared) for count in counts]
         for layer in layers:
             notice(f"{self.source}: at tp {tp} and ep {ep}, a rank has {described(layer)}")
-        if engine is None and whole.quant != "fp8_block":
+        if engine is None and whole.format.scaling != "tile":
             self._note_partial_blocks(layers[0], notice)
         return layers
 
@@ -131,7 +131,7 @@ def share_of(whole: MoeShape, routed: int, tp: int, ep: int, shared: int) -> Moe
 
 
 def described(layer: MoeShape) -> str:
-    fused = f" ({layer.shared_experts} shared)" * bool(layer.shared_experts)
+    fused = f" ({layer.shared_experts} shared)" if layer.shared_experts else ""
     return f"{layer.expert} experts{fused} of width {layer.inter_dim}, at top-k {layer.topk}"
 
 
@@ -147,7 +147,7 @@ def _expert_counts(experts: int, options: ShapeOptions, engine: Engine | None) -
         return [count]
     reason = f"{ep} does not divide the {experts + redundant} experts"
     if redundant or not count:
-        raise InputError(reason + ", the redundant ones included" * bool(redundant), "ep")
+        raise InputError(f"{reason}, the redundant ones included" if redundant else reason, "ep")
     if engine is None:
         able = " or ".join(name for name, each in ENGINES.items() if each.spreads_remainder)
         raise InputError(f"{reason}; give --redundant-experts, or --engine {able}", "ep")

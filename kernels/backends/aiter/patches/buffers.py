@@ -43,7 +43,7 @@ class Arena:
         return buffer[:needed].view(dtype).view(size)
 
     def give_away(self, output: Tensor) -> None:
-        """The caller keeps the output, so its buffer never serves again."""
+        """Forgets the output's buffer, which the caller keeps."""
         address = output.untyped_storage().data_ptr()
         self._buffers = {n: b for n, b in self._buffers.items() if b.data_ptr() != address}
 

@@ -1,4 +1,4 @@
-"""Changing the dispatcher's answers, each once.
+"""Lets a patch change each of the dispatcher's answers once.
 
 They are changed in place, in AITER's own cache, which applying and undoing both empty.
 """

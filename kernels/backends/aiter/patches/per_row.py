@@ -1,4 +1,4 @@
-"""A row's non-temporal flag and its sorter's dispatch policy."""
+"""Makes AITER honour a row's non-temporal flag and its sorter's dispatch policy."""
 
 import inspect
 import threading
@@ -26,7 +26,7 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
     pending = threading.local()
 
     def amend(call: Call, metadata: Any) -> None:
-        row = metadata.stage1 and index.row_behind(call, metadata)  # not a whole-layer kernel
+        row = metadata.stage1 and index.row_behind(call, metadata)  # None for a whole layer.
         if row and row.candidate.use_non_temporal_load:
             set_keyword(metadata, NON_TEMPORAL, True)
         metadata.dispatch_policy = dispatch_policy(row) if row else 0
@@ -52,7 +52,7 @@ def honouring_rows(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
         @wraps(two_stages)
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
-                return two_stages(*args, **kwargs)  # asks again, after the sort
+                return two_stages(*args, **kwargs)  # It asks again, after the sort.
             finally:
                 pending.policy = 0
 
@@ -70,7 +70,7 @@ class _RowIndex:
     def __init__(self, rows: Sequence[TableRow]) -> None:
         self._rows: dict[tuple[Any, ...], list[TableRow]] = defaultdict(list)
         for row in rows:
-            dispatch_policy(row)  # refuse a bad cell now, and not in the middle of serving
+            dispatch_policy(row)  # A bad cell is refused now, not in the middle of serving.
             columns = row.shape.columns()
             self._rows[_key(columns, row.shape.token, columns["topk"])].append(row)
 

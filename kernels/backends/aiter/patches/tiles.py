@@ -1,4 +1,4 @@
-"""FlyDSL stage-2 tiles that a table names and AITER's registry lacks."""
+"""Registers the FlyDSL stage-2 tiles that a table names and AITER's registry lacks."""
 
 import inspect
 import re
@@ -39,7 +39,7 @@ def registering_tiles(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
 
 
 def _parameters(aiter: Aiter, row: TableRow) -> dict[str, Any]:
-    """Those of a registered kernel whose name differs only in the tile."""
+    """A new tile's parameters, copied from a registered kernel that differs only in its tile."""
     name, block_m = row.candidate.kernel_name2, row.candidate.block_m
     parsed, pattern = names.parse(name), _TILE.sub("", _SORT_BLOCK.sub("", name))
     registered = aiter.flydsl._KERNEL_PARAMS.items()
@@ -53,7 +53,7 @@ def _parameters(aiter: Aiter, row: TableRow) -> dict[str, Any]:
 
 
 def _retiling(added: dict[str, dict[str, Any]], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """An older kernel reads one expert id for each of its own tiles, not for each block."""
+    """Repeats the expert ids for older kernels, which read one a tile instead of one a block."""
     bind = inspect.signature(wrapper).bind
 
     @wraps(wrapper)
@@ -62,10 +62,8 @@ def _retiling(added: dict[str, dict[str, Any]], wrapper: Callable[..., Any]) -> 
         if not entry or entry["sort_block_m"] <= entry["tile_m"]:
             return wrapper(*args, **kwargs)
         call = bind(*args, **kwargs)
-        ids, repeats = (
-            call.arguments["sorted_expert_ids"],
-            entry["sort_block_m"] // entry["tile_m"],
-        )
+        ids = call.arguments["sorted_expert_ids"]
+        repeats = entry["sort_block_m"] // entry["tile_m"]
         call.arguments["sorted_expert_ids"] = ids[:, None].expand(-1, repeats).flatten()
         return wrapper(*call.args, **call.kwargs)
 
