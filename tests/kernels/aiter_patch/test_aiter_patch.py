@@ -15,8 +15,8 @@ from moetune.kernels.backends.aiter.patches.buffers import Arena
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.harness.problems import MoeProblem, Routes
+from tests.kernels.backends.aiter.cpu_runner import CpuAiterRunner, pretend_gpu, small
 from tests.kernels.backends.aiter.machine import aiter_variables, is_august, is_later, needs_aiter
-from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, small
 
 BLOCK_FP8 = small("fp8_block")
 MXFP4 = small("mxfp4")

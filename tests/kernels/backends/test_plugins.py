@@ -68,7 +68,7 @@ def test_a_plain_table_keeps_the_parameters_and_promises_no_reader(database):
 
 
 def test_a_row_that_no_backend_owns_goes_to_no_plugin():
-    row = TableRow(SHAPE, TUNED, "unheard_of", 8, None, 1, {})
+    row = TableRow(SHAPE, replace(TUNED, kernel_name1="k0"), "unheard_of", 8, None, 1, {})
     assert backends.dialect_of(row).name == "aiter"
 
 

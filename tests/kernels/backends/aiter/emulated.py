@@ -20,8 +20,8 @@ from moetune.kernels.backends.aiter import calls
 from moetune.kernels.errors import WrongResult
 from tests.kernels.backends.aiter import arithmetic as sums
 from tests.kernels.backends.aiter import launches
+from tests.kernels.backends.aiter.cpu_runner import CpuAiterRunner
 from tests.kernels.backends.aiter.machine import CHECKOUT, rocm_machine
-from tests.kernels.backends.aiter.rig import CpuAiterRunner
 from tests.support.emulator.flydsl_launch import flydsl_on_emulator
 from tests.support.emulator.kernel import Kernel, executed
 

@@ -172,8 +172,12 @@ def whole_layer(config, x, w1, w2, routing, ids, w1_scale, w2_scale):
         table(
             row(
                 **WHOLE_LAYER_SHAPE.key(),
-                **{"cu_num": 304, "block_m": 16, "kernelName1": WHOLE_LAYER, "kernelName2": ""},
-                **{"us": "", "nt": 0},
+                cu_num=304,
+                block_m=16,
+                kernelName1=WHOLE_LAYER,
+                kernelName2="",
+                us="",
+                nt=0,
             )
         ).decode(),
     ),

@@ -123,7 +123,8 @@ def _flydsl_environment():
     )
     cache_folder = os.environ.get("FLYDSL_TEST_CACHE", rocm / "flydsl")
     return {
-        **{"ROCM_PATH": str(rocm), "FLYDSL_GPU_ARCH": GFX},
+        "ROCM_PATH": str(rocm),
+        "FLYDSL_GPU_ARCH": GFX,
         "FLYDSL_RUNTIME_CACHE_DIR": str(cache_folder),
     }
 

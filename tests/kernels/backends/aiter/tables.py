@@ -17,9 +17,18 @@ def row(**changes):
     cells = {
         "cu_num": 256,
         **SHAPE.key(),
-        **{"block_m": 32, "ksplit": 0, "us1": 6.5, "kernelName1": CK1, "err1": "0.0%"},
-        **{"us2": 3.5, "kernelName2": CK2, "err2": "1.3%", "us": 10.0, "run_1stage": 0},
-        **{"tflops": 1.5, "bw": 2.5},
+        "block_m": 32,
+        "ksplit": 0,
+        "us1": 6.5,
+        "kernelName1": CK1,
+        "err1": "0.0%",
+        "us2": 3.5,
+        "kernelName2": CK2,
+        "err2": "1.3%",
+        "us": 10.0,
+        "run_1stage": 0,
+        "tflops": 1.5,
+        "bw": 2.5,
         **changes,
     }
     return {column: cell for column, cell in cells.items() if cell is not None}

@@ -48,8 +48,15 @@ ROUTER = {**RouterShape(16, 2048, 64).key(), "kernelName1": "moetune_router_libr
 SOUND = {
     **dict.fromkeys(OWN_FMOE_HEADER, 0),
     **MoeShape(16, 2048, 768, 128, 8).key(),
-    **{"gfx": "gfx950", "cu_num": 256, "block_m": 32, "us": 41.5, "_tag": ""},
-    **{"kernelName1": CK1, "kernelName2": CK2, "err1": "0.0%", "err2": "1.3%"},
+    "gfx": "gfx950",
+    "cu_num": 256,
+    "block_m": 32,
+    "us": 41.5,
+    "_tag": "",
+    "kernelName1": CK1,
+    "kernelName2": CK2,
+    "err1": "0.0%",
+    "err2": "1.3%",
 }
 
 

@@ -1,7 +1,8 @@
-"""An AITER that has changed is tuned whole, or else the user is told what is left out."""
+"""An AITER that has changed is tuned whole, or else the user is told what is left out.
 
-import os
-import subprocess
+AITER keeps its device and its source from import, so `run_all.sh` runs this file once for each.
+"""
+
 import sys
 import types
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,19 +11,28 @@ from unittest import mock
 
 import pytest
 
-from moetune.kernels.backends.aiter import dispatch, installed, kernel_lists, keys, names, rows
+from moetune.kernels.backends.aiter import (
+    dispatch,
+    installed,
+    kernel_lists,
+    keys,
+    names,
+    rows,
+    shipped,
+)
+from moetune.kernels.backends.aiter.space import SpaceBuilder
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, InvalidCandidate
 from moetune.kernels.shapes import SWIGLU
 from tests.kernels.backends.aiter import later
+from tests.kernels.backends.aiter.cpu_runner import CpuAiterRunner, pretend_gpu, r1_shapes, small
 from tests.kernels.backends.aiter.machine import GFX, is_august, is_later, needs_aiter
-from tests.kernels.backends.aiter.probe import ROOT
-from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, r1_shapes, small
+from tests.kernels.backends.aiter.tables import table
 
 pytestmark = needs_aiter
-later_only = pytest.mark.skipif(not is_later(), reason="runs in the test of the changed copy")
-on_gfx950 = pytest.mark.skipif(GFX != "gfx950", reason="runs in a process that pretends gfx950")
-on_gfx942 = pytest.mark.skipif(GFX != "gfx942", reason="runs in a process that pretends gfx942")
+later_only = pytest.mark.skipif(not is_later(), reason="needs the copy that later.py makes")
+on_gfx950 = pytest.mark.skipif(GFX != "gfx950", reason="needs PRETEND_CU_NUM=256")
+on_gfx942 = pytest.mark.skipif(GFX != "gfx942", reason="needs PRETEND_CU_NUM=304")
 
 
 @pytest.fixture(scope="module")
@@ -31,27 +41,13 @@ def runner():
         yield CpuAiterRunner({})
 
 
+@pytest.fixture(scope="module")
+def shipped_table(runner):
+    return shipped.merged_table(runner.aiter.package)
+
+
 def families(space):
     return {group.family for group in space.groups}
-
-
-def run_tests(*arguments, **variables):
-    command = [sys.executable, "-m", "pytest", "-n0", "-q", "-p", "no:cacheprovider", *arguments]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-4000:]
-
-
-@on_gfx950
-def test_the_tests_for_gfx942_pass():
-    run_tests(__file__, "-k", "gfx942", PRETEND_CU_NUM="304")
-
-
-@pytest.mark.skipif(not is_august() or is_later(), reason="needs AITER at e4048607")
-def test_the_contract_holds_on_a_copy_with_later_changes(tmp_path):
-    tests = (__file__, __file__.replace("drift", "runner"), "tests/kernels/aiter_patch")
-    run_tests(*tests, AITER_DIR=str(later.make_later(tmp_path)))
 
 
 @contextmanager
@@ -77,24 +73,23 @@ def watched_modules(read):
         yield
 
 
-def fresh_space(runner, shape):
+def fresh_space(shipped_table, shape):
     """As a new worker makes it, but with few of the shipped rows, which are slow to read."""
     installed.installed_aiter.cache_clear()
-    fresh = CpuAiterRunner({})
-    vars(fresh)["_shipped"] = runner._shipped[runner._shipped["expert"] == "257"][:20]
-    return fresh.space(shape)
+    few = shipped_table[shipped_table["expert"] == "257"][:20]
+    return SpaceBuilder(CpuAiterRunner({}).aiter, few).build(shape, patched=False)
 
 
 @on_gfx950
 @pytest.mark.parametrize("quant", ["mxfp4", "fp8_block", "mxfp4_a8", "int4_w"])
-def test_no_missing_name_shrinks_a_space_in_silence(runner, quant):
+def test_no_missing_name_shrinks_a_space_in_silence(shipped_table, quant):
     if quant in ("mxfp4_a8", "int4_w") and not is_august():
         pytest.skip("856b644b has no kernels to choose from")
     shape = r1_shapes()[1] if quant == "mxfp4" else small(quant, ep=1 + (quant == "fp8_block"))
-    whole, read = fresh_space(runner, shape), set()
+    whole, read = fresh_space(shipped_table, shape), set()
     assert not whole.warnings
     with watched_modules(lambda *name: read.add(name)):
-        fresh_space(runner, shape)
+        fresh_space(shipped_table, shape)
     assert len(read) > 25
 
     for hidden in sorted(read):
@@ -104,7 +99,7 @@ def test_no_missing_name_shrinks_a_space_in_silence(runner, quant):
                 raise AttributeError(name[1])
 
         with suppress(InputError), watched_modules(hide):
-            space = fresh_space(runner, shape)
+            space = fresh_space(shipped_table, shape)
             assert len(space) >= len(whole) or space.warnings, hidden
 
 
@@ -132,28 +127,29 @@ def test_a_family_that_only_a_shipped_row_runs_is_warned_of(runner, monkeypatch)
 
 
 @on_gfx950
-def test_a_shipped_row_that_fails_is_warned_of(runner):
+def test_a_shipped_row_that_fails_is_warned_of(runner, tmp_path):
     shape = small("bf16")
     cells = rows.dispatch_cells(shape, Candidate(block_m=32), GFX, 256)  # Its names are blank.
-    broken = CpuAiterRunner({})
-    vars(broken)["_shipped"] = type(runner._shipped)([{**cells, rows.TAG: ""}])
-    warning = broken.space(shape).warnings[0]
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/tuned_fmoe.csv").write_bytes(table(cells))
+    broken = SpaceBuilder(runner.aiter, shipped.merged_table(tmp_path))
+    warning = broken.build(shape, patched=False).warnings[0]
     assert "shipped row" in warning
     assert "TypeError" in warning
 
 
 @on_gfx950
 @pytest.mark.skipif(not is_august() or is_later(), reason="needs the rows of e4048607")
-def test_shipped_kernels_that_no_list_has_are_raced_on_similar_shapes(runner):
+def test_shipped_kernels_that_no_list_has_are_raced_on_similar_shapes(runner, shipped_table):
     def is_unlisted(candidate):
         return "mxmoe" in candidate.kernel_name1 and "_xcd" in str(candidate)
 
-    shipped = next(row for row in runner._spaces._rows if is_unlisted(row.candidate))
-    own = runner.space(shipped.shape)
-    assert own.shipped == shipped.candidate
+    row = next(row for row in shipped.rows_for(shipped_table, 256) if is_unlisted(row.candidate))
+    own = runner.space(row.shape)
+    assert own.shipped == row.candidate
     assert own.shipped not in own
-    similar = runner.space(shipped.shape.with_token(2 * shipped.shape.token))
-    assert shipped.candidate in similar.starts
+    similar = runner.space(row.shape.with_token(2 * row.shape.token))
+    assert row.candidate in similar.starts
 
 
 def test_the_dummy_slot_is_probed_and_agrees_with_the_source(runner):

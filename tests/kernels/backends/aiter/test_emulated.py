@@ -5,9 +5,9 @@ import pytest
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BuildFailed
 from moetune.kernels.shapes import SITUV2, SWIGLU
+from tests.kernels.backends.aiter.cpu_runner import small
 from tests.kernels.backends.aiter.emulated import checked, precompiled
 from tests.kernels.backends.aiter.machine import needs_flydsl
-from tests.kernels.backends.aiter.rig import small
 from tests.support.emulator import needs_emulator, new_child
 
 pytestmark = [needs_emulator, needs_flydsl]

@@ -16,9 +16,9 @@ from moetune.kernels.backends.aiter import dispatch, installed, names, rows
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate, WrongResult
 from moetune.kernels.shapes import GELU, SITUV2, SWIGLU
+from tests.kernels.backends.aiter.cpu_runner import CpuAiterRunner, pretend_gpu, r1_shapes, small
 from tests.kernels.backends.aiter.machine import aiter_variables, is_august, is_later, needs_aiter
 from tests.kernels.backends.aiter.probe import ROOT
-from tests.kernels.backends.aiter.rig import CpuAiterRunner, pretend_gpu, r1_shapes, small
 from tests.kernels.backends.contract import BackendContract
 
 pytestmark = needs_aiter

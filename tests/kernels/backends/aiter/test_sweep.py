@@ -18,7 +18,7 @@ pytestmark = needs_aiter
 SITE = """
 from moetune.kernels.backends.aiter import AiterDialect
 
-AiterDialect.runner_path = "tests.kernels.backends.aiter.rig:ScriptedAiterRunner"
+AiterDialect.runner_path = "tests.kernels.backends.aiter.cpu_runner:ScriptedAiterRunner"
 """
 # R1's own sizes are too large for the twins, so mxmoe's sample is a small one.
 SITE += """
@@ -32,7 +32,7 @@ from moetune.tuner.pools import local
 
 local.usable_cores = lambda: 8
 """
-# The rig lets the heuristic win at 4 tokens, and nowhere else.
+# ScriptedAiterRunner lets the heuristic win at 4 tokens, and nowhere else.
 TOKENS = (4, 100)
 QUANTS = {256: ("bf16", "fp8_block", "fp8_token", "int8_token", "mxfp4"), 304: ("fp8_token",)}
 QUANTS[256] += ("mxfp4_a8", "mxfp4_w", "mxfp8", "int4_w") * is_august()
