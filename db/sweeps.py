@@ -256,7 +256,7 @@ def _add_shapes(connection: Connection, sweep_id: int, planned: Mapping[Shape, T
     connection.execute(sweep_shapes.insert().values(sweep_id=sweep_id, **blank), rows)
 
 
-def _read_sweep(row: Row[Any]) -> Sweep:
+def _read_sweep(row: Any) -> Sweep:
     return values.read_record(
         Sweep,
         row,

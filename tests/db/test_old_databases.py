@@ -72,7 +72,7 @@ def test_migration_keeps_every_stored_value(path, release):
     Database(path).close()
 
     empty = {table for table, rows in before.items() if not rows}
-    assert empty == ({"rechecks", "shipped_tables"} if release == WITH_LABELS else set())
+    assert empty == ({"rechecks"} if release == WITH_LABELS else set())
     assert rows_of(path, dict(columns)) == before
 
 

@@ -47,7 +47,7 @@ def described(gpu: str | None, machine: str) -> Gpu:
 @cache
 def nvidia_gpus() -> int:
     with suppress(ImportError):  # nvidia-ml-py is installed only on Linux.
-        import pynvml
+        import pynvml  # type: ignore[import-untyped]
 
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()

@@ -73,3 +73,10 @@ def test_amd_partitions_that_share_a_serial_number_get_a_lock_each(monkeypatch):
         assert [each.partition for each in described] == suffixes
         assert [each.place for each in described] == ["host-2", "host-3"]
     assert described[0].environment[gpus.NO_CORE_DUMPS] == "1"
+
+
+def test_nvidia_gpus_are_counted_by_nvml(monkeypatch):
+    pynvml = pytest.importorskip("pynvml")
+    for name, answer in {"nvmlInit": None, "nvmlDeviceGetCount": 3, "nvmlShutdown": None}.items():
+        monkeypatch.setattr(pynvml, name, lambda answer=answer: answer)
+    assert gpus.nvidia_gpus.__wrapped__() == 3
