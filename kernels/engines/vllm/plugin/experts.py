@@ -59,11 +59,8 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
     def warm_up(self) -> None:
         """Compiles and loads every kernel that a call can launch, unless an equal layer has."""
         w1, w2 = self._operands(self.layer.w13_weight, self.layer.w2_weight)
-        kind = (
-            self.plugin_layer,
-            w1.data.device,
-            tuple(getattr(t, "dtype", None) for t in (*w1, *w2)),
-        )
+        dtypes = tuple(getattr(t, "dtype", None) for t in (*w1, *w2))
+        kind = self.plugin_layer, w1.data.device, dtypes
         if w1.data.is_cuda and kind not in _warmed_up:
             self.plugin_layer.warm_up(w1, w2, self.layer.expert_map)
             _warmed_up.add(kind)
@@ -89,10 +86,8 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
     def route_and_apply(self, hidden_states: Tensor, scores: Scores) -> Tensor:
         """Routes the tokens and computes the layer. Only for ranks that exchange no tokens."""
         layer, x = self.layer, hidden_states.contiguous()
-        choices, output = (
-            new_choices(scores.logits, self.plugin_layer.spec.topk),
-            torch.empty_like(x),
-        )
+        choices = new_choices(scores.logits, self.plugin_layer.spec.topk)
+        output = torch.empty_like(x)
         inputs = MoeInputs(x, choices.weights, choices.ids, layer.expert_map)
         self._run(layer.w13_weight, layer.w2_weight, inputs, output, scores)
         return output

@@ -53,11 +53,7 @@ def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: Vllm
             adopt(twin.routed_experts, plugin_layer)
             compile_s = _warm_up(twin)
             ours = [_output(twin, batch, server, routes=routes) for batch in batches]
-        gap = (
-            0.0
-            if plugin_layer.routing is None
-            else _routing_gap(runner, plugin_layer, batches[-1])
-        )
+        gap = _routing_gap(runner, plugin_layer, batches[-1])
     errors = agreement.errors_of(plugin_layer, ours, theirs)
     if errors is None:
         raise Unsupported(f"the self-check cannot tell, as {stock} gives only zeros, NaN or inf")
@@ -144,11 +140,12 @@ def _output(twin: MoERunner, batch: Batch, server: VllmConfig, *, routes: bool) 
 
 def _routing_gap(runner: MoERunner, plugin_layer: PluginLayer, batch: Batch) -> float:
     """How far our routing weights are from vLLM's. In the output, FP8 would hide a small gap."""
+    if plugin_layer.routing is None:
+        return 0.0
     theirs = runner.router.select_experts(
         hidden_states=batch.x, router_logits=batch.logits, topk_indices_dtype=torch.int32
     )
     ours = new_choices(batch.logits, plugin_layer.spec.topk)
-    assert plugin_layer.routing is not None
     scores = Scores(batch.logits, batch.padding, plugin_layer.routing.renormalise)
     select(chip_of(batch.x.device), scores, ours)
     return agreement.routing_gap(ours, Choices(theirs[0], theirs[1], ours.stride), batch.padding)
