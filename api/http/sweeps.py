@@ -160,7 +160,7 @@ def list_trials(
     sweep_id: SweepId, query: Annotated[TrialsQuery, Query()], service: ServiceOf
 ) -> TrialPage:
     """A page of a sweep's trials, oldest first."""
-    counted: Sweep | ShapeProgress = service.database.sweeps.get(sweep_id)
+    tally: Sweep | ShapeProgress = service.database.sweeps.get(sweep_id)
     selection = Selection(sweep_id=sweep_id)
     if query.shape is not None:
         progress = service.database.sweeps.progress(sweep_id)
@@ -168,14 +168,14 @@ def list_trials(
             raise InputError(
                 f"must be below the sweep's {counted(len(progress), 'shape')}", "shape"
             )
-        counted = progress[query.shape]
-        shape = counted.shape
+        tally = progress[query.shape]
+        shape = tally.shape
         selection = replace(selection, kind=shape.kind, columns=shape.columns())
     found = service.database.trials.page(
         selection, limit=query.limit + 1, after=query.after, offset=query.offset
     )
     page = [TrialView.of_trial(trial) for trial in found[: query.limit]]
-    total = counted.trials + counted.reused_trials
+    total = tally.trials + tally.reused_trials
     return TrialPage(trials=page, total=total, next=page[-1].id if found[query.limit :] else None)
 
 
