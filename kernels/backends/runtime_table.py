@@ -8,7 +8,7 @@ from moetune.kernels.backends.plain_table import PlainTable
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.cpu import variants as cpu
-from moetune.kernels.ops.moe.variants import MoePlan
+from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.router.variants import RouterPlan
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow

@@ -31,7 +31,7 @@ _only_compiles = ContextVar("only_compiles", default=False)
 
 @dataclass(frozen=True)
 class Constants:
-    """A frozen value as a kernel's constexpr. Triton needs each field to be one too."""
+    """Wraps a frozen record as a kernel's constexpr. Triton needs each field to be one too."""
 
     source: object
 
@@ -39,7 +39,14 @@ class Constants:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self.source, name)
-        return tl.constexpr(Constants(value) if is_dataclass(value) else value)
+        return _Nested(Constants(value)) if is_dataclass(value) else tl.constexpr(value)
+
+
+class _Nested(tl.constexpr):
+    """A record inside a record. Triton's interpreter reads no field through a plain constexpr."""
+
+    def __getattr__(self, name: str) -> tl.constexpr:
+        return getattr(self.value, name)
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,18 @@ def launch_options(chip: Chip, warps: int, stages: int = 1, **constants: object)
     return {**options, "num_warps": warps, "num_stages": stages, **overlap}
 
 
-@triton.constexpr_function
+def cdiv(count: int, size: int) -> int:
+    """`triton.cdiv` for host code, where that takes microseconds to unwrap its arguments."""
+    return -(-count // size)
+
+
 def next_power_of_2(count: int) -> int:
-    """Triton's function, for device code. SGLang replaces that with one that cannot compile."""
+    return 1 << (count - 1).bit_length()
+
+
+@triton.constexpr_function
+def padded_size(count: int) -> int:
+    """`next_power_of_2` for device code. SGLang replaces Triton's with one that cannot compile."""
     return 1 << (count - 1).bit_length()
 
 

@@ -8,9 +8,8 @@ import torch
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.env import setting_of
 from moetune.kernels.ops.cpu import variants as cpu_variants
-from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.runtime.tables import blaming, find_row, log
 from moetune.kernels.runtime.tensors import chip_of
 
@@ -25,7 +24,7 @@ class MoeKey(NamedTuple):
     bucket: int
     layer: LayerSpec
     global_experts: int
-    arranged: bool
+    prepacked: bool
 
 
 def wants_fixed_order(deterministic: bool | None = None) -> bool:
@@ -42,17 +41,17 @@ def plan_for(key: MoeKey) -> MoePlan | Candidate:
     """A plan of Triton kernels, or else a candidate of the `cpu` backend."""
     chip, shape = chip_of(key.device), key.layer.shape(key.bucket, key.global_experts)
     row, path = find_row(key.table, chip, shape)
-    if key.layer.arranges(chip) and not key.arranged:
+    if key.layer.prepacks(chip) and not key.prepacked:
         log.warning("%s: pass the weights through prepare() to reach the tuned kernels", shape)
         row = None
     if row is None:
         if not key.triton:
             return cpu_variants.default_moe(shape, deterministic=key.deterministic)
         from moetune.kernels.ops.moe.tuning.heuristics import default_plan
-        from moetune.kernels.ops.moe.tuning.workload import Workload
+        from moetune.kernels.ops.moe.workload import Workload
 
         return default_plan(
-            Workload(key.layer, chip, key.arranged, key.bucket, key.global_experts)
+            Workload(key.layer, chip, key.prepacked, key.bucket, key.global_experts)
         )
     with blaming(path, row):
         is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)

@@ -134,7 +134,7 @@ def _run(
         bucket=round_up(x.shape[0]),
         layer=layer,
         global_experts=layer.experts if expert_map is None else expert_map.shape[0],
-        arranged=w1.arranged,
+        prepacked=w1.prepacked,
     )
     plan = plan_for(key)
     if isinstance(plan, Candidate):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.ops.moe.layouts import Operand, arranged_operand, plain_operand
-from moetune.kernels.ops.moe.specs import arranges
+from moetune.kernels.ops.moe.layouts import Operand, plain_operand, prepacked_operand
+from moetune.kernels.ops.moe.specs import prepacks
 from moetune.kernels.quant import Scales, scale_size
 from moetune.kernels.runtime.tensors import (
     FLOATS,
@@ -174,6 +174,6 @@ def _unquantised(name: str, weight: object) -> str:
 
 def _laid_out(weight: PreparedWeight) -> PreparedWeight:
     operand, quant = weight.operand, weight.quant
-    if operand.arranged or not arranges(quant, chip_of(operand.data.device)):
+    if operand.prepacked or not prepacks(quant, chip_of(operand.data.device)):
         return weight
-    return weight._replace(operand=arranged_operand(operand, quant))
+    return weight._replace(operand=prepacked_operand(operand, quant))

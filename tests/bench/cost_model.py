@@ -14,10 +14,11 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.cost_model import RATES, estimate_us
-from moetune.kernels.ops.moe.tuning.workload import Workload
-from moetune.kernels.ops.moe.variants import GemmVariant, MoePlan
+from moetune.kernels.ops.moe.variants import GemmVariant
+from moetune.kernels.ops.moe.workload import Workload
 
 RECORDING = Path(__file__).parents[1] / "data/shortlists_h100.csv.gz"
 H100 = Chip("sm_90", 132)
@@ -34,7 +35,7 @@ def recorded_cases():
     for (*sizes, block, ep, token), rows in pd.read_csv(RECORDING).groupby([*LAYER, "token"]):
         *widths, quant = sizes
         layer = LayerSpec(*map(int, widths), quant, block=int(block))
-        workload = Workload(layer, H100, layer.arranges(H100), int(token), int(layer.experts * ep))
+        workload = Workload(layer, H100, layer.prepacks(H100), int(token), int(layer.experts * ep))
         cases[workload] = {
             MoePlan(
                 *map(GemmVariant.parse, (row.kernelName1, row.kernelName2)), row.ksplit

@@ -14,7 +14,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.ops.moe import layer as host
+from moetune.kernels.ops.moe import sorting
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.launch import new_choices
 from moetune.kernels.ops.router.selection import Scores
@@ -54,7 +54,7 @@ def rows():
             cycle, entrants = gate.new_empty(CYCLE, tokens, shape.model_dim).normal_(), {}
             for place, tiles in {"vllm": (), "own_launch": (), "in_sort": (8, 32, 128)}.items():
                 run = partial(call, served, weights, gate, by_vllm=place == "vllm")
-                with patch.multiple(host, ROUTED_TILES=tiles, **UNLIMITED):
+                with patch.multiple(sorting, ROUTED_TILES=tiles, **UNLIMITED):
                     entrants[f"{place}_us"] = graphs.capture([partial(run, x) for x in cycle])
             yield {"layer": name, "tokens": tokens, **graphs.race(entrants)}
 

@@ -5,11 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.ops.moe.families.persistent import FP8
+from moetune.kernels.ops.moe.family import SORTED
+from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.heuristics import default_plan, shortlist
 from moetune.kernels.ops.moe.tuning.space import MOST_GEMV_TOKENS
-from moetune.kernels.ops.moe.tuning.workload import FP8, SORTED, Workload
-from moetune.kernels.ops.moe.variants import MoePlan
+from moetune.kernels.ops.moe.tuning.starts import group_variants
+from moetune.kernels.ops.moe.variants import GEMV
+from moetune.kernels.ops.moe.workload import Workload
 from moetune.kernels.shapes import quant_columns
 from tests.bench.ladder_cases import gpt_oss, layer_shape, qwen3_30b, r1
 
@@ -106,9 +110,11 @@ class KernelPool:
         return list(others.values())[:count]
 
     def _variants(self, plan, stage):
-        workload = replace(self._workload(1), family=FP8 if plan.down.fp8 else SORTED)
-        return [tile for tile in workload.variants(stage, plan.down.block_m) if not tile.atomic]
+        block_m = plan.down.block_m
+        group = GEMV if block_m == 1 else FP8 if plan.down.fp8 else SORTED
+        variants = group_variants(self._workload(1), group, stage, block_m)
+        return [tile for tile in variants if not tile.atomic]
 
     def _workload(self, bucket):
         spec, chip = self._spec, self._chip
-        return Workload(spec, chip, spec.arranges(chip), bucket, self.layer.global_experts)
+        return Workload(spec, chip, spec.prepacks(chip), bucket, self.layer.global_experts)

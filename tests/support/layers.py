@@ -13,10 +13,10 @@ from moetune.kernels.harness.problems import (
     torch_dtype,
 )
 from moetune.kernels.ops.moe.layer import MoeLaunch
-from moetune.kernels.ops.moe.layouts import arranged_operand, plain_operand, prepared_operand
-from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.layouts import plain_operand, prepacked_operand, prepared_operand
+from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.variants import GemmVariant, MoePlan
+from moetune.kernels.ops.moe.variants import GemmVariant
 from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
 from moetune.kernels.runtime.tensors import chip_of
@@ -86,13 +86,13 @@ class Layer:
     def run(self, **changes):
         return fused_moe(**self.arguments(**changes))
 
-    def launch(self, chosen, arranged=False, scores=None, out=None):
-        """Runs one plan. With `arranged`, 4-bit weights take Hopper's layout on any chip."""
+    def launch(self, chosen, prepacked=False, scores=None, out=None):
+        """Runs one plan. With `prepacked`, 4-bit weights take Hopper's layout on any chip."""
         weights, chip, spec = self.weights, chip_of(self.inputs.x.device), LayerSpec.of(self.shape)
         pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
         w1, w2 = (
-            arranged_operand(plain_operand(*pair, weights.quant), weights.quant)
-            if arranged
+            prepacked_operand(plain_operand(*pair, weights.quant), weights.quant)
+            if prepacked
             else prepared_operand(*pair, weights.quant, chip)
             for pair in pairs
         )

@@ -5,7 +5,7 @@ from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
-from moetune.kernels.ops.moe.variants import MoePlan
+from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.specs import KERNEL_ACTIVATIONS, KERNEL_FORMATS
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow

@@ -25,9 +25,9 @@ from moetune.kernels.harness.problems import (
 )
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.moe import rules, variants
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import Operand, prepared_operand
+from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.router.launch import new_choices, run_router
@@ -86,7 +86,7 @@ class TritonRunner(TorchRunner):
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
         is_moe = isinstance(shape, MoeShape)
-        if self._deterministic and is_moe and variants.MoePlan.of(candidate).down.atomic:
+        if self._deterministic and is_moe and MoePlan.of(candidate).down.atomic:
             raise InvalidCandidate("it sums atomically, and the sweep is deterministic")
         with invalid_if_triton_refuses():
             yield _launcher(shape, candidate, self._chip)
@@ -142,12 +142,12 @@ def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
 
 def _launcher(shape: Shape, candidate: Candidate, chip: Chip) -> Launcher:
     if isinstance(shape, MoeShape):
-        return _moe_launcher(LayerSpec.of(shape), variants.MoePlan.of(candidate), chip)
+        return _moe_launcher(LayerSpec.of(shape), MoePlan.of(candidate), chip)
     return _router_launcher(shape, RouterPlan.of(candidate, shape), chip)
 
 
-def _moe_launcher(layer: LayerSpec, plan: variants.MoePlan, chip: Chip) -> Launcher:
-    rules.require_runnable(plan, layer, chip)
+def _moe_launcher(layer: LayerSpec, plan: MoePlan, chip: Chip) -> Launcher:
+    require_runnable(plan, layer, chip)
 
     def call(weights: tuple[Operand, Operand], inputs: MoeInputs) -> MoeLaunch:
         return MoeLaunch(layer, plan, chip, *weights, inputs)

@@ -86,7 +86,7 @@ def errors_of(
     if not errors:
         return None
     rows = torch.cat(errors)
-    limit = FP8_LIMIT if plugin_layer.spec.quantises_activations else SIXTEEN_BIT_LIMIT
+    limit = FP8_LIMIT if plugin_layer.spec.format.quantises_activations else SIXTEEN_BIT_LIMIT
     return Errors(rows.mean().item(), rows.max().item(), limit)
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from moetune.kernels.buckets import LARGEST_BUCKET, round_up
 from moetune.kernels.ops.launch import compiling_only
-from moetune.kernels.ops.moe.layer import ROUTED_TILES, MoeLaunch
+from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.plans import MoePlan
+from moetune.kernels.ops.moe.sorting import ROUTED_TILES
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs
 from moetune.kernels.runtime import tensors
@@ -56,7 +57,7 @@ class PluginLayer:
             bucket=round_up(out.shape[0]),
             layer=self.spec,
             global_experts=self.global_experts,
-            arranged=w1.arranged,
+            prepacked=w1.prepacked,
         )
         plan = plan_for(key)
         assert isinstance(plan, MoePlan)  # only a CPU's rows name other kernels
@@ -101,4 +102,4 @@ class PluginLayer:
             paddings = None, x.new_ones(len(x), dtype=torch.bool)
             for dtype, padding in product((x.dtype, torch.float32), paddings):
                 logits = x.new_zeros((len(x), self.global_experts), dtype=dtype)
-                yield Scores(logits, padding, self.routing.renormalise)
+                yield Scores(logits, padding, self.routing)

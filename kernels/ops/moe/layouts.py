@@ -1,6 +1,6 @@
 """Weights as the kernels read them, and the one layout that differs from the plain one.
 
-Arranged 4-bit weights feed Hopper's tensor cores from registers. K is padded to chunks of 128.
+Prepacked 4-bit weights feed Hopper's tensor cores from registers. K is padded to chunks of 128.
 
 `data` is int32 `[E, K/128, rows, 16]`. Word `4q + w` holds the columns `32w + 8j + 2q + p`,
 which are the ones that lane `q` of a quad hands to the tensor core, in one 16-byte load.
@@ -30,12 +30,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.moe.specs import CHUNK, arranges
+from moetune.kernels.ops.moe.specs import CHUNK, prepacks
 from moetune.kernels.quant import Scales
 from moetune.kernels.quant.common import reinterpreted, unpack_nibbles
 from moetune.kernels.quant.integers import INT4_ZERO
 from moetune.kernels.quant.mx import e8m0_to_float
-from moetune.kernels.shapes import MXFP4_QUANTS
+from moetune.kernels.specs import FORMATS, WeightFormat
 
 SIGN_BITS = (15, 12, 13, 14)
 MAGNITUDE_BITS = (6, 3, 0, 9)
@@ -46,8 +46,8 @@ E5M2_SCALE_RANGE, E5M2_GAIN = 27, 2.0**13
 # An E5M3 scale is a bf16's bits 4 to 11, under these. E4M3's largest is 2^8 and more.
 E5M3_HIGH_BITS = 0x7000
 NVFP4_ROW_FACTOR = 2.0**7
-# Bytes of weights. Arranging them takes ten times as many.
-ARRANGED_AT_ONCE = 2**24
+# The bytes of weights to prepack at a time. That takes ten times as much memory.
+PREPACKED_AT_ONCE = 2**24
 
 
 class Operand(NamedTuple):
@@ -61,7 +61,7 @@ class Operand(NamedTuple):
     input_scale: Tensor | None = None
 
     @property
-    def arranged(self) -> bool:
+    def prepacked(self) -> bool:
         return self.data.dtype == torch.int32
 
 
@@ -69,11 +69,12 @@ def plain_operand(weight: Tensor, scale: Tensor | Scales | None, quant: str) -> 
     if scale is None:
         return Operand(weight)
     blocks, zero_points, global_scale, input_scale = Scales.of(scale)
-    if quant == "fp8_block":
+    weights = FORMATS[quant]
+    if weights.fp8_scaling == "tile":
         return Operand(weight, blocks)
-    if quant in ("fp8_token", "fp8_tensor"):
+    if weights.fp8:
         return Operand(weight, row_scales=_by_row(blocks, weight), input_scale=input_scale)
-    if quant == "int4_w":
+    if weights.weights == "int4":
         return Operand(weight, blocks, zero_points=zero_points)
     row_scales = None if global_scale is None else _by_row(global_scale, weight)
     return Operand(weight.view(torch.uint8), blocks.view(torch.uint8), row_scales)
@@ -84,20 +85,20 @@ def prepared_operand(
 ) -> Operand:
     """The layout that every tuned kernel of this chip and quantisation reads."""
     plain = plain_operand(weight, scale, quant)
-    return arranged_operand(plain, quant) if arranges(quant, chip) else plain
+    return prepacked_operand(plain, quant) if prepacks(quant, chip) else plain
 
 
-def arranged_operand(plain: Operand, quant: str) -> Operand:
-    """A copy of plain 4-bit weights in the arranged layout."""
-    packed, scales = plain.data, plain.block_scales
+def prepacked_operand(plain: Operand, quant: str) -> Operand:
+    """A copy of plain 4-bit weights in the prepacked layout."""
+    packed, scales, weights = plain.data, plain.block_scales, FORMATS[quant]
     assert scales is not None
     block = 2 * packed.size(2) // scales.size(2)
-    if packed.is_meta:  # for compiling; torch takes a second to load its meta arithmetic
-        return _arranged_outline(plain, quant, block)
-    if quant == "int4_w":
+    if packed.is_meta:  # For compiling only. Torch takes a second to load its meta arithmetic.
+        return _prepacked_outline(plain, weights, block)
+    if weights.weights == "int4":
         words = _int4_scale_words(scales, plain.zero_points, block)
-        return Operand(_arranged_values(packed, _place_int4), words, bias=plain.bias)
-    if quant in MXFP4_QUANTS:
+        return Operand(_prepacked_values(packed, _place_int4), words, bias=plain.bias)
+    if weights.mxfp4:
         largest = scales.amax(-1, keepdim=True).clamp(min=1)
         codes = (scales.short() - largest + ROW_MAX_EXPONENT).clamp(min=0)
         row_scales = e8m0_to_float(largest)
@@ -106,7 +107,7 @@ def arranged_operand(plain: Operand, quant: str) -> Operand:
         codes, row_scales = _e5m3(scales), plain.row_scales * NVFP4_ROW_FACTOR
     by_word = _by_chunk(codes.to(torch.uint8), block).unflatten(3, (4, -1)).movedim(4, 2)
     words = reinterpreted(by_word, torch.int32).squeeze(4)
-    return Operand(_arranged_values(packed, _place_e2m1), words, row_scales, plain.bias)
+    return Operand(_prepacked_values(packed, _place_e2m1), words, row_scales, plain.bias)
 
 
 def _by_row(scale: Tensor, weight: Tensor) -> Tensor:
@@ -120,7 +121,7 @@ def _by_chunk(scales: Tensor, block: int) -> Tensor:
 
 
 def _e5m3(scales: Tensor) -> Tensor:
-    """A scale of zero becomes 2^-22, which is 2^13 below E4M3's least."""
+    """E4M3 scales as E5M3 codes. A scale of zero becomes 2^-22, 2^13 below E4M3's least."""
     values = (scales & 0x7F).view(torch.float8_e4m3fn).float() * (2.0**126 / NVFP4_ROW_FACTOR)
     return (values.bfloat16().view(torch.int16) - E5M3_HIGH_BITS).clamp(min=0) >> 4
 
@@ -136,10 +137,10 @@ def _int4_scale_words(scales: Tensor, zero_points: Tensor | None, group: int) ->
     return pairs.transpose(2, 3).contiguous()
 
 
-def _arranged_values(packed: Tensor, place: Callable[[Tensor, int], Tensor]) -> Tensor:
+def _prepacked_values(packed: Tensor, place: Callable[[Tensor, int], Tensor]) -> Tensor:
     experts, rows, half_k = packed.shape
     data = packed.new_empty((experts, -(-2 * half_k // CHUNK), rows, 16), dtype=torch.int32)
-    step = max(ARRANGED_AT_ONCE // packed[0].numel(), 1)
+    step = max(PREPACKED_AT_ONCE // packed[0].numel(), 1)
     for first in range(0, experts, step):
         padded = F.pad(packed[first : first + step], (0, -half_k % (CHUNK // 2)))
         codes = unpack_nibbles(padded).unflatten(2, (-1, 4, 4, 4, 2))  # E, row, chunk, w, j, q, p
@@ -159,12 +160,13 @@ def _place_int4(codes: Tensor, j: int) -> Tensor:
     return codes << 4 * j
 
 
-def _arranged_outline(plain: Operand, quant: str, block: int) -> Operand:
+def _prepacked_outline(plain: Operand, weights: WeightFormat, block: int) -> Operand:
+    """Empty tensors with the shapes and dtypes of the prepacked layout."""
     assert plain.block_scales is not None
     experts, rows, half_k = plain.data.shape
     chunks, blocks = -(-2 * half_k // CHUNK), CHUNK // block
     data = plain.data.new_empty((experts, chunks, rows, 16), dtype=torch.int32)
-    if quant != "int4_w":
+    if weights.weights == "fp4":
         row_scales = data.new_empty((experts, rows, 1), dtype=torch.float32)
         return Operand(data, data.new_empty((experts, chunks, blocks // 4, rows)), row_scales)
     words = -(-blocks // 2) if plain.zero_points is None else blocks

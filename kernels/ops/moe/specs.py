@@ -1,38 +1,28 @@
 """The compile-time constants of a layer and of its GEMMs. Token counts are not among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.shapes import (
-    BF16,
-    FOUR_BIT_QUANTS,
-    FP16,
-    MoeShape,
-    quant_columns,
-    usual_block,
-)
-from moetune.kernels.specs import FORMATS, KERNEL_ACTIVATIONS
+from moetune.kernels.shapes import BF16, FP16, MoeShape, quant_columns
+from moetune.kernels.specs import ACTIVATIONS, FORMATS, UNNAMED_FORMAT, Activation, WeightFormat
 
-# The columns that arranged weights keep together, with their scales.
+# The columns that prepacked weights keep together, with their scales.
 CHUNK = 128
 # The zeroed counters that the sort leaves for the queue of each persistent stage.
 QUEUE_COUNTERS = 512
-# The quantisations of MXFP4 weights whose activations are MX too: FP4, or FP8.
-MX_ACTIVATIONS = ("mxfp4", "mxfp4_a8")
-FP8_QUANTS = ("fp8_block", "fp8_token", "fp8_tensor")
-ACT_TYPES = {name: each.act_type for name, each in KERNEL_ACTIVATIONS.items()}
 
 
-def arranges(quant: str, chip: Chip) -> bool:
-    """Whether prepared weights take the arranged layout."""
-    return quant in FOUR_BIT_QUANTS and chip.has_packed_bf16
+def prepacks(quant: str, chip: Chip) -> bool:
+    """Whether `prepare` gives such weights the prepacked layout, which `layouts` draws."""
+    return FORMATS.get(quant, UNNAMED_FORMAT).four_bit and chip.has_packed_bf16
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """What a layer's kernels are compiled for. With a token bucket, it is a table's key.
 
-    `block` is how many weights along K share a scale. Left out, it is the quantisation's usual.
+    `block` is how many weights along K share a scale. Left out, it is the format's usual.
+    `format` and `act` are the records that `quant` and `activation` name.
     """
 
     model_dim: int
@@ -45,23 +35,40 @@ class LayerSpec:
     doweight_stage1: bool = False
     fp16: bool = False
     block: int = 0
+    # As fields they are in the repr, and so in Triton's cache key. The names suffice for a hash.
+    format: WeightFormat = field(init=False, compare=False)
+    act: Activation = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not self.block and self.quant in FORMATS:
-            object.__setattr__(self, "block", usual_block(self.quant))
+        weights = FORMATS.get(self.quant, UNNAMED_FORMAT)
+        act = ACTIVATIONS.get(self.activation) or Activation(self.activation)
+        vars(self).update(format=weights, act=act, block=self.block or weights.usual_block)
 
     @classmethod
     def of(cls, shape: MoeShape) -> "LayerSpec":
-        sizes = shape.model_dim, shape.inter_dim, shape.expert, shape.topk
-        flags = bool(shape.use_g1u1), bool(shape.doweight_stage1), shape.dtype == FP16
-        return cls(*sizes, str(shape.quant), shape.activation, *flags, shape.quant_block)
+        return cls(
+            model_dim=shape.model_dim,
+            inter_dim=shape.inter_dim,
+            experts=shape.expert,
+            topk=shape.topk,
+            quant=str(shape.quant),
+            activation=shape.activation,
+            gated=bool(shape.use_g1u1),
+            doweight_stage1=bool(shape.doweight_stage1),
+            fp16=shape.dtype == FP16,
+            block=shape.quant_block,
+        )
 
     def shape(self, token: int, global_experts: int) -> MoeShape:
         """The shape of a call with so many tokens, which choose among so many experts."""
         dtype = FP16 if self.fp16 else BF16
         return MoeShape(
-            *(token, self.model_dim, self.inter_dim, self.experts, self.topk),
-            act_type=ACT_TYPES[self.activation],
+            token=token,
+            model_dim=self.model_dim,
+            inter_dim=self.inter_dim,
+            expert=self.experts,
+            topk=self.topk,
+            act_type=self.act.act_type,
             use_g1u1=int(self.gated),
             doweight_stage1=int(self.doweight_stage1),
             # With no expert map, a rank may still hold fewer experts than a token chooses.
@@ -69,32 +76,17 @@ class LayerSpec:
             **quant_columns(self.quant, dtype, self.block),  # type: ignore[arg-type]
         )
 
-    @property
-    def quantises_activations(self) -> bool:
-        return self.quant in (*MX_ACTIVATIONS, *FP8_QUANTS)
-
-    @property
-    def mx_activations(self) -> bool:
-        return self.quant in MX_ACTIVATIONS
-
-    @property
-    def most_scale_words(self) -> int:
-        """A bound on `GemmSpec.scale_words`, since a row serves INT4 with zero points too."""
-        if self.quant not in FOUR_BIT_QUANTS:
-            return 1
-        return CHUNK // self.block // (1 if self.quant == "int4_w" else 4)
-
-    def arranges(self, chip: Chip) -> bool:
-        return arranges(self.quant, chip)
+    def prepacks(self, chip: Chip) -> bool:
+        return prepacks(self.quant, chip)
 
     def gemm(
-        self, stage: int, arranged: bool = False, non_temporal: bool = False, scale_words: int = 1
+        self, stage: int, prepacked: bool = False, non_temporal: bool = False, scale_words: int = 1
     ) -> "GemmSpec":
         if stage == 1:
             sizes = self.inter_dim, self.model_dim, self.gated
         else:
             sizes = self.model_dim, self.inter_dim, False
-        return GemmSpec(*sizes, self.quant, self.block, arranged, non_temporal, scale_words)
+        return GemmSpec(*sizes, self.format, self.block, prepacked, non_temporal, scale_words)
 
 
 @dataclass(frozen=True)
@@ -104,11 +96,11 @@ class GemmSpec:
     n: int
     k: int
     gated: bool
-    quant: str
+    format: WeightFormat = field(hash=False)  # Hashing it would slow every launch.
     block: int
-    arranged: bool = False
+    prepacked: bool = False
     non_temporal: bool = False
-    # The 32-bit words that hold the scales of one chunk of a row of arranged weights.
+    # The 32-bit words that hold the scales of one chunk of a row of prepacked weights.
     scale_words: int = 1
 
     @property
@@ -120,16 +112,13 @@ class GemmSpec:
         return self.halves * self.n
 
     @property
-    def four_bit(self) -> bool:
-        return self.quant in FOUR_BIT_QUANTS
-
-    @property
-    def mx_activations(self) -> bool:
-        return self.quant in MX_ACTIVATIONS
+    def block_fp8(self) -> bool:
+        """Whether each square tile of FP8 weights has a scale, so that each step is scaled."""
+        return self.format.fp8_scaling == "tile"
 
     @property
     def weight_bytes(self) -> float:
-        return 0.5 if self.four_bit else self.activation_bytes
+        return 0.5 if self.format.four_bit else self.activation_bytes
 
     @property
     def weights_per_load(self) -> int:
@@ -137,14 +126,14 @@ class GemmSpec:
 
     @property
     def activation_bytes(self) -> int:
-        return 1 if self.quant in FP8_QUANTS else 2
+        return 1 if self.format.fp8 else 2
 
     @property
     def chunk(self) -> int:
-        """The columns that one dot spans whatever the tile's depth, if its scales fix them."""
-        return CHUNK if self.arranged else self.block if self.quant == "fp8_block" else 0
+        """The depth of one dot, where the scales fix it. It is 0 where the tile's depth does."""
+        return CHUNK if self.prepacked else self.block if self.block_fp8 else 0
 
     @property
     def narrow_blocks(self) -> bool:
-        """Block FP8 in blocks below 128, which a tile's columns may span several of."""
-        return self.quant == "fp8_block" and self.block < CHUNK
+        """Whether it is block FP8 with blocks below 128, of which a tile may span several."""
+        return self.block_fp8 and self.block < CHUNK

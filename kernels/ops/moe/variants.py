@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 
-from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 
 TILE = "tile"  # a grouped GEMM with tokens on the MMA's M axis
@@ -63,25 +62,13 @@ class GemmVariant:
 
     @property
     def main_band(self) -> int:
+        """The taller band of `block_m`."""
         return 1 << self.block_m.bit_length() - 1
 
     @property
     def scaled(self) -> bool:
+        """Whether the tensor cores take MX operands packed, with their scales."""
         return self.family == SCALED
-
-    @property
-    def persistent(self) -> bool:
-        return self.family == PERSISTENT
-
-    @property
-    def fused(self) -> bool:
-        return self.family == FUSED
-
-    @property
-    def heights(self) -> tuple[int, ...]:
-        """Zero, then the heights that a persistent kernel has code for, to fit any block."""
-        lower = [self.main_band // part for part in (4, 2, 1) if self.main_band >= 16 * part]
-        return tuple(sorted({0, *lower, self.block_m}))
 
     @property
     def swapped_below(self) -> int:
@@ -117,50 +104,3 @@ class GemmVariant:
         if variant.name != name or not are_powers or variant.block_m.bit_count() not in (1, 2):
             raise InvalidCandidate(f"{name!r} is misspelt, or has a size that is no power of two")
         return variant
-
-
-@dataclass(frozen=True)
-class MoePlan:
-    """A MoE candidate in parsed form: a kernel for each stage, and their launch settings."""
-
-    gate_up: GemmVariant
-    down: GemmVariant
-    ksplit: int = 0
-    non_temporal: bool = False
-
-    @classmethod
-    def of(cls, candidate: Candidate) -> "MoePlan":
-        gate_up, down = map(GemmVariant.parse, (candidate.kernel_name1, candidate.kernel_name2))
-        if (gate_up.stage, down.stage) != (1, 2):
-            raise InvalidCandidate("kernelName1 must name a stage 1, and kernelName2 a stage 2")
-        if not gate_up.block_m == down.block_m == candidate.block_m:
-            raise InvalidCandidate(f"block_m {candidate.block_m} contradicts the kernels' tiles")
-        if (gate_up.family == GEMV) != (down.family == GEMV):
-            raise InvalidCandidate("a gemv stage pairs only with another, since they do not sort")
-        if gate_up.scaled != down.scaled:
-            raise InvalidCandidate("a scaled stage pairs only with another, since they pack rows")
-        if gate_up.fp8 != down.fp8:
-            raise InvalidCandidate("an fp8 stage pairs only with another, since they pack rows")
-        if gate_up.fused != down.fused or (down.fused and not _share_a_kernel(gate_up, down)):
-            raise InvalidCandidate(
-                "fused stages pair up, with equal warps, and stage 2 as deep as stage 1 is wide"
-            )
-        if gate_up.family in (GEMV, PERSISTENT, FUSED) and candidate.ksplit > 1:
-            raise InvalidCandidate(f"{gate_up.family} kernels take no ksplit")
-        return cls(gate_up, down, candidate.ksplit, candidate.use_non_temporal_load)
-
-    def in_fixed_order(self) -> "MoePlan":
-        """The same tiles with no atomic sum, which is all that can vary between runs."""
-        gate_up, down = (
-            replace(tile, family=SWAP if tile.fused else tile.family, atomic=False)
-            for tile in (self.gate_up, self.down)
-        )
-        return replace(self, gate_up=gate_up, down=down)
-
-    def candidate(self) -> Candidate:
-        names = self.gate_up.name, self.down.name
-        return Candidate(*names, self.gate_up.block_m, self.ksplit, self.non_temporal)
-
-
-def _share_a_kernel(gate_up: GemmVariant, down: GemmVariant) -> bool:
-    return (gate_up.warps, gate_up.block_n) == (down.warps, down.block_k)

@@ -19,6 +19,7 @@ def grounding_kernel(
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOPK: tl.constexpr,
+    ROUTING: tl.constexpr,
     NON_TEMPORAL: tl.constexpr,
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
@@ -52,5 +53,5 @@ def grounding_kernel(
         tl.store(PARTIALS + part + offsets, acc, mask)
     else:
         scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
-        weights, ids = top_k(scores, EXPERTS, TOPK)
+        weights, ids = top_k(scores, EXPERTS, TOPK, ROUTING)
         store_choices(OUT, weights, ids, tokens, live, TOPK)

@@ -1,4 +1,4 @@
-"""The default plan, which runs where no table has a row, and the order in which plans promise."""
+"""The default plan, which runs where no table has a row, and the ranking behind it."""
 
 import math
 from dataclasses import replace

@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.launch import launch_options
+from moetune.kernels.ops.launch import cdiv, launch_options, next_power_of_2
 from moetune.kernels.ops.router.grounding import grounding_kernel
 from moetune.kernels.ops.router.selection import Choices, Scores, select_kernel
 from moetune.kernels.ops.router.variants import (
@@ -38,12 +37,11 @@ def run_router(
 ) -> None:
     """Fills `out`. The arguments are valid and contiguous, and hold at least one token."""
     tile, (tokens, experts), splits = plan.variant, logits.shape, max(plan.ksplit, 1)
+    scores = Scores(logits)
     if hidden is None or ground is None:
-        return _select(tile, chip, Scores(logits), None, alpha, out)
+        return _select(tile, chip, scores, None, alpha, out)
     if tile.family == LIBRARY:
-        return _select(
-            tile, chip, Scores(logits), (hidden.detach() @ ground.detach().T)[None], alpha, out
-        )
+        return _select(tile, chip, scores, (hidden.detach() @ ground.detach().T)[None], alpha, out)
     partials = None
     if tile.family == SPLIT:
         partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
@@ -59,10 +57,10 @@ def run_router(
         EXPERTS=experts,
         TOPK=out.ids.size(1),
         NON_TEMPORAL=plan.non_temporal,
-        **launch_options(chip, tile.warps, tile.num_stages, TILE=tile),
+        **launch_options(chip, tile.warps, tile.num_stages, ROUTING=scores.routing, TILE=tile),
     )
     if tile.family != FUSED:
-        _select(selection_for(tokens, experts, splits), chip, Scores(logits), partials, alpha, out)
+        _select(selection_for(tokens, experts, splits), chip, scores, partials, alpha, out)
 
 
 def select(chip: Chip, scores: Scores, out: Choices) -> None:
@@ -107,8 +105,7 @@ def _select(
         splits=splits,
         EXPERTS=experts,
         TOPK=out.ids.size(1),
-        RENORMALISE=scores.renormalise,
         BLOCK_M=tile.block_m,
         PARTS=max(min(affordable, next_power_of_2(splits)), 1),
-        **launch_options(chip, tile.warps),
+        **launch_options(chip, tile.warps, ROUTING=scores.routing),
     )

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moetune.kernels.ops.launch import await_previous_kernel, kernel, next_power_of_2
+from moetune.kernels.ops.launch import await_previous_kernel, kernel, padded_size
+from moetune.kernels.specs import Routing
 
 
 class Choices(NamedTuple):
@@ -20,26 +21,25 @@ class Choices(NamedTuple):
 class Scores(NamedTuple):
     """A serving engine's router logits, `[tokens, experts]` and contiguous.
 
-    Tokens that `padding` marks get the id -1. With `renormalise` the weights are the softmax
-    over the chosen scores, and without it their shares of the softmax over all.
+    Tokens that `padding` marks get the id -1.
     """
 
     logits: Tensor
     padding: Tensor | None = None
-    renormalise: bool = True
+    routing: Routing = Routing()
 
 
 @triton.jit
 def top_k(
-    scores: tl.tensor, EXPERTS: tl.constexpr, TOPK: tl.constexpr, RENORMALISE: tl.constexpr = True
+    scores: tl.tensor, EXPERTS: tl.constexpr, TOPK: tl.constexpr, ROUTING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights and ids of each row's best scores, with TOPK padded to a power of two."""
+    """The device twin of `Routing`: each row's weights and ids, padded to a power of two."""
     # A 16-bit score leaves ten bits of its key free for the expert, which halves the reductions.
     PACKED: tl.constexpr = scores.dtype.primitive_bitwidth == 16
     tl.static_assert(EXPERTS <= 1024)
     scores = scores.to(tl.float32)
     experts = tl.arange(0, scores.shape[1])[None, :]
-    places = tl.arange(0, next_power_of_2(TOPK))[None, :]
+    places = tl.arange(0, padded_size(TOPK))[None, :]
     # Integers have room below -inf for what is taken, and give NaN a place in the order.
     TAKEN: tl.constexpr = -(2**31)
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
@@ -62,7 +62,7 @@ def top_k(
     best = (_mirror_negatives(best_keys) & (-1024 if PACKED else -1)).to(tl.float32, bitcast=True)
     top = tl.max(best, 1, keep_dims=True)
     weights = _exponentials(best, top, places < TOPK)
-    terms = weights if RENORMALISE else _exponentials(scores, top, experts < EXPERTS)
+    terms = weights if ROUTING.renormalise else _exponentials(scores, top, experts < EXPERTS)
     return weights / tl.sum(terms, 1, keep_dims=True), ids
 
 
@@ -114,7 +114,7 @@ def select_kernel(
     splits: tl.tensor,
     EXPERTS: tl.constexpr,
     TOPK: tl.constexpr,
-    RENORMALISE: tl.constexpr,
+    ROUTING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     PARTS: tl.constexpr,
     CHIP: tl.constexpr,
@@ -125,7 +125,7 @@ def select_kernel(
     """
     await_previous_kernel(CHIP)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    experts = tl.arange(0, next_power_of_2(EXPERTS))[None, :]
+    experts = tl.arange(0, padded_size(EXPERTS))[None, :]
     live = tokens < token_count
     offsets, mask = tokens * EXPERTS + experts, live & (experts < EXPERTS)
     scores = tl.load(LOGITS + offsets, mask, 0.0)
@@ -136,5 +136,5 @@ def select_kernel(
             pointers = PARTIALS + parts * token_count * EXPERTS + offsets[None, :, :]
             total += tl.load(pointers, (parts < splits) & mask[None, :, :], 0.0)
         scores = scores.to(tl.float32) + alpha * tl.sum(total, 0)
-    weights, ids = top_k(scores, EXPERTS, TOPK, RENORMALISE)
+    weights, ids = top_k(scores, EXPERTS, TOPK, ROUTING)
     store_choices(OUT, weights, without_padding(ids, PADDING, tokens, live), tokens, live, TOPK)

@@ -29,13 +29,13 @@ def _starts(shape: RouterShape, chip: Chip) -> list[RouterPlan]:
     starts: dict[tuple[str, int], RouterPlan] = {}
     for plan in promising_plans(shape, chip) + selecting_plans(shape):
         tile = plan.variant
-        starts.setdefault((tile.family, tile.block_m * tile.multiplies), plan)
+        starts.setdefault((tile.family, tile.block_m if tile.multiplies else 0), plan)
     return list(starts.values())
 
 
 def _option(plan: RouterPlan, shape: RouterShape) -> Option:
     tile = plan.variant
-    key = tile.name + "_nt" * plan.non_temporal
+    key = f"{tile.name}_nt" if plan.non_temporal else tile.name
     if tile.family == SPLIT:
         selection = selection_for(shape.token, shape.expert, max(plan.ksplit, 1))
         key += f"_{plan.ksplit}_{selection.block_m}"

@@ -1,15 +1,17 @@
 """Runs in a child process, where Triton compiles and does not interpret."""
 
+import gc
+
 import torch
 
 from moetune.kernels.backends.triton.runner import compiled_kernels
 from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import MoeProblem
+from moetune.kernels.ops.launch import Kernel
 from moetune.kernels.ops.moe import layer
 from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.variants import MoePlan
-from moetune.kernels.ops.router import launch
 from moetune.kernels.ops.router.selection import Scores
 from tests.kernels.ops import sass
 
@@ -51,6 +53,6 @@ def overwritten_operands(chip, shape, candidate):
 
 def source_keys(step):
     """What each kernel's source adds to its cache key, taken forwards or backwards."""
-    names = {**vars(layer), **vars(launch)}
-    kernels = [name for name in list(names)[::step] if name.endswith("_kernel")]
-    return {name: names[name].function.cache_key for name in kernels}
+    kernels = [each.function for each in gc.get_objects() if type(each) is Kernel]
+    kernels.sort(key=lambda kernel: kernel.__name__)
+    return {kernel.__name__: kernel.cache_key for kernel in kernels[::step]}

@@ -163,7 +163,7 @@ def test_the_fused_kernel_compiles(build):
 
 
 @pytest.mark.parametrize("quant", ["mxfp4_w", "nvfp4_w", "int4_w", "int4_w/128z"])
-def test_arranged_weights_are_decoded_in_registers(build, quant):
+def test_prepacked_weights_are_decoded_in_registers(build, quant):
     shape = in_quant(SHAPE, quant)
     code, _ = build(H100, shape, moe_space(shape, H100).default)["gate_up_kernel"]
     pipeline = code[code.index(".bf16x2 p,") : code.rindex("wgmma.mma_async")]

@@ -10,9 +10,8 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.cpu import moe as cpu_moe
 from moetune.kernels.ops.moe.layer import MoeLaunch
-from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.quant import dequantize_weight, round_activations
 from moetune.kernels.reference import Numerics, activate, moe_reference
 from moetune.kernels.runtime import Scales, fused_moe
@@ -60,7 +59,7 @@ def test_plain_and_prepared_weights_need_no_table(device, quant):
 
 @pytest.mark.parametrize("quant", ["nvfp4_w", "int4_w/64z"])
 def test_weights_that_were_prepared_for_hopper(device, monkeypatch, quant):
-    monkeypatch.setattr("moetune.kernels.runtime.weights.arranges", lambda *_: True)
+    monkeypatch.setattr("moetune.kernels.runtime.weights.prepacks", lambda *_: True)
     layer = Layer(in_quant(SHAPE.with_token(1), quant), device)
     prepared = layer.prepared()
     assert prepared["w1"].operand.data.dtype == torch.int32

@@ -94,9 +94,7 @@ class MoetuneRunner(MoERunner):
         order = shared_experts.SharedExpertsOrder.NO_OVERLAP
         self._maybe_apply_shared_experts(shared_experts_input, order)
         padding = get_moe_padding_mask(len(hidden_states))
-        scores = Scores(
-            router_logits.contiguous(), padding, experts.plugin_layer.routing.renormalise
-        )
+        scores = Scores(router_logits.contiguous(), padding, experts.plugin_layer.routing)
         out, shared = experts.route_and_apply(hidden_states, scores), self.shared_experts
         if named.get("shared_experts_overlapping"):
             shared.wait()

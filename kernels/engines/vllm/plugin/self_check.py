@@ -146,7 +146,7 @@ def _routing_gap(runner: MoERunner, plugin_layer: PluginLayer, batch: Batch) -> 
         hidden_states=batch.x, router_logits=batch.logits, topk_indices_dtype=torch.int32
     )
     ours = new_choices(batch.logits, plugin_layer.spec.topk)
-    scores = Scores(batch.logits, batch.padding, plugin_layer.routing.renormalise)
+    scores = Scores(batch.logits, batch.padding, plugin_layer.routing)
     select(chip_of(batch.x.device), scores, ours)
     return agreement.routing_gap(ours, Choices(theirs[0], theirs[1], ours.stride), batch.padding)
 

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moetune.kernels import reference
 from moetune.kernels.ops.launch import await_previous_kernel, kernel
 from moetune.kernels.ops.moe import layouts
 from moetune.kernels.ops.moe.device.microscaling import round_to_mx, store_mx
@@ -15,10 +14,11 @@ from moetune.kernels.quant import common
 
 
 class Rows(NamedTuple):
-    """A GEMM's input. FP8 has scales, and so has MX if packed; else MX is kept in 16 bits.
+    """A GEMM's input rows. `scales` is set for FP8 and packed MX.
 
-    For the `fp8` kernels, MX is E4M3 with a scale for each row, as `in_lane_order` places it.
-    Per-tensor FP8's one scale is given, and the others are written with the values.
+    Other MX values are rounded and stored in 16 bits, with no scales. The `fp8` kernels take MX as
+    E4M3 with a scale for each row, in the order of `in_lane_order`.
+    The caller gives per-tensor FP8's one scale. All others are written with the values.
     """
 
     data: Tensor
@@ -35,7 +35,7 @@ def adjust(
     in_range: tl.tensor,
     LAYER: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What comes before the activation: an early routing weight, then the bias."""
+    """Applies what precedes the activation: an early routing weight, and then the bias."""
     if LAYER.doweight_stage1:
         gate, up = gate * routing, up * routing
     if W.bias is not None:
@@ -47,17 +47,23 @@ def adjust(
 
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.constexpr) -> tl.tensor:
-    if LAYER.activation == "swiglu":
-        gate = tl.minimum(gate, reference.SWIGLU_LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        gate *= _sigmoid(reference.SWIGLU_ALPHA * gate, CHIP)
-        up = _clip(up, reference.SWIGLU_LIMIT) + 1
-    elif LAYER.activation == "gelu":
+    """The device twin of `specs.Activation`."""
+    ACT: tl.constexpr = LAYER.act
+    CLAMPS: tl.constexpr = ACT.limit != None  # noqa: E711  (`is` fails in the interpreter.)
+    if CLAMPS:
+        gate = tl.minimum(gate, ACT.limit, propagate_nan=tl.PropagateNan.ALL)
+    if ACT.kind == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-    elif LAYER.activation == "relu2":
+    elif ACT.kind == "relu2":
         gate *= tl.maximum(gate, 0.0)
     else:
-        tl.static_assert(LAYER.activation == "silu", "the kernels lack this activation")
-        gate *= _sigmoid(gate, CHIP)
+        IS_SIGMOID: tl.constexpr = ACT.kind == "silu" or ACT.kind == "swiglu"
+        tl.static_assert(IS_SIGMOID, "the kernels lack this activation")
+        gate *= _sigmoid(gate if ACT.alpha == 1 else gate * ACT.alpha, CHIP)
+    if CLAMPS:
+        up = _clip(up, ACT.limit)
+    if ACT.up_offset != 0:
+        up += ACT.up_offset
     return gate * up if LAYER.gated else gate
 
 
@@ -104,8 +110,21 @@ def to_fp8_blocks(
 
 @triton.jit
 def to_static_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """What the scale does not span is clipped."""
+    """Quantises with a given scale, and clips what lies beyond its range."""
     return _clip(values * (1.0 / scale), _largest(FP8)).to(FP8)
+
+
+@triton.jit
+def quantise_values(values: tl.tensor, TARGET: Rows, FORMAT: tl.constexpr) -> tl.tensor:
+    """`values` as TARGET holds them, in the formats for which no scales are written."""
+    DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
+    if FORMAT.fp8_scaling == "tensor":
+        return to_static_fp8(values.to(tl.float32), tl.load(TARGET.scales), DTYPE)
+    elif FORMAT.mx_activations:
+        tl.static_assert(values.shape[1] % 32 == 0)
+        return round_to_mx(values.to(tl.float32), FORMAT).to(DTYPE)
+    else:
+        return values
 
 
 @triton.jit
@@ -134,12 +153,12 @@ def quantise_rows(
 ) -> None:
     """Quantises the `nth` ROWS of `count` rows. Places past the end repeat the last row."""
     DTYPE: tl.constexpr = TARGET.data.dtype.element_ty
-    QUANT: tl.constexpr = LAYER.quant
+    FORMAT: tl.constexpr = LAYER.format
     BLOCK: tl.constexpr = LAYER.block
-    HAS_MX_SCALES: tl.constexpr = TARGET.scales is not None and LAYER.mx_activations
+    HAS_MX_SCALES: tl.constexpr = TARGET.scales is not None and FORMAT.mx_activations
     PACKED: tl.constexpr = HAS_MX_SCALES and TARGET.scales.dtype.element_ty == tl.uint8
     row = tl.minimum(nth.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], count - 1)
-    if QUANT == "fp8_token":
+    if FORMAT.fp8_scaling == "row":
         scale = fp8_scale(row_amax(SOURCE + row * WIDTH, True, WIDTH, STEP), DTYPE)
         tl.store(TARGET.scales + row, scale)
     elif HAS_MX_SCALES and not PACKED:
@@ -150,21 +169,19 @@ def quantise_rows(
     for first in range(0, WIDTH, STEP):
         columns = first + tl.arange(0, STEP)[None, :]
         values = tl.load(SOURCE + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-        if QUANT == "fp8_token":
+        if FORMAT.fp8_scaling == "row":
             values /= scale
-        elif QUANT == "fp8_tensor":
-            values = to_static_fp8(values, tl.load(TARGET.scales), DTYPE)
-        elif QUANT == "fp8_block":
+        elif FORMAT.fp8_scaling == "tile":
             values, scales = to_fp8_blocks(values, BLOCK, DTYPE)
             blocks = first // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
             pointers = TARGET.scales + row * (WIDTH // BLOCK) + blocks
             tl.store(pointers, scales, blocks < WIDTH // BLOCK)
+        elif not HAS_MX_SCALES:
+            values = quantise_values(values, TARGET, FORMAT)
         elif not PACKED:
-            values = round_to_mx(values, QUANT)
-            if HAS_MX_SCALES:
-                values = in_lane_order((values * (1.0 / scale)).to(DTYPE))
+            values = in_lane_order((round_to_mx(values, FORMAT) * (1.0 / scale)).to(DTYPE))
         if PACKED:
-            store_mx(TARGET, values, row, True, first, WIDTH, QUANT)
+            store_mx(TARGET, values, row, True, first, WIDTH, FORMAT)
         else:
             values = values.reshape(ROWS, STEP).to(DTYPE)
             tl.store(TARGET.data + row * WIDTH + columns, values, columns < WIDTH)
@@ -172,7 +189,10 @@ def quantise_rows(
 
 @triton.jit
 def in_lane_order(values: tl.tensor) -> tl.tensor:
-    """Reorders each 32 columns as an FP8 MMA meets arranged weights: p, q, and j as 2, 1, 0, 3."""
+    """Reorders each 32 columns to match prepacked weights in an FP8 MMA.
+
+    In the axes of `layouts`, the order is p, q, and then j as 2, 1, 0, 3.
+    """
     values = values.reshape(values.shape[0], values.shape[1] // 32, 2, 2, 4, 2)
     even, odd = tl.split(values.permute(0, 1, 5, 4, 2, 3))
     j0, j2 = tl.split(even)

@@ -1,7 +1,7 @@
 """The sort of a long batch, in two launches. It fills `Sorted` as `sort` does.
 
-There, every expert's program reads all the slots. Here a program sorts one *run* of them, and
-counts its experts. The second launch moves each run's slots to their places, and cuts the blocks.
+In `sort`, every expert's program reads all the slots. Here a program sorts one *run* of them,
+and counts its experts. The second launch moves each run's slots into place, and cuts the blocks.
 """
 
 from typing import NamedTuple
@@ -48,7 +48,7 @@ def sort_runs_kernel(
         counts = tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
         tl.store(RUNS.counts + run.to(tl.int64) * BINS + tl.arange(0, BINS), counts)
         tl.store(RUNS.keys + slots, tl.sort(tl.where(experts >= 0, experts, BINS) * RUN + places))
-    elif LAYER.quantises_activations:
+    elif LAYER.format.quantises_activations:
         quantise_rows(
             X, QUANTISED, run - run_count, token_count, ROWS, LAYER.model_dim, STEP, LAYER
         )

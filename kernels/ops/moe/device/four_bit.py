@@ -1,4 +1,4 @@
-"""Device code: loads and dequantises MXFP4, NVFP4 and INT4 weights, plain or arranged."""
+"""Device code: loads and dequantises MXFP4, NVFP4 and INT4 weights, plain or prepacked."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def load_packed(
         below(blocks, GEMM.k // BLOCK, DEPTH // BLOCK),
     )
     scales = tl.load(W.block_scales + starts + blocks, mask, 0)
-    if GEMM.quant == "int4_w":
+    if GEMM.format.weights == "int4":
         values = codes.to(tl.float32).reshape(rows.shape[0], DEPTH // BLOCK, BLOCK)
         if W.zero_points is None:
             values -= integers.INT4_ZERO
@@ -41,7 +41,7 @@ def load_packed(
         # In an fp16's low exponent bits, E2M1 is its own value over 2^14, subnormals included.
         values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True)
         values = (values * 16384.0).to(tl.float32).reshape(rows.shape[0], DEPTH // BLOCK, BLOCK)
-        if GEMM.quant == "nvfp4_w":  # In the same way, E4M3 is its own value over 2^8.
+        if GEMM.format.scale_dtype == "e4m3":  # In the same way, E4M3 is its own value over 2^8.
             scales = ((scales.to(tl.uint16) & 0x7F) << 7).to(tl.float16, bitcast=True) * 256.0
         else:
             scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -49,7 +49,7 @@ def load_packed(
 
 
 @triton.jit
-def load_arranged(
+def load_prepacked(
     W: Operand,
     expert: tl.tensor,
     rows: tl.tensor,
@@ -58,7 +58,7 @@ def load_arranged(
     GEMM: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> tl.tensor:
-    """Arranged weights, less their row scales. `layouts` draws the bits and names the axes."""
+    """Prepacked weights, less their row scales. `layouts` draws the bits and names the axes."""
     HEIGHT: tl.constexpr = rows.shape[0]
     SPAN: tl.constexpr = DEPTH // 128
     CHUNKS: tl.constexpr = (GEMM.k + 127) // 128
@@ -84,7 +84,7 @@ def decode_words(
     CHIP: tl.constexpr,
 ) -> tl.tensor:
     """The scaled values of a lane's words `w`, on three more axes: p, j % 2 and j // 2."""
-    if GEMM.quant == "int4_w":
+    if GEMM.format.weights == "int4":
         HALF: tl.constexpr = W.block_scales.dtype.element_ty
         j0, j1, j2, j3 = _decode_int4(words, scale_words, w, HALF, GEMM, CHIP)
     else:
@@ -127,7 +127,7 @@ def _decode_e2m1(
     scales = ()
     for index in tl.static_range(len(scale_words)):
         word = scale_words[index]
-        if GEMM.quant == "nvfp4_w":
+        if GEMM.format.scale_dtype == "e4m3":
             word = tl.where(w % 2 == 0, word << 4, word >> 4) & 0x0FF00FF0
             word |= layouts.E5M3_HIGH_BITS * 0x10001
         else:
@@ -183,7 +183,9 @@ def _decode_int4(
         zeros = _half_of(scale_words, 2 * group + 1, HALF)
     else:
         scales = _half_of(scale_words, group, HALF)
-        zeros = (scale_words[0] * 0 + OFFSET + integers.INT4_ZERO).to(tl.int16).to(HALF, bitcast=True)
+        zeros = (
+            (scale_words[0] * 0 + OFFSET + integers.INT4_ZERO).to(tl.int16).to(HALF, bitcast=True)
+        )
     scales, zeros = tl.broadcast_to(scales, words.shape), tl.broadcast_to(zeros, words.shape)
     pairs = ()
     for j in tl.static_range(4):

@@ -5,16 +5,26 @@ gfx950's `v_mfma_scale` instructions take packed values and E8M0 scales as they 
 The `scaled` kernels use those through `tl.dot_scaled`, on weights in the plain layout.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from moetune.kernels.ops.launch import below, load_streamed
 
 
+class Scaled(NamedTuple):
+    """A loaded tile of an operand, and the scales of its blocks."""
+
+    data: Any
+    scales: Any
+
+
 @triton.jit
-def round_to_mx(values: tl.tensor, QUANT: tl.constexpr) -> tl.tensor:
+def round_to_mx(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The twin of `quant.round_activations`, on fp32 `[rows, columns]`."""
-    return _rounded_blocks(values, QUANT)[0].reshape(values.shape)
+    blocks, _ = _rounded_blocks(values, FORMAT)
+    return blocks.reshape(values.shape)
 
 
 @triton.jit
@@ -25,14 +35,14 @@ def store_mx(
     live: tl.tensor,
     first: tl.tensor,
     WIDTH: tl.constexpr,
-    QUANT: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """Quantises fp32 `values` into the columns from `first`. `rows` and `live` are `[rows, 1]`."""
     HEIGHT: tl.constexpr = values.shape[0]
     STEP: tl.constexpr = values.shape[1]
-    blocks, exponents = _rounded_blocks(values, QUANT)
+    blocks, exponents = _rounded_blocks(values, FORMAT)
     elements = blocks * (254 - exponents << 23).to(tl.float32, bitcast=True)
-    if QUANT == "mxfp4":
+    if FORMAT.activations == "fp4":
         size = tl.abs(elements)  # E2M1 steps by 0.5 below 2, by 1 below 4, and by 2 from there.
         codes = tl.minimum(tl.minimum(2 * size, size + 2), 0.5 * size + 4).to(tl.int32)
         low, high = tl.split((codes | tl.where(elements < 0, 8, 0)).reshape(HEIGHT, STEP // 2, 2))
@@ -54,7 +64,7 @@ def load_mx(
     K: tl.constexpr,
     NON_TEMPORAL: tl.constexpr,
     CHIP: tl.constexpr,
-) -> tl.tuple:
+) -> Scaled:
     """DEPTH columns of `rows` from column `k`, as stored, and their scales. Past K they are 0."""
     PER_BYTE: tl.constexpr = 2 if DATA.dtype.element_ty == tl.uint8 else 1
     columns = k // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
@@ -62,22 +72,22 @@ def load_mx(
     values = load_streamed(DATA + rows * (K // PER_BYTE) + columns, mask, NON_TEMPORAL, CHIP)
     blocks = k // 32 + tl.arange(0, DEPTH // 32)[None, :]
     mask = live & below(blocks, K // 32, DEPTH // 32)
-    return values, tl.load(SCALES + rows * (K // 32) + blocks, mask, 0)
+    return Scaled(values, tl.load(SCALES + rows * (K // 32) + blocks, mask, 0))
 
 
 @triton.jit
-def scaled_dot(x: tl.tuple, w: tl.tuple, acc: tl.tensor) -> tl.tensor:
-    """`acc` plus `x` times the transpose of `w`, each as `load_mx` gives it."""
-    FORMAT: tl.constexpr = "e2m1" if x[0].dtype == tl.uint8 else "e4m3"
-    return tl.dot_scaled(x[0], x[1], FORMAT, w[0].T, w[1], "e2m1", acc)
+def scaled_dot(x: Scaled, w: Scaled, acc: tl.tensor) -> tl.tensor:
+    """`acc` plus `x` times the transpose of `w`."""
+    ELEMENT: tl.constexpr = "e2m1" if x.data.dtype == tl.uint8 else "e4m3"
+    return tl.dot_scaled(x.data, x.scales, ELEMENT, w.data.T, w.scales, "e2m1", acc)
 
 
 @triton.jit
-def _rounded_blocks(values: tl.tensor, QUANT: tl.constexpr) -> tl.tuple:
-    """`[rows, blocks, 32]` rounded to E2M1, or under `mxfp4_a8` to E4M3, and their E8M0 scales."""
+def _rounded_blocks(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """`[rows, blocks, 32]` rounded to E2M1 or to E4M3, and their E8M0 scales."""
     blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
     amax = tl.max(tl.abs(blocks), 2, keep_dims=True).to(tl.int32, bitcast=True)
-    if QUANT == "mxfp4":
+    if FORMAT.activations == "fp4":
         exponent = tl.maximum((amax + 0x3FFFFF >> 23) - 2, 1)  # of amax / 6, rounded up
         least_normal = exponent
     else:
@@ -85,7 +95,7 @@ def _rounded_blocks(values: tl.tensor, QUANT: tl.constexpr) -> tl.tuple:
         least_normal = exponent - 6
     # Adding 1.5 * 2^23 steps rounds to a whole step, ties to even. A step is the value's power of
     # two over 2^MANTISSA, and stays the same below the least normal value.
-    MANTISSA: tl.constexpr = 1 if QUANT == "mxfp4" else 3
+    MANTISSA: tl.constexpr = 1 if FORMAT.activations == "fp4" else 3
     power = tl.maximum(blocks.to(tl.int32, bitcast=True) >> 23 & 0xFF, least_normal)
     shifter = tl.minimum(power + (23 - MANTISSA), 254) << 23 | 0x400000
     shifter = shifter.to(tl.float32, bitcast=True)

@@ -5,7 +5,7 @@ Every program routes all the tokens for itself, in registers, so none waits for 
 
 import triton.language as tl
 
-from moetune.kernels.ops.launch import await_previous_kernel, kernel, next_power_of_2
+from moetune.kernels.ops.launch import await_previous_kernel, kernel, padded_size
 from moetune.kernels.ops.moe.device.activations import Rows, quantise_rows
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, cut_blocks, to_local
 from moetune.kernels.ops.router.selection import top_k, without_padding
@@ -27,7 +27,7 @@ def routed_sort_kernel(
     last_row: tl.tensor,
     GLOBAL: tl.constexpr,
     TOKENS: tl.constexpr,
-    RENORMALISE: tl.constexpr,
+    ROUTING: tl.constexpr,
     BINS: tl.constexpr,
     STEP: tl.constexpr,
     LAYER: tl.constexpr,
@@ -38,10 +38,10 @@ def routed_sort_kernel(
     program = tl.program_id(0)
     if program <= LAYER.experts:
         tokens = tl.arange(0, TOKENS)[:, None]
-        columns = tl.arange(0, next_power_of_2(GLOBAL))[None, :]
+        columns = tl.arange(0, padded_size(GLOBAL))[None, :]
         live = tokens < token_count
         scores = tl.load(LOGITS + tokens * GLOBAL + columns, live & (columns < GLOBAL), 0.0)
-        weights, ids = top_k(scores, GLOBAL, LAYER.topk, RENORMALISE)
+        weights, ids = top_k(scores, GLOBAL, LAYER.topk, ROUTING)
         places = tl.arange(0, ids.shape[1])[None, :]
         slots, chosen = tokens * LAYER.topk + places, live & (places < LAYER.topk)
         ids = tl.where(chosen, without_padding(ids, PADDING, tokens, live), -1)
@@ -56,6 +56,6 @@ def routed_sort_kernel(
             earlier = tl.sum(((experts >= 0) & (experts < program - 1)).to(tl.int32))
             positions = earlier + tl.cumsum(mine.to(tl.int32)) - 1
             tl.store(SORTED.order + positions, slots.reshape(experts.shape), mine)
-    elif LAYER.quantises_activations:
+    elif LAYER.format.quantises_activations:
         token = program - 1 - LAYER.experts
         quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)

@@ -21,6 +21,8 @@ from moetune.kernels.ops.moe.device.activations import Rows, quantise_rows
 
 
 class Routes(NamedTuple):
+    """Each slot's routing weight and global expert, and the map to this rank's experts."""
+
     weights: Tensor
     ids: Tensor
     expert_map: Tensor | None
@@ -108,7 +110,7 @@ def sort_kernel(
         cut_blocks(counts, SORTED, block_m, last_row)
     elif program <= LAYER.experts:
         _gather_slots(ROUTES, SORTED, program - 1, slot_count, GLOBAL, SCAN, LAYER)
-    elif LAYER.quantises_activations:
+    elif LAYER.format.quantises_activations:
         token = program - 1 - LAYER.experts
         quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)
 

@@ -1,24 +1,33 @@
-"""Device code: the matrix product that both sorted GEMMs are built on.
+"""Device code: the matrix product that the tiled and the fused kernels are built on.
 
 A program multiplies a block of tokens by `block_n` columns. Gated, it takes the columns' gate
 rows and up rows in one dot, since the tensor cores are fastest on wide operands. The block is
 one or two *bands* of tokens, each a power of two high, which share every load of weights.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from moetune.kernels.ops.launch import below
 from moetune.kernels.ops.moe.device.activations import Rows
-from moetune.kernels.ops.moe.device.microscaling import load_mx, scaled_dot
+from moetune.kernels.ops.moe.device.microscaling import Scaled, load_mx, scaled_dot
 from moetune.kernels.ops.moe.device.weights import block_scale_row, load_weights
 from moetune.kernels.ops.moe.layouts import Operand
+
+
+class Band(NamedTuple):
+    """A band's rows in a GEMM's input, and the mask of those that hold a token."""
+
+    rows: Any
+    live: Any
 
 
 @triton.jit
 def for_fitting_bands(
     WORK: tl.constexpr,
-    data: tl.tuple,
+    args: tl.tuple,
     start: tl.tensor,
     count: tl.tensor,
     LAYER: tl.constexpr,
@@ -26,30 +35,30 @@ def for_fitting_bands(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """Calls WORK with the lowest bands that hold `count` tokens, each as (positions, live)."""
+    """Calls WORK with the lowest bands that hold `count` tokens."""
     MAIN: tl.constexpr = TILE.main_band
     if TILE.block_m > MAIN:
         if count > MAIN:
             extra = _band(start + MAIN, count - MAIN, TILE.block_m - MAIN)
-            WORK(data, (_band(start, count, MAIN), extra), LAYER, GEMM, TILE, CHIP)
+            WORK(args, (_band(start, count, MAIN), extra), LAYER, GEMM, TILE, CHIP)
     LOW: tl.constexpr = MAIN // 4 if TILE.tail else 0
     if (count > LOW) & (count <= MAIN):
-        WORK(data, (_band(start, count, MAIN),), LAYER, GEMM, TILE, CHIP)
+        WORK(args, (_band(start, count, MAIN),), LAYER, GEMM, TILE, CHIP)
     if TILE.tail:
         if (count > 0) & (count <= LOW):
-            WORK(data, (_band(start, count, LOW),), LAYER, GEMM, TILE, CHIP)
+            WORK(args, (_band(start, count, LOW),), LAYER, GEMM, TILE, CHIP)
 
 
 @triton.jit
-def _band(start: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
-    return (start + tl.arange(0, HEIGHT)).to(tl.int64), tl.arange(0, HEIGHT) < count
+def _band(start: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr) -> Band:
+    return Band((start + tl.arange(0, HEIGHT)).to(tl.int64), tl.arange(0, HEIGHT) < count)
 
 
 @triton.jit
 def empty_tiles(bands: tl.tuple, GEMM: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     tiles = ()
     for band in tl.static_range(len(bands)):
-        tile = tl.zeros((bands[band][0].shape[0], GEMM.halves * TILE.block_n), tl.float32)
+        tile = tl.zeros((bands[band].rows.shape[0], GEMM.halves * TILE.block_n), tl.float32)
         tiles += (tile.T if tile.shape[0] < TILE.swapped_below else tile,)
     return tiles
 
@@ -63,14 +72,14 @@ def load_inputs(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> tl.tuple:
-    """`block_k` columns of each band's (rows, live), as (values, block scales) by dot and band."""
+    """Loads `block_k` columns of each band. The result has a `Scaled` at `[dot][band]`."""
     DEPTH: tl.constexpr = GEMM.chunk if GEMM.chunk else TILE.block_k
     parts = ()
     for offset in tl.static_range(0, min(TILE.block_k, GEMM.k), DEPTH):
         columns, part = offset + tl.arange(0, DEPTH)[None, :], ()
         for band in tl.static_range(len(bands)):
             if TILE.scaled:
-                rows, live = bands[band][0][:, None], bands[band][1][:, None]
+                rows, live = bands[band].rows[:, None], bands[band].live[:, None]
                 part += (load_mx(X.data, X.scales, rows, live, k, DEPTH, GEMM.k, False, CHIP),)
             else:
                 chunk = _within_k(k + offset, offset, GEMM, TILE) // DEPTH
@@ -94,20 +103,21 @@ def _within_k(
 @triton.jit
 def _load_band(
     X: Rows,
-    band: tl.tuple,
+    band: Band,
     columns: tl.tensor,
     k: tl.tensor,
     chunk: tl.tensor,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
-) -> tl.tuple:
+) -> Scaled:
     rows, live = band
     mask = live[:, None] & below(k + columns, GEMM.k, TILE.block_k)
     values = tl.load(X.data + rows[:, None] * GEMM.k + columns + k, mask, 0.0)
-    if GEMM.quant == "fp8_block":
-        return values, tl.load(X.scales + rows * (GEMM.k // GEMM.block) + chunk, live, 0.0)
+    if GEMM.block_fp8:
+        scales = tl.load(X.scales + rows * (GEMM.k // GEMM.block) + chunk, live, 0.0)
+        return Scaled(values, scales)
     else:
-        return values, live
+        return Scaled(values, 1.0)
 
 
 @triton.jit
@@ -124,10 +134,11 @@ def accumulate(
     CHIP: tl.constexpr,
 ) -> tl.tuple:
     """Adds the product of `inputs` and the weights of the columns from `n`."""
-    DTYPE: tl.constexpr = inputs[0][0][0].dtype
-    DEPTH: tl.constexpr = inputs[0][0][0].shape[1]
+    sample = inputs[0][0].data  # Every dot and band has this dtype and depth.
+    DTYPE: tl.constexpr = sample.dtype
+    DEPTH: tl.constexpr = sample.shape[1]
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
-    if GEMM.four_bit and CHIP.has_wgmma:
+    if GEMM.format.four_bit and CHIP.has_wgmma:
         _await_earlier_mmas()
     for part in tl.static_range(len(inputs)):
         column = _within_k(k + part * DEPTH, part * DEPTH, GEMM, TILE)
@@ -139,7 +150,7 @@ def accumulate(
             w = load_mx(
                 W.data, W.block_scales, rows, True, k, TILE.block_k, GEMM.k, STREAMED, CHIP
             )
-        elif GEMM.arranged and WIDTH >= 16 * TILE.warps:
+        elif GEMM.prepacked and WIDTH >= 16 * TILE.warps:
             # A load deals out rows eight to a warp, and the tensor cores want sixteen. Asking
             # for them in that order spares the decoded weights a trip through shared memory.
             order = _swap_axes(tl.arange(0, WIDTH)[:, None], TILE.warps, 2).reshape(WIDTH)
@@ -171,7 +182,7 @@ def _await_earlier_mmas() -> None:
 @triton.jit
 def _dot(
     acc: tl.tensor,
-    inputs: tl.tuple,
+    inputs: Scaled,
     w: tl.tensor,
     W: Operand,
     expert: tl.tensor,
@@ -189,7 +200,7 @@ def _dot(
         w_scales = tl.load(block_scale_row(W, expert, rows, GEMM) + k // GEMM.block)
         scales = tl.expand_dims(x_scales, 1 - SWAP) * tl.expand_dims(w_scales, 0 + SWAP)
         return acc + (tl.dot(w, x.T) if SWAP else tl.dot(x, w.T)) * scales
-    elif GEMM.quant == "fp8_block":
+    elif GEMM.block_fp8:
         # As a vector, since Triton pipelines no scalar load.
         first = block_scale_row(W, expert, n, GEMM) + tl.zeros(x_scales.shape, tl.int32)
         scales = tl.expand_dims(x_scales * tl.load(first + k // 128), 1 - SWAP)
@@ -206,23 +217,22 @@ def _dot(
 def finish_tile(
     acc: tl.tensor,
     X: Rows,
-    rows: tl.tensor,
-    live: tl.tensor,
+    band: Band,
     W: Operand,
     expert: tl.tensor,
     n: tl.tensor,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The product with tokens down its rows, and with the scales that span all of K."""
-    if rows.shape[0] < TILE.swapped_below:
+    """Turns the sums to `[tokens, columns]`, and applies the scales that span all of K."""
+    if band.rows.shape[0] < TILE.swapped_below:
         acc = acc.T
     if W.row_scales is not None:
         weight_rows = _weight_rows(tl.arange(0, acc.shape[1]), n, GEMM, TILE)
         acc *= tl.load(W.row_scales + expert * GEMM.rows + weight_rows)[None, :]
-    if GEMM.quant == "fp8_token":
-        acc *= tl.load(X.scales + rows, live, 0.0)[:, None]
-    elif GEMM.quant == "fp8_tensor":
+    if GEMM.format.fp8_scaling == "row":
+        acc *= tl.load(X.scales + band.rows, band.live, 0.0)[:, None]
+    elif GEMM.format.fp8_scaling == "tensor":
         acc *= tl.load(X.scales)
     return acc
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moetune.kernels.ops.launch import below, load_streamed
-from moetune.kernels.ops.moe.device.four_bit import load_arranged, load_packed
+from moetune.kernels.ops.moe.device.four_bit import load_packed, load_prepacked
 from moetune.kernels.ops.moe.layouts import Operand
 
 
@@ -20,9 +20,9 @@ def load_weights(
     CHIP: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, DEPTH]` from column `k`, finite past K. 4-bit values come scaled, as DTYPE."""
-    if GEMM.arranged:
-        return load_arranged(W, expert, rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
-    elif GEMM.four_bit:
+    if GEMM.prepacked:
+        return load_prepacked(W, expert, rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
+    elif GEMM.format.four_bit:
         return load_packed(W, expert * GEMM.rows + rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
     else:
         columns = tl.arange(0, DEPTH)[None, :]

@@ -1,4 +1,4 @@
-"""Estimates a plan's time on an H100, well enough to rank the few that the default is one of.
+"""Estimates a plan's time on an H100, well enough to rank the default's shortlist.
 
 A GEMM is bound by reading its experts, by its programs' work, or by one program's chain of
 loads. `tests.bench.cost_model` fits the rates to recorded timings.
@@ -7,8 +7,9 @@ loads. `tests.bench.cost_model` fits the rates to recorded timings.
 import math
 from collections.abc import Mapping
 
-from moetune.kernels.ops.moe.tuning.workload import Workload
-from moetune.kernels.ops.moe.variants import GEMV, PERSISTENT, GemmVariant, MoePlan
+from moetune.kernels.ops.moe.plans import MoePlan
+from moetune.kernels.ops.moe.variants import GEMV, PERSISTENT, GemmVariant
+from moetune.kernels.ops.moe.workload import Workload
 
 BYTES_PER_US = 3e6
 # Experts get unequal shares, and a block's height is rounded up to one that its kernel has.
@@ -46,10 +47,9 @@ RATES: Mapping[str, float] = {
 
 def estimate_us(plan: MoePlan, workload: Workload, rates: Mapping[str, float] = RATES) -> float:
     splits = max(plan.ksplit, 1)
-    gemms = _gemm_us(plan.gate_up, splits, workload, rates) + _gemm_us(
-        plan.down, 1, workload, rates
-    )
-    return gemms + rates["tiled.split_us"] * (splits > 1)
+    total = _gemm_us(plan.gate_up, splits, workload, rates)
+    total += _gemm_us(plan.down, 1, workload, rates)
+    return total + rates["tiled.split_us"] if splits > 1 else total
 
 
 def _gemm_us(
@@ -59,7 +59,7 @@ def _gemm_us(
     family = tile.family if tile.family in (GEMV, PERSISTENT) else "tiled"
 
     def rate(name: str) -> float:
-        by_bits = rates.get(f"{family}.{8 * gemm.weight_bytes:.0f}.{name}")
+        by_bits = rates.get(f"{family}.{gemm.format.bits}.{name}")
         return by_bits or rates.get(f"{family}.{name}", 0.0)
 
     slots = layer.experts * workload.tokens_per_expert
@@ -68,7 +68,7 @@ def _gemm_us(
     if family == GEMV:  # It also works through the slots that belong to other ranks.
         blocks = workload.tokens * layer.topk
     height: float = tile.block_m
-    if tile.persistent or tile.tail:
+    if family == PERSISTENT or tile.tail:
         height = min(max(HEIGHT_OVER_MEAN * slots / blocks, 16), height)
 
     steps = math.ceil(gemm.k / tile.block_k) / splits

@@ -11,11 +11,12 @@ from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.problems import Routes
-from moetune.kernels.ops.moe import layer as host
+from moetune.kernels.ops.moe import sorting
+from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import plain_operand
+from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.space import moe_space
-from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.quant import Scales
 from moetune.kernels.reference import Numerics, moe_reference, route_reference
@@ -54,9 +55,9 @@ def test_each_family_matches_the_reference(device, quant, family):
         *product(("nvfp4_w", "int4_w", "int4_w/128z"), ["swap"], [FP16]),
     ],
 )
-def test_arranged_weights_match_the_reference(device, quant, family, dtype):
+def test_prepacked_weights_match_the_reference(device, quant, family, dtype):
     layer = Layer(ragged(quant, token=1, dtype=dtype), device)
-    assert layer.error(layer.launch(FAMILIES[family], arranged=True)) < 0.006
+    assert layer.error(layer.launch(FAMILIES[family], prepacked=True)) < 0.006
 
 
 @pytest.mark.parametrize(
@@ -69,11 +70,11 @@ def test_arranged_weights_match_the_reference(device, quant, family, dtype):
 )
 def test_one_kernel_runs_both_gemms_and_adds_each_bias_once(device, quant, changes):
     layer = Layer(ragged(quant, token=2, **changes), device, Routes.EQUAL, biased=True)
-    assert layer.error(layer.launch(FUSED, arranged=quant != "bf16")) < 0.006
+    assert layer.error(layer.launch(FUSED, prepacked=quant != "bf16")) < 0.006
 
 
-@pytest.mark.parametrize("arranged", [False, True], ids=["plain", "arranged"])
-def test_every_nvfp4_scale_is_exact(device, arranged):
+@pytest.mark.parametrize("prepacked", [False, True], ids=["plain", "prepacked"])
+def test_every_nvfp4_scale_is_exact(device, prepacked):
     layer = Layer(MoeShape(1, 128, 16, 1, 1, dtype=FP16).with_quant("nvfp4_w"), device)
     blocks, _, global_scale, _ = layer.weights.w2_scale
     blocks.view(torch.uint8)[0, :127, 0] = torch.arange(127)
@@ -81,7 +82,7 @@ def test_every_nvfp4_scale_is_exact(device, arranged):
     by_row = global_scale * 448 / blocks.float().clamp(min=2**-9)
     layer.weights = layer.weights._replace(w2_scale=Scales(blocks, global_scale=by_row))
     shallow = plan("swap_t16x64x128_w4_s3", "swap_t16x64x128_w4_s3_reduce")
-    out = layer.launch(shallow, arranged)
+    out = layer.launch(shallow, prepacked)
     expected = moe_reference(layer.weights, layer.inputs, numerics=Numerics(None, torch.float16))
     torch.testing.assert_close(
         out.float(), expected, rtol=0, atol=0.004 * expected.abs().max().item()
@@ -112,18 +113,18 @@ def test_narrow_fp8_blocks_at_widths_that_no_depth_divides(device, quant, widths
 
 
 @pytest.mark.parametrize("width", [1376, 1408])
-def test_a_deep_tile_of_arranged_mxfp4_may_overshoot_k(device, width):
+def test_a_deep_tile_of_prepacked_mxfp4_may_overshoot_k(device, width):
     layer = Layer(MoeShape(2, width, 64, 2, 1).with_quant("mxfp4_w"), device)
     deep = plan("swap_t16x64x512_w4_s2", "swap_t16x256x128_w8_s2_reduce")
-    assert layer.error(layer.launch(deep, arranged=True)) < 0.005
+    assert layer.error(layer.launch(deep, prepacked=True)) < 0.005
 
 
-def test_arranged_mxfp4_keeps_blocks_of_very_different_scale(device):
+def test_prepacked_mxfp4_keeps_blocks_of_very_different_scale(device):
     layer = Layer(ragged("mxfp4_w", token=1), device)
     layer.weights.w1_scale[..., 0] -= 40
     layer.weights.w2_scale[:, ::2] += 20
     layer.inputs.x[:, :32] *= 2.0**40
-    assert layer.error(layer.launch(FAMILIES["swap"], arranged=True)) < 0.005
+    assert layer.error(layer.launch(FAMILIES["swap"], prepacked=True)) < 0.005
 
 
 @pytest.mark.parametrize("token", [5, 17, 70])
@@ -229,16 +230,15 @@ def test_the_clamps_of_swiglu_pass_nan_on(device, family, row):
 
 @pytest.mark.parametrize("is_long", [False, True])
 def test_the_sort_lists_each_slot_once_under_its_expert(device, monkeypatch, is_long):
-    monkeypatch.setattr(host, "QUICK_HISTOGRAM", 0 if is_long else 2**30)
+    monkeypatch.setattr(sorting, "QUICK_HISTOGRAM", 0 if is_long else 2**30)
     layer = Layer(MoeShape(70, 32, 32, 33, 9, shared_experts=1), device, Routes.LOPSIDED)
     ids = layer.inputs.topk_ids
     ids[ids == 5], ids[ids == 6] = -1, 33
     w1, w2 = (plain_operand(w, None, "bf16") for w in layer.weights[1:3])
-    call = host.MoeLaunch(
-        LayerSpec.of(layer.shape), SORTED, chip_of(ids.device), w1, w2, layer.inputs
-    )
+    call = MoeLaunch(LayerSpec.of(layer.shape), SORTED, chip_of(ids.device), w1, w2, layer.inputs)
     with poisoned_allocations():
-        order, blocks, counters = call._sort()[1]
+        sorting.sort_slots(call)
+    order, blocks, counters = call.by_expert
     assert not counters.any()
     listed = []
     *blocks, (block_count, _, _) = blocks.tolist()

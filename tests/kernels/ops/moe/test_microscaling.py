@@ -15,10 +15,9 @@ from moetune.kernels.ops.launch import launch_options
 from moetune.kernels.ops.moe.device.activations import Rows, quantise_kernel
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import plain_operand
-from moetune.kernels.ops.moe.rules import require_runnable
-from moetune.kernels.ops.moe.specs import MX_ACTIVATIONS, LayerSpec
+from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
+from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.space import moe_space
-from moetune.kernels.ops.moe.variants import MoePlan
 from moetune.kernels.quant import round_activations
 from moetune.kernels.quant.mx import (
     dequantize_mxfp4,
@@ -30,6 +29,7 @@ from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import MoeShape
 from tests.support.layers import QUANTS, Layer, in_quant, plan
 
+MX_ACTIVATIONS = ("mxfp4", "mxfp4_a8")
 MI355X = Chip("gfx950", 256)
 SHAPE = MoeShape(3, 160, 96, 3, 2)
 SCALED = plan("scaled_t16x64x128_w4_s2", "scaled_t16x128x128_w4_s2_atomic")

@@ -24,7 +24,7 @@ def hopper():
 def persistent(layer, block_m, first, second):
     """Each stage is its columns and what follows the warps in its name, such as `64_s3`."""
     spec = LayerSpec.of(layer.shape)
-    gemm = spec.gemm(1, spec.arranges(Chip("sm_90", 132)))
+    gemm = spec.gemm(1, spec.prepacks(Chip("sm_90", 132)))
     depth = step_depth(gemm)
     names = (
         f"persistent_t{block_m}x{stage.replace('_', f'x{depth}_w8_', 1)}"

@@ -6,11 +6,11 @@ import pytest
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.moe.rules import require_runnable
+from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.heuristics import default_plan
 from moetune.kernels.ops.moe.tuning.space import moe_space
-from moetune.kernels.ops.moe.variants import GemmVariant, MoePlan
+from moetune.kernels.ops.moe.variants import GemmVariant
 from moetune.kernels.shapes import MoeShape
 from tests.bench.cost_model import recorded_cases
 from tests.support.layers import QUANTS, in_quant, in_whole_blocks, plan

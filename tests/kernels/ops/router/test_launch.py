@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from moetune.kernels import specs
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.accuracy import check_routes, poisoned_allocations
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
@@ -50,7 +51,7 @@ def test_an_engines_logits_keep_their_order_and_their_ties(device, dtype, renorm
     logits = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     logits[1], logits[2, 2:], logits[3] = -logits[1].abs(), -torch.inf, logits[3].round()
     choices = new_choices(logits, 6)
-    select(chip_of(logits.device), Scores(logits, renormalise=renormalise), choices)
+    select(chip_of(logits.device), Scores(logits, routing=specs.Routing(renormalise)), choices)
     ids = logits.double().argsort(dim=1, descending=True, stable=True)[:, :6]
     weights = logits.float().softmax(1).gather(1, ids)
     assert choices.ids.equal(ids.int())

@@ -111,12 +111,12 @@ def _row_dots(
     BLOCK: tl.constexpr = GEMM.block
     FP8: tl.constexpr = W.data.dtype.element_ty
     # The run of columns that a thread holds, and can sum with no help from others.
-    RUN: tl.constexpr = 128 if GEMM.arranged else GEMM.weights_per_load
+    RUN: tl.constexpr = 128 if GEMM.prepacked else GEMM.weights_per_load
     rows = first_rows + tl.arange(0, N)[None, :]
     if GEMM.n % N != 0:
         rows = tl.minimum(rows, GEMM.rows - 1)
     flat_experts = tl.broadcast_to(experts, (S, N)).reshape(S * N)
-    if GEMM.quant == "fp8_token":
+    if GEMM.format.fp8_scaling == "row":
         await_previous_kernel(CHIP)
         row_scale = fp8_scale(row_amax(starts, live, GEMM.k, DEPTH), FP8)
 
@@ -128,19 +128,19 @@ def _row_dots(
                 await_previous_kernel(CHIP)
         columns = k + tl.arange(0, DEPTH)[None, :]
         x = tl.load(starts + columns, live & below(columns, GEMM.k, DEPTH), 0.0).to(tl.float32)
-        if GEMM.quant == "fp8_block":
+        if GEMM.block_fp8:
             blocks = k // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
             pointers = block_scale_row(W, experts, first_rows, GEMM) + blocks
             w_scales = tl.load(pointers, below(blocks, GEMM.k // BLOCK, DEPTH // BLOCK), 0.0)
             values, scales = to_fp8_blocks(x, BLOCK, FP8)
             x = (values.to(tl.float32) * (scales * w_scales)[:, :, None]).reshape(S, DEPTH)
-        elif GEMM.quant == "fp8_token":
+        elif GEMM.format.fp8_scaling == "row":
             x = (x / row_scale).to(FP8).to(tl.float32) * row_scale
-        elif GEMM.quant == "fp8_tensor":
+        elif GEMM.format.fp8_scaling == "tensor":
             scale = tl.load(W.input_scale)
             x = to_static_fp8(x, scale, FP8).to(tl.float32) * scale
-        elif GEMM.mx_activations:
-            x = round_to_mx(x, GEMM.quant)
+        elif GEMM.format.mx_activations:
+            x = round_to_mx(x, GEMM.format)
         products = w.to(tl.float32).reshape(S, N, DEPTH) * x[:, None, :]
         acc += tl.sum(products.reshape(S, N, DEPTH // RUN, RUN), 3)
     dots = tl.sum(acc, 2)

@@ -5,23 +5,29 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moetune.kernels.ops.moe.device.activations import Rows, activate, to_static_fp8
-from moetune.kernels.ops.moe.device.microscaling import round_to_mx
+from moetune.kernels.ops.moe.device.activations import Rows, activate, quantise_values
+from moetune.kernels.ops.moe.families.persistent.buffers import weight_rows
 from moetune.kernels.ops.moe.families.persistent.mailbox import Mailbox
+from moetune.kernels.ops.moe.families.persistent.pipeline import by_row
 from moetune.kernels.ops.moe.families.persistent.products import mma_layout
-from moetune.kernels.ops.moe.families.persistent.ring import by_row
-from moetune.kernels.ops.moe.families.persistent.stages import weight_rows
 from moetune.kernels.ops.moe.layouts import Operand
 
 
-class Outlet(NamedTuple):
-    """Sums are transposed in `staging`. `mail` is the item's slot in the mailbox."""
+class EpilogueArgs(NamedTuple):
+    """What the epilogue needs. It transposes in `staging`, and `mail` is the item's slot."""
 
     W: Operand
     TARGET: Rows
     staging: Any
     mailbox: Mailbox
     mail: Any
+
+
+class RowTerms(NamedTuple):
+    """The scale and the bias of each weight row of a slab."""
+
+    scales: Any
+    bias: Any
 
 
 @gluon.jit
@@ -33,38 +39,38 @@ def new_staging(P: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def load_row_terms(W: Operand, expert: gl.tensor, tile: gl.tensor, P: gl.constexpr) -> gl.tuple:
-    """Each slab's scales and biases. Loaded before its products, they arrive in their shadow."""
+    """Each slab's `RowTerms`. They are loaded before the MMAs, which hide their latency."""
     terms, first = (), expert.to(gl.int64) * P.gemm.rows + tile * P.tile.block_n
     for slab in gl.static_range(P.slabs):
         places = P.first_row + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(16, P)))
         rows = first + weight_rows(places, tile, P)
         scales = 1.0 if W.row_scales is None else gl.load(W.row_scales + rows)
-        terms += ((scales, 0.0 if W.bias is None else gl.load(W.bias + rows)),)
+        terms += (RowTerms(scales, 0.0 if W.bias is None else gl.load(W.bias + rows)),)
     return terms
 
 
 @gluon.jit
 def finish(
     sums: gl.tensor,
-    row_terms: gl.tuple,
+    row_terms: RowTerms,
     SLAB: gl.constexpr,
     FIRST: gl.constexpr,
-    outlet: Outlet,
+    epilogue: EpilogueArgs,
     tile: gl.tensor,
     P: gl.constexpr,
 ) -> None:
     """Scales, activates and stores the sums of the item's tokens from FIRST."""
-    W, _, _, mailbox, mail = outlet
+    W, _, _, mailbox, mail = epilogue
     HEIGHT: gl.constexpr = sums.shape[1]
     BY_TOKEN: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
     ROW: gl.constexpr = P.first_row + 64 * SLAB
     BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
     if W.row_scales is not None:
-        sums *= gl.convert_layout(row_terms[0], BY_ROW, assert_trivial=True)[:, None]
+        sums *= gl.convert_layout(row_terms.scales, BY_ROW, assert_trivial=True)[:, None]
     if P.has_token_scales:
         sums *= mailbox.scales.index(mail).slice(FIRST, HEIGHT).load(BY_TOKEN)[None, :]
     if W.bias is not None:
-        sums += gl.convert_layout(row_terms[1], BY_ROW, assert_trivial=True)[:, None]
+        sums += gl.convert_layout(row_terms.bias, BY_ROW, assert_trivial=True)[:, None]
     if P.is_weighted_last:
         sums *= mailbox.routing.index(mail).slice(FIRST, HEIGHT).load(BY_TOKEN)[None, :]
     if P.gemm.gated:
@@ -73,32 +79,34 @@ def finish(
     elif P.tile.stage == 1:
         sums = activate(sums, sums, P.layer, P.chip)
     column = tile * P.tile.block_n + ROW // P.gemm.halves
-    _store(sums.to(outlet.staging.dtype).T, FIRST, outlet, column, P)
+    _store(sums.to(epilogue.staging.dtype).T, FIRST, epilogue, column, P)
 
 
 @gluon.jit
 def _store(
-    values: gl.tensor, FIRST: gl.constexpr, outlet: Outlet, column: gl.tensor, P: gl.constexpr
+    values: gl.tensor,
+    FIRST: gl.constexpr,
+    epilogue: EpilogueArgs,
+    column: gl.tensor,
+    P: gl.constexpr,
 ) -> None:
     HEIGHT: gl.constexpr = values.shape[0]
     if HEIGHT > P.staged_tokens:
         early, late = gl.split(values.reshape(2, HEIGHT // 2, P.columns).permute(1, 2, 0))
-        _store(early, FIRST, outlet, column, P)
-        _store(late, FIRST + HEIGHT // 2, outlet, column, P)
+        _store(early, FIRST, epilogue, column, P)
+        _store(late, FIRST + HEIGHT // 2, epilogue, column, P)
     else:
-        _, TARGET, staging, mailbox, mail = outlet
+        _, TARGET, staging, mailbox, mail = epilogue
         LAYOUT: gl.constexpr = by_row(P.columns, 8)
-        STORED: gl.constexpr = TARGET.data.dtype.element_ty
         rows = (
             mailbox.rows.index(mail).slice(FIRST, HEIGHT).load(gl.SliceLayout(1, LAYOUT))[:, None]
         )
         staging.slice(0, HEIGHT).store(values)
         values = staging.slice(0, HEIGHT).load(LAYOUT)
-        if P.tile.stage == 1 and P.layer.quant == "fp8_tensor":
-            values = to_static_fp8(values.to(gl.float32), gl.load(TARGET.scales), STORED)
-        elif P.tile.stage == 1 and P.layer.mx_activations and not P.tile.fp8:
-            values = round_to_mx(values.to(gl.float32), P.layer.quant).to(STORED)
-            values = gl.convert_layout(values, LAYOUT)
+        if P.tile.stage == 1 and not P.tile.fp8:
+            values = quantise_values(values, TARGET, P.layer.format)
+            if P.layer.format.mx_activations:  # Rounding by blocks reshapes the tile.
+                values = gl.convert_layout(values, LAYOUT)
         columns = column + gl.arange(0, P.columns, gl.SliceLayout(0, LAYOUT))[None, :]
         pointers = TARGET.data + columns + rows.to(gl.int64) * P.gemm.n
         if P.gemm.n % P.tile.block_n != 0:

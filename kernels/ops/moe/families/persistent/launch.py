@@ -1,9 +1,6 @@
 """The persistent kernel, which serves either stage, and its launch."""
 
-from dataclasses import replace
-
 import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -11,15 +8,17 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moetune.kernels.ops.launch import await_previous_kernel, kernel, launch_options
 from moetune.kernels.ops.moe import specs
+from moetune.kernels.ops.moe.call import Call
 from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted
+from moetune.kernels.ops.moe.families.persistent.buffers import new_buffers
 from moetune.kernels.ops.moe.families.persistent.consumer import consume
 from moetune.kernels.ops.moe.families.persistent.mailbox import new_mailbox
 from moetune.kernels.ops.moe.families.persistent.producer import produce
 from moetune.kernels.ops.moe.families.persistent.program import PANEL_BYTES, Program
 from moetune.kernels.ops.moe.families.persistent.schedule import Queue
-from moetune.kernels.ops.moe.families.persistent.stages import new_stages
 from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.sorting import sort_slots
 
 
 @kernel(gluon.jit, do_not_specialize=["last_row", "group", "repeat", "cleared"])
@@ -40,7 +39,7 @@ def persistent_kernel(
     CHIP: gl.constexpr,
 ) -> None:
     """Writes a stage's result to TARGET. Stage 1 also zeroes the first `cleared` rows of OUT."""
-    stages, mailbox = new_stages(X, P), new_mailbox(P)
+    smem, mailbox = new_buffers(X, P), new_mailbox(P)
     gl.static_assert(P.counter_count <= specs.QUEUE_COUNTERS)
     counters = SORTED.counters + (P.tile.stage - 1) * specs.QUEUE_COUNTERS
     queue = Queue(counters, PARTIALS, last_row, group, repeat)
@@ -48,40 +47,53 @@ def persistent_kernel(
         await_previous_kernel(CHIP)
     gl.warp_specialize(
         [
-            (produce, (X, W, W_TMA, ROUTES, SORTED, queue, OUT, cleared, stages, mailbox, P)),
-            (consume, (W, TARGET, queue, stages, mailbox, P)),
-            (consume, (W, TARGET, queue, stages, mailbox, P.second)),
+            (produce, (X, W, W_TMA, ROUTES, SORTED, queue, OUT, cleared, smem, mailbox, P)),
+            (consume, (W, TARGET, queue, smem, mailbox, P)),
+            (consume, (W, TARGET, queue, smem, mailbox, P.second)),
         ],
         [4, 4],
         [P.consumer_registers, P.consumer_registers],
     )
 
 
-def launch_persistent(
-    program: Program,
-    x: Rows,
-    weight: Operand,
-    routes: Routes,
-    by_expert: Sorted,
-    target: Rows,
-    out: Tensor,
-    cleared: int,
-) -> None:
-    tile, chip = program.tile, program.chip
-    partials = None
-    if program.most_pieces > 1:
-        size = program.piece_count, program.width, tile.block_m
-        partials = out.new_empty(size, dtype=torch.float32)
-    last_row = by_expert.blocks.size(0) - 1
-    persistent_kernel[(chip.cu_num,)](
-        *(x, weight, _descriptor(weight, program), routes, by_expert, target, partials, out),
-        *(last_row, tile.group, tile.repeat, cleared),
-        **launch_options(chip, warps=4, P=replace(program, tile=tile.compiled())),
+def gate_up(call: Call) -> Rows:
+    x, quantises = sort_slots(call), call.layer.format.fp8_scaling == "tensor"
+    hidden = call.new_rows(2, quantised=quantises)
+    _launch(call, 1, x, hidden)
+    return hidden if quantises else call.quantise_hidden(hidden)
+
+
+def down(call: Call, hidden: Rows) -> None:
+    target = call.down_target()
+    _launch(call, 2, hidden, Rows(target))
+    call.sum_experts(target)
+
+
+def _launch(call: Call, stage: int, x: Rows, target: Rows) -> None:
+    tile, weight = (call.gate_up, call.w1) if stage == 1 else (call.down, call.w2)
+    program, partials = Program(call.layer, call.gemm(stage), tile.compiled(), call.chip), None
+    if program.most_k_splits > 1:
+        size = program.k_split_capacity, program.width, tile.block_m
+        partials = call.out.new_empty(size, dtype=torch.float32)
+    persistent_kernel[(call.chip.cu_num,)](
+        X=x,
+        W=weight,
+        W_TMA=_descriptor(weight, program),
+        ROUTES=call.routes,
+        SORTED=call.by_expert,
+        TARGET=target,
+        PARTIALS=partials,
+        OUT=call.out,
+        last_row=call.block_count,
+        group=tile.group,
+        repeat=tile.repeat,
+        cleared=call.rows_to_clear if stage == 1 else 0,
+        **launch_options(call.chip, warps=4, P=program),
     )
 
 
 def _descriptor(weight: Operand, program: Program) -> TensorDescriptor | None:
-    """The weights in eights of rows, each gate eight with the up eight that lies `n` further."""
+    """A TMA view of the weights in groups of 8 rows, which pairs each gate group with its up."""
     gemm = program.gemm
     if not program.tile.tma:
         return None

@@ -1,18 +1,26 @@
 """Device code: the warps that take items from the queue, and copy their operands."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted
+from moetune.kernels.ops.moe.families.persistent.buffers import (
+    SmemBuffers,
+    for_fitting_height,
+    weight_rows,
+)
 from moetune.kernels.ops.moe.families.persistent.mailbox import Mailbox, post
-from moetune.kernels.ops.moe.families.persistent.ring import (
-    await_drained,
+from moetune.kernels.ops.moe.families.persistent.pipeline import (
+    PipelineState,
+    advance,
+    await_empty,
     by_row,
     by_thread,
-    first_turn,
-    next_turn,
+    initial_state,
 )
 from moetune.kernels.ops.moe.families.persistent.schedule import (
     Item,
@@ -21,11 +29,6 @@ from moetune.kernels.ops.moe.families.persistent.schedule import (
     plan_items,
     step_range,
 )
-from moetune.kernels.ops.moe.families.persistent.stages import (
-    Stages,
-    for_fitting_height,
-    weight_rows,
-)
 from moetune.kernels.ops.moe.layouts import Operand
 
 # Triton 3.6 has only the long name, and Triton 3.9 only the short one.
@@ -33,6 +36,13 @@ async_load, tma_load = (
     getattr(module, "async_load", None) or module.async_copy_global_to_shared
     for module in (async_copy, tma)
 )
+
+
+class TokenPointers(NamedTuple):
+    """Pointers to a band's first panel, and to its first scales if each step has its own."""
+
+    data: Any
+    scales: Any
 
 
 @gluon.jit
@@ -45,20 +55,20 @@ def produce(
     QUEUE: Queue,
     OUT: gl.tensor,
     cleared: gl.tensor,
-    stages: Stages,
+    smem: SmemBuffers,
     mailbox: Mailbox,
     P: gl.constexpr,
 ) -> None:
     schedule = plan_items(SORTED, QUEUE, P)
-    index, turn, mail_turn = gl.program_id(0), first_turn(), first_turn()
+    index, state, mail_state = gl.program_id(0), initial_state(), initial_state()
     while index < schedule.items:
         item = find_item(index, schedule, SORTED, QUEUE, P)
-        mail_turn = post(mailbox, mail_turn, item, X, ROUTES, SORTED, P)
-        data = (item, X, W, W_TMA, SORTED, stages)
-        turn = for_fitting_height(_copy_item, item.tokens, turn, data, P)
+        mail_state = post(mailbox, mail_state, item, X, ROUTES, SORTED, P)
+        args = (item, X, W, W_TMA, SORTED, smem)
+        state = for_fitting_height(_copy_item, item.tokens, state, args, P)
         index = P.chip.cu_num + gl.atomic_add(QUEUE.counters, 1, sem="relaxed")
     none = index * 0
-    post(mailbox, mail_turn, Item(none, none, none, none, none, none, none), X, ROUTES, SORTED, P)
+    post(mailbox, mail_state, Item(none, none, none, none, none, none, none), X, ROUTES, SORTED, P)
     if P.tile.stage == 1:
         _clear(OUT, cleared.to(gl.int64) * P.layer.model_dim)
     # A thread must outlive the copies that it has started.
@@ -75,8 +85,10 @@ def _clear(OUT: gl.tensor, size: gl.tensor) -> None:
 
 
 @gluon.jit
-def _copy_item(turn: gl.tuple, data: gl.tuple, BANDS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
-    item, X, W, W_TMA, SORTED, stages = data
+def _copy_item(
+    state: PipelineState, args: gl.tuple, BANDS: gl.constexpr, P: gl.constexpr
+) -> PipelineState:
+    item, X, W, W_TMA, SORTED, smem = args
     bands = ()
     for band in gl.static_range(len(BANDS)):
         bands += (_token_pointers(X, SORTED, item, band * BANDS[0], BANDS[band], P),)
@@ -87,35 +99,36 @@ def _copy_item(turn: gl.tuple, data: gl.tuple, BANDS: gl.constexpr, P: gl.conste
         if P.keeps_tokens:
             lacks_tokens = tile - item.first_tile < P.tile.num_stages // P.steps
         for step in range(first_step, end_step):
-            await_drained(stages.ring, turn)
-            _copy_weights(W, W_TMA, stages, turn[0], item.expert, tile, step, P)
+            await_empty(smem.pipeline, state)
+            _copy_weights(W, W_TMA, smem, state.index, item.expert, tile, step, P)
             if W.block_scales is not None:
-                _copy_weight_scales(W, stages, turn[0], item.expert, tile, step, P)
+                _copy_weight_scales(W, smem, state.index, item.expert, tile, step, P)
             if lacks_tokens:
-                _copy_tokens(bands, stages, turn[0], step, P)
-            async_copy.mbarrier_arrive(stages.ring.filled.index(turn[0]), increment_count=False)
-            turn = next_turn(stages.ring, turn)
-    return turn
+                _copy_tokens(bands, smem, state.index, step, P)
+            async_copy.mbarrier_arrive(
+                smem.pipeline.full.index(state.index), increment_count=False
+            )
+            state = advance(smem.pipeline, state)
+    return state
 
 
 @gluon.jit
 def _token_pointers(
     X: Rows, SORTED: Sorted, item: Item, FIRST: gl.constexpr, HEIGHT: gl.constexpr, P: gl.constexpr
-) -> gl.tuple:
-    """A band's first panel, and its first scales if each step has its own."""
+) -> TokenPointers:
     LAYOUT: gl.constexpr = by_row(P.panel_depth, P.panel_depth // 8)
     rows = _token_rows(SORTED, item, FIRST + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT)), P)
     values = _row_pointers(X.data, rows * P.gemm.k, P.panel_depth)
     if P.has_step_scales:
         rows = _token_rows(SORTED, item, FIRST + gl.arange(0, HEIGHT, by_thread()), P)
-        return values, X.scales.to(gl.pointer_type(gl.int32)) + rows * P.steps
+        return TokenPointers(values, X.scales.to(gl.pointer_type(gl.int32)) + rows * P.steps)
     else:
-        return (values,)
+        return TokenPointers(values, 0)
 
 
 @gluon.jit
 def _token_rows(SORTED: Sorted, item: Item, places: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    """Places past the end repeat the last token, which costs less than a mask on each copy."""
+    """The tokens' rows in X. Places past the end repeat the last, which is cheaper than a mask."""
     rows = item.start + gl.minimum(places, item.tokens - 1)
     if P.tile.stage == 1:
         rows = gl.load(SORTED.order + rows) // P.layer.topk
@@ -142,39 +155,39 @@ def _copy_panel(
 
 @gluon.jit
 def _copy_tokens(
-    bands: gl.tuple, stages: Stages, slot: gl.tensor, step: gl.tensor, P: gl.constexpr
+    bands: gl.tuple, smem: SmemBuffers, slot: gl.tensor, step: gl.tensor, P: gl.constexpr
 ) -> None:
     for panel in gl.static_range(P.panels):
         for band in gl.static_range(len(bands)):
-            pointers, k = bands[band][0], step * P.tile.block_k + panel * P.panel_depth
-            buffer = stages.tokens[band].index(slot * P.panels + panel).slice(0, pointers.shape[0])
+            pointers, k = bands[band].data, step * P.tile.block_k + panel * P.panel_depth
+            buffer = smem.tokens[band].index(slot * P.panels + panel).slice(0, pointers.shape[0])
             _copy_panel(buffer, pointers, k, P)
             if P.has_step_scales:
-                scales = stages.token_scales[band].index(slot).slice(0, pointers.shape[0])
-                async_load(scales, bands[band][1] + step)
+                scales = smem.token_scales[band].index(slot).slice(0, pointers.shape[0])
+                async_load(scales, bands[band].scales + step)
 
 
 @gluon.jit
 def _copy_weights(
     W: Operand,
     W_TMA: tma.tensor_descriptor,
-    stages: Stages,
+    smem: SmemBuffers,
     slot: gl.tensor,
     expert: gl.tensor,
     tile: gl.tensor,
     step: gl.tensor,
     P: gl.constexpr,
 ) -> None:
-    buffer, first, k = stages.weights.index(slot), tile * P.tile.block_n, step * P.tile.block_k
+    buffer, first, k = smem.weights.index(slot), tile * P.tile.block_n, step * P.tile.block_k
     DEPTH: gl.constexpr = buffer.shape[1]
     LAYOUT: gl.constexpr = by_row(DEPTH, 128 // buffer.dtype.primitive_bitwidth)
     rows = weight_rows(gl.arange(0, P.width, gl.SliceLayout(1, LAYOUT)), tile, P)
     if P.tile.tma:
-        filled, row = stages.ring.filled.index(slot), expert * P.gemm.rows + first
-        mbarrier.expect(filled, 128 * P.width)
+        full, row = smem.pipeline.full.index(slot), expert * P.gemm.rows + first
+        mbarrier.expect(full, 128 * P.width)
         box = buffer.reshape(W_TMA.block_shape)
-        tma_load(W_TMA, [row // 8, 0, 0, k], filled, box)
-    elif P.gemm.arranged:
+        tma_load(W_TMA, [row // 8, 0, 0, k], full, box)
+    elif P.gemm.prepacked:
         chunk = W.data + ((expert.to(gl.int64) * P.steps + step) * P.gemm.rows + first) * DEPTH
         async_load(buffer, _row_pointers(chunk, rows * DEPTH, DEPTH))
     else:
@@ -185,7 +198,7 @@ def _copy_weights(
 @gluon.jit
 def _copy_weight_scales(
     W: Operand,
-    stages: Stages,
+    smem: SmemBuffers,
     slot: gl.tensor,
     expert: gl.tensor,
     tile: gl.tensor,
@@ -193,7 +206,7 @@ def _copy_weight_scales(
     P: gl.constexpr,
 ) -> None:
     places, first = gl.arange(0, P.scale_count, by_thread()), tile * P.tile.block_n
-    if P.gemm.arranged:
+    if P.gemm.prepacked:
         chunk = (expert.to(gl.int64) * P.steps + step) * (P.gemm.scale_words * P.gemm.rows)
         rows = first + weight_rows(places % P.width, tile, P)
         offsets = chunk + (places // P.width * P.gemm.rows + rows)
@@ -202,4 +215,4 @@ def _copy_weight_scales(
         rows = first + weight_rows(places * (8 if P.gemm.gated else P.width // 2), tile, P)
         offsets = (expert * P.gemm.rows + rows) // 128 * P.steps + step
     pointers = W.block_scales.to(gl.pointer_type(gl.int32)) + offsets
-    async_load(stages.weight_scales.index(slot), pointers)
+    async_load(smem.weight_scales.index(slot), pointers)

@@ -4,21 +4,20 @@ from dataclasses import dataclass, replace
 
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.specs import GemmSpec, LayerSpec
+from moetune.kernels.ops.moe.tiling import MOST_ACCUMULATORS
 from moetune.kernels.ops.moe.variants import GemmVariant
 
 CONSUMERS = 2
 SLAB_ROWS = 64
-# The registers of a thread that may hold sums, in any family.
-MOST_ACCUMULATORS = 160
 # The widest row that a swizzle of shared memory spans.
 PANEL_BYTES = 128
 LEAST_STAGING_BYTES, MOST_STAGING_BYTES = 4096, 16384
 # For barriers, alignment and the compiler's own use.
 SPARE_BYTES = 1024
-# A tile is cut along K only into pieces that outlast the adding up of their sums.
-MOST_PIECES, LEAST_PIECE_STEPS = 8, 6
-# The pieces of a launch, for each SM.
-PIECE_WAVES = 2
+# Each K split of a tile must take longer than adding up the splits' sums does.
+MOST_K_SPLITS, LEAST_K_SPLIT_STEPS = 8, 6
+# The most K splits in a launch, for each SM.
+K_SPLIT_WAVES = 2
 
 
 def step_depth(gemm: GemmSpec) -> int:
@@ -37,6 +36,13 @@ class Program:
     def second(self) -> "Program":
         """The program as its second consumer sees it."""
         return replace(self, consumer=1)
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """Zero, and then the heights for which the kernel has code. A block takes the lowest."""
+        main = self.tile.main_band
+        lower = [main // part for part in (4, 2, 1) if main >= 16 * part]
+        return tuple(sorted({0, *lower, self.tile.block_m}))
 
     @property
     def first_row(self) -> int:
@@ -86,7 +92,7 @@ class Program:
 
     @property
     def shared_bytes(self) -> int:
-        """The least that the program needs."""
+        """The least shared memory that the program needs."""
         tile, gemm = self.tile, self.gemm
         stage = tile.block_k * (
             self.width * gemm.weight_bytes + tile.block_m * self.activation_bytes
@@ -106,44 +112,46 @@ class Program:
         return sums <= MOST_ACCUMULATORS and self.shared_bytes <= self.chip.shared_bytes
 
     @property
-    def most_pieces(self) -> int:
+    def most_k_splits(self) -> int:
         if self.tile.repeat > 1:
             return 1
-        return min(max(self.steps // LEAST_PIECE_STEPS, 1), MOST_PIECES)
+        return min(max(self.steps // LEAST_K_SPLIT_STEPS, 1), MOST_K_SPLITS)
 
     @property
-    def piece_count(self) -> int:
-        return PIECE_WAVES * self.chip.cu_num
+    def k_split_capacity(self) -> int:
+        return K_SPLIT_WAVES * self.chip.cu_num
 
     @property
     def counter_count(self) -> int:
-        """One counts the items taken, and the others each consumer's pieces of each cut tile."""
+        """The queue's counters: one for the items, and one a consumer for each split tile."""
         return 1 + CONSUMERS * self.chip.cu_num
 
     @property
     def keeps_tokens(self) -> bool:
-        """Whether a stage of the ring meets the same tokens on every lap of one item."""
+        """Whether the token tiles can stay in shared memory across an item's column tiles."""
         return self.tile.repeat > 1 and self.tile.num_stages % self.steps == 0
 
     @property
-    def takes_turns(self) -> bool:
-        """Whether the tensor cores, and not decoding or scaling, bound a step."""
+    def is_ping_pong(self) -> bool:
+        """Whether the consumers take turns, which pays where the tensor cores bound a step."""
         return self.tile.block_m >= 128 and not (self.has_step_scales or self.tile.fp8)
 
     @property
     def scale_count(self) -> int:
         """The words of a step's weight scales. Block FP8 has one for each half of the tile."""
-        return self.gemm.scale_words * self.width if self.gemm.arranged else CONSUMERS
+        return self.gemm.scale_words * self.width if self.gemm.prepacked else CONSUMERS
 
     @property
     def has_step_scales(self) -> bool:
-        return self.gemm.quant == "fp8_block"
+        return self.gemm.block_fp8
 
     @property
     def has_token_scales(self) -> bool:
         """Whether each token's sums are multiplied before the bias is added."""
         is_weighted_early = self.tile.stage == 1 and self.layer.doweight_stage1
-        return is_weighted_early or self.tile.fp8 or self.gemm.quant in ("fp8_token", "fp8_tensor")
+        return (
+            is_weighted_early or self.tile.fp8 or self.gemm.format.fp8_scaling in ("row", "tensor")
+        )
 
     @property
     def is_weighted_last(self) -> bool:

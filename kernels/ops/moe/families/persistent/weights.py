@@ -1,34 +1,43 @@
 """Device code: a slab of weights on its way from shared memory to the tensor cores."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moetune.kernels.ops.moe import layouts
 from moetune.kernels.ops.moe.device.four_bit import decode_words
-from moetune.kernels.ops.moe.families.persistent.stages import Stages
+from moetune.kernels.ops.moe.families.persistent.buffers import SmemBuffers
 from moetune.kernels.ops.moe.layouts import Operand
 
 
+class PackedSlab(NamedTuple):
+    """A slab of prepacked weights in registers: each panel's pairs of words, and the scales."""
+
+    pairs: Any
+    scale_words: Any
+
+
 @gluon.jit
-def load_slab(stages: Stages, slot: gl.tensor, SLAB: gl.constexpr, P: gl.constexpr) -> gl.tuple:
-    """Plain weights stay in shared memory. Arranged ones come as pairs of words, and scales."""
+def load_slab(smem: SmemBuffers, slot: gl.tensor, SLAB: gl.constexpr, P: gl.constexpr) -> gl.tuple:
+    """A `PackedSlab` of prepacked weights. Plain weights stay in shared memory."""
     FIRST: gl.constexpr = P.first_row + 64 * SLAB
-    weights = stages.weights.index(slot).slice(FIRST, 64)
-    if P.gemm.arranged:
+    weights = smem.weights.index(slot).slice(FIRST, 64)
+    if P.gemm.prepacked:
         words = weights.load(_words())
         pairs, scales = gl.split(words.reshape(64, 4, 2, 2).permute(0, 1, 3, 2)), ()
         LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.split(pairs[0])[0].type.layout)
         for index in gl.static_range(P.gemm.scale_words):
-            by_row = stages.weight_scales.index(slot).slice(index * P.width + FIRST, 64)
+            by_row = smem.weight_scales.index(slot).slice(index * P.width + FIRST, 64)
             scales += (by_row.load(LAYOUT)[:, None],)
-        return pairs, scales
+        return PackedSlab(pairs, scales)
     else:
         return weights
 
 
 @gluon.constexpr_function
 def _words() -> gl.DistributedLinearLayout:
-    """Each lane has the four words that hold its share of the MMA's left operand."""
+    """The layout in which a lane has the four words of its share of the MMA's left operand."""
     registers, warps = [[0, 1], [0, 2], [8, 0]], [[16, 0], [32, 0]]
     lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [64, 16])
@@ -36,14 +45,14 @@ def _words() -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def panel_of(slab: gl.tuple, PANEL: gl.constexpr, W: Operand, P: gl.constexpr) -> gl.tensor:
-    """The weights that meet one panel of tokens, decoded if they are arranged."""
+    """The weights that meet one panel of tokens, decoded if they are prepacked."""
     if P.tile.fp8:
-        return _decode_to_e5m2(slab[0], slab[1][0])
-    elif P.gemm.arranged:
-        even, odd = gl.split(slab[0][PANEL])
+        return _decode_to_e5m2(slab.pairs, slab.scale_words[0])
+    elif P.gemm.prepacked:
+        even, odd = gl.split(slab.pairs[PANEL])
         values = gl.join(
-            decode_words(even, slab[1], 2 * PANEL, W, P.gemm, P.chip),
-            decode_words(odd, slab[1], 2 * PANEL + 1, W, P.gemm, P.chip),
+            decode_words(even, slab.scale_words, 2 * PANEL, W, P.gemm, P.chip),
+            decode_words(odd, slab.scale_words, 2 * PANEL + 1, W, P.gemm, P.chip),
         )  # row, q, p, j % 2, j // 2, w
         return values.permute(0, 5, 4, 3, 1, 2).reshape(64, 64)
     else:
@@ -52,7 +61,7 @@ def panel_of(slab: gl.tuple, PANEL: gl.constexpr, W: Operand, P: gl.constexpr) -
 
 @gluon.jit
 def as_left_operand(panel: gl.tensor, TOKENS: gl.constexpr, sums: gl.tensor) -> gl.tensor:
-    """What `panel_of` gave, as an MMA with such tokens and sums takes it. No value moves."""
+    """Casts a panel to the type and layout of an MMA's left operand. No value changes lanes."""
     SUMS: gl.constexpr = sums.type.layout
     if not isinstance(panel, gl.tensor):
         return panel
@@ -84,7 +93,7 @@ def _decode_to_e5m2(pairs: gl.tuple, scale_word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _to_e5m2(words: gl.tensor, scale_word: gl.tensor, W: gl.constexpr) -> gl.tensor:
-    """Each magnitude picks a byte from a table of the eight scaled values, which is `a`, `b`."""
+    """Decodes by look-up: `a` and `b` hold the eight scaled magnitudes, a byte each."""
     LEAST: gl.constexpr = layouts.ROW_MAX_EXPONENT - layouts.E5M2_SCALE_RANGE
     exponents = gl.maximum((scale_word >> 8 * W & 255) - LEAST, 0)
     low, high = gl.inline_asm_elementwise(

@@ -1,4 +1,6 @@
-"""Stage 1: gather, gate and up GEMM, activation and quantisation. Rows come out sorted."""
+"""Device code: stage 1 gathers, multiplies, activates and quantises. Rows come out sorted."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,12 +10,13 @@ from moetune.kernels.ops.moe.device.activations import (
     Rows,
     activate,
     adjust,
+    quantise_values,
     to_fp8_blocks,
-    to_static_fp8,
 )
-from moetune.kernels.ops.moe.device.microscaling import round_to_mx, store_mx
+from moetune.kernels.ops.moe.device.microscaling import store_mx
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, claim_tile
 from moetune.kernels.ops.moe.device.tiles import (
+    Band,
     accumulate,
     empty_tiles,
     finish_tile,
@@ -22,6 +25,15 @@ from moetune.kernels.ops.moe.device.tiles import (
     split_halves,
 )
 from moetune.kernels.ops.moe.layouts import Operand
+
+
+class Epilogue(NamedTuple):
+    """What only the end of a tile needs. PARTIALS is None unless K is split."""
+
+    ROUTES: Routes
+    HIDDEN: Rows
+    PARTIALS: Any
+    slot_count: Any
 
 
 @kernel(do_not_specialize=["slot_count", "block_count", "group", "cleared"])
@@ -51,9 +63,9 @@ def gate_up_kernel(
     await_previous_kernel(CHIP)
     columns = tl.cdiv(GEMM.n, TILE.block_n)
     expert, start, count, column = claim_tile(SORTED, block_count, columns, group, CHIP)
-    outputs = (HIDDEN, PARTIALS, slot_count)
-    data = (X, W, W_TMA, ROUTES, SORTED, outputs, expert, column * TILE.block_n)
-    for_fitting_bands(_gate_up_block, data, start, count, LAYER, GEMM, TILE, CHIP)
+    epilogue = Epilogue(ROUTES, HIDDEN, PARTIALS, slot_count)
+    args = (X, W, W_TMA, SORTED, epilogue, expert, column * TILE.block_n)
+    for_fitting_bands(_gate_up_block, args, start, count, LAYER, GEMM, TILE, CHIP)
     if tl.program_id(1) == 0:
         _clear(OUT, cleared.to(tl.int64) * LAYER.model_dim, 256 * TILE.warps)
 
@@ -68,23 +80,23 @@ def _clear(OUT: tl.tensor, size: tl.tensor, STEP: tl.constexpr) -> None:
 
 @triton.jit
 def _gate_up_block(
-    data: tl.tuple,
+    args: tl.tuple,
     bands: tl.tuple,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    X, W, W_TMA, _, SORTED, outputs, expert, n = data
+    X, W, W_TMA, SORTED, epilogue, expert, n = args
     slots, gathered = (), ()
     for band in tl.static_range(len(bands)):
         positions, live = bands[band]
         slots += (tl.load(SORTED.order + positions, live, 0),)
-        gathered += (((slots[band] // LAYER.topk).to(tl.int64), live),)
+        gathered += (Band((slots[band] // LAYER.topk).to(tl.int64), live),)
 
     STEPS: tl.constexpr = (GEMM.k + TILE.block_k - 1) // TILE.block_k
     first_step, last_step = 0, STEPS
-    if outputs[1] is not None:
+    if epilogue.PARTIALS is not None:
         first_step = STEPS * tl.program_id(1) // tl.num_programs(1)
         last_step = STEPS * (tl.program_id(1) + 1) // tl.num_programs(1)
     tiles = empty_tiles(bands, GEMM, TILE)
@@ -93,13 +105,13 @@ def _gate_up_block(
         x = load_inputs(X, gathered, k, GEMM, TILE, CHIP)
         tiles = accumulate(tiles, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
     for band in tl.static_range(len(bands)):
-        _finish_band(data, bands[band], slots[band], tiles[band], LAYER, GEMM, TILE, CHIP)
+        _finish_band(args, bands[band], slots[band], tiles[band], LAYER, GEMM, TILE, CHIP)
 
 
 @triton.jit
 def _finish_band(
-    data: tl.tuple,
-    band: tl.tuple,
+    args: tl.tuple,
+    band: Band,
     slots: tl.tensor,
     acc: tl.tensor,
     LAYER: tl.constexpr,
@@ -107,10 +119,10 @@ def _finish_band(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    X, W, _, ROUTES, _, outputs, expert, n = data
-    HIDDEN, PARTIALS, slot_count = outputs
+    X, W, _, _, epilogue, expert, n = args
+    ROUTES, HIDDEN, PARTIALS, slot_count = epilogue
     positions, live = band
-    acc = finish_tile(acc, X, slots // LAYER.topk, live, W, expert, n, GEMM, TILE)
+    acc = finish_tile(acc, X, Band(slots // LAYER.topk, live), W, expert, n, GEMM, TILE)
     gate, up = split_halves(acc, GEMM)
     columns = n + tl.arange(0, TILE.block_n)
     in_range = below(columns, GEMM.n, TILE.block_n)
@@ -174,13 +186,11 @@ def _store_hidden(
     WIDTH: tl.constexpr = hidden.shape[1]
     STORED: tl.constexpr = HIDDEN.data.dtype.element_ty
     hidden = hidden.to(tl.float16 if LAYER.fp16 else tl.bfloat16)
-    if LAYER.mx_activations and HIDDEN.scales is not None:
+    if LAYER.format.mx_activations and HIDDEN.scales is not None:
         rows, values = positions[:, None], hidden.to(tl.float32)
-        store_mx(HIDDEN, values, rows, live[:, None], n, LAYER.inter_dim, LAYER.quant)
+        store_mx(HIDDEN, values, rows, live[:, None], n, LAYER.inter_dim, LAYER.format)
     else:
-        if LAYER.quant == "fp8_tensor":
-            hidden = to_static_fp8(hidden.to(tl.float32), tl.load(HIDDEN.scales), STORED)
-        elif HIDDEN.scales is not None:
+        if LAYER.format.fp8_scaling == "tile" and HIDDEN.scales is not None:
             COUNT: tl.constexpr = LAYER.inter_dim // LAYER.block
             blocks, scales = to_fp8_blocks(hidden.to(tl.float32), LAYER.block, STORED)
             if WIDTH == LAYER.block:
@@ -191,9 +201,8 @@ def _store_hidden(
                 pointers = HIDDEN.scales + positions[:, None] * COUNT + places
                 tl.store(pointers, scales, live[:, None] & (places < COUNT))
             hidden = blocks.reshape(positions.shape[0], WIDTH)
-        elif LAYER.mx_activations:
-            tl.static_assert(WIDTH % 32 == 0)
-            hidden = round_to_mx(hidden.to(tl.float32), LAYER.quant).to(STORED)
+        else:
+            hidden = quantise_values(hidden, HIDDEN, LAYER.format)
         columns = n + tl.arange(0, WIDTH)[None, :]
         mask = live[:, None] & below(columns, LAYER.inter_dim, WIDTH)
         tl.store(HIDDEN.data + positions[:, None] * LAYER.inter_dim + columns, hidden, mask)

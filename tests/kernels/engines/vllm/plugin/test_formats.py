@@ -55,10 +55,10 @@ def tune(device, tmp_path, monkeypatch):
     return write
 
 
-@pytest.fixture(params=[False, True], ids=["plain", "arranged"])
+@pytest.fixture(params=[False, True], ids=["plain", "prepacked"])
 def layout(request, monkeypatch):
     monkeypatch.setattr(
-        "moetune.kernels.ops.moe.layouts.arranges", lambda quant, _: request.param and "4" in quant
+        "moetune.kernels.ops.moe.layouts.prepacks", lambda quant, _: request.param and "4" in quant
     )
 
 

@@ -89,8 +89,8 @@ def test_block_fp8_from_compressed_tensors(device):
     assert layer.error(served(layer, device, quant_config=config())(layer.x, layer.logits)) < 0.02
 
 
-def test_arranged_weights_replace_the_checkpoints(device, monkeypatch):
-    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda *_: True)
+def test_prepacked_weights_replace_the_checkpoints(device, monkeypatch):
+    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.prepacks", lambda *_: True)
     layer = RoutedLayer(
         replace(GPT_OSS, model_dim=256, inter_dim=128).with_quant("mxfp4_w"), device, True
     )
@@ -123,7 +123,7 @@ def test_reloaded_weights_are_laid_out_again_at_the_same_addresses(device, monke
 
     from moetune.kernels.engines.vllm import stock
 
-    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda *_: True)
+    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.prepacks", lambda *_: True)
     layer = RoutedLayer(replace(GPT_OSS, inter_dim=64).with_quant(quant), device, biased=True)
     built = served(layer, device)
     experts = built.runner.routed_experts
@@ -146,7 +146,7 @@ def test_a_direct_reload_lays_the_weights_out_again(device, monkeypatch, quant):
 
     from moetune.kernels.engines.vllm import stock
 
-    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.arranges", lambda quant, _: "4" in quant)
+    monkeypatch.setattr("moetune.kernels.ops.moe.layouts.prepacks", lambda quant, _: "4" in quant)
     layer = RoutedLayer(SHAPE.with_quant(quant), device)
     built = VllmLayer(layer.shape, device)
     direct.record_checkpoint_layout(built.runner)

@@ -10,13 +10,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moetune.kernels.ops.moe.device.activations import Rows
-from moetune.kernels.ops.moe.families.persistent.ring import Ring, new_ring, unswizzled
+from moetune.kernels.ops.moe.families.persistent.pipeline import (
+    Pipeline,
+    PipelineState,
+    new_pipeline,
+    unswizzled,
+)
 
 
-class Stages(NamedTuple):
-    """`tokens` and `token_scales` have a buffer for each band."""
+class SmemBuffers(NamedTuple):
+    """The pipeline's buffers. `tokens` and `token_scales` have a buffer for each band."""
 
-    ring: Ring
+    pipeline: Pipeline
     weights: Any
     weight_scales: Any
     tokens: Any
@@ -30,11 +35,11 @@ def band_heights(height: int) -> gl.tuple:
 
 
 @gluon.jit
-def new_stages(X: Rows, P: gl.constexpr) -> Stages:
+def new_buffers(X: Rows, P: gl.constexpr) -> SmemBuffers:
     COUNT: gl.constexpr = P.tile.num_stages
     DTYPE: gl.constexpr = X.data.dtype.element_ty
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
-    if P.gemm.arranged:
+    if P.gemm.prepacked:
         weights = gl.allocate_shared_memory(gl.int32, [COUNT, P.width, 16], unswizzled(2))
     else:
         weights = gl.allocate_shared_memory(DTYPE, [COUNT, P.width, P.panel_depth], SWIZZLED)
@@ -49,8 +54,8 @@ def new_stages(X: Rows, P: gl.constexpr) -> Stages:
         )
         token_scales += (gl.allocate_shared_memory(gl.int32, [COUNT, BANDS[band]], unswizzled()),)
     # Each of the producer's threads arrives as its copies land, and one more for the TMA.
-    ring = new_ring(COUNT, 128 + P.tile.tma)
-    return Stages(ring, weights, weight_scales, tokens, token_scales)
+    pipeline = new_pipeline(COUNT, 128 + P.tile.tma)
+    return SmemBuffers(pipeline, weights, weight_scales, tokens, token_scales)
 
 
 @gluon.jit
@@ -64,11 +69,11 @@ def weight_rows(places: gl.tensor, tile: gl.tensor, P: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def for_fitting_height(
-    WORK: gl.constexpr, tokens: gl.tensor, turn: gl.tuple, data: gl.tuple, P: gl.constexpr
-) -> gl.tuple:
-    """Calls WORK with the lowest bands that hold so many tokens, and returns its next turn."""
-    HEIGHTS: gl.constexpr = P.tile.heights
+    WORK: gl.constexpr, tokens: gl.tensor, state: PipelineState, args: gl.tuple, P: gl.constexpr
+) -> PipelineState:
+    """Calls WORK with the lowest bands that hold so many tokens, and returns its next state."""
+    HEIGHTS: gl.constexpr = P.heights
     for nth in gl.static_range(1, len(HEIGHTS)):
         if (tokens > HEIGHTS[nth - 1]) & (tokens <= HEIGHTS[nth]):
-            turn = WORK(turn, data, band_heights(HEIGHTS[nth]), P)
-    return turn
+            state = WORK(state, args, band_heights(HEIGHTS[nth]), P)
+    return state

@@ -1,0 +1,34 @@
+"""Host code: launches the `gemv` kernels."""
+
+from moetune.kernels.ops.launch import cdiv
+from moetune.kernels.ops.moe.call import Call
+from moetune.kernels.ops.moe.device.activations import Rows
+from moetune.kernels.ops.moe.families.gemv.kernels import gemv_down_kernel, gemv_gate_up_kernel
+
+
+def gate_up(call: Call) -> Rows:
+    call.route()
+    tile, gemm = call.gate_up, call.gemm(1)
+    hidden = call.x.new_empty((call.slots, gemm.n))
+    gemv_gate_up_kernel[(call.slots * cdiv(gemm.n, tile.block_n),)](
+        X=call.x,
+        W=call.w1,
+        ROUTES=call.routes,
+        HIDDEN=hidden,
+        GLOBAL=call.global_experts,
+        **call.options(gemm, tile),
+    )
+    return Rows(hidden)
+
+
+def down(call: Call, hidden: Rows) -> None:
+    tile, gemm = call.down, call.gemm(2)
+    gemv_down_kernel[(call.tokens * cdiv(gemm.n, tile.block_n),)](
+        HIDDEN=hidden.data,
+        W=call.w2,
+        ROUTES=call.routes,
+        OUT=call.out,
+        GLOBAL=call.global_experts,
+        CHOICES=tile.repeat,
+        **call.options(gemm, tile),
+    )
