@@ -30,7 +30,7 @@ from moetune.kernels.errors import InputError
 from moetune.tuner.formats import files
 from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
 from moetune.tuner.formats.table_files import read_file, read_tables
-from moetune.tuner.sources.documents import Document
+from moetune.tuner.sources import Document
 from moetune.tuner.sweep.options import SweepOptions
 
 PathLike = str | os.PathLike[str]

@@ -10,8 +10,7 @@ from moetune.api.service.raw_request import RawRequest, Table
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.tuner.sources import PRESETS
-from moetune.tuner.sources.documents import Document
+from moetune.tuner.sources import PRESETS, Document
 from moetune.tuner.sources.presets import preset_rows
 from moetune.tuner.sources.shape_lists import object_rows
 from moetune.tuner.sweep.options import AUTO, SweepOptions

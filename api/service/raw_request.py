@@ -13,8 +13,7 @@ from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.formats.table_files import NamedContent
-from moetune.tuner.sources import Notice, Sources
-from moetune.tuner.sources.documents import Document, read_documents
+from moetune.tuner.sources import Document, Notice, Sources, read_sources
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sweep import Plan
 from moetune.tuner.sweep.options import AUTO, SweepOptions
@@ -43,7 +42,7 @@ class RawRequest:
         """Parse the sources and the tables. Raises InputError."""
         named = None if self.options.backend == AUTO else dialect(self.options.backend)
         return SweepRequest(
-            read_documents(self.sources, notice, named),
+            read_sources(self.sources, notice, named),
             self.options,
             tries=[_read(table) for table in self.tries if table],
             baseline=_read(self.baseline) if self.baseline else None,

@@ -2,41 +2,20 @@
 
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, pairwise
 from typing import IO
 
-from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
-from moetune.tuner.sources.keys import Sources
-from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.presets import PRESETS
-from moetune.tuner.sources.reading import blaming, config_reader, opened, read_sources, read_stream
-
-Document = tuple[str, bytes]
+from moetune.tuner.sources.reading import Document, blaming, config_reader, opened
 
 _BLOCK_BYTES = 4096
 # A log's start says which engine wrote it.
 _KEPT_HEAD_BYTES = 2**22
-
-
-def read_documents(
-    sources: Sequence[str | Document], notice: Notice, dialect: Dialect | None = None
-) -> Sources:
-    """As `read_sources`, where a source may also be a document."""
-    names = [source for source in sources if isinstance(source, str)]
-    if len(names) == len(sources):
-        return read_sources(names, notice, dialect)
-    parts = (
-        read_sources([source], notice).parts[0]
-        if isinstance(source, str)
-        else read_stream(io.BytesIO(source[1]), source[0], notice)
-        for source in sources
-    )
-    return Sources(tuple(parts))
 
 
 def as_document(source: str) -> str | Document:

@@ -14,7 +14,6 @@ from typing import IO
 
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import layout, read_table, text
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
@@ -26,6 +25,9 @@ from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.presets import PRESETS, preset_rows
 from moetune.tuner.sources.shape_lists import object_rows, table_rows
 
+# A source's name and its bytes.
+Document = tuple[str, bytes]
+
 _CHUNK_BYTES = 2**20
 _SAMPLE_BYTES = 2**16
 _JSON_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
@@ -33,46 +35,22 @@ _JSON_LINES = re.compile(r"\s*\{[^\n]*\}\s*\n\s*\{")
 
 
 def read_sources(
-    sources: Sequence[str | os.PathLike[str]], notice: Notice, dialect: Dialect | None = None
+    sources: Sequence[str | os.PathLike[str] | Document],
+    notice: Notice,
+    dialect: Dialect | None = None,
 ) -> Sources:
-    """Read paths, presets, Hugging Face model ids, and `-` for standard input.
+    """Read paths, presets, Hugging Face model ids, documents, and `-` for standard input.
 
-    `dialect` is the backend that the user named, which may have inputs of its own.
+    Nothing in a document is opened or fetched. `dialect` is the backend that the user named,
+    which may have inputs of its own.
     """
     if not sources:
         raise InputError(f"name a table, a model, a log or a preset ({', '.join(PRESETS)})")
-    names = dict.fromkeys(os.fspath(source) for source in sources)
-    if dialect and dialect.has_own_inputs:
-        return Sources((), cache(partial(dialect.read_inputs, list(names))))
-    return Sources(tuple(_read(name, notice) for name in names))
-
-
-def read_content(
-    notice: Notice,
-    *,
-    shapes: object = None,
-    routers: object = None,
-    model: object = None,
-    preset: object = None,
-    text: str | bytes | None = None,
-) -> Sources:
-    """Read sources that are given as values. Nothing in them is opened or fetched."""
-    parts: list[Part] = []
-    if shapes is not None:
-        parts.append(object_rows(shapes, MoeShape, "shapes"))
-    if routers is not None:
-        parts.append(object_rows(routers, RouterShape, "routers"))
-    if preset is not None:
-        parts.append(preset_rows(preset))
-    if model is not None:
-        with blaming("model"):
-            parts.append(Model.read(model, "model", notice))
-    if text is not None:
-        content = text.encode(errors="replace") if isinstance(text, str) else text
-        parts.append(read_stream(io.BytesIO(content), "text", notice))
-    if not parts:
-        raise InputError("give one of shapes, routers, model, preset and text")
-    return Sources(tuple(parts))
+    given = dict.fromkeys(each if isinstance(each, tuple) else os.fspath(each) for each in sources)
+    names = [each for each in given if isinstance(each, str)]
+    if dialect and dialect.has_own_inputs and len(names) == len(given):
+        return Sources((), cache(partial(dialect.read_inputs, names)))
+    return Sources(tuple(_read(each, notice) for each in given))
 
 
 @contextmanager
@@ -116,17 +94,20 @@ def opened(source: str) -> Iterator[tuple[str, IO[bytes]]]:
             yield source, file
 
 
-def _read(source: str, notice: Notice) -> Part:
+def _read(source: str | Document, notice: Notice) -> Part:
+    if isinstance(source, tuple):
+        name, content = source
+        return _read_stream(io.BytesIO(content), name, notice)
     if source in PRESETS:
         return preset_rows(source)
     with blaming(source):
         if read_config := config_reader(source):
             return Model.read(read_config(), source, notice)
         with opened(source) as (name, file):
-            return read_stream(file, name, notice)
+            return _read_stream(file, name, notice)
 
 
-def read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
+def _read_stream(file: IO[bytes], source: str, notice: Notice) -> Part:
     """Read a table, a config or a log. The content says which, since a pipe has no name."""
     head = file.read(MAX_DOCUMENT_BYTES + 1)
     suffix = Path(source.lower().removesuffix(".gz")).suffix

@@ -9,8 +9,8 @@ from moetune.kernels.engines import ENGINES, Engine
 from moetune.kernels.engines.common import keys as shared_keys
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import BF16, FP4, FP8, PER_1X64, PER_TOKEN
-from moetune.tuner.sources import ShapeOptions, read_content, shapes_csv
-from tests.tuner.sources.samples import CASES, aiter_miss
+from moetune.tuner.sources import ShapeOptions, shapes_csv
+from tests.tuner.sources.samples import CASES, aiter_miss, read_content
 
 LLAMA4 = {
     "model_type": "llama4_text",

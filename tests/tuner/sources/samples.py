@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from moetune.kernels.errors import InputError
-from moetune.tuner.sources import ShapeOptions, read_content
+from moetune.tuner.sources import ShapeOptions, Sources, read_sources
+from moetune.tuner.sources.models.ranks import Model
+from moetune.tuner.sources.reading import blaming
 
 SHARED = Path(__file__).parents[4] / "shared" / "data"
 CASES = Path(__file__).parents[2] / "data" / "cases"
@@ -13,6 +15,16 @@ CASES = Path(__file__).parents[2] / "data" / "cases"
 
 def needs_shared(folder):
     return pytest.mark.skipif(not (SHARED / folder).is_dir(), reason=f"no {SHARED / folder}")
+
+
+def read_content(notice, *, model=None, text=None):
+    """The sources that are a model's config and a file's text, in that order."""
+    with blaming("model"):
+        parts = [] if model is None else [Model.read(model, "model", notice)]
+    if text is not None:
+        content = text.encode(errors="replace") if isinstance(text, str) else text
+        parts += read_sources([("text", content)], notice).parts
+    return Sources(tuple(parts))
 
 
 def read(text=None, *, model=None, notices=None, dialect=None, **options):

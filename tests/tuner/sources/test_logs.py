@@ -9,7 +9,7 @@ import pytest
 from moetune.kernels.backends import dialect
 from moetune.kernels.backends.triton.logs import summary_line
 from moetune.kernels.shapes import SWIGLU, MoeShape
-from moetune.tuner.sources import ShapeOptions, read_content
+from moetune.tuner.sources import ShapeOptions
 from moetune.tuner.sources.logs import read_log
 from tests.tuner.sources.samples import (
     DEEPSEEK,
@@ -18,6 +18,7 @@ from tests.tuner.sources.samples import (
     aiter_key,
     aiter_miss,
     read,
+    read_content,
     refusal,
     sizes,
 )

@@ -10,9 +10,9 @@ from moetune.tuner.sources import (
     ShapeOptions,
     engine_shapes,
     parse_tokens,
-    read_content,
     shapes_csv,
 )
+from moetune.tuner.sources.shape_lists import distinct, object_rows
 from tests.tuner.sources.samples import DEEPSEEK, SHARED, needs_shared, read, refusal
 
 HEADER = "token,model_dim,inter_dim,expert,topk"
@@ -90,15 +90,17 @@ def test_ten_thousand_shapes_are_the_limit():
     assert "more than 10,000 shapes" in refusal(model=DEEPSEEK, tokens=many, with_router=True)
 
 
-def objects(**content):
-    return read_content(print, **content).shapes(ShapeOptions(), None, print)
+def objects(shapes, kind=MoeShape):
+    return distinct(row.shape for row in object_rows(shapes, kind, "shapes"))
 
 
 def test_objects_take_the_spellings_of_tables():
     given = {**SMALL.sizes(), "Token": 16.0, "dtype": "bf16", "use_g1u1": True}
     del given["token"]
-    assert objects(shapes=[given, SMALL.columns()]) == [SMALL]
-    assert objects(routers=[{"token": 4, "model_dim": 64, "expert": 8}]) == [RouterShape(4, 64, 8)]
+    assert objects([given, SMALL.columns()]) == [SMALL]
+    assert objects([{"token": 4, "model_dim": 64, "expert": 8}], RouterShape) == [
+        RouterShape(4, 64, 8)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,7 @@ def test_objects_take_the_spellings_of_tables():
 )
 def test_a_bad_object_is_refused_by_index(second, message):
     with pytest.raises(InputError, match=rf"^shapes\[1\]: {message}"):
-        objects(shapes=[SMALL.sizes(), second])
+        objects([SMALL.sizes(), second])
 
 
 def test_options_replace_a_lists_tokens_and_quantisation():

@@ -14,10 +14,10 @@ from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm.backend.installed import PACKAGE
 from moetune.kernels.engines.vllm.file_names import file_name, spelled
 from moetune.kernels.errors import InputError
-from moetune.tuner.sources import ShapeOptions, read_content
+from moetune.tuner.sources import ShapeOptions
 from tests.kernels.engines.vllm.fake_gpu import CARDS, pretend_gpu
 from tests.kernels.engines.vllm.layers import running_vllm
-from tests.tuner.sources.samples import CASES, SHARED, layer
+from tests.tuner.sources.samples import CASES, SHARED, layer, read_content
 
 pytestmark = pytest.mark.engines
 
