@@ -27,6 +27,7 @@ from moetune.api.service.report import Report
 from moetune.db import Selection, ShapeProgress, Sweep, UnknownSweep
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import counted
 from moetune.tuner import sweep
 from moetune.tuner.sweep.request import SweepRequest
 

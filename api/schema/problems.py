@@ -9,7 +9,14 @@ from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 
 # The errors that a client tells apart. Subclasses come before their bases.
-_KINDS = (NothingFound, SeveralMatches, UnknownSweep, InputError, SweepBusy, MoetuneError)
+_KINDS: tuple[type[MoetuneError], ...] = (
+    NothingFound,
+    SeveralMatches,
+    UnknownSweep,
+    InputError,
+    SweepBusy,
+    MoetuneError,
+)
 
 
 class Problem(BaseModel):
