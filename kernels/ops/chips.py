@@ -8,7 +8,7 @@ SHARED_BYTES = {"sm_80": 163 * KIB, "sm_90": 227 * KIB, "sm_100": 227 * KIB, "gf
 
 @dataclass(frozen=True)
 class Chip:
-    """`arch` is `sm_90`, `gfx950` and so on, or `cpu` under Triton's interpreter."""
+    """A GPU. `arch` is `sm_90`, `gfx950` and so on, or `cpu` under Triton's interpreter."""
 
     arch: str
     cu_num: int

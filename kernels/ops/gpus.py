@@ -1,4 +1,4 @@
-"""What torch says of a GPU's architecture."""
+"""Reads a GPU's architecture, such as `sm_90` or `gfx950`, from torch."""
 
 import torch
 

@@ -72,7 +72,7 @@ def kernel(jit: Any = triton.jit, **options: Any) -> Callable[[Callable[..., Non
 
 @contextmanager
 def compiling_only() -> Iterator[None]:
-    """Inside, this thread's launches of our kernels only compile, side by side on a pool."""
+    """Makes this thread's launches of our kernels only compile, side by side on a pool."""
     threads = min(len(os.sched_getaffinity(0)), MOST_COMPILER_THREADS)
     token = _only_compiles.set(True)
     try:
@@ -96,6 +96,7 @@ def cdiv(count: int, size: int) -> int:
 
 
 def next_power_of_2(count: int) -> int:
+    """Triton's function for host code, which is as slow there as its `cdiv`."""
     return 1 << (count - 1).bit_length()
 
 

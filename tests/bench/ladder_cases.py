@@ -55,7 +55,10 @@ UNSEEN_SEED = 1000
 
 
 def as_vllm_runs(layer):
-    """On Hopper, vLLM keeps MXFP4's activations in 16 bits. A shared expert is one like any."""
+    """The layer as vLLM runs it on Hopper, where a shared expert is one like any other.
+
+    MXFP4's activations stay in 16 bits there.
+    """
     if layer.quant in ("mxfp4", "mxfp4_a8"):
         layer = layer.with_quant("mxfp4_w")
     return replace(layer, shared_experts=0)

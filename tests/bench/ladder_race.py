@@ -73,7 +73,7 @@ class LayerRace:
         return self._problem.judge(self._plain, inputs, numerics)
 
     def _peer_judge(self, shape, inputs):
-        """Peers round in ways of their own, so they get no more than a relative L2 error."""
+        """Checks a peer only by its relative L2 error, since each rounds in its own way."""
         weights = self._plain._replace(quant=as_vllm_runs(shape).quant)
         expected = moe_reference(weights, inputs, activation=shape.act, block=shape.quant_block)
         return lambda out: float((out[:, : shape.model_dim] - expected).norm() / expected.norm())

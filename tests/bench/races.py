@@ -3,8 +3,9 @@
     [compute-sanitizer --tool racecheck --kernel-name kns=moetune_moe_persistent] \
         python -m tests.bench.races [EDIT ...] [--repeats N]
 
-It prints how many launches gave other bits than the first, or a wrong output. The testing page
-says what each edit shows. Triton's cache is not used, since its key does not cover the edits.
+It prints how many launches gave other bits than the first, or a wrong output.
+docs/contributing/testing.md says what each edit shows. Triton's cache is not used, since its key
+does not cover the edits.
 """
 
 import argparse
@@ -19,11 +20,11 @@ from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.problems import Routes
 from moetune.kernels.ops.launch import compiling_only
 from moetune.kernels.ops.moe.families.persistent import products
-from moetune.kernels.ops.moe.families.persistent.ring import await_filled, signal
+from moetune.kernels.ops.moe.families.persistent.pipeline import await_full, signal
 from moetune.kernels.shapes import MoeShape
 from tests.support.layers import Layer, in_quant, plan
 
-# Each ring is shorter than a tile's steps, so every slot is filled again.
+# Each pipeline is shorter than a tile's steps, so every slot is filled again.
 CASES = (
     ("mxfp4_w", MoeShape(70, 1024, 512, 5, 2), "t48x64x128_w8_s3", "t48x256x128_w8_s3"),
     ("int4_w/32z", MoeShape(40, 3200, 1664, 3, 2), "t32x128x128_w8_s4", "t32x128x128_w8_s4"),
@@ -67,9 +68,9 @@ def edit_ptx(names):
 
 
 @gluon.jit
-def _free_before_reading(ring, turn):
-    await_filled(ring, turn)
-    signal(ring.drained, turn[0])
+def _free_before_reading(pipeline, state):
+    await_full(pipeline, state)
+    signal(pipeline.empty, state.index)
 
 
 @gluon.jit
@@ -93,7 +94,7 @@ def main():
     arguments = parser.parse_args()
     edit_ptx([name for name in arguments.edits if name != PLANTED])
     if PLANTED in arguments.edits:
-        products.await_filled, products.signal = _free_before_reading, _no_signal
+        products.await_full, products.signal = _free_before_reading, _no_signal
     cases = {
         quant: (
             Layer(in_quant(shape, quant), "cuda", Routes.LOPSIDED, biased=True),

@@ -1,4 +1,4 @@
-"""Checks and times the survey's trials in a child process, which a crash or a hang may cost."""
+"""Checks and times the survey's trials in a child process, which may crash or hang."""
 
 import multiprocessing
 import time
@@ -122,7 +122,7 @@ def _calls(shape):
 
 
 def _flush_cache():
-    """Reads, since lines that a write left dirty would slow the next kernel."""
+    """Flushes the cache by reading, since dirty lines would slow the next kernel."""
     _filler().sum()
 
 

@@ -31,7 +31,7 @@ from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.table import read_rows
 from moetune.kernels.table.writing import csv_bytes
 from tests.bench.shipped_candidates import LAYERS, KernelPool
-from tests.bench.shipped_rig import FILLS, LayerRig
+from tests.bench.shipped_timer import FILLS, LayerTimer
 
 FINALISTS, HEAT_ROUNDS, FINAL_ROUNDS = 3, 2, 5
 # A plan that takes this much longer than the best under the first routing is dropped.
@@ -45,8 +45,8 @@ ZIPF_NOISE = 1.02
 class BucketRace:
     """The search for one row. `timings` gets every plan's times under each routing."""
 
-    def __init__(self, rig, pool, bucket):
-        self._rig, self._pool, self._bucket = rig, pool, bucket
+    def __init__(self, timer, pool, bucket):
+        self._timer, self._pool, self._bucket = timer, pool, bucket
         self._stopwatches, self.timings = {}, {}
 
     def winner(self):
@@ -82,7 +82,7 @@ class BucketRace:
     def _enter(self, plan):
         stopwatches, times = self._stopwatches.setdefault(plan, []), []
         for nth, routing in enumerate(FILLS):
-            stopwatches.append(self._rig.stopwatch(plan, self._bucket, routing))
+            stopwatches.append(self._timer.stopwatch(plan, self._bucket, routing))
             times.append(min(stopwatches[-1]() for _ in range(HEAT_ROUNDS)))
             best = min((each[nth] for each in self.timings.values()), default=math.inf)
             if times[-1] > HOPELESS * best and nth == 0:
@@ -125,14 +125,14 @@ def build(*arguments):
     compiled_kernels(*arguments)
 
 
-def tuned_rows(name, pool, rig, device):
+def tuned_rows(name, pool, timer, device):
     """Each bucket's winner, and the rows of `timings.csv`."""
     for bucket in pool.buckets:
-        race = BucketRace(rig, pool, bucket)
+        race = BucketRace(timer, pool, bucket)
         winner = race.winner()
-        us, first_stage = race.timings[winner][0], rig.first_stage_stopwatch(winner, bucket)
+        us, first_stage = race.timings[winner][0], timer.first_stage_stopwatch(winner, bucket)
         us1 = min(median(first_stage() for _ in range(FINAL_ROUNDS)), us)
-        shape, error = pool.layer.with_token(bucket), rig.errors[winner, bucket, "uniform"]
+        shape, error = pool.layer.with_token(bucket), timer.errors[winner, bucket, "uniform"]
         timings = [
             {"layer": name, "token": bucket, **plan.candidate().columns()}
             | {"use_non_temporal_load": int(plan.non_temporal)}
@@ -169,14 +169,14 @@ def main():
             compiles = [compilers.submit(build, *job) for job in compile_jobs(pool, chip)]
             layers.append((name, pool, compiles))
         for name, pool, compiles in layers:
-            rig = LayerRig(pool.layer, pool.buckets[-1], "cuda", GraphClock())
+            timer = LayerTimer(pool.layer, pool.buckets[-1], "cuda", GraphClock())
             wait(compiles)
-            for winner, taken in tuned_rows(name, pool, rig, device):
+            for winner, taken in tuned_rows(name, pool, timer, device):
                 winners.append(winner)
                 timings += taken
             write(arguments.folder, winners, timings)
             print(f"{name}: {len(compiles)} kernels", file=sys.stderr)
-            del rig
+            del timer
             torch.cuda.empty_cache()
 
 

@@ -74,7 +74,7 @@ def sort_slots(call: Call) -> Rows:
 
 
 def _routed_tile(call: Call) -> int | None:
-    """The height of the tile in which the sort routes the tokens itself, or None if it cannot."""
+    """The height of the tile in which the sort routes the tokens itself, if that is faster."""
     if call.global_experts > MOST_ROUTED_EXPERTS:
         return None
     most = MOST_ROUTED_SLOTS // call.layer.topk

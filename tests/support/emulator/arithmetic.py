@@ -57,13 +57,13 @@ def _operand(word: int, i: int, wave: Wave) -> Array:
 
 
 def divide(name: str, word: int, wave: Wave) -> None:
-    """The last step of a division does all of it, as tinygrad's first ones can lose 2**64."""
+    """A division's last step. It does the whole division, as tinygrad's others can lose 2**64."""
     divisor, dividend = (_operand(word, i, wave).view(np.float32) for i in (1, 2))
     wave.write(VGPR + bits(word, 0, 8), dividend / divisor)
 
 
 def convert(name: str, word: int, wave: Wave) -> None:
-    """Two values to or from FP8 and FP4, with or without a scale."""
+    """Converts two values to or from FP8 and FP4, with or without a scale."""
     target, source = name.removesuffix("_E64").split("_")[-2:]
     operands = [_operand(word, i, wave) for i in range(3)]
     scale = E8M0[operands[1 + (source == "F32")] >> 23 & 255] if "SCALE" in name else 1.0

@@ -20,8 +20,12 @@ _OPERATIONS = {
     **dict.fromkeys(("sext", "zext", "trunc", "ptrtoint", "inttoptr"), int),
     **dict.fromkeys(("udiv", "sdiv"), operator.floordiv),
     **dict.fromkeys(("urem", "srem"), operator.mod),
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul},
-    **{"and": operator.and_, "or": operator.or_, "select": lambda test, a, b: a if test else b},
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "select": lambda test, a, b: a if test else b,
 }
 _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "f32": ctypes.c_float}
 _LAUNCH = re.compile(
@@ -32,7 +36,7 @@ _LAUNCH = re.compile(
 
 @contextmanager
 def flydsl_on_emulator():
-    """Inside, a FlyDSL function is compiled and then emulated."""
+    """A context in which a FlyDSL function is compiled and then emulated."""
     from flydsl._mlir import ir
     from flydsl.compiler.jit_function import JitFunction
 

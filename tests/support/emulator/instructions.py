@@ -168,7 +168,7 @@ def _native(word: int, size: int) -> Step:
 
 
 def _widened(form: str, word: int) -> Step:
-    """As VOP3. In the short forms, tinygrad takes v128 and up for RDNA's half registers."""
+    """Re-encodes as VOP3, since in short forms tinygrad takes v128 and up for half registers."""
     first, second, result = bits(word, 0, 9), VGPR + bits(word, 9, 8), bits(word, 17, 8)
     if form.startswith("VOP1"):
         opcode, second = 0x140 + bits(word, 9, 8), 0

@@ -37,7 +37,7 @@ def _width(name: str) -> int:
 
 
 def _load(memory: Memory, at: Array, room: Array, width: int) -> Array:
-    """`[lane, byte]`. A dword that does not fit into its lane's `room` reads as zero."""
+    """Reads `[lane, byte]`. A dword that does not fit into its lane's `room` reads as zero."""
     unit = min(width, 4)
     steps = np.arange(0, width, unit)
     fits, data = steps + unit <= room[:, None], np.zeros((64, len(steps), unit), np.uint8)

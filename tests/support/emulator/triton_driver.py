@@ -18,7 +18,8 @@ SCALARS = {
     **dict.fromkeys(("i16", "u16"), ctypes.c_int16),
     **dict.fromkeys(("i32", "u32"), ctypes.c_int32),
     **dict.fromkeys(("i64", "u64"), ctypes.c_int64),
-    **{"fp32": ctypes.c_float, "fp64": ctypes.c_double},
+    "fp32": ctypes.c_float,
+    "fp64": ctypes.c_double,
 }
 
 
@@ -41,7 +42,7 @@ def _launcher(source: Any, metadata: Any) -> Callable[..., None]:
 
 @contextmanager
 def triton_on_emulator(arch: str = "gfx950") -> Iterator[None]:
-    """Inside, Triton compiles for `arch` and launches here. TRITON_INTERPRET must be off."""
+    """Has Triton compile for `arch` and launch on the emulator. TRITON_INTERPRET must be off."""
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("hip", arch, 64),
         get_current_device=lambda: f"emulated {arch}",

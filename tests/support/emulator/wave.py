@@ -23,7 +23,7 @@ class EmulationError(RuntimeError):
 
 
 class Memory:
-    """Bytes, of which only some spans may be touched."""
+    """A range of bytes, of which only some spans may be touched."""
 
     def __init__(self, name: str, data: Array, spans: Sequence[tuple[int, int]], first: int = 0):
         self.name, self.data, self.first = name, data, first
@@ -59,7 +59,7 @@ class Wave:
         return np.unpackbits(self.s[EXEC : EXEC + 2].view(np.uint8), bitorder="little").view(bool)
 
     def read(self, code: int, count: int = 1) -> Array:
-        """`[lane, dword]`, copied."""
+        """A copy of the values, as `[lane, dword]`."""
         if code >= VGPR:
             return self.v[code : code + count].T.copy()
         return np.full((64, count), self.s[code : code + count] if code < 128 else self.s[code])

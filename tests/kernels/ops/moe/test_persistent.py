@@ -30,7 +30,7 @@ def persistent(layer, block_m, first, second):
         f"persistent_t{block_m}x{stage.replace('_', f'x{depth}_w8_', 1)}"
         for stage in (first, second)
     )
-    return plan(*(name.replace("_tma", "") if gemm.four_bit else name for name in names))
+    return plan(*(name.replace("_tma", "") if gemm.format.four_bit else name for name in names))
 
 
 def new_layer(shape, quant, routing=Routes.LOPSIDED):

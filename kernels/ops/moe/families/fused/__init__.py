@@ -21,7 +21,7 @@ def _starts(workload: Workload, block_m: int) -> list[Start]:
 
 
 def _variants(workload: Workload, stage: int, block_m: int) -> tuple[GemmVariant, ...]:
-    """A pair is one compile, so only stage 2 offers a choice."""
+    """The variants to try. A pair is one compile, so only stage 2 offers a choice."""
     if not workload.prepacked or workload.layer.inter_dim > MOST_WIDTH or block_m > MOST_BLOCK_M:
         return ()
     variants = [GemmVariant(1, FUSED, block_m, CHUNK, CHUNK)]

@@ -33,7 +33,7 @@ def _starts(workload: Workload, block_m: int) -> list[Start]:
 
 
 def _variants(workload: Workload, stage: int, block_m: int) -> tuple[GemmVariant, ...]:
-    """`num_stages` steps are unrolled, and a step of stage 2 takes `repeat` experts."""
+    """The variants to try. They unroll `num_stages` steps, and stage 2 takes `repeat` experts."""
     if block_m != 1:
         return ()
     gemm, chip = workload.layer.gemm(stage, workload.prepacked), workload.chip

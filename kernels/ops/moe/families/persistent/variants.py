@@ -29,7 +29,7 @@ _MEASURED: dict[int, StartTable] = {
 
 
 def starts(workload: Workload, block_m: int) -> list[Start]:
-    """They beat the tiled kernels on 4-bit weights, and on blocks of over 128 tokens."""
+    """The measured pairs. They lead on 4-bit weights, and on blocks of over 128 tokens."""
     if not workload.is_measured:
         return []
     table = _MEASURED[workload.layer.format.bits]
@@ -54,7 +54,7 @@ def refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
 def list_variants(
     workload: Workload, stage: int, block_m: int, *, fp8: bool
 ) -> tuple[GemmVariant, ...]:
-    """These kernels compile slowly, so only the kinds that have won are listed."""
+    """Lists only the kinds of variant that have won, since these kernels compile slowly."""
     if block_m < (LEAST_FP8_BLOCK_M if fp8 else LEAST_BLOCK_M):
         return ()
     return _variants(stage, block_m, workload.layer, workload.chip, workload.prepacked, fp8)

@@ -26,8 +26,8 @@ FILLS = {"uniform": 1, "zipf": 0.75}
 MANY_SLOTS = 8192
 
 
-class LayerRig:
-    """Every bucket takes the first tokens of the same calls, so one reference serves them all."""
+class LayerTimer:
+    """Times plans on one layer. All buckets take tokens of the same calls, and one reference."""
 
     def __init__(self, layer, most_tokens, device, clock):
         problem, self._clock = MoeProblem(layer, device), clock
@@ -64,7 +64,7 @@ class LayerRig:
         self.errors = {}
 
     def stopwatch(self, plan, bucket, routing):
-        """Raises WrongResult if the graph that it times gives a wrong output."""
+        """A plan's stopwatch. Raises WrongResult if the timed graph gives a wrong output."""
         launches = self._launches(plan, bucket, routing)
         judge = partial(self._judge, plan, bucket, routing)
         return self._clock.stopwatch([partial(_run, launch) for launch in launches], judge)
