@@ -12,8 +12,6 @@ from torch import Tensor
 from moetune.kernels.quant import Scales, dequantize_weight, round_activations
 from moetune.kernels.specs import ACTIVATIONS, FORMATS, Activation
 
-SWIGLU_ALPHA = 1.702
-SWIGLU_LIMIT = 7.0
 # The torch twin of each kind of activation: its function of the gate.
 _GATES: dict[str, Callable[[Tensor, Activation], Tensor]] = {
     "silu": lambda gate, _: F.silu(gate),

@@ -54,14 +54,6 @@ MAX_ROUTER_EXPERTS = 1024
 MAX_ROUTER_TOPK = 16
 
 
-MXFP4_QUANTS = ("mxfp4", "mxfp4_a8", "mxfp4_w")
-FOUR_BIT_QUANTS = (*MXFP4_QUANTS, "nvfp4_w", "int4_w")
-
-
-def usual_block(quant: str) -> int:
-    return FORMATS[quant].usual_block
-
-
 def q_types_by_block(quant: str) -> dict[int, str]:
     """The `q_type` of each block that a format comes in, the usual one first."""
     format = FORMATS[quant]

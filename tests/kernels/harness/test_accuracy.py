@@ -50,6 +50,8 @@ def test_a_router_passes_in_fp32_and_fails_in_tf32():
     problem = RouterProblem(RouterShape(64, 512, 32), "cpu")
     logits, hidden, ground, alpha = inputs = *problem.inputs(64, Routes.EQUAL), *problem.weights()
     assert check_routes(*route_reference(logits + alpha * hidden @ ground.T, 2), *inputs) < 1e-5
-    rounded = router_scores(logits, hidden.half(), ground.half(), alpha)  # as many bits as TF32
+    rounded = router_scores(
+        logits, hidden.half(), ground.half(), alpha
+    )  # fp16 has as many bits as TF32.
     with pytest.raises(WrongResult):
         check_routes(*route_reference(rounded, 2), *inputs)

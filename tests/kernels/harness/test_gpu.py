@@ -1,4 +1,4 @@
-"""On a pretended ROCm, with a stand-in for amdsmi."""
+"""Naming an AMD GPU and reading its load, with stand-ins for ROCm and amdsmi."""
 
 import sys
 from types import SimpleNamespace

@@ -18,7 +18,7 @@ from tests.kernels.backends.contract import BackendContract
 
 MOE = MoeShape(16, 256, 128, 5, 2)
 ROUTER = RouterShape(64, 100, 33)
-# Between them, every schedule, sum and kind of split.
+# Together, these cover every schedule, sum and kind of split.
 CANDIDATES = (
     Candidate("moetune_cpu_moe1_loop_n128", "moetune_cpu_moe2_batch_n128_reduce", 8, 4),
     Candidate("moetune_cpu_moe1_batch_n256", "moetune_cpu_moe2_loop_n256_atomic", 32, 0),
