@@ -22,36 +22,31 @@ class TableQuery(Filters):
 
 
 class _CallQuery(Filters):
-    token: Size = Field(examples=[16])
-    model_dim: Size = Field(examples=[7168])
-    expert: Size = Field(examples=[257])
-
     def call(self) -> dict[str, Any]:
         """The shape's columns."""
         return self.model_dump(exclude={*Filters.model_fields, "patched"})
 
 
-class _RouterQuery(_CallQuery):
-    topk: Size | None = None
+def _query(name: str, columns: tuple[str, ...], sizes: dict[str, int], **others: Any) -> Any:
+    """A query with a parameter for each column. The `sizes`, given with examples, are required."""
+    fields: dict[str, Any] = dict.fromkeys(columns, (Column, None))
+    fields.update({size: (Size, Field(examples=[example])) for size, example in sizes.items()})
+    return create_model(name, __base__=_CallQuery, **fields | others)
 
 
-class _MoeQuery(_CallQuery):
-    inter_dim: Size = Field(examples=[256])
-    topk: Size = Field(examples=[9])
-    quant: str | None = Field(
-        None, description=f"One of {', '.join(FORMATS)}.", examples=[*FORMATS]
-    )
-    patched: Patched = False
-
-
-def _with_columns(base: type[BaseModel], columns: tuple[str, ...]) -> Any:
-    """A query that also takes each of a shape's other columns."""
-    others: Any = {name: (Column, None) for name in columns if name not in base.model_fields}
-    return create_model(base.__name__.lstrip("_"), __base__=base, **others)
-
-
-RouterQuery: Any = _with_columns(_RouterQuery, ROUTER_COLUMNS)
-MoeQuery: Any = _with_columns(_MoeQuery, MOE_COLUMNS)
+RouterQuery: Any = _query(
+    "RouterQuery",
+    ROUTER_COLUMNS,
+    {"token": 16, "model_dim": 7168, "expert": 256},
+    topk=(Size | None, None),
+)
+MoeQuery: Any = _query(
+    "MoeQuery",
+    MOE_COLUMNS,
+    {"token": 16, "model_dim": 7168, "inter_dim": 256, "expert": 257, "topk": 9},
+    quant=(str | None, Field(None, description="A quantisation.", examples=[*FORMATS])),
+    patched=(Patched, False),
+)
 
 
 class TrialsQuery(BaseModel):
