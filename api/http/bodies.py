@@ -48,7 +48,7 @@ def parsed(model: type[_Body], content: bytes, free_form: Collection[str] = ()) 
     try:
         return model.model_validate(given, strict=True)
     except ValidationError as error:
-        raise input_error(error) from None
+        raise input_error(error.errors()) from None
 
 
 def _count(value: object) -> int:

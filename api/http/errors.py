@@ -69,7 +69,7 @@ def handle_errors(app: FastAPI) -> None:
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         if error.errors()[0]["loc"][0] == "path":
             return problem(404, "there is no such sweep or import; ids are whole numbers")
-        return await ours(request, input_error(error))
+        return await ours(request, input_error(error.errors()))
 
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:

@@ -82,9 +82,8 @@ def report(database: db.Database, sweep_id: int) -> Report:
     ]
     if any(winner.patched for winner in winners):
         warnings.append("these winners need a patched engine")
-    same = ("id", "status", "label", "command", "source", "options", "backend", "device")
     found = Report(
-        **{name: sweep[name] for name in (*same, "device_name")},
+        **sweep.model_dump(include=Report.model_fields.keys() - {"gain", "warnings"}),
         software=sweep.progress[0].software,
         gain=geometric_mean(gains) if gains else None,
         rows=rows,

@@ -80,9 +80,8 @@ def _size(place: _Place) -> tuple[str | int, ...]:
 
 def _distance(place: _Place, other: _Place) -> float:
     theirs, sizes = vars(other[0]), place[0].sizes()
-    return OTHER_DEVICE * (place[1] != other[1]) + sum(
-        abs(log2(value / theirs[name]))
-        if name in sizes
-        else OTHER_COLUMN * (value != theirs[name])
+    return (OTHER_DEVICE if place[1] != other[1] else 0) + sum(
+        abs(log2(value / theirs[name])) if name in sizes else OTHER_COLUMN
         for name, value in vars(place[0]).items()
+        if value != theirs[name]
     )

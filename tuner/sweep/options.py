@@ -4,9 +4,9 @@ A new option is a field here, and a parameter of the same name in `api/cli/sweep
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -35,17 +35,14 @@ LONGEST_LABEL = 200
 def _option(
     default: object,
     title: str,
-    description: str,
-    *,
     section: Literal["shapes", "model", "search"] = "search",
-    choices: Sequence[str] = (),
+    choices: Iterable[str] = (),
     blank: str = "",
 ) -> Any:
     """A field, with what the form needs: its section, and what leaving it blank means."""
     return Field(
         default,
         title=title,
-        description=description,
         examples=list(choices) or None,
         json_schema_extra={"x-section": section, "x-blank": blank},
     )
@@ -77,86 +74,47 @@ Budget = Annotated[
 class SweepOptions(BaseModel):
     """The options of `moetune sweep` that are plain values."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    tp: int | None = _option(
-        None, "Tensor parallel", "The model's tensor-parallel size.", section="model", blank="1"
-    )
-    ep: int | None = _option(
-        None, "Expert parallel", "The model's expert-parallel size.", section="model", blank="1"
-    )
-    tokens: Tokens = _option(
-        None, "Tokens", 'Token counts, or "all".', section="shapes", blank="1,16,128 or all"
-    )
-    quant: str | None = _option(
-        None,
-        "Quantisation",
-        f"One of {', '.join(FORMATS)}.",
-        section="shapes",
-        choices=tuple(FORMATS),
-        blank="as given",
-    )
-    fuse_shared: bool = _option(
-        False, "Fuse shared experts", "Count them among the routed ones.", section="model"
-    )
-    with_router: bool = _option(
-        False, "Tune the routers too", "Add each MoE shape's router.", section="shapes"
-    )
-    engine: str | None = _option(
-        None,
-        "Serving engine",
-        "The server that will call the kernels.",
-        section="shapes",
-        choices=ENGINE_NAMES,
-        blank="as implied",
-    )
-    redundant_experts: int | None = _option(
-        None, "Redundant experts", "Spare experts, over all ranks.", section="model", blank="0"
-    )
+    tp: int | None = _option(None, "Tensor parallel", "model", blank="1")
+    """The model's tensor-parallel size."""
+    ep: int | None = _option(None, "Expert parallel", "model", blank="1")
+    """The model's expert-parallel size."""
+    tokens: Tokens = _option(None, "Tokens", "shapes", blank="1,16,128 or all")
+    """Token counts, or `all`."""
+    quant: str | None = _option(None, "Quantisation", "shapes", FORMATS, blank="as given")
+    """The format of the weights and activations."""
+    fuse_shared: bool = _option(False, "Fuse shared experts", "model")
+    """Count shared experts among the routed ones."""
+    with_router: bool = _option(False, "Tune the routers too", "shapes")
+    """Add each MoE shape's router."""
+    engine: str | None = _option(None, "Serving engine", "shapes", ENGINE_NAMES, "as implied")
+    """The server that will call the kernels."""
+    redundant_experts: int | None = _option(None, "Redundant experts", "model", blank="0")
+    """Spare experts, over all ranks."""
 
-    backend: str = _option(
-        AUTO,
-        "Backend",
-        "Whose kernels to tune. A server refuses one that reads files of its own.",
-        choices=(AUTO, *backends.AUTO_ORDER),
-    )
-    device: str | None = _option(
-        None,
-        "Device",
-        "An architecture (gfx950, sm_90, cpu) or a device's name.",
-        blank="the first that fits",
-    )
-    budget: Budget = _option(
-        DEFAULT_BUDGET,
-        "Trials per shape",
-        'Trials per shape, or "all".',
-        blank=f"{DEFAULT_BUDGET}, or all",
-    )
-    time_limit: float | None = _option(
-        None, "Time limit, s", "Seconds until the best so far is taken.", blank="none"
-    )
-    seed: int = _option(0, "Seed", "Seeds the search.")
-    min_gain: float = _option(
-        0, "Minimum gain, %", "Keep the current config unless another beats it by this percent."
-    )
-    sampler: str = _option(SAMPLERS[0], "Sampler", "What chooses candidates.", choices=SAMPLERS)
-    deterministic: bool | None = _option(
-        None,
-        "Sums in a fixed order",
-        "Kernels sum in a fixed order where the backend can promise it. "
-        "False admits any order, and true rules out the backends that cannot.",
-        blank="where possible",
-    )
-    fresh: bool = _option(False, "Reuse no stored trial", "Measure every candidate anew.")
-    label: str | None = _option(
-        None,
-        "Label",
-        "The label serves this sweep's winners as soon as it finishes, with no promotion.",
-        blank="serves the winners",
-    )
-    patched: bool = _option(
-        False, "Include what needs a patched engine", "Also sweep what only that can run."
-    )
+    backend: str = _option(AUTO, "Backend", choices=(AUTO, *backends.AUTO_ORDER))
+    """Whose kernels to tune. A server refuses a backend that reads files of its own."""
+    device: str | None = _option(None, "Device", blank="the first that fits")
+    """An architecture (gfx950, sm_90, cpu) or a device's name."""
+    budget: Budget = _option(DEFAULT_BUDGET, "Trials per shape", blank=f"{DEFAULT_BUDGET}, or all")
+    """Trials per shape, or `all`."""
+    time_limit: float | None = _option(None, "Time limit, s", blank="none")
+    """Seconds until the best so far is taken."""
+    seed: int = _option(0, "Seed")
+    """Seeds the search."""
+    min_gain: float = _option(0, "Minimum gain, %")
+    """Keep the current config unless another beats it by this percent."""
+    sampler: str = _option(SAMPLERS[0], "Sampler", choices=SAMPLERS)
+    """What chooses candidates."""
+    deterministic: bool | None = _option(None, "Sums in a fixed order", blank="where possible")
+    """True rules out the backends that cannot sum in a fixed order. False admits any order."""
+    fresh: bool = _option(False, "Reuse no stored trial")
+    """Measure every candidate anew."""
+    label: str | None = _option(None, "Label", blank="serves the winners")
+    """The label serves this sweep's winners as soon as it finishes, with no promotion."""
+    patched: bool = _option(False, "Include what needs a patched engine")
+    """Also sweep what only a patched engine can run."""
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -164,7 +122,7 @@ class SweepOptions(BaseModel):
         try:
             return cls(**{name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
-            raise input_error(error) from None
+            raise input_error(error.errors()) from None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -211,15 +169,9 @@ class SweepOptions(BaseModel):
         return values
 
 
-class Invalid(Protocol):
-    """A validation error of pydantic's, or of FastAPI's."""
-
-    def errors(self) -> Sequence[Any]: ...
-
-
-def input_error(error: Invalid) -> InputError:
-    """The first fault of a validation error, as an InputError."""
-    first = error.errors()[0]
+def input_error(errors: Sequence[Any]) -> InputError:
+    """The first of pydantic's validation errors, as an InputError."""
+    first = errors[0]
     if isinstance(ours := first.get("ctx", {}).get("error"), InputError):
         return ours
     place = [str(part) for part in first["loc"] if part not in ("query", "path")]

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from moetune.db import Database
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
@@ -10,6 +11,7 @@ from moetune.tuner.sources import PRESETS
 from moetune.tuner.sweep.options import SweepOptions
 from moetune.tuner.sweep.planning import as_sources
 from moetune.tuner.sweep.request import StoredRequest, SweepRequest
+from tests.db.old_databases import FIRST_RELEASE, WITH_LABELS, unpack
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.workbench import layer
 from tests.tuner.sweep.tables import table_of
@@ -129,3 +131,13 @@ def test_only_an_explicit_fixed_order_makes_auto_pass_over_aiter():
     request = SweepRequest(as_sources(layer(1)), SweepOptions(backend="aiter"))
     assert request.runner_settings(dialect("aiter")) == {}
     assert "aiter" not in SweepOptions(deterministic=True).backend_names()
+
+
+@pytest.mark.parametrize("release", [FIRST_RELEASE, WITH_LABELS], ids=lambda path: path.name)
+def test_every_request_that_a_release_stored_reads_with_the_same_values(release, tmp_path):
+    with Database(unpack(tmp_path / "old.db", release)) as database:
+        stored = [database.sweeps.options(each.id) for each in database.sweeps.newest_first()]
+    assert stored
+    for old in stored:
+        old.pop("workers", None)  # The first release fixed how layers were dealt to GPUs.
+        assert StoredRequest.from_json(old).to_json().items() >= old.items()
