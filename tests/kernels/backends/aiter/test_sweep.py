@@ -46,6 +46,8 @@ def moetune(folder, cu_num, *arguments, status=0, **variables):
         "HIP_VISIBLE_DEVICES": "0",
         "CUDA_VISIBLE_DEVICES": "0",
         "PRETEND_CU_NUM": str(cu_num),
+        # Otherwise a run beside this one holds the lock, and lends this one its pretend device.
+        "MOETUNE_LOCK_DIR": str(folder),
     }
     command = [sys.executable, "-m", "moetune.api.cli", *arguments]
     done = subprocess.run(
