@@ -7,6 +7,8 @@ through `load_early`.
 
 Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key depends on which
 kernel a process ran first, and a worker would miss what the compiling processes have built.
+That version also forgets the field names of a record that is appended to a tuple, so device code
+unpacks those.
 """
 
 import os

@@ -5,19 +5,10 @@ gfx950's `v_mfma_scale` instructions take packed values and E8M0 scales as they 
 The `scaled` kernels use those through `tl.dot_scaled`, on weights in the plain layout.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from moetune.kernels.ops.launch import below, load_streamed
-
-
-class Scaled(NamedTuple):
-    """A loaded tile of an operand, and the scales of its blocks."""
-
-    data: Any
-    scales: Any
 
 
 @triton.jit
@@ -64,7 +55,7 @@ def load_mx(
     K: tl.constexpr,
     NON_TEMPORAL: tl.constexpr,
     CHIP: tl.constexpr,
-) -> Scaled:
+) -> tl.tuple:
     """DEPTH columns of `rows` from column `k`, as stored, and their scales. Past K they are 0."""
     PER_BYTE: tl.constexpr = 2 if DATA.dtype.element_ty == tl.uint8 else 1
     columns = k // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
@@ -72,14 +63,16 @@ def load_mx(
     values = load_streamed(DATA + rows * (K // PER_BYTE) + columns, mask, NON_TEMPORAL, CHIP)
     blocks = k // 32 + tl.arange(0, DEPTH // 32)[None, :]
     mask = live & below(blocks, K // 32, DEPTH // 32)
-    return Scaled(values, tl.load(SCALES + rows * (K // 32) + blocks, mask, 0))
+    return values, tl.load(SCALES + rows * (K // 32) + blocks, mask, 0)
 
 
 @triton.jit
-def scaled_dot(x: Scaled, w: Scaled, acc: tl.tensor) -> tl.tensor:
-    """`acc` plus `x` times the transpose of `w`."""
-    ELEMENT: tl.constexpr = "e2m1" if x.data.dtype == tl.uint8 else "e4m3"
-    return tl.dot_scaled(x.data, x.scales, ELEMENT, w.data.T, w.scales, "e2m1", acc)
+def scaled_dot(inputs: tl.tuple, weights: tl.tuple, acc: tl.tensor) -> tl.tensor:
+    """`acc` plus the inputs times the transposed weights, each as `load_mx` gives it."""
+    x, x_scales = inputs
+    w, w_scales = weights
+    ELEMENT: tl.constexpr = "e2m1" if x.dtype == tl.uint8 else "e4m3"
+    return tl.dot_scaled(x, x_scales, ELEMENT, w.T, w_scales, "e2m1", acc)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from moetune.kernels.ops.launch import below
 from moetune.kernels.ops.moe.device.activations import Rows
-from moetune.kernels.ops.moe.device.microscaling import Scaled, load_mx, scaled_dot
+from moetune.kernels.ops.moe.device.microscaling import load_mx, scaled_dot
 from moetune.kernels.ops.moe.device.weights import block_scale_row, load_weights
 from moetune.kernels.ops.moe.layouts import Operand
 
@@ -72,14 +72,15 @@ def load_inputs(
     TILE: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> tl.tuple:
-    """Loads `block_k` columns of each band. The result has a `Scaled` at `[dot][band]`."""
+    """Loads `block_k` columns of each band. The result has (values, scales) at `[dot][band]`."""
     DEPTH: tl.constexpr = GEMM.chunk if GEMM.chunk else TILE.block_k
     parts = ()
     for offset in tl.static_range(0, min(TILE.block_k, GEMM.k), DEPTH):
         columns, part = offset + tl.arange(0, DEPTH)[None, :], ()
         for band in tl.static_range(len(bands)):
             if TILE.scaled:
-                rows, live = bands[band].rows[:, None], bands[band].live[:, None]
+                rows, live = bands[band]
+                rows, live = rows[:, None], live[:, None]
                 part += (load_mx(X.data, X.scales, rows, live, k, DEPTH, GEMM.k, False, CHIP),)
             else:
                 chunk = _within_k(k + offset, offset, GEMM, TILE) // DEPTH
@@ -109,15 +110,14 @@ def _load_band(
     chunk: tl.tensor,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
-) -> Scaled:
+) -> tl.tuple:
     rows, live = band
     mask = live[:, None] & below(k + columns, GEMM.k, TILE.block_k)
     values = tl.load(X.data + rows[:, None] * GEMM.k + columns + k, mask, 0.0)
     if GEMM.block_fp8:
-        scales = tl.load(X.scales + rows * (GEMM.k // GEMM.block) + chunk, live, 0.0)
-        return Scaled(values, scales)
+        return values, tl.load(X.scales + rows * (GEMM.k // GEMM.block) + chunk, live, 0.0)
     else:
-        return Scaled(values, 1.0)
+        return values, 1.0
 
 
 @triton.jit
@@ -134,7 +134,7 @@ def accumulate(
     CHIP: tl.constexpr,
 ) -> tl.tuple:
     """Adds the product of `inputs` and the weights of the columns from `n`."""
-    sample = inputs[0][0].data  # Every dot and band has this dtype and depth.
+    sample, _ = inputs[0][0]  # Every dot and band has this dtype and depth.
     DTYPE: tl.constexpr = sample.dtype
     DEPTH: tl.constexpr = sample.shape[1]
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
@@ -182,7 +182,7 @@ def _await_earlier_mmas() -> None:
 @triton.jit
 def _dot(
     acc: tl.tensor,
-    inputs: Scaled,
+    inputs: tl.tuple,
     w: tl.tensor,
     W: Operand,
     expert: tl.tensor,

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from moetune.kernels.ops.launch import await_previous_kernel, below, kernel
 from moetune.kernels.ops.moe.device.activations import Rows, activate, adjust
-from moetune.kernels.ops.moe.device.microscaling import Scaled
 from moetune.kernels.ops.moe.device.output import OutputRows, store_band
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, claim_tile
 from moetune.kernels.ops.moe.device.tiles import (
@@ -61,7 +60,7 @@ def fused_kernel(
         gate, up = adjust(gate, up, routing, W1, expert * GEMM1.rows + columns, in_range, LAYER)
         hidden = tl.where(in_range, activate(gate, up, LAYER, CHIP), 0.0).to(OUT.dtype.element_ty)
 
-        inputs = ((Scaled(hidden, 1.0),),)  # There is one dot, and one band.
+        inputs = (((hidden, 1.0),),)  # There is one dot and one band, with no scales.
         target = OutputRows(OUT + tokens[:, None] * GEMM2.n, routing, live)
         for n in tl.range(0, GEMM2.n, TILE2.block_n, num_stages=TILE2.num_stages):
             sums = empty_tiles(bands, GEMM2, TILE2)

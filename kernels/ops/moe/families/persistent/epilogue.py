@@ -23,13 +23,6 @@ class EpilogueArgs(NamedTuple):
     mail: Any
 
 
-class RowTerms(NamedTuple):
-    """The scale and the bias of each weight row of a slab."""
-
-    scales: Any
-    bias: Any
-
-
 @gluon.jit
 def new_staging(P: gl.constexpr) -> gl.shared_memory_descriptor:
     HALF: gl.constexpr = gl.float16 if P.layer.fp16 else gl.bfloat16
@@ -39,20 +32,20 @@ def new_staging(P: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def load_row_terms(W: Operand, expert: gl.tensor, tile: gl.tensor, P: gl.constexpr) -> gl.tuple:
-    """Each slab's `RowTerms`. They are loaded before the MMAs, which hide their latency."""
+    """Each slab's scales and biases. They load before the MMAs, which hide their latency."""
     terms, first = (), expert.to(gl.int64) * P.gemm.rows + tile * P.tile.block_n
     for slab in gl.static_range(P.slabs):
         places = P.first_row + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(16, P)))
         rows = first + weight_rows(places, tile, P)
         scales = 1.0 if W.row_scales is None else gl.load(W.row_scales + rows)
-        terms += (RowTerms(scales, 0.0 if W.bias is None else gl.load(W.bias + rows)),)
+        terms += ((scales, 0.0 if W.bias is None else gl.load(W.bias + rows)),)
     return terms
 
 
 @gluon.jit
 def finish(
     sums: gl.tensor,
-    row_terms: RowTerms,
+    row_terms: gl.tuple,
     SLAB: gl.constexpr,
     FIRST: gl.constexpr,
     epilogue: EpilogueArgs,
@@ -61,16 +54,17 @@ def finish(
 ) -> None:
     """Scales, activates and stores the sums of the item's tokens from FIRST."""
     W, _, _, mailbox, mail = epilogue
+    row_scales, bias = row_terms
     HEIGHT: gl.constexpr = sums.shape[1]
     BY_TOKEN: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
     ROW: gl.constexpr = P.first_row + 64 * SLAB
     BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
     if W.row_scales is not None:
-        sums *= gl.convert_layout(row_terms.scales, BY_ROW, assert_trivial=True)[:, None]
+        sums *= gl.convert_layout(row_scales, BY_ROW, assert_trivial=True)[:, None]
     if P.has_token_scales:
         sums *= mailbox.scales.index(mail).slice(FIRST, HEIGHT).load(BY_TOKEN)[None, :]
     if W.bias is not None:
-        sums += gl.convert_layout(row_terms.bias, BY_ROW, assert_trivial=True)[:, None]
+        sums += gl.convert_layout(bias, BY_ROW, assert_trivial=True)[:, None]
     if P.is_weighted_last:
         sums *= mailbox.routing.index(mail).slice(FIRST, HEIGHT).load(BY_TOKEN)[None, :]
     if P.gemm.gated:

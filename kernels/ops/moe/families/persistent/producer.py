@@ -1,7 +1,5 @@
 """Device code: the warps that take items from the queue, and copy their operands."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
@@ -36,13 +34,6 @@ async_load, tma_load = (
     getattr(module, "async_load", None) or module.async_copy_global_to_shared
     for module in (async_copy, tma)
 )
-
-
-class TokenPointers(NamedTuple):
-    """Pointers to a band's first panel, and to its first scales if each step has its own."""
-
-    data: Any
-    scales: Any
 
 
 @gluon.jit
@@ -115,15 +106,16 @@ def _copy_item(
 @gluon.jit
 def _token_pointers(
     X: Rows, SORTED: Sorted, item: Item, FIRST: gl.constexpr, HEIGHT: gl.constexpr, P: gl.constexpr
-) -> TokenPointers:
+) -> gl.tuple:
+    """Pointers to a band's first panel, and to its first scales if each step has its own."""
     LAYOUT: gl.constexpr = by_row(P.panel_depth, P.panel_depth // 8)
     rows = _token_rows(SORTED, item, FIRST + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT)), P)
     values = _row_pointers(X.data, rows * P.gemm.k, P.panel_depth)
     if P.has_step_scales:
         rows = _token_rows(SORTED, item, FIRST + gl.arange(0, HEIGHT, by_thread()), P)
-        return TokenPointers(values, X.scales.to(gl.pointer_type(gl.int32)) + rows * P.steps)
+        return values, X.scales.to(gl.pointer_type(gl.int32)) + rows * P.steps
     else:
-        return TokenPointers(values, 0)
+        return values, 0
 
 
 @gluon.jit
@@ -159,12 +151,13 @@ def _copy_tokens(
 ) -> None:
     for panel in gl.static_range(P.panels):
         for band in gl.static_range(len(bands)):
-            pointers, k = bands[band].data, step * P.tile.block_k + panel * P.panel_depth
+            pointers, scale_pointers = bands[band]
+            k = step * P.tile.block_k + panel * P.panel_depth
             buffer = smem.tokens[band].index(slot * P.panels + panel).slice(0, pointers.shape[0])
             _copy_panel(buffer, pointers, k, P)
             if P.has_step_scales:
                 scales = smem.token_scales[band].index(slot).slice(0, pointers.shape[0])
-                async_load(scales, bands[band].scales + step)
+                async_load(scales, scale_pointers + step)
 
 
 @gluon.jit

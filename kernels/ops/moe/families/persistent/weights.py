@@ -1,7 +1,5 @@
 """Device code: a slab of weights on its way from shared memory to the tensor cores."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -11,16 +9,9 @@ from moetune.kernels.ops.moe.families.persistent.buffers import SmemBuffers
 from moetune.kernels.ops.moe.layouts import Operand
 
 
-class PackedSlab(NamedTuple):
-    """A slab of prepacked weights in registers: each panel's pairs of words, and the scales."""
-
-    pairs: Any
-    scale_words: Any
-
-
 @gluon.jit
 def load_slab(smem: SmemBuffers, slot: gl.tensor, SLAB: gl.constexpr, P: gl.constexpr) -> gl.tuple:
-    """A `PackedSlab` of prepacked weights. Plain weights stay in shared memory."""
+    """Loads prepacked weights as (pairs of words, scales). Plain ones stay in shared memory."""
     FIRST: gl.constexpr = P.first_row + 64 * SLAB
     weights = smem.weights.index(slot).slice(FIRST, 64)
     if P.gemm.prepacked:
@@ -30,7 +21,7 @@ def load_slab(smem: SmemBuffers, slot: gl.tensor, SLAB: gl.constexpr, P: gl.cons
         for index in gl.static_range(P.gemm.scale_words):
             by_row = smem.weight_scales.index(slot).slice(index * P.width + FIRST, 64)
             scales += (by_row.load(LAYOUT)[:, None],)
-        return PackedSlab(pairs, scales)
+        return pairs, scales
     else:
         return weights
 
@@ -47,12 +38,14 @@ def _words() -> gl.DistributedLinearLayout:
 def panel_of(slab: gl.tuple, PANEL: gl.constexpr, W: Operand, P: gl.constexpr) -> gl.tensor:
     """The weights that meet one panel of tokens, decoded if they are prepacked."""
     if P.tile.fp8:
-        return _decode_to_e5m2(slab.pairs, slab.scale_words[0])
+        pairs, scales = slab
+        return _decode_to_e5m2(pairs, scales[0])
     elif P.gemm.prepacked:
-        even, odd = gl.split(slab.pairs[PANEL])
+        pairs, scales = slab
+        even, odd = gl.split(pairs[PANEL])
         values = gl.join(
-            decode_words(even, slab.scale_words, 2 * PANEL, W, P.gemm, P.chip),
-            decode_words(odd, slab.scale_words, 2 * PANEL + 1, W, P.gemm, P.chip),
+            decode_words(even, scales, 2 * PANEL, W, P.gemm, P.chip),
+            decode_words(odd, scales, 2 * PANEL + 1, W, P.gemm, P.chip),
         )  # row, q, p, j % 2, j // 2, w
         return values.permute(0, 5, 4, 3, 1, 2).reshape(64, 64)
     else:
