@@ -3,10 +3,10 @@
 from contextlib import closing
 from pathlib import Path
 
-from moetune.db.atomic import replacing
 from moetune.db.records import StorageError
 from moetune.db.storage import Storage
 from moetune.kernels.errors import InputError
+from moetune.kernels.table.writing import replacing
 
 
 def back_up(source: Path, target: Path) -> None:

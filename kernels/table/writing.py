@@ -1,8 +1,12 @@
-"""Writes tables as CSV, in which a spreadsheet finds no formula."""
+"""Writes tables as CSV in which a spreadsheet finds no formula, and replaces files atomically."""
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 Row = Mapping[str, Any]
@@ -28,3 +32,18 @@ def inert(cell: object) -> object:
     except ValueError:
         return f"'{cell}"
     return cell
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields an empty file to fill, which replaces `target` unless the block raises."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".moetune-{uuid.uuid4().hex}.tmp")
+    draft.touch(exist_ok=False)
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

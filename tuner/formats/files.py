@@ -7,9 +7,9 @@ import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from moetune.db.atomic import replacing
 from moetune.kernels.backends.formats import Content, Export
 from moetune.kernels.errors import InputError, MoetuneError
+from moetune.kernels.table.writing import replacing
 from moetune.tuner.formats import kept_copies
 
 
