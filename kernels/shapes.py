@@ -1,6 +1,6 @@
 """The problems that get tuned: MoE shapes and router sizes, in AITER's spellings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any, ClassVar, TypeVar
@@ -70,8 +70,7 @@ def _q_type(format: WeightFormat, block: int) -> str:
 
 def quant_columns(quant: str, dtype: str = BF16, block: int | None = None) -> dict[str, str]:
     """The `dtype`, `q_dtype_a`, `q_dtype_w` and `q_type` columns of a named quantisation."""
-    _require_choice("quant", quant, tuple(FORMATS))
-    format = FORMATS[quant]
+    format = FORMATS[require_choice("quant", quant, FORMATS)]
     dtype = {"bf16": BF16, "fp16": FP16}.get(quant, dtype)
     if block is not None and block not in format.blocks:
         raise InputError(f"{quant} does not come in blocks of {block}", "block")
@@ -165,12 +164,12 @@ class MoeShape(_Shape):
     def __post_init__(self) -> None:
         for name in (*self.SIZE_COLUMNS, "ep"):
             _require_range(name, getattr(self, name), 1, LARGEST_SIZE)
-        _require_choice("act_type", self.act_type, tuple(ACT_TYPES))
-        _require_choice("dtype", self.dtype, (BF16, FP16))
-        _require_choice("q_dtype_a", self.q_dtype_a, OPERAND_DTYPES)
-        _require_choice("q_dtype_w", self.q_dtype_w, OPERAND_DTYPES)
-        _require_choice("q_type", self.q_type, Q_TYPES)
-        _require_choice("gate_mode", self.gate_mode, GATE_MODES)
+        require_choice("act_type", self.act_type, ACT_TYPES)
+        require_choice("dtype", self.dtype, (BF16, FP16))
+        require_choice("q_dtype_a", self.q_dtype_a, OPERAND_DTYPES)
+        require_choice("q_dtype_w", self.q_dtype_w, OPERAND_DTYPES)
+        require_choice("q_type", self.q_type, Q_TYPES)
+        require_choice("gate_mode", self.gate_mode, GATE_MODES)
         _require_range("use_g1u1", self.use_g1u1, 0, 1)
         _require_range("doweight_stage1", self.doweight_stage1, 0, 1)
         _require_range("extra_routes", self.extra_routes, max(-1, 1 - self.topk), 1)
@@ -179,7 +178,8 @@ class MoeShape(_Shape):
         _require_range("hidden_pad", self.hidden_pad, 0, self.model_dim - 1)
         _require_range("intermediate_pad", self.intermediate_pad, 0, self.inter_dim - 1)
         if self.routes > self.global_experts:
-            raise InputError(f"{self.routes} is above the {self.global_experts} experts", "topk")
+            experts = counted(self.global_experts, "expert")
+            raise InputError(f"{self.routes} is above the {experts}", "topk")
 
     @property
     def routes(self) -> int:
@@ -232,7 +232,7 @@ class MoeShape(_Shape):
         quant = self.quant or f"{self.q_dtype_a} x {self.q_dtype_w}"
         sizes = f"{self.model_dim}x{self.inter_dim}, top {self.topk} of {self.expert}"
         if self.model_dim == self.topk == 1:  # It was read from a file that states neither.
-            sizes = f"{self.expert} experts of width {self.inter_dim}"
+            sizes = f"{counted(self.expert, 'expert')} of width {self.inter_dim}"
         return f"{counted(self.token, 'token')}, {sizes}, {quant}"
 
 
@@ -255,14 +255,13 @@ class RouterShape(_Shape):
         _require_range("model_dim", self.model_dim, 1, LARGEST_SIZE)
         _require_range("expert", self.expert, 2, MAX_ROUTER_EXPERTS)
         _require_range("topk", self.topk, 1, min(self.expert, MAX_ROUTER_TOPK))
-        _require_choice("dtype", self.dtype, (FP32, BF16, FP16))
+        require_choice("dtype", self.dtype, (FP32, BF16, FP16))
         _require_range("grounded", self.grounded, 0, 1)
 
     def __str__(self) -> str:
         sizes = f"{self.model_dim} wide, top {self.topk} of {self.expert}"
-        return (
-            f"{counted(self.token, 'token')}, router {sizes}, {self.dtype.removeprefix('torch.')}"
-        )
+        dtype = self.dtype.removeprefix("torch.")
+        return f"{counted(self.token, 'token')}, router {sizes}, {dtype}"
 
 
 Shape = MoeShape | RouterShape
@@ -286,9 +285,10 @@ def _require_range(field: str, value: object, least: int, most: int) -> None:
         )
 
 
-def _require_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+def require_choice(field: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
         raise InputError(f"{value!r:.60} is not one of {', '.join(choices)}", field)
+    return value
 
 
 # Each format, by every spelling of its four columns.

@@ -14,12 +14,6 @@ from triton.runtime import JITFunction
 from moetune.kernels.errors import InvalidCandidate
 
 
-def target_of(arch: str) -> GPUTarget:
-    if arch.startswith("sm_"):
-        return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
-    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
-
-
 class _AbsentDriver:
     """Stands in for Triton's driver, to name a target GPU that this machine lacks."""
 
@@ -27,7 +21,9 @@ class _AbsentDriver:
         self._arch = arch
 
     def get_current_target(self) -> GPUTarget:
-        return target_of(self._arch)
+        if self._arch.startswith("sm_"):
+            return GPUTarget("cuda", int(self._arch.removeprefix("sm_")), 32)
+        return GPUTarget("hip", self._arch, 64 if self._arch.startswith("gfx9") else 32)
 
     def get_current_device(self) -> str:
         return self._arch  # Triton caches kernels by device, so targets stay apart.

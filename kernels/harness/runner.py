@@ -17,7 +17,7 @@ from moetune.kernels.harness.problems import Routes, copied, problem_for, torch_
 from moetune.kernels.harness.timing import Clock, GraphClock, Stopwatch, WallClock
 from moetune.kernels.reference import Numerics
 from moetune.kernels.results import Timing
-from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape
+from moetune.kernels.shapes import FP8, FP8_FNUZ, MoeShape, Shape, counted
 
 KEPT_REFERENCES = 24
 KEPT_STOPWATCHES = 16
@@ -79,11 +79,8 @@ class TorchRunner(Runner):
         if not isinstance(shape, MoeShape) or shape.quant is None:
             return Numerics()
         fp8 = torch_dtype(FP8_FNUZ if shape.q_dtype_a == FP8_FNUZ else FP8)
-        dtype = self.intermediate_dtype(shape)
+        dtype = torch_dtype(shape.dtype)
         return self._numerics_of(shape.quant, dtype, fp8, shape.quant_block, self.input_scale)
-
-    def intermediate_dtype(self, shape: MoeShape) -> torch.dtype:
-        return torch_dtype(shape.dtype)
 
     def odd_token(self, shape: Shape) -> int:
         """A token count of the shape's bucket that is no power of two, if it has one."""
@@ -122,7 +119,7 @@ class TorchRunner(Runner):
                 inputs, judge = self._layer.case(shape, token, routing, numerics)
                 with poisoned_allocations():
                     out = launcher.run(self._copies[0], inputs)
-                errors.append(_judged(judge, f"{token} tokens, {routing.value}", out))
+                errors.append(_judged(judge, f"{counted(token, 'token')}, {routing.value}", out))
         return max(errors)
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
@@ -197,10 +194,9 @@ class TorchRunner(Runner):
         self, shape: Shape, candidate: Candidate, launcher: Launcher
     ) -> list[Stopwatch]:
         judges = self._layer.timed_judge(shape, self.numerics(shape, candidate)), None
+        cycle = self._layer.cycle(shape)
         return [
-            self._clock.stopwatch(
-                [partial(run, *call) for call in self._layer.cycle(shape)], judge
-            )
+            self._clock.stopwatch([partial(run, *call) for call in cycle], judge)
             for run, judge in zip(launcher, judges, strict=True)
             if run is not None
         ]

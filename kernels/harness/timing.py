@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -12,15 +12,8 @@ Stopwatch = Callable[[], float]
 Judge = Callable[[Any], object] | None
 
 
-class Clock(Protocol):
-    cycle: int  # The number of calls in one timing.
-    cache_bytes: int
-
-    def stopwatch(self, calls: Sequence[Call], judge: Judge = None) -> Stopwatch: ...
-
-
 class WallClock:
-    cycle = 2
+    cycle = 2  # The number of calls in one timing.
     cache_bytes = 0
 
     def stopwatch(self, calls: Sequence[Call], judge: Judge = None) -> Stopwatch:
@@ -87,3 +80,6 @@ class GraphClock:
             finally:
                 graph.capture_end()
         return graph, output
+
+
+Clock = WallClock | GraphClock

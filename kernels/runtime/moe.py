@@ -19,6 +19,7 @@ from moetune.kernels.runtime.dispatch import MoeKey, plan_for, wants_fixed_order
 from moetune.kernels.runtime.tables import TablePath, table_path
 from moetune.kernels.runtime.tensors import FLOATS, HALVES, INTEGERS, require, require_contiguous
 from moetune.kernels.runtime.weights import PreparedWeight, checked_weights
+from moetune.kernels.shapes import require_choice
 from moetune.kernels.specs import ACTIVATIONS, KERNEL_ACTIVATIONS
 
 MOST_SLOTS = 2**31 - 2**16
@@ -69,7 +70,7 @@ def fused_moe(
         raise InputError("is empty; it needs an entry for each global expert", "expert_map")
     if not topk_ids.shape[1]:
         raise InputError("must hold at least one expert for each token", "topk_ids")
-    tensors.require_choice("activation", activation, KERNEL_ACTIVATIONS)
+    require_choice("activation", activation, KERNEL_ACTIVATIONS)
 
     # An operator keeps the launches out of a traced graph, but slows an eager call.
     run: Callable[..., None] = _operator if torch.compiler.is_compiling() else _run

@@ -1,8 +1,6 @@
 """`route` and `grounded_top2`: check a call, find its kernels and launch them."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -10,30 +8,13 @@ from torch import Tensor
 from moetune.kernels.buckets import round_up
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.cpu import router as cpu_router
 from moetune.kernels.ops.cpu import variants as cpu_variants
+from moetune.kernels.ops.cpu.router import route as cpu_route
 from moetune.kernels.ops.router.variants import LIBRARY, RouterPlan
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.tables import TablePath, blaming, find_row, table_path
 from moetune.kernels.runtime.tensors import FLOATS, require
 from moetune.kernels.shapes import MAX_ROUTER_EXPERTS, MAX_ROUTER_TOPK, RouterShape
-
-# Takes the logits, hidden, the ground and alpha; fills the weights and the ids.
-Kernels = Callable[[Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor], None]
-
-
-class RouterKey(NamedTuple):
-    """Everything that decides which kernels run a call. With no grounding, `model_dim` is 0."""
-
-    table: str
-    device: torch.device
-    triton: bool
-    bucket: int
-    model_dim: int
-    experts: int
-    topk: int
-    dtype: torch.dtype
 
 
 def route(
@@ -113,20 +94,23 @@ def _route(
         hidden, ground = hidden.contiguous(), ground.contiguous()
         model_dim, dtype = hidden.size(1), hidden.dtype
     tokens, experts = logits.shape
-    key = RouterKey(
-        table=table_path("router", table),
-        device=logits.device,
-        triton=tensors.runs_triton(logits),
-        bucket=round_up(tokens),
-        model_dim=model_dim,
-        experts=experts,
-        topk=ids.size(1),
-        dtype=dtype,
-    )
-    kernels = kernels_for(key)
-    if tokens:
-        with tensors.on_device_of(logits):
-            kernels(logits.contiguous(), hidden, ground, alpha, weights, ids)
+    sizes = round_up(tokens), model_dim, experts, ids.size(1)
+    path, triton = table_path("router", table), tensors.runs_triton(logits)
+    plans = plans_for(path, logits.device, triton, sizes, dtype)
+    if not tokens:
+        return
+    logits = logits.contiguous()
+    if isinstance(plans, Candidate):
+        with tensors.like_a_kernel():
+            weights[:], ids[:] = cpu_route(logits, ids.size(1), plans, hidden, ground, alpha)
+        return
+    from moetune.kernels.ops.router.launch import Choices, library_gemm_is_exact, run_router
+
+    tuned, own = plans
+    chip, out = tensors.chip_of(logits.device), Choices(weights, ids, ids.stride(0))
+    with tensors.on_device_of(logits):
+        plan = tuned if tuned is not own and library_gemm_is_exact() else own
+        run_router(plan, chip, logits, hidden, ground, alpha, out)
 
 
 def _top2(
@@ -142,53 +126,27 @@ _top2_operator = torch.library.custom_op("moetune::grounded_top2", _top2, mutate
 
 
 @lru_cache(4096)
-def kernels_for(key: RouterKey) -> Kernels:
-    sizes = key.bucket, max(key.model_dim, 1), key.experts, key.topk
-    shape = RouterShape(*sizes, str(key.dtype), int(key.model_dim > 0))
-    chip = tensors.chip_of(key.device)
-    row, path = find_row(key.table, chip, shape)
-    if row is None:
-        if key.triton:
-            return _on_triton(None, shape, chip)
-        return partial(_on_cpu, cpu_variants.default_router(shape))
-    with blaming(path, row):
-        is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
-        if chip.arch == "cpu" and (is_cpu_kernel or not key.triton):
-            cpu_variants.parse_router(row.candidate)
-            return partial(_on_cpu, row.candidate)
-        return _on_triton(RouterPlan.of(row.candidate, shape), shape, chip)
+def plans_for(
+    table: str, device: torch.device, triton: bool, sizes: tuple[int, ...], dtype: torch.dtype
+) -> tuple[RouterPlan, RouterPlan] | Candidate:
+    """A plan and the one to run where torch's GEMM is inexact, or else a `cpu` candidate.
 
-
-def _on_triton(tuned: RouterPlan | None, shape: RouterShape, chip: Chip) -> Kernels:
+    `sizes` are the bucket, `model_dim` (0 with no grounding), the experts and `topk`.
+    """
+    bucket, model_dim, experts, topk = sizes
+    shape = RouterShape(bucket, max(model_dim, 1), experts, topk, str(dtype), int(model_dim > 0))
+    chip, tuned = tensors.chip_of(device), None
+    row, path = find_row(table, chip, shape)
+    if row is not None:
+        with blaming(path, row):
+            is_cpu_kernel = row.candidate.kernel_name1.startswith(cpu_variants.PREFIX)
+            if chip.arch == "cpu" and (is_cpu_kernel or not triton):
+                cpu_variants.parse_router(row.candidate)
+                return row.candidate
+            tuned = RouterPlan.of(row.candidate, shape)
+    elif not triton:
+        return cpu_variants.default_router(shape)
     from moetune.kernels.ops.router.heuristics import default_plan
-    from moetune.kernels.ops.router.launch import Choices, library_gemm_is_exact, run_router
 
     own = tuned if tuned and tuned.variant.family != LIBRARY else default_plan(shape, chip)
-
-    def run(
-        logits: Tensor,
-        hidden: Tensor | None,
-        ground: Tensor | None,
-        alpha: float,
-        weights: Tensor,
-        ids: Tensor,
-    ) -> None:
-        plan = tuned if tuned and tuned is not own and library_gemm_is_exact() else own
-        run_router(plan, chip, logits, hidden, ground, alpha, Choices(weights, ids, ids.stride(0)))
-
-    return run
-
-
-def _on_cpu(
-    candidate: Candidate,
-    logits: Tensor,
-    hidden: Tensor | None,
-    ground: Tensor | None,
-    alpha: float,
-    weights: Tensor,
-    ids: Tensor,
-) -> None:
-    with tensors.like_a_kernel():
-        weights[:], ids[:] = cpu_router.route(
-            logits, ids.size(1), candidate, hidden=hidden, expert_ground=ground, alpha=alpha
-        )
+    return tuned or own, own

@@ -52,12 +52,6 @@ def require_contiguous(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def require_choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{value!r} is not one of {', '.join(choices)}", name)
-    return value
-
-
 @cache
 def chip_of(device: torch.device) -> Chip:
     if device.type == "cpu":

@@ -9,13 +9,8 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.ops.moe.layouts import Operand, plain_operand, prepacked_operand
 from moetune.kernels.ops.moe.specs import prepacks
 from moetune.kernels.quant import Scales, scale_size
-from moetune.kernels.runtime.tensors import (
-    FLOATS,
-    chip_of,
-    require,
-    require_choice,
-    require_contiguous,
-)
+from moetune.kernels.runtime.tensors import FLOATS, chip_of, require, require_contiguous
+from moetune.kernels.shapes import counted, require_choice
 from moetune.kernels.specs import KERNEL_FORMATS, WeightFormat
 
 
@@ -114,7 +109,7 @@ def _checked(
     rows, columns = weight.size(1), weight.size(2) * (2 if format.four_bit else 1)
     block = _block_of(scale, format, columns)
     if columns % (block or 1):
-        raise InputError(f"its {columns} columns must be a multiple of {block}", name)
+        raise InputError(f"its {counted(columns, 'column')} must be a multiple of {block}", name)
     if size := scale_size(quant, rows, columns, block):
         scale = _checked_scales(f"{name}_scale", scale, format, size, weight)
     elif scale is not None:
@@ -136,7 +131,7 @@ def _checked_scales(
     name: str, scale: Scale, format: WeightFormat, size: tuple[int, int], weight: Tensor
 ) -> Scales:
     experts, rows, _ = weight.shape
-    scales = scale if isinstance(scale, Scales) else Scales(scale)  # type: ignore[arg-type]
+    scales = Scales.of(scale)  # type: ignore[arg-type]
     for part in Scales._fields[1:]:
         if getattr(scales, part) is not None and part not in format.extras:
             owners = ", ".join(

@@ -1,7 +1,6 @@
 """The processes that compile ahead of the workers."""
 
 import itertools
-import json
 import os
 import queue
 import threading
@@ -79,7 +78,8 @@ class CompilePool:
     """Up to `size` compilers for one backend, forked from a template that has imported it."""
 
     def __init__(self, backend: str, settings: Settings, size: int) -> None:
-        self._dialect, self._settings, self._size = dialect(backend), settings, size
+        self.serves = backend, settings
+        self._dialect, self._size = dialect(backend), size
         self._state = threading.Lock()
         self._jobs: dict[frozenset[Hashable], _Job] = {}
         self._built: set[Hashable] = set()
@@ -168,13 +168,11 @@ class CompilePool:
                 return process, CompileResult()
             except InvalidCandidate as error:
                 return process, CompileResult(outcome_of(error))
-            except ProcessFailed as error:
-                failure = error
             except MoetuneError as error:
-                return process, CompileResult(compiler_error=str(error))
-            if failure.raised:
-                # More likely a compile that needs the device than a fault of the candidate.
-                return process, CompileResult(compiler_error=str(failure))
+                # What it raised is more likely a need for the device than the candidate's fault.
+                if not isinstance(error, ProcessFailed) or error.raised:
+                    return process, CompileResult(compiler_error=str(error))
+                failure = error
         reason = f"while compiling: {failure}"
         return process, CompileResult(Outcome(failure.outcome.status, (), None, reason, True))
 
@@ -191,7 +189,7 @@ class CompilePool:
         if self._template is None or self._template.killed:
             self._template = template = self._adopt(RpcClient.spawn(NO_GPU))
             try:
-                template.call(START_TIMEOUT_S, RpcServer.load, self._dialect.name, self._settings)
+                template.call(START_TIMEOUT_S, RpcServer.load, *self.serves)
                 template.call(START_TIMEOUT_S, Runner.prepare_to_compile)
             except MoetuneError:
                 template.kill()
@@ -212,21 +210,18 @@ class CompilePools:
     def __init__(self, cores: int) -> None:
         self._size = min(max(cores, 1), MOST_COMPILERS)
         self._state = threading.Lock()
-        self._open: dict[str, CompilePool] = {}
-        self._users: list[CompilePool] = []
+        self._borrowed: list[CompilePool] = []  # A pool is listed once for each borrower.
 
     def borrow(self, backend: str, settings: Settings) -> CompilePool:
-        key = json.dumps([backend, dict(settings)], sort_keys=True)
         with self._state:
-            if key not in self._open:
-                self._open[key] = CompilePool(backend, settings, self._size)
-            self._users.append(self._open[key])
-            return self._open[key]
+            shared = (pool for pool in self._borrowed if pool.serves == (backend, settings))
+            pool = next(shared, None) or CompilePool(backend, settings, self._size)
+            self._borrowed.append(pool)
+            return pool
 
     def give_back(self, pool: CompilePool) -> None:
         with self._state:
-            self._users.remove(pool)
-            if pool in self._users:
+            self._borrowed.remove(pool)
+            if pool in self._borrowed:
                 return
-            self._open = {key: other for key, other in self._open.items() if other is not pool}
         pool.close()

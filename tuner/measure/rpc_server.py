@@ -18,7 +18,6 @@ from moetune.kernels.backends import dialect
 from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.harness import garbage
-from moetune.kernels.shapes import Shape
 
 # Compilers yield to the measuring process, whose launches must not be kept waiting.
 FORK_NICENESS = 5
@@ -48,10 +47,6 @@ class RpcServer:
             missing = isinstance(error, ModuleNotFoundError)
             reason = f"{error.name} is not installed" if missing else str(error)
             raise BackendUnavailable(reason) from error
-
-    def memory_needs(self, shapes: Sequence[Shape]) -> list[int]:
-        assert self._runner is not None
-        return [self._runner.memory_needed(shape) for shape in shapes]
 
     def foreign_load(self) -> str | None:
         assert self._runner is not None

@@ -12,12 +12,7 @@ from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.results import Device, Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
-from moetune.tuner.measure.compile_pool import (
-    NO_GPU,
-    CompilePool,
-    CompilePools,
-    CompileResult,
-)
+from moetune.tuner.measure.compile_pool import NO_GPU, CompilePool, CompilePools, CompileResult
 from moetune.tuner.measure.gpu_lock import GpuLock
 from moetune.tuner.measure.ledger import START_UP, Ledger
 from moetune.tuner.measure.rpc_client import START_TIMEOUT_S, ProcessFailed, RpcClient
@@ -141,7 +136,7 @@ class Worker:
     def memory(self, shapes: Sequence[Shape]) -> tuple[int, list[int]]:
         """The bytes that are free now, or 0 if that is unknown, and what each shape needs."""
         free = self._ask(START_UP, Runner.device).memory_bytes
-        return free, self._ask(START_UP, RpcServer.memory_needs, shapes)
+        return free, [self._ask(START_UP, Runner.memory_needed, shape) for shape in shapes]
 
     def hold(self, shapes: Sequence[Shape]) -> bool:
         """Whether calls may alternate between these shapes' layers at no cost."""

@@ -1,9 +1,9 @@
 """What every pool does: list its devices, and open a session on one."""
 
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import ClassVar
 from weakref import WeakSet
@@ -29,7 +29,7 @@ class Slot:
     represents: int = 0
 
 
-class Pool(ABC):
+class Pool(AbstractContextManager["Pool"]):
     """A set of devices and their sessions. Threads may share it; closing it ends its workers."""
 
     # How long a sweep with no device left waits for one to join.
@@ -104,9 +104,6 @@ class Pool(ABC):
             self._idle.clear()
         for session in sessions:
             session.close()
-
-    def __enter__(self) -> "Pool":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

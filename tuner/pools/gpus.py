@@ -25,7 +25,7 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     if maybe_rocm and "ROCR_VISIBLE_DEVICES" in environment:
         count = len(_listed(environment["ROCR_VISIBLE_DEVICES"]))
     else:
-        count = nvidia_gpus() or amd_gpus()
+        count = nvidia_gpus() or len(amd_gpu_ids())
     return [str(index) for index in range(count)]
 
 
@@ -55,10 +55,6 @@ def nvidia_gpus() -> int:
             pynvml.nvmlShutdown()
             return count
     return len(list(Path("/dev").glob("nvidia[0-9]*")))
-
-
-def amd_gpus() -> int:
-    return len(amd_gpu_ids())
 
 
 @cache

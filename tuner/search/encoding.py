@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import chain, product
 from typing import NamedTuple
 
@@ -77,6 +76,7 @@ class Encoding:
         self.blocks: list[Block] = []
         self._options: list[Option] = []
         self._wholes: dict[int, dict[Hashable, int]] = {}
+        self._by_settings: dict[Hashable, list[int]] = defaultdict(list)
         rows: list[tuple[int, int, int, int, int]] = []
         variants: dict[Hashable, int] = {}
         keys: dict[str, int] = {}
@@ -92,6 +92,7 @@ class Encoding:
                         variant = variants.setdefault(identity, len(variants))
                         key = keys.setdefault(option.compile_key, len(keys))
                         rows.append((index, len(self.blocks), role, variant, key))
+                self._by_settings[index, _settings(group)].append(len(self.blocks))
                 self.blocks.append(Block(index, group, tuple(stages)))
         table = np.array(rows, dtype=np.int64).reshape(-1, 5)
         self.task, self.block, self.role, self.variant, self.key = table.T.copy()
@@ -124,19 +125,12 @@ class Encoding:
 
     def locate(self, task: int, candidate: Candidate) -> Point | None:
         """Where a candidate lies in a shape's space, if it does."""
-        for index in self._blocks_by_settings.get((task, *_settings(candidate)), []):
+        for index in self._by_settings.get((task, _settings(candidate)), []):
             block = self.blocks[index]
             for point in map(block.point, product(*self._matches(index, candidate))):
                 if self.candidate(point) == candidate:
                     return point
         return None
-
-    @cached_property
-    def _blocks_by_settings(self) -> dict[tuple[int, ...], list[int]]:
-        found: dict[tuple[int, ...], list[int]] = {}
-        for index, block in enumerate(self.blocks):
-            found.setdefault((block.task, *_settings(block.group)), []).append(index)
-        return found
 
     def _matches(self, index: int, candidate: Candidate) -> list[list[int]]:
         """For each stage of a block, the entries that a candidate could be made of."""

@@ -6,12 +6,13 @@ A heat is one such interleaved timing. The winner must pass the thorough check.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple, TypeVar
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
-from moetune.kernels.results import Baseline, BaselineKind, Decision, Outcome, TrialStatus
+from moetune.kernels.results import Baseline, Decision, Outcome, TrialStatus
 from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import ShapeTask
 
@@ -75,21 +76,21 @@ class Finals:
         for candidate in task.baselines.values():
             if (yield from self._confirm(candidate)):
                 break
-        stock = yield from self._decide(is_stock, task.active, patched=False)
+        stock = yield from self._decide(is_stock, task.active)
         decisions = [stock] if stock else []
         if not all(group.stock for group in task.space.groups):
             holders = [c for c in task.active if not is_stock(c)]
             holders += [decision.candidate for decision in decisions]
-            if overall := (yield from self._decide(lambda _: True, holders, patched=True)):
-                decisions.append(overall)
+            if overall := (yield from self._decide(lambda _: True, holders)):
+                decisions.append(replace(overall, patched=True))
         return decisions
 
     def _decide(
-        self, eligible: Callable[[Candidate], bool], holders: Sequence[Candidate], patched: bool
+        self, eligible: Callable[[Candidate], bool], holders: Sequence[Candidate]
     ) -> Steps[Decision | None]:
         task, second_chances = self._task, 1
         while field := {c: o for c, o in self._standing().items() if eligible(c)}:
-            kind, baseline = self._baseline()
+            baseline = self._baseline()
             holder = next((c for c in (*holders, *task.baselines.values()) if c in field), None)
             rivals = {c: o for c, o in field.items() if c not in (holder, *self._slower_in_bucket)}
             if holder and len(self._slower_in_bucket) >= MOST_BUCKET_LOSSES:
@@ -115,10 +116,10 @@ class Finals:
             if second_chances and outsider * (1 + FINALIST_RANGE) < _us(times[challenger]):
                 second_chances -= 1
             elif (yield from self._is_safe(winner, holder, baseline)):
-                return self._decision(winner, times, kind, baseline, patched)
+                return self._decision(winner, times, baseline)
         return None
 
-    def _baseline(self) -> tuple[BaselineKind, Candidate] | tuple[None, None]:
+    def _baseline(self) -> Candidate | None:
         """What runs today, if it can be timed. Raises NoWinner where it must not be replaced."""
         rows = [(f"the {kind.value} baseline", c) for kind, c in self._task.baselines.items()]
         for role, candidate in [*(("the serving winner", c) for c in self._task.active), *rows]:
@@ -136,8 +137,8 @@ class Finals:
                     f"the {kind.value} baseline, {candidate}, fails the accuracy check "
                     f"({outcome.reason}). Either it or moetune's reference is wrong"
                 )
-            return (kind, candidate) if outcome.ok else (None, None)
-        return None, None
+            return candidate if outcome.ok else None
+        return None
 
     def _qualify(self, finalists: Sequence[Candidate]) -> Steps[Candidate | None]:
         """The fastest finalist, or an incumbent that ties with it. None if one of them failed."""
@@ -209,15 +210,9 @@ class Finals:
             self._confirmed.append(candidate)
         return self._is_standing(candidate)
 
-    def _decision(
-        self,
-        winner: Candidate,
-        times: Times,
-        kind: BaselineKind | None,
-        baseline: Candidate | None,
-        patched: bool,
-    ) -> Decision:
+    def _decision(self, winner: Candidate, times: Times, baseline: Candidate | None) -> Decision:
         default, peer = self._task.space.default, self._peer
+        kind = next((kind for kind, c in self._task.baselines.items() if c == baseline), None)
         return Decision(
             self._task.shape,
             winner,
@@ -225,7 +220,6 @@ class Finals:
             default_us=times[default].us if default in times else None,
             is_default=winner == default,
             stage_us=times[winner].stage_us,
-            patched=patched,
             baseline=Baseline(kind, baseline, _us(times[baseline])) if kind and baseline else None,
             noise=compare(times[baseline or winner], times[winner]).noise,
             peer=peer.kernel_name1 if peer else None,

@@ -104,9 +104,8 @@ class Prior:
         residuals = values - self.mean(points)
 
         def loss(theta: Floats) -> tuple[float, Floats]:
-            value, gradient = Prior(self.encoding, theta).negative_log_likelihood(
-                points, residuals
-            )
+            prior = Prior(self.encoding, theta)
+            value, gradient = prior.negative_log_likelihood(points, residuals)
             stray = (theta - centre) / spread
             return value + float(stray @ stray) / 2, gradient + stray / spread
 
@@ -131,15 +130,13 @@ class Prior:
             local = scales.local * smooth * drift
             same = encoding.variant[entries, None] == encoding.variant[entries]
             variant = scales.variant * part * same * drift
+            prior_loss = encoding.prior_loss[entries]
             gradient[: len(scales)] += Scales(
                 shared=scales.shared * smooth.sum(),
                 local=local.sum(),
                 variant=variant.sum(),
                 level=scales.level * part[pairs[0] == pairs[1]].sum(),
-                slope=scales.slope
-                * encoding.prior_loss[entries]
-                @ part
-                @ encoding.prior_loss[entries],
+                slope=scales.slope * prior_loss @ part @ prior_loss,
                 noise=0.0,
                 token_length=((local + variant) * self._token_gap[pairs]).sum(),
             )
@@ -169,7 +166,7 @@ class Posterior:
     def __init__(self, prior: Prior, points: Ints, values: Floats) -> None:
         self.prior, self.points = prior, points
         factor = _factor(prior, points)
-        self._weights = cho_solve((factor, True), values - prior.mean(points))
+        self.weights = cho_solve((factor, True), values - prior.mean(points))
         self.precision = _inverse(factor)
 
     def of_entries(self, entries: Ints) -> tuple[Floats, Floats]:
@@ -177,7 +174,7 @@ class Posterior:
         roles = self.prior.encoding.role[entries]
         mean, variance = self.prior.entry_mean(entries), self.prior.entry_variance(entries)
         for role, rows in _roles(self.points):
-            weights = self._weights[rows].astype(np.float32)
+            weights = self.weights[rows].astype(np.float32)
             precision = self.precision[np.ix_(rows, rows)]
             root = cholesky(precision, lower=True, check_finite=False).astype(np.float32)
             places = np.flatnonzero(roles == role)
@@ -190,10 +187,6 @@ class Posterior:
                 variance[chunk] -= np.einsum("ij,ij->i", explained, explained)
         return mean, np.maximum(variance, 1e-6)
 
-    def mean(self, points: Ints, cross: Floats) -> Floats:
-        """`cross` is the covariance of `points` with the observed ones."""
-        return self.prior.mean(points) + cross @ self._weights
-
 
 class BatchPosterior:
     """The joint posterior of some points, which narrows as trials are picked for a batch."""
@@ -201,7 +194,7 @@ class BatchPosterior:
     def __init__(self, posterior: Posterior, points: Ints) -> None:
         self._posterior, self._prior, self._points = posterior, posterior.prior, points
         self._cross = self._prior.between(points, posterior.points)
-        self.mean = posterior.mean(points, self._cross)
+        self.mean = self._prior.mean(points) + self._cross @ posterior.weights
         explained = ((self._cross @ posterior.precision) * self._cross).sum(1)
         self.variance = np.maximum(self._prior.variance(points) - explained, 1e-9)
         self._updates = np.empty((0, len(points)))

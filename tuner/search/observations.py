@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from math import inf
 from statistics import fmean, median
-from typing import NamedTuple
 
 import numpy as np
 
+from moetune.kernels.results import Timing
 from moetune.tuner.search.encoding import (
     ABSENT,
     FIRST,
@@ -24,23 +24,8 @@ ANY_TIME = 2.0  # the value to beat for a shape on which nothing has run yet
 MOST_OBSERVATIONS = 700
 
 
-class TrialTime(NamedTuple):
-    """A trial's time. `stage_us` is empty where the backend cannot tell the stages apart."""
-
-    us: float
-    stage_us: tuple[float, ...] = ()
-
-    def shares(self) -> tuple[float, float] | None:
-        """The two stages' times, adding up to the whole: each bears half of the rest."""
-        if len(self.stage_us) != 2 or min(self.stage_us) <= 0:
-            return None
-        first, second = self.stage_us
-        rest = (self.us - first - second) / 2
-        return first + rest, second + rest
-
-
 # None stands for a trial that failed.
-Times = Mapping[Point, TrialTime | None]
+Times = Mapping[Point, Timing | None]
 
 
 class Observations:
@@ -53,7 +38,7 @@ class Observations:
 
     def __init__(self, encoding: Encoding, readings: Times) -> None:
         self._encoding, self.readings = encoding, readings
-        by_task: list[dict[Point, TrialTime]] = [{} for _ in encoding.tasks]
+        by_task: list[dict[Point, Timing]] = [{} for _ in encoding.tasks]
         for point, reading in readings.items():
             if reading is not None:
                 by_task[encoding.task_of(point)][point] = reading
@@ -81,12 +66,12 @@ class Observations:
         rivals = self.to_beat[task, : 1 + int(self._encoding.stock[max(point)])]
         np.minimum(rivals, value, out=rivals)
 
-    def _recombine(self, readings: Mapping[Point, TrialTime]) -> list[Point]:
+    def _recombine(self, readings: Mapping[Point, Timing]) -> list[Point]:
         """The untried pair of measured stages that should beat a shape's best, if one does."""
         encoding = self._encoding
         times: dict[int, list[float]] = {}
         for point, reading in readings.items():
-            if point.whole == ABSENT and (shares := reading.shares()):
+            if shares := _shares(point, reading):
                 for entry, share in zip(point.entries, shares, strict=True):
                     times.setdefault(entry, []).append(share)
         fastest: dict[tuple[int, int], tuple[float, int]] = {}
@@ -110,9 +95,18 @@ class Observations:
         return list(dict.fromkeys(point for _, point in found))
 
 
-def _losses(readings: Mapping[Point, TrialTime]) -> dict[Point, dict[Point, float]]:
+def _shares(point: Point, timing: Timing) -> tuple[float, float] | None:
+    """A pair's two stage times, if known, adding up to the whole: each bears half of the rest."""
+    if point.whole != ABSENT or len(timing.stage_us) != 2 or min(timing.stage_us) <= 0:
+        return None
+    first, second = timing.stage_us
+    rest = (timing.us - first - second) / 2
+    return first + rest, second + rest
+
+
+def _losses(readings: Mapping[Point, Timing]) -> dict[Point, dict[Point, float]]:
     """For each trial of one shape, the value of each part of it that was timed."""
-    shares = {p: s for p, r in readings.items() if p.whole == ABSENT and (s := r.shares())}
+    shares = {p: s for p, r in readings.items() if (s := _shares(p, r))}
     floor = min((reading.us for reading in readings.values()), default=inf)
     stage_floors = [min(stage) for stage in zip(*shares.values(), strict=True)]
     # Where a one-stage kernel leads, the stages share the blame for the gap to it.

@@ -1,6 +1,5 @@
 """Trials as Optuna parameters, under the names that a tuned table gives them."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,10 +19,9 @@ def parameters_of(token: int, candidate: Candidate) -> dict[str, Any]:
 def distributions_of(trials: Iterable[Mapping[str, Any]]) -> Distributions:
     """One distribution for each parameter that varies. A trial that lacks one has None there."""
     rows = list(trials)
-    seen: defaultdict[str, set[Any]] = defaultdict(set)
-    for name in {name for row in rows for name in row}:
-        seen[name].update(row.get(name) for row in rows)
-    return {name: _spanning(seen[name]) for name in sorted(seen) if len(seen[name]) > 1}
+    names = sorted({name for row in rows for name in row})
+    seen = {name: {row.get(name) for row in rows} for name in names}
+    return {name: _spanning(values) for name, values in seen.items() if len(values) > 1}
 
 
 def _spanning(values: set[Any]) -> BaseDistribution:

@@ -13,12 +13,13 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial
 from threadpoolctl import ThreadpoolController
 
+from moetune.kernels.results import Timing
 from moetune.tuner.search.acquisition import BatchAcquisition
 from moetune.tuner.search.budget import BatchLimits
 from moetune.tuner.search.encoding import Block, Encoding, Floats, Point
 from moetune.tuner.search.feasibility import probability_to_run
 from moetune.tuner.search.gp import Posterior, Prior
-from moetune.tuner.search.observations import Observations, TrialTime
+from moetune.tuner.search.observations import Observations
 from moetune.tuner.search.parameters import Distributions, distributions_of, parameters_of
 from moetune.tuner.search.shortlist import Shortlist
 
@@ -95,7 +96,7 @@ class GpSampler(LayerSampler):
         times = {p: _time_of(t) for p, t in trials.items() if t.state.is_finished()}
         if not any(times.values()):
             # With nothing to go by, search around the warm starts as if they were all good.
-            times.update(dict.fromkeys(pending, TrialTime(2.0, (1.0, 1.0))))
+            times.update(dict.fromkeys(pending, Timing(2.0, (1.0, 1.0))))
         with _BLAS_LOCK, _BLAS.limit(limits=1, user_api="blas"):
             observations = Observations(self.encoding, times)
             sure = [p for p in observations.recombined if limits.last and p not in trials]
@@ -206,6 +207,6 @@ def _by_point(study: optuna.Study) -> dict[Point, FrozenTrial]:
     return {Point(*trial.user_attrs["point"]): trial for trial in trials}
 
 
-def _time_of(trial: FrozenTrial) -> TrialTime | None:
+def _time_of(trial: FrozenTrial) -> Timing | None:
     attributes = trial.user_attrs
-    return TrialTime(attributes["us"], attributes["stage_us"]) if "us" in attributes else None
+    return Timing(attributes["us"], attributes["stage_us"]) if "us" in attributes else None

@@ -9,18 +9,11 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor
 
-from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.digest import SHARED_SOURCES, source_version
-from moetune.kernels.harness.problems import (
-    STATIC_ACTIVATION_SCALE,
-    RouterInputs,
-    RouterWeights,
-    as_checkpointed,
-)
+from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, as_checkpointed
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.ops.cpu import variants
 from moetune.kernels.ops.cpu.moe import fused_moe
@@ -37,10 +30,6 @@ class CpuRunner(TorchRunner):
     torch_device = "cpu"
     input_scale = STATIC_ACTIVATION_SCALE
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._deterministic = bool(settings.get("deterministic"))
-
     def device(self) -> Device:
         software = f"torch={torch.__version__} {source_version(*KERNEL_SOURCES)}"
         return Device("cpu", 0, _processor(), software, _free_memory())
@@ -50,7 +39,7 @@ class CpuRunner(TorchRunner):
             return variants.moe_space(shape, deterministic=self._deterministic)
         return variants.router_space(shape)
 
-    def arrange(self, shape: Shape, weights: MoeWeights | RouterWeights) -> tuple:
+    def arrange(self, shape: Shape, weights: tuple) -> tuple:
         """The kernels read the plain layout."""
         return as_checkpointed(weights, shape) if isinstance(weights, MoeWeights) else weights
 
@@ -74,13 +63,13 @@ class CpuRunner(TorchRunner):
             )
             yield Launcher(run)
         else:
-            yield Launcher(partial(_route, topk=shape.topk, candidate=candidate))
+            yield Launcher(
+                lambda weights, x: route(x.logits, shape.topk, candidate, x.hidden, *weights)
+            )
 
-
-def _route(
-    weights: RouterWeights, inputs: RouterInputs, topk: int, candidate: Candidate
-) -> tuple[Tensor, Tensor]:
-    return route(inputs.logits, topk, candidate, hidden=inputs.hidden, **weights._asdict())
+    @property
+    def _deterministic(self) -> bool:
+        return bool(self.settings.get("deterministic"))
 
 
 def _processor() -> str:

@@ -13,7 +13,6 @@ def route(
     logits: Tensor,
     topk: int,
     candidate: Candidate,
-    *,
     hidden: Tensor | None = None,
     expert_ground: Tensor | None = None,
     alpha: float = 1.0,

@@ -33,7 +33,7 @@ def launched(monkeypatch):
     plans, run = [], launch.run_router
     monkeypatch.setattr(launch, "run_router", lambda *a: plans.append(a[0]) or run(*a))
     yield plans
-    runtime_router.kernels_for.cache_clear()
+    runtime_router.plans_for.cache_clear()
 
 
 def test_grounded_top2_gives_experts_then_weights(inputs):

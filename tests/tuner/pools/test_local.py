@@ -30,7 +30,7 @@ class TestLocalPool(PoolContract):
 )
 def test_gpus_are_counted_as_their_runtime_counts_them(monkeypatch, vendor, environment, expected):
     monkeypatch.setattr(gpus, "nvidia_gpus", lambda: 3 * (vendor == "nvidia"))
-    monkeypatch.setattr(gpus, "amd_gpus", lambda: 3 * (vendor == "amd"))
+    monkeypatch.setattr(gpus, "amd_gpu_ids", lambda: ("a", "b", "c") if vendor == "amd" else ())
     assert gpus.visible_gpus(environment) == expected
 
 
