@@ -6,7 +6,6 @@ from dataclasses import replace
 from moetune.kernels.backends.json_configs.naming import QUANTS_OF_DTYPE, FileName, Naming
 from moetune.kernels.shapes import MoeShape
 
-FLYDSL = ",backend=flydsl"
 # vLLM asks for the last two as well, but no backend tunes their kernels.
 _DTYPES = (*QUANTS_OF_DTYPE, "fp8_w8a16", "float32")
 
@@ -33,11 +32,18 @@ def spelled(name: FileName) -> str:
     return f"E={name.expert},N={name.inter_dim},device_name={name.device}{ending}.json"
 
 
+def other_reader(name: FileName) -> str | None:
+    """The kernel that reads this file, if it is one whose entries have a form of their own."""
+    if name.rest == ",backend=flydsl":
+        return "FlyDSL"
+    return "NVFP4 emulation" if name.dtype == "nvfp4_emulation" else None
+
+
 def why_unasked(name: FileName, written: str) -> str | None:
     """Why vLLM's loader never asks for this name, as it is `written`, if it never does."""
     never = "vLLM never asks for"
-    if name.rest == FLYDSL:
-        return "only vLLM's FlyDSL kernel reads this file, which no backend tunes"
+    if kernel := other_reader(name):
+        return f"only vLLM's {kernel} kernel reads this file, which no backend tunes"
     if name.rest:
         return f"{never} a name with {name.rest[1:]!r:.60}"
     if name.dtype not in _DTYPES:

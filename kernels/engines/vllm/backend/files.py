@@ -10,7 +10,7 @@ from moetune.kernels.backends.json_configs.export import ConfigFormat
 from moetune.kernels.backends.json_configs.naming import FileName
 from moetune.kernels.backends.json_configs.table import Loader
 from moetune.kernels.engines import NAMINGS
-from moetune.kernels.engines.vllm.file_names import FLYDSL, NAMING, why_unasked
+from moetune.kernels.engines.vllm.file_names import NAMING, other_reader, why_unasked
 
 # vLLM names these cards by their PCI id, and so never by the names that their driver gives.
 _RENAMED_CARDS = {
@@ -34,7 +34,8 @@ class VllmLoader(Loader):
         return configs.settings_fault(entry, configs.REQUIRED_KEYS, ["SPLIT_K", "USE_TMA"], arch)
 
     def why_unaudited(self, name: FileName) -> str | None:
-        return "only vLLM's FlyDSL kernel reads this file" if name.rest == FLYDSL else None
+        kernel = other_reader(name)
+        return f"only vLLM's {kernel} kernel reads this file" if kernel else None
 
     def name_warning(self, name: FileName) -> str | None:
         card = _RENAMED_CARDS.get(name.device)

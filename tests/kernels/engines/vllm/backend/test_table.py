@@ -139,7 +139,7 @@ def test_the_errors_in_vllms_own_files_are_the_names_that_it_cannot_ask_for():
     assert len(files) > 300 > len(wrong) > 0
     for name in files.keys() - wrong:
         rows, faults = read_tuned(files[name], name).tuned_rows()
-        assert "flydsl" in name or (rows and not faults), name
+        assert "flydsl" in name or "nvfp4_emulation" in name or (rows and not faults), name
 
 
 def test_an_import_serves_every_layer_that_asks_for_its_file(database):
