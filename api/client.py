@@ -18,12 +18,12 @@ from typing_extensions import Self
 from moetune.api.schema.changes import ChangeView, change_view
 from moetune.api.schema.filters import Filters
 from moetune.api.schema.history import EventView, ImportView, StoredImport
+from moetune.api.schema.shapes import as_json
 from moetune.api.schema.sweeps import PlanView, SweepView
 from moetune.api.schema.winners import MOST_WINNERS, WinnerView
 from moetune.api.service.comparing import compare
 from moetune.api.service.connecting import connect, set_withdrawn
-from moetune.api.service.protocol import Launch
-from moetune.api.service.raw_request import RawRequest
+from moetune.api.service.raw_request import Launch, RawRequest
 from moetune.api.service.report import Report
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
@@ -176,10 +176,8 @@ class Client:
         patched: bool = False,
     ) -> pd.DataFrame:
         """One row for each key that differs. A side is a path, `sweep:ID` or `label:L`."""
-        sides, filters = _paths([old, new]), Selection(backend, device)
-        changes = compare(
-            lambda: nullcontext(self._operations), sides[0], sides[1], filters, _say, patched
-        )
+        sides, filters = (os.fspath(old), os.fspath(new)), Selection(backend, device)
+        changes = compare(lambda: nullcontext(self._operations), *sides, filters, _say, patched)
         return _frame(map(change_view, changes), ChangeView)
 
     def promote(self, sweep_id: int, to: str) -> SweepView:
@@ -240,7 +238,7 @@ def _selection(filters: Mapping[str, Any], kind: str | None = None) -> Selection
 
 def _frame(views: Iterable[BaseModel], kind: type[BaseModel]) -> pd.DataFrame:
     """A frame with the JSON's fields as columns. An empty one has the required fields."""
-    rows = [view.model_dump(mode="json", exclude_unset=True) for view in views]
+    rows = [as_json(view) for view in views]
     required = [name for name, field in kind.model_fields.items() if field.is_required()]
     return pd.DataFrame(rows, columns=None if rows else required)
 

@@ -9,6 +9,7 @@ import typer
 from moetune.api import installed_version
 from moetune.api.cli import diff, machine, promotions, results, shapes, streams, sweeps, tables
 from moetune.api.cli.help import Commands, GroupedOptions, examples
+from moetune.api.cli.options import flattened
 from moetune.api.cli.terminal import notice
 from moetune.kernels.errors import InputError, MoetuneError
 
@@ -70,7 +71,8 @@ EXAMPLES = {
 for title, commands in COMMANDS.items():
     for name, command in commands.items():
         cls = GroupedOptions if name in ("shapes", "sweep", "export") else None
-        app.command(name, cls=cls, epilog=EXAMPLES.get(name), rich_help_panel=title)(command)
+        register = app.command(name, cls=cls, epilog=EXAMPLES.get(name), rich_help_panel=title)
+        register(flattened(command))
 
 
 def _print_version(wanted: bool) -> None:

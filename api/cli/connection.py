@@ -1,20 +1,19 @@
 """`--server`: whether a command asks a server or opens a database."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
+from moetune.api.cli.options import DEFAULT_DB, Db
 from moetune.api.cli.terminal import notice
 from moetune.api.service.connecting import connect
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.api.service.protocol import Operations
+    from moetune.api.service.connecting import Operations
 
 Server = Annotated[
     str | None,
@@ -22,24 +21,24 @@ Server = Annotated[
 ]
 
 
-def _chosen_server(context: Context, server: str | None) -> str | None:
-    """The server to ask, if any. Options outrank MOETUNE_URL, which outranks MOETUNE_DB."""
+@dataclass(frozen=True)
+class Connection:
+    """`--server` and `--db`. Options outrank MOETUNE_URL, which outranks MOETUNE_DB."""
 
-    def is_typed(name: str) -> bool:
-        return getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    context: Context
+    server: Server = None
+    db: Db = DEFAULT_DB
 
-    if server and is_typed("server") and is_typed("db"):
-        raise InputError("give --server or --db, not both")
-    return None if is_typed("db") else server or None
+    @contextmanager
+    def open(self, *, may_create: bool = False) -> Iterator["Operations"]:
+        if self.server and self._is_typed("server") and self._is_typed("db"):
+            raise InputError("give --server or --db, not both")
+        url = None if self._is_typed("db") else self.server
+        # A mistyped path would silently read as an empty database.
+        if not (url or may_create or self.db.exists()):
+            notice(f"warning: there is no database at {self.db}; --db or MOETUNE_DB names another")
+        with closing(connect(url, self.db)) as operations:
+            yield operations
 
-
-@contextmanager
-def connected(
-    context: Context, server: str | None, db: Path, *, may_create: bool = False
-) -> Iterator[Operations]:
-    url = _chosen_server(context, server)
-    # A mistyped path would silently read as an empty database.
-    if not (url or may_create or db.exists()):
-        notice(f"warning: there is no database at {db}; --db or MOETUNE_DB names another")
-    with closing(connect(url, db)) as operations:
-        yield operations
+    def _is_typed(self, name: str) -> bool:
+        return getattr(self.context.get_parameter_source(name), "name", "") == "COMMANDLINE"

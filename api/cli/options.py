@@ -1,7 +1,11 @@
 """The arguments and options that several commands share."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -43,35 +47,59 @@ Sources = Annotated[
         "a server log (- for stdin), or a preset: demo, r1-mxfp4.",
     ),
 ]
-Tp = Annotated[int | None, Option(metavar="N", help="The model's tensor-parallel size.")]
-Ep = Annotated[int | None, Option(metavar="N", help="The model's expert-parallel size.")]
-Tokens = Annotated[
-    str | None, Option(metavar="LIST", help="Token counts, such as 1,16,128, or all.")
-]
 Quant = Annotated[str | None, Option(metavar="Q", help=f"One of {', '.join(FORMATS)}.")]
-FuseShared = Annotated[
-    bool, Option("--fuse-shared", help="Count shared experts among the routed ones.")
-]
-Engine = Annotated[
-    str | None,
-    Option(
-        metavar="|".join(ENGINE_NAMES),
-        help="The server that will call the kernels. It pads widths and picks activation types.",
-    ),
-]
-RedundantExperts = Annotated[
-    int | None, Option(metavar="N", help="Copies of experts that the server adds, as for EPLB.")
-]
 WithRouter = Annotated[bool, Option("--with-router", help="Add each MoE shape's router.")]
-
 BackendFilter = Annotated[str | None, Option(metavar="B", help=f"One of {', '.join(BACKENDS)}.")]
 Device = Annotated[
     str | None,
     Option(metavar="D", help="An architecture (gfx950, sm_90, cpu) or a device's name."),
 ]
-CuNum = Annotated[int | None, Option(metavar="N", help="Only devices with this many CUs or SMs.")]
-SweepFilter = Annotated[int | None, Option(metavar="ID", help="Only this sweep's results.")]
 LabelFilter = Annotated[str | None, Option(metavar="L", help="Only this label's sweeps.")]
-Software = Annotated[
-    str | None, Option(metavar="S", help="Only this software, as `best --json` spells it.")
-]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The options that turn a source into shapes."""
+
+    tp: Annotated[int | None, Option(metavar="N", help="The model's tensor-parallel size.")] = None
+    ep: Annotated[int | None, Option(metavar="N", help="The model's expert-parallel size.")] = None
+    redundant_experts: Annotated[
+        int | None,
+        Option(metavar="N", help="Copies of experts that the server adds, as for EPLB."),
+    ] = None
+    tokens: Annotated[
+        str | None, Option(metavar="LIST", help="Token counts, such as 1,16,128, or all.")
+    ] = None
+    quant: Quant = None
+    fuse_shared: Annotated[
+        bool, Option("--fuse-shared", help="Count shared experts among the routed ones.")
+    ] = False
+    with_router: WithRouter = False
+    engine: Annotated[
+        str | None,
+        Option(
+            metavar="|".join(ENGINE_NAMES),
+            help="The server that will call the kernels. "
+            "It pads widths and picks activation types.",
+        ),
+    ] = None
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer needs it: a parameter that is a dataclass gives way to its fields."""
+    records: dict[str, Any] = {}
+    flat: list[Parameter] = []
+    for name, parameter in signature(command, eval_str=True).parameters.items():
+        if is_dataclass(kind := parameter.annotation):
+            records[name] = kind
+        flat += signature(records[name]).parameters.values() if name in records else [parameter]
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        for name, record in records.items():
+            given[name] = record(*(given.pop(field.name) for field in fields(record)))
+        command(**given)
+
+    keywords = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in flat]
+    call.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
+    return call

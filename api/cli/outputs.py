@@ -13,11 +13,12 @@ from moetune.api.cli.options import located
 from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
+from moetune.tuner.formats import files
 from moetune.tuner.formats.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
     from moetune.api.schema.sweeps import PlanView, SweepView
-    from moetune.api.service.protocol import Operations
+    from moetune.api.service.connecting import Operations
     from moetune.kernels.backends.formats import Export
 
 ROUTER_TABLE = "tuned_router.csv"
@@ -43,8 +44,6 @@ class Output:
 
 def destination(output: str | None, db: Path, merge: Sequence[str] = ()) -> Output | None:
     """The place that `-o` names, if it can be written. Nothing is created yet."""
-    from moetune.tuner.formats import files
-
     if output is None:
         if merge:
             raise InputError("adds rows to the table that -o writes, so give -o too", "merge")
@@ -63,7 +62,6 @@ def destination(output: str | None, db: Path, merge: Sequence[str] = ()) -> Outp
 
 def check_for_plan(output: Output, plan: PlanView) -> None:
     """Refuse, before any GPU time is spent, what the sweep's export would refuse."""
-    from moetune.tuner.formats import files
     from moetune.tuner.formats.export import check_merge
 
     dialect = backends.dialect(plan.backend)
@@ -103,8 +101,6 @@ def _kind(table: NamedContent) -> str:
 
 
 def _router_places(output: Output, moe_backend: str | None) -> list[Output]:
-    from moetune.tuner.formats import files
-
     if files.is_stream(output.path):
         return [] if moe_backend else [output]
     if output.is_folder and not (moe_backend and backends.dialect(moe_backend).writes_folder):
@@ -117,8 +113,6 @@ def _router_places(output: Output, moe_backend: str | None) -> list[Output]:
 
 def deliver(written: Export, output: Output | None) -> None:
     """Save an export, or print it, and say who reads it and how to install it."""
-    from moetune.tuner.formats import files
-
     for warning in written.warnings:
         notice(f"warning: {warning}")
     if output:

@@ -4,10 +4,10 @@ import shlex
 from contextlib import suppress
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from moetune.api.cli import options, terminal
-from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.api.service.connecting import set_withdrawn
 from moetune.kernels.errors import InputError
@@ -18,17 +18,14 @@ Subject = Annotated[
 
 
 def promote_sweep(
-    context: Context,
     sweep_id: options.SweepId,
     to: Annotated[str, Option(metavar="LABEL", help="The label, such as prod.")],
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    connection: Connection,
 ) -> None:
     """Make a label serve a finished sweep's winners. An older sweep rolls it back."""
-    from moetune.api.schema.shapes import shape_in
     from moetune.db import Selection
 
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         before = operations.filter_choices().label.get(to, [])
         changes = []
         with suppress(InputError):  # The label may be new, or hold several backends.
@@ -39,41 +36,32 @@ def promote_sweep(
     for winner in sweep.winners:
         if winner.failure:
             reason = f"it has since failed its check ({winner.failure})"
-            notice(f"warning: the winner for {shape_in(winner)} does not serve: {reason}")
+            notice(f"warning: the winner for {winner.shape} does not serve: {reason}")
     earlier = ", ".join(str(each) for each in before if each != sweep_id)
     replaced = f", in place of {earlier}" if earlier else ""
     print(plain(f"{to} now serves sweep {sweep_id}{replaced}"))
     notice(f"Its table: moetune export --label {shlex.quote(to)}")
 
 
-def withdraw(
-    context: Context, subject: Subject, server: Server = None, db: options.Db = options.DEFAULT_DB
-) -> None:
+def withdraw(subject: Subject, connection: Connection) -> None:
     """Stop a sweep or an import from serving, and its trials from being reused."""
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         name = set_withdrawn(operations, subject, True)
     print(f"{name} is withdrawn; `moetune restore {subject}` brings it back")
 
 
-def restore(
-    context: Context, subject: Subject, server: Server = None, db: options.Db = options.DEFAULT_DB
-) -> None:
+def restore(subject: Subject, connection: Connection) -> None:
     """Undo a withdrawal."""
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         print(f"{set_withdrawn(operations, subject, False)} is restored")
 
 
-def print_history(
-    context: Context,
-    json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
-) -> None:
+def print_history(json: options.Json = False, *, connection: Connection) -> None:
     """List the promotions, withdrawals and restorations, oldest first."""
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         events = operations.history()
     if json:
-        print_json([event.model_dump(mode="json") for event in events])
+        print_json(events)
     elif not events:
         notice("Nothing has been promoted or withdrawn yet.")
     else:

@@ -1,12 +1,13 @@
 """`best`, `export` and `backup`: what has been tuned, as an answer or as a file."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from moetune.api.cli import options, outputs
-from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.connection import Connection
 from moetune.api.cli.summary import print_winners
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels.errors import InputError
@@ -20,20 +21,29 @@ Patched = Annotated[
 ]
 
 
+@dataclass(frozen=True)
+class FilterOptions:
+    backend: options.BackendFilter = None
+    device: options.Device = None
+    cu_num: Annotated[
+        int | None, Option(metavar="N", help="Only devices with this many CUs or SMs.")
+    ] = None
+    sweep: Annotated[int | None, Option(metavar="ID", help="Only this sweep's results.")] = None
+    label: options.LabelFilter = None
+    software: Annotated[
+        str | None, Option(metavar="S", help="Only this software, as `best --json` spells it.")
+    ] = None
+
+
 def print_best(
-    context: Context,
     token: Annotated[int, Option(metavar="N", help="The call's token count.")],
     model_dim: Annotated[int, Option(metavar="N", help="The hidden size.")],
     expert: Annotated[int, Option(metavar="N", help="The experts on one rank.")],
     inter_dim: Annotated[int | None, Option(metavar="N", help="An expert's width.")] = None,
     topk: Annotated[int | None, Option(metavar="N", help="Experts per token.")] = None,
     router: Annotated[bool, Option("--router", help="Ask for a router size.")] = False,
-    backend: options.BackendFilter = None,
-    device: options.Device = None,
-    cu_num: options.CuNum = None,
-    sweep: options.SweepFilter = None,
-    label: options.LabelFilter = None,
-    software: options.Software = None,
+    *,
+    filters: FilterOptions,
     quant: options.Quant = None,
     act_type: Column = None,
     dtype: Column = None,
@@ -50,26 +60,24 @@ def print_best(
     grounded: Column = None,
     patched: Patched = False,
     json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    connection: Connection,
 ) -> None:
     """Print the winner that serves a call."""
     given = dict(locals())
     from moetune.api.schema.filters import Filters
-    from moetune.api.schema.shapes import as_json
     from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 
     for name in ("inter_dim", "topk"):
         if given[name] is None and not router:
             raise InputError("give --inter-dim and --topk, or --router", name)
     call = {name: given[name] for name in (*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")}
-    filters = Filters.model_construct(**given).selection("router" if router else "moe")
-    with connected(context, server, db) as operations:
-        winner = operations.best(filters, call, patched)
+    selection = Filters.model_construct(**vars(filters)).selection("router" if router else "moe")
+    with connection.open() as operations:
+        winner = operations.best(selection, call, patched)
     if winner.failure:
         notice(f"warning: this winner has since failed its check ({winner.failure})")
     if json:
-        print_json(as_json(winner))
+        print_json(winner)
     else:
         where = winner.device_name or winner.device
         notice(f"{winner.origin.value} for {winner.backend} on {where}")
@@ -77,17 +85,9 @@ def print_best(
 
 
 def export_results(
-    context: Context,
-    format_name: Annotated[
-        str | None,
-        Option("--format", metavar="F", help=FORMAT_HELP),
-    ] = None,
-    backend: options.BackendFilter = None,
-    device: options.Device = None,
-    cu_num: options.CuNum = None,
-    sweep: options.SweepFilter = None,
-    label: options.LabelFilter = None,
-    software: options.Software = None,
+    format_name: Annotated[str | None, Option("--format", metavar="F", help=FORMAT_HELP)] = None,
+    *,
+    filters: FilterOptions,
     merge: Annotated[
         list[str] | None,
         Option(metavar="TABLE", help="Add this table's rows for other keys. May be repeated."),
@@ -105,18 +105,16 @@ def export_results(
             help="A file, a folder or NAME.zip. [default: stdout]",
         ),
     ] = None,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    connection: Connection,
 ) -> None:
     """Write winners as an engine reads them, or trials for study."""
-    given = dict(locals())
     from moetune.api.schema.filters import Filters
 
-    place = outputs.destination(None if output == "-" else output, db)
+    place = outputs.destination(None if output == "-" else output, connection.db)
     tables = read_tables(merge or ())
-    filters = Filters.model_construct(**given).selection()
-    with connected(context, server, db) as operations:
-        written = operations.export(format_name, filters, tables, patched, not no_shipped)
+    selection = Filters.model_construct(**vars(filters)).selection()
+    with connection.open() as operations:
+        written = operations.export(format_name, selection, tables, patched, not no_shipped)
         outputs.deliver(written, place)
 
 

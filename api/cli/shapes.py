@@ -1,28 +1,19 @@
 """`shapes`: what a source asks to be tuned."""
 
-from __future__ import annotations
-
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from moetune.api.cli import options
 from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
-from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.shapes import RouterShape
 
 
 def print_shapes(
     sources: options.Sources,
-    tp: options.Tp = None,
-    ep: options.Ep = None,
-    redundant_experts: options.RedundantExperts = None,
-    tokens: options.Tokens = None,
-    quant: options.Quant = None,
-    fuse_shared: options.FuseShared = False,
-    with_router: options.WithRouter = False,
-    engine: options.Engine = None,
+    *,
+    given: options.Shapes,
     backend: Annotated[
         str | None, Option(metavar="B", help="Print the keys that this backend looks up.")
     ] = None,
@@ -34,17 +25,9 @@ def print_shapes(
     """Print a source's shapes as CSV. Needs no GPU."""
     from moetune.tuner import sources as reading
 
-    dialect = _named(backend)
-    wanted = reading.ShapeOptions(
-        tp=tp,
-        ep=ep,
-        tokens=reading.parse_tokens(tokens),
-        quant=quant,
-        fuse_shared=fuse_shared,
-        with_router=with_router,
-        engine=engine,
-        redundant_experts=redundant_experts,
-    )
+    dialect = None if backend is None or backend == "auto" else backends.dialect(backend)
+    values: dict[str, Any] = {**vars(given), "tokens": reading.parse_tokens(given.tokens)}
+    wanted = reading.ShapeOptions(**values)
     read = reading.read_sources(sources, notice, dialect)
     if dialect is None:
         shapes = read.shapes(wanted, None, notice, device)
@@ -54,7 +37,3 @@ def print_shapes(
         other = next(each for each in backends.dialects() if RouterShape.kind in each.kinds)
         shapes = keys.shapes + reading.engine_shapes(keys.routers, other, device, notice)
     print(reading.shapes_csv(shapes), end="")
-
-
-def _named(backend: str | None) -> Dialect | None:
-    return None if backend in (None, "auto") else backends.dialect(str(backend))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from moetune.api.cli import terminal
 from moetune.api.cli.terminal import micros, notice, plain, print_table, shapes_tuned, times, when
 from moetune.kernels.shapes import counted
 
@@ -15,25 +16,16 @@ if TYPE_CHECKING:
 
 def print_winners(winners: Sequence[WinnerView]) -> None:
     """Each winner beside its baseline, and beside the engine's own kernels if they were timed."""
-    from moetune.api.schema.shapes import candidate_in, shape_in
-
     peers = ["peer us", "over peer"] if any(winner.peer for winner in winners) else []
 
     def row(winner: WinnerView) -> list[str]:
         # The first release stored no baseline, and only the default's time.
         before, us = winner.baseline_us or winner.default_us, winner.us
         kind = winner.baseline.value if winner.baseline else "default" if before else "-"
-        peer = [micros(winner.peer_us), _gain(winner.peer_us, us)][: len(peers)]
+        peer = [micros(winner.peer_us), terminal.speedup(winner.peer_us, us)][: len(peers)]
         stays = " (the baseline stays)" if winner.is_baseline else ""
-        return [
-            str(shape_in(winner)),
-            kind,
-            micros(before),
-            micros(us),
-            _gain(before, us),
-            *peer,
-            f"{candidate_in(winner)}{stays}",
-        ]
+        timed = [micros(before), micros(us), terminal.speedup(before, us)]
+        return [str(winner.shape), kind, *timed, *peer, f"{winner.candidate}{stays}"]
 
     header = ("shape", "baseline", "baseline us", "best us", "gain", *peers, "config")
     print_table(header, map(row, winners), numbers=range(2, len(header) - 1))
@@ -83,11 +75,9 @@ def print_details(sweep: SweepView) -> None:
 
 
 def say_outcome(sweep: SweepView) -> None:
-    from moetune.api.schema.shapes import shape_in
-
     for part in sweep.progress:
         if part.state == "failed":
-            notice(f"failed: {shape_in(part)}: {part.reason}")
+            notice(f"failed: {part.shape}: {part.reason}")
     counts = f"{shapes_tuned(sweep)} in {counted(sweep.trials, 'trial')}"
     notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
 
@@ -96,7 +86,3 @@ def say_warnings(warnings: Sequence[str]) -> None:
     """Print warnings in reverse, so that the first and gravest is nearest the prompt."""
     for warning in reversed(warnings):
         notice(f"warning: {warning}")
-
-
-def _gain(before_us: float | None, us: float | None) -> str:
-    return times(before_us / us if before_us and us else None)

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Context, Exit, Option
+from typer import Exit, Option
 
 from moetune.api.cli import options, outputs, summary, terminal
-from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
@@ -18,7 +18,7 @@ from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
 if TYPE_CHECKING:
     from moetune.api.schema.sweeps import PlanView, SweepView
-    from moetune.api.service.protocol import Operations
+    from moetune.api.service.connecting import Operations
 
 AFTER_DEMO = """
 That was the demo, on tiny shapes. Next, try your own model:
@@ -43,16 +43,9 @@ Merge = Annotated[
 
 
 def run_sweep(
-    context: Context,
     sources: options.Sources,
-    tp: options.Tp = None,
-    ep: options.Ep = None,
-    redundant_experts: options.RedundantExperts = None,
-    tokens: options.Tokens = None,
-    quant: options.Quant = None,
-    fuse_shared: options.FuseShared = False,
-    with_router: options.WithRouter = False,
-    engine: options.Engine = None,
+    *,
+    shapes: options.Shapes,
     backend: Annotated[
         str, Option(metavar="B", help=f"One of auto, {', '.join(backends.BACKENDS)}.")
     ] = "auto",
@@ -105,16 +98,14 @@ def run_sweep(
     output: Output = None,
     merge: Merge = None,
     json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    connection: Connection,
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
-    given = dict(locals())
-    from moetune.api.service.protocol import Launch
-    from moetune.api.service.raw_request import RawRequest
+    given = locals() | vars(shapes)
+    from moetune.api.service.raw_request import Launch, RawRequest
     from moetune.tuner.sweep.options import SweepOptions
 
-    place = _destination(output, db, merge, no_wait)
+    place = _destination(output, connection.db, merge, no_wait)
     raw = RawRequest(
         sources,
         SweepOptions.parse({name: given[name] for name in SweepOptions.model_fields}),
@@ -123,7 +114,7 @@ def run_sweep(
         skip=place.unfit_backends if place else (),
     )
     check = partial(outputs.check_for_plan, place) if place else None
-    with terminal.stoppable(), connected(context, server, db, may_create=True) as operations:
+    with terminal.stoppable(), connection.open(may_create=True) as operations:
         if dry_run:
             _print_plan(operations.plan(raw, Launch(notice, check=check, ray=ray)), json)
             return
@@ -133,34 +124,28 @@ def run_sweep(
 
 
 def resume_sweep(
-    context: Context,
     sweep_id: options.SweepId,
     ray: options.Ray = None,
     no_wait: NoWait = False,
     output: Output = None,
     merge: Merge = None,
     json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    *,
+    connection: Connection,
 ) -> None:
     """Go on with a stopped sweep, and try its failed shapes again."""
-    from moetune.api.service.protocol import Launch
+    from moetune.api.service.raw_request import Launch
 
-    place = _destination(output, db, merge, no_wait)
-    with terminal.stoppable(), connected(context, server, db) as operations:
+    place = _destination(output, connection.db, merge, no_wait)
+    with terminal.stoppable(), connection.open() as operations:
         with terminal.progress_display() as show:
             sweep = operations.resume(sweep_id, Launch(notice, show, wait=not no_wait, ray=ray))
         _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
 
 
-def cancel_sweep(
-    context: Context,
-    sweep_id: options.SweepId,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
-) -> None:
+def cancel_sweep(sweep_id: options.SweepId, connection: Connection) -> None:
     """Stop a sweep, whichever process runs it. Its trials are kept."""
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         status = operations.cancel(sweep_id).status
     if not status.ended:
         print(f"sweep {sweep_id} has been asked to stop")
@@ -171,43 +156,29 @@ def cancel_sweep(
 
 
 def list_sweeps(
-    context: Context,
-    label: options.LabelFilter = None,
-    json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    label: options.LabelFilter = None, json: options.Json = False, *, connection: Connection
 ) -> None:
     """List the sweeps, newest first."""
-    from moetune.api.schema.shapes import as_json
-
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         sweeps = operations.sweeps(label)
     if json:
-        print_json([as_json(sweep) for sweep in sweeps])
+        print_json(sweeps)
     elif sweeps:
         summary.print_sweeps(sweeps)
+    elif label:
+        notice("No sweep has that label.")
     else:
-        notice(
-            "No sweep has that label."
-            if label
-            else "There are no sweeps yet. Try: moetune sweep demo"
-        )
+        notice("There are no sweeps yet. Try: moetune sweep demo")
 
 
 def show_sweep(
-    context: Context,
-    sweep_id: options.SweepId,
-    json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    sweep_id: options.SweepId, json: options.Json = False, *, connection: Connection
 ) -> None:
     """Print a sweep's source, options, device and winners."""
-    from moetune.api.schema.shapes import as_json
-
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         sweep = operations.sweep(sweep_id)
     if json:
-        print_json(as_json(sweep))
+        print_json(sweep)
     else:
         summary.print_details(sweep)
         if sweep.winners:
@@ -218,19 +189,13 @@ def show_sweep(
 
 
 def print_report(
-    context: Context,
-    sweep_id: options.SweepId,
-    json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
+    sweep_id: options.SweepId, json: options.Json = False, *, connection: Connection
 ) -> None:
     """Print a sweep's kernels and times, before and after, as Markdown."""
-    from moetune.api.schema.shapes import as_json
-
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         report = operations.report(sweep_id)
     if json:
-        print_json(as_json(report))
+        print_json(report)
     else:
         print(plain(report.markdown), end="")
 
@@ -246,16 +211,15 @@ def _destination(
 
 
 def _print_plan(plan: PlanView, as_json: bool) -> None:
-    from moetune.api.schema import shapes
     from moetune.tuner.sources import shapes_csv
 
     if as_json:
-        print_json(shapes.as_json(plan))
+        print_json(plan)
     else:
         print(f"# for the {plan.backend} backend")
         for device in plan.devices:
             print(plain(f"# on {device}"))
-        print(shapes_csv([shapes.shape_in(shape) for shape in plan.shapes]), end="")
+        print(shapes_csv([each.shape for each in plan.shapes]), end="")
     summary.say_warnings(plan.warnings)
 
 
@@ -267,10 +231,8 @@ def _conclude(
     as_json: bool,
     no_wait: bool,
 ) -> None:
-    from moetune.api.schema import shapes
-
     if as_json:
-        print_json(shapes.as_json(sweep))
+        print_json(sweep)
     elif no_wait:
         print(sweep.id)
     elif sweep.winners:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Exit, Option
 
 from moetune.api.cli import options, terminal
-from moetune.api.cli.connection import Server, connected
+from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
 from moetune.tuner.formats.table_files import files_of, read_file, read_tables
@@ -19,12 +19,7 @@ Model = Annotated[
 ]
 
 
-def import_tables(
-    context: Context,
-    tables: options.Tables,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
-) -> None:
+def import_tables(tables: options.Tables, connection: Connection) -> None:
     """Store engines' tuned tables, or bundles from another database."""
     from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
 
@@ -36,22 +31,17 @@ def import_tables(
             notice(f"warning: {warning}")
         print(plain(imported.summary))
 
-    with connected(context, server, db, may_create=True) as operations:
+    with connection.open(may_create=True) as operations:
         if _count_refused(tables, store):
             raise Exit(2)
 
 
-def list_imports(
-    context: Context,
-    json: options.Json = False,
-    server: Server = None,
-    db: options.Db = options.DEFAULT_DB,
-) -> None:
+def list_imports(json: options.Json = False, *, connection: Connection) -> None:
     """List the imported tables, newest first."""
-    with connected(context, server, db) as operations:
+    with connection.open() as operations:
         imports = operations.imports()
     if json:
-        print_json([each.model_dump(mode="json") for each in imports])
+        print_json(imports)
     elif not imports:
         notice("No table has been imported yet.")
     else:
@@ -116,14 +106,12 @@ def verify_table(
     from moetune.kernels.backends import read_tuned_files
     from moetune.tuner.pools import open_pool
     from moetune.tuner.sources import read_sources
-    from moetune.tuner.verify.tables import verify
+    from moetune.tuner.verify.tables import Setup, verify
 
     rows = read_tuned_files(dict(read_tables([table])), table)
     layers = read_sources([model], notice) if model else None
     with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
-        verdicts = verify(
-            rows, pool, notice, device=device, patched=patched, database=database, model=layers
-        )
+        verdicts = verify(rows, Setup(pool, notice, device, patched, database, layers))
     if json:
         print_json([{**vars(row), "shape": row.shape and row.shape.columns()} for row in verdicts])
     else:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
@@ -40,7 +41,9 @@ def notice(text: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    """Print plain values, or the views of `api/schema` as the server would send them."""
+    dump = methodcaller("model_dump", mode="json", exclude_unset=True)
+    print(json.dumps(value, indent=2, default=dump))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, numbers: range) -> None:
@@ -61,6 +64,10 @@ def when(moment: datetime) -> str:
 
 def times(gain: float | None) -> str:
     return f"{gain:.2f}x" if gain else "-"
+
+
+def speedup(before_us: float | None, us: float | None) -> str:
+    return times(before_us / us if before_us and us else None)
 
 
 def micros(us: float | None) -> str:

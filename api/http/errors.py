@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from moetune.api.schema.problems import Problem
+from moetune.api.schema.shapes import as_json
 from moetune.db import StorageError, SweepBusy, UnknownSweep, WritesStopped
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound
@@ -44,13 +45,7 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     """The answer to a request that is refused before any operation raises an error."""
     kind = {404: UnknownSweep, 413: InputError}.get(status, MoetuneError)
-    return _answer(status, kind(detail), headers)
-
-
-def _answer(
-    status: int, error: MoetuneError, headers: Mapping[str, str] | None = None
-) -> Response:
-    return json_response(status, Problem.of(error).model_dump(exclude_unset=True), headers)
+    return json_response(status, as_json(Problem.of(kind(detail))), headers)
 
 
 def json_response(status: int, body: Any, headers: Mapping[str, str] | None = None) -> Response:
@@ -63,7 +58,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(MoetuneError)
     async def ours(_: Request, error: MoetuneError) -> Response:
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-        return _answer(status, error)
+        return json_response(status, as_json(Problem.of(error)))
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

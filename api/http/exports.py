@@ -14,10 +14,9 @@ from pydantic import BaseModel, Field
 
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
-from moetune.api.http.requests import TableQuery
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.schema import export_archive
-from moetune.api.schema.filters import Filters
+from moetune.api.schema.filters import Filters, Patched
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
 from moetune.kernels.backends.formats import Export
 from moetune.tuner.formats import files
@@ -54,6 +53,11 @@ class FileView(BaseModel):
 
 class ListQuery(Filters):
     all: bool = Field(False, description="Beside the trials, list bundles and Optuna studies too.")
+
+
+class TableQuery(Filters):
+    patched: Patched = False
+    no_shipped: bool = Field(False, description="Leave out the rows that came with the engine.")
 
 
 class ExportQuery(TableQuery):
@@ -95,22 +99,18 @@ def export_routes() -> APIRouter:
 
 def list_exports(query: Annotated[ListQuery, Query()], service: ServiceOf) -> list[FileView]:
     """The files that can be downloaded under these filters, and how to install each."""
-    listed, names = [], file_names()
-    for offer, written, is_whole in previews(
-        service.database, query.selection(), every_format=query.all
-    ):
-        (format_name, backend, patched), warnings = offer, list(written.warnings)
-        name, filters = names[format_name], replace(query.selection(), backend=backend)
-        asked = named_filters(filters) | ({"patched": "true"} if patched else {})
-        url = f"{PREFIX}/{name}?{urlencode(asked)}"
+    listed, names, selection = [], file_names(), query.selection()
+    for offer, written, is_whole in previews(service.database, selection, every_format=query.all):
+        name, filters = names[offer.format_name], replace(selection, backend=offer.backend)
+        asked = named_filters(filters) | ({"patched": "true"} if offer.patched else {})
         listed.append(
             FileView(
                 name=name,
-                backend=backend,
-                patched=patched,
-                url=url,
+                backend=offer.backend,
+                patched=offer.patched,
+                url=f"{PREFIX}/{name}?{urlencode(asked)}",
                 install=written.install and _install_line(written, name),
-                warnings=warnings if is_whole else [NOT_EXAMINED],
+                warnings=list(written.warnings) if is_whole else [NOT_EXAMINED],
                 is_whole=is_whole,
             )
         )

@@ -43,7 +43,7 @@ def restore_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
 @router.post("/sweeps/{id}/withdraw")
 def withdraw_sweep(sweep_id: SweepId, service: ServiceOf) -> SweepView:
     """Stop a sweep's winners from serving, and its trials from being reused."""
-    return service.operations.withdraw_sweep(sweep_id)
+    return service.operations.withdraw_sweep(sweep_id, True)
 
 
 @router.post("/imports/{id}/restore")
@@ -55,7 +55,7 @@ def restore_import(import_id: ImportId, service: ServiceOf) -> StoredImport:
 @router.post("/imports/{id}/withdraw")
 def withdraw_import(import_id: ImportId, service: ServiceOf) -> StoredImport:
     """Stop an import's rows from serving and from being exported."""
-    return service.operations.withdraw_import(import_id)
+    return service.operations.withdraw_import(import_id, True)
 
 
 @router.get("/history")

@@ -1,24 +1,57 @@
 """Winners: asking for one, listing those that serve, comparing, and importing more."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from moetune.api.http.bodies import request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.examples import TABLE_EXAMPLE
-from moetune.api.http.requests import MoeQuery, Patched, RouterQuery
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.schema.changes import ChangeView
-from moetune.api.schema.filters import FilterChoices, Filters
+from moetune.api.schema.filters import FilterChoices, Filters, Patched
 from moetune.api.schema.history import ImportView, StoredImport
 from moetune.api.schema.winners import MOST_WINNERS, WinnerList, WinnerView
 from moetune.db import Selection
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import LARGEST_SIZE
+from moetune.kernels.specs import FORMATS
+from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.text import decode, unpacked
 
 router = APIRouter(prefix="/v1", tags=["results"], responses=documented(401, 403, 404, 422))
+
+Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
+Column = Annotated[str | None, Field(description="Only shapes with this column.")]
+
+
+class _CallQuery(Filters):
+    def call(self) -> dict[str, Any]:
+        """The shape's columns."""
+        return self.model_dump(exclude={*Filters.model_fields, "patched"})
+
+
+def _query(name: str, columns: tuple[str, ...], sizes: dict[str, int], **others: Any) -> Any:
+    """A query with a parameter for each column. The `sizes`, given with examples, are required."""
+    fields: dict[str, Any] = dict.fromkeys(columns, (Column, None))
+    fields.update({size: (Size, Field(examples=[example])) for size, example in sizes.items()})
+    return create_model(name, __base__=_CallQuery, **fields | others)
+
+
+RouterQuery: Any = _query(
+    "RouterQuery",
+    ROUTER_COLUMNS,
+    {"token": 16, "model_dim": 7168, "expert": 256},
+    topk=(Size | None, None),
+)
+MoeQuery: Any = _query(
+    "MoeQuery",
+    MOE_COLUMNS,
+    {"token": 16, "model_dim": 7168, "inter_dim": 256, "expert": 257, "topk": 9},
+    quant=(str | None, Field(None, description="A quantisation.", examples=[*FORMATS])),
+    patched=(Patched, False),
+)
 
 
 class WinnersQuery(Filters):
@@ -52,7 +85,7 @@ def best_moe(query: Annotated[MoeQuery, Query()], service: ServiceOf) -> WinnerV
 @router.get("/routers/best")
 def best_router(query: Annotated[RouterQuery, Query()], service: ServiceOf) -> WinnerView:
     """The winner for a router size, with the same errors as `/v1/best`."""
-    return service.operations.best(query.selection("router"), query.call())
+    return service.operations.best(query.selection("router"), query.call(), patched=False)
 
 
 @router.get("/winners")

@@ -14,7 +14,6 @@ from pydantic import BaseModel, Field
 from moetune.api.http import examples
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented, json_response
-from moetune.api.http.requests import TrialsQuery
 from moetune.api.http.service import RawBody, Service, ServiceOf
 from moetune.api.http.sweep_body import INLINE_SOURCES, SweepBody
 from moetune.api.schema.filters import Count
@@ -32,6 +31,7 @@ from moetune.tuner import sweep
 from moetune.tuner.sweep.request import SweepRequest
 
 LISTED_SHAPES = 5000
+MAX_PAGE = 10_000
 LONGEST_WAIT_S = 5  # well within the time-outs of clients and proxies
 WAIT_POLL_S = 0.1
 
@@ -75,6 +75,13 @@ class SweepQuery(BaseModel):
     wait: float = Field(
         0, ge=0, le=LONGEST_WAIT_S, description="Answer when it has ended, or after these seconds."
     )
+
+
+class TrialsQuery(BaseModel):
+    limit: int = Field(100, ge=1, le=MAX_PAGE)
+    after: Count = Field(0, description="Only trials with a higher id: the last page's `next`.")
+    offset: Count = Field(0, description="Skip this many trials.")
+    shape: Count | None = Field(None, description="Only this entry of `progress`, from 0.")
 
 
 class TrialPage(BaseModel):
@@ -170,8 +177,7 @@ def list_trials(
                 f"must be below the sweep's {counted(len(progress), 'shape')}", "shape"
             )
         tally = progress[query.shape]
-        shape = tally.shape
-        selection = replace(selection, kind=shape.kind, columns=shape.columns())
+        selection = replace(selection, kind=tally.shape.kind, columns=tally.shape.columns())
     found = service.database.trials.page(
         selection, limit=query.limit + 1, after=query.after, offset=query.offset
     )
@@ -218,8 +224,8 @@ def _launch(
     service.require_room()
     plan = sweep.plan(request, service.pool, notices.append)
     with service.place_in_queue():
-        queued = service.queue.submit(raw.with_provenance(plan, request, notices), key or None)
-    return _launched(queued.id, service)
+        sweep_id = service.queue.submit(raw.with_provenance(plan, request, notices), key or None)
+    return _launched(sweep_id, service)
 
 
 def _launched(sweep_id: int, service: Service) -> Response:

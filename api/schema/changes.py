@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from moetune.api.schema.shapes import CandidateColumns, candidate_in, shape_in
+from moetune.api.schema.shapes import CandidateColumns, shape_in
 from moetune.kernels.table import TableRow
 from moetune.tuner.results.diff import Change
 
@@ -62,7 +62,7 @@ def change_of(view: ChangeView) -> Change:
             return None
         return TableRow(
             shape_in(view),
-            candidate_in(side),
+            side.candidate,
             gfx=view.device,
             cu_num=view.cu_num,
             us=side.us,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from moetune.db import Selection
 
 Count = Annotated[int, Field(ge=0, le=2**53)]
+Patched = Annotated[bool, Field(description="The best for an engine with moetune's patches.")]
 
 
 class Filters(BaseModel):

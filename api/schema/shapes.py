@@ -35,6 +35,10 @@ class ShapeView(View):
     device_name: str = Field(description="Empty for an import.")
     software: str = Field(description="What compiled the kernels. Empty for an import.")
 
+    @property
+    def shape(self) -> Shape:
+        return shape_in(self)
+
     @classmethod
     def of(cls, shape: Shape, target: db.Target, *records: object, **given: Any) -> Self:
         """The view of a shape. A field that is not `given` is read from the `records`."""
@@ -65,6 +69,10 @@ class CandidateColumns(BaseModel):
     use_non_temporal_load: bool
     params: dict[str, ParamValue]
 
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate.from_columns(dict(self))
+
 
 def as_json(view: BaseModel) -> dict[str, Any]:
     return view.model_dump(mode="json", exclude_unset=True)
@@ -75,7 +83,3 @@ def shape_in(view: BaseModel) -> Shape:
     given = dict(view)
     names = (field.name for field in fields(SHAPE_KINDS[given["kind"]]))
     return shape_of(given["kind"], {name: given[name] for name in names if name in given})
-
-
-def candidate_in(view: BaseModel) -> Candidate:
-    return Candidate.from_columns(dict(view))

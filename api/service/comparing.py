@@ -16,7 +16,7 @@ from moetune.tuner.formats.table_files import read_tables
 from moetune.tuner.results import diff
 
 if TYPE_CHECKING:
-    from moetune.api.service.protocol import Operations
+    from moetune.api.service.connecting import Operations
 
 
 def compare(
@@ -25,7 +25,7 @@ def compare(
     new: str,
     filters: Selection,
     notice: Callable[[str], None],
-    patched: bool = False,
+    patched: bool,
 ) -> list[diff.Change]:
     """The changes between two sides, each a table, a folder of them, `sweep:ID` or `label:L`.
 

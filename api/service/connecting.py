@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING
 from moetune.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from moetune.api.service.protocol import Operations
+    from moetune.api.service.local import LocalOperations
+    from moetune.api.service.remote import RemoteOperations
+
+    # The two raise the same errors, and mypy checks each call against both.
+    Operations = LocalOperations | RemoteOperations
 
 
 def connect(url: str | None, db: str | os.PathLike[str], token: str | None = None) -> Operations:

@@ -1,4 +1,4 @@
-"""`Operations` on a database of this machine. The HTTP routes call these too."""
+"""The front ends' operations on a database of this machine. The HTTP routes call these too."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,8 +12,7 @@ from moetune.api.schema.problems import Problem
 from moetune.api.schema.sweeps import PlanView, SweepView
 from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service import sweep_views
-from moetune.api.service.protocol import Launch
-from moetune.api.service.raw_request import RawRequest, Table
+from moetune.api.service.raw_request import Launch, RawRequest, Table
 from moetune.api.service.report import Report, report
 from moetune.db import Database, Selection, Sweep
 from moetune.kernels.backends.formats import Export
@@ -90,6 +89,7 @@ class LocalOperations:
     def sweeps(
         self, label: str | None = None, before: int | None = None, limit: int | None = None
     ) -> list[SweepView]:
+        """The sweeps, newest first. A `label` keeps those run under it, and those it serves."""
         served = self.database.history.labels().get(label, []) if label else []
         found = [
             sweep
@@ -108,12 +108,11 @@ class LocalOperations:
     def report(self, sweep_id: int) -> Report:
         return report(self.database, sweep_id)
 
-    def best(
-        self, filters: Selection, call: Mapping[str, Any], patched: bool = False
-    ) -> WinnerView:
+    def best(self, filters: Selection, call: Mapping[str, Any], patched: bool) -> WinnerView:
         return WinnerView.of_winner(find_best(self.database, filters, call, patched=patched))
 
-    def winners(self, filters: Selection, limit: int, patched: bool = False) -> WinnerList:
+    def winners(self, filters: Selection, limit: int, patched: bool) -> WinnerList:
+        """The winners in force: measured ones, newest first, and then imported ones."""
         check_filters(filters)
         found = self.database.winners.find(filters, patched=patched, limit=limit + 1)
         listed = [WinnerView.of_winner(winner) for winner in active_winners(found[:limit])]
@@ -142,9 +141,8 @@ class LocalOperations:
             self.database, format_name, filters, merge=merge, patched=patched, shipped=shipped
         )
 
-    def diff(
-        self, old: str, new: str, filters: Selection, patched: bool = False
-    ) -> list[ChangeView]:
+    def diff(self, old: str, new: str, filters: Selection, patched: bool) -> list[ChangeView]:
+        """The keys that differ between two stored sides, each `sweep:ID` or `label:L`."""
         sides = []
         for field, reference in (("old", old), ("new", new)):
             if (selection := diff.stored_selection(reference, filters)) is None:
@@ -153,6 +151,7 @@ class LocalOperations:
         return [change_view(change) for change in diff.changes(*sides)]
 
     def store(self, name: str, content: bytes, dry_run: bool = False) -> ImportView:
+        """Import a table or a bundle, gzipped or not."""
         if bundle.is_bundle(content):
             if dry_run:
                 raise InputError("is for tables, and this is a bundle", "dry_run")
@@ -180,11 +179,11 @@ class LocalOperations:
         self.database.history.promote(sweep_id, label)
         return self.sweep(sweep_id)
 
-    def withdraw_sweep(self, sweep_id: int, withdrawn: bool = True) -> SweepView:
+    def withdraw_sweep(self, sweep_id: int, withdrawn: bool) -> SweepView:
         self.database.history.set_withdrawn(sweep_id, withdrawn)
         return self.sweep(sweep_id)
 
-    def withdraw_import(self, import_id: int, withdrawn: bool = True) -> StoredImport:
+    def withdraw_import(self, import_id: int, withdrawn: bool) -> StoredImport:
         self.database.history.set_withdrawn(import_id, withdrawn, is_import=True)
         return next(stored for stored in self.imports() if stored.id == import_id)
 

@@ -1,12 +1,13 @@
-"""A sweep's request as the command line, HTTP and `Client` make it, before anything is read."""
+"""A sweep's request as the command line, HTTP and `Client` make it, and how to launch it."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from moetune.api.schema.sweeps import ModelLayers, Provenance
+from moetune.api.schema.sweeps import ModelLayers, PlanView, Provenance, SweepView
+from moetune.db import Sweep
 from moetune.db.values import storable
 from moetune.kernels.backends import dialect, read_tuned_files
 from moetune.kernels.backends.formats import TunedTable
@@ -65,6 +66,22 @@ class RawRequest:
             models=list(_model_layers(request, plan)),
         )
         return replace(plan, stored=replace(plan.stored, origin=provenance.model_dump()))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to run a sweep, and the callbacks that follow it.
+
+    `progress` gets the sweep and its share done, now and then. `check` sees the plan before
+    anything is queued, and may refuse it. Without `wait`, the sweep is left queued for a server.
+    `ray` is the address of a cluster to measure on. Ctrl-C cancels a sweep that is waited for.
+    """
+
+    notice: Notice
+    progress: Callable[[Sweep | SweepView, float], None] = lambda sweep, share: None
+    check: Callable[[PlanView], None] | None = None
+    wait: bool = True
+    ray: str | None = None
 
 
 def _name(table: Table) -> str:

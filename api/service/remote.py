@@ -1,4 +1,4 @@
-"""`Operations` on a server, over HTTP."""
+"""The operations of `LocalOperations`, asked of a server over HTTP."""
 
 import gzip
 import io
@@ -22,8 +22,7 @@ from moetune.api.schema.sweeps import DryRunView, PlanView, SweepView
 from moetune.api.schema.uploads import Upload
 from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service.hosts import is_loopback
-from moetune.api.service.protocol import Launch
-from moetune.api.service.raw_request import RawRequest, Table
+from moetune.api.service.raw_request import Launch, RawRequest, Table
 from moetune.api.service.report import Report
 from moetune.db import Selection, SweepBusy
 from moetune.db.values import storable
@@ -107,14 +106,12 @@ class RemoteOperations:
     def report(self, sweep_id: int) -> Report:
         return self._ask(Report, "GET", f"sweeps/{sweep_id}/report")
 
-    def best(
-        self, filters: Selection, call: Mapping[str, Any], patched: bool = False
-    ) -> WinnerView:
+    def best(self, filters: Selection, call: Mapping[str, Any], patched: bool) -> WinnerView:
         route = "routers/best" if filters.kind == "router" else "best"
         query = {**named_filters(filters), **call, "patched": patched and route == "best"}
         return self._ask(WinnerView, "GET", route, query)
 
-    def winners(self, filters: Selection, limit: int, patched: bool = False) -> WinnerList:
+    def winners(self, filters: Selection, limit: int, patched: bool) -> WinnerList:
         query = {**named_filters(filters), "limit": limit, "patched": patched}
         return self._ask(WinnerList, "GET", "winners", query)
 
@@ -135,9 +132,7 @@ class RemoteOperations:
         )
         return export_archive.unpack(io.BytesIO(answer.content))
 
-    def diff(
-        self, old: str, new: str, filters: Selection, patched: bool = False
-    ) -> list[ChangeView]:
+    def diff(self, old: str, new: str, filters: Selection, patched: bool) -> list[ChangeView]:
         query = {"old": old, "new": new, "patched": patched, **named_filters(filters)}
         return self._ask(list[ChangeView], "GET", "diff", query)
 
@@ -153,11 +148,11 @@ class RemoteOperations:
         body = {"to": storable(label)}
         return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/promote", json=body)
 
-    def withdraw_sweep(self, sweep_id: int, withdrawn: bool = True) -> SweepView:
+    def withdraw_sweep(self, sweep_id: int, withdrawn: bool) -> SweepView:
         action = "withdraw" if withdrawn else "restore"
         return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/{action}")
 
-    def withdraw_import(self, import_id: int, withdrawn: bool = True) -> StoredImport:
+    def withdraw_import(self, import_id: int, withdrawn: bool) -> StoredImport:
         action = "withdraw" if withdrawn else "restore"
         return self._ask(StoredImport, "POST", f"imports/{import_id}/{action}")
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from moetune import db
-from moetune.api.schema.shapes import View, shape_in
+from moetune.api.schema.shapes import View
 from moetune.api.schema.sweeps import ModelLayers, SweepView
 from moetune.api.schema.winners import WinnerView
 from moetune.api.service import sweep_views
@@ -18,6 +18,7 @@ from moetune.kernels.shapes import counted
 from moetune.tuner.formats import export_warnings
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&#@~$!])")
+_STEP_HEADER = ("Model", "Batch (tokens)", "MoE layers", "Before (ms)", "After (ms)", "Saved (ms)")
 _BASELINES = {
     BaselineKind.TABLE: "the given table's row",
     BaselineKind.SHIPPED: "the engine's shipped row",
@@ -72,7 +73,7 @@ def report(database: db.Database, sweep_id: int) -> Report:
     warnings = [
         *export_warnings.of_sweep(database, sweep_id),
         *sweep.warnings,
-        *(f"{shape_in(part)} has no winner: {part.reason}" for part in failed),
+        *(f"{part.shape} has no winner: {part.reason}" for part in failed),
         *(
             f"the winner for {w.shape} has since failed its check: {w.failure}"
             for w in winners
@@ -108,8 +109,8 @@ def _row(winner: db.Winner) -> ReportRow:
 
 def _steps(sweep: SweepView, rows: Sequence[ReportRow]) -> tuple[list[Step], list[str]]:
     """A step for each token count at which all of a model's layers were timed, and warnings."""
-    by_shape = {shape_in(row): row for row in rows if row.gain}
-    timed = {at: by_shape.get(shape_in(part)) for at, part in enumerate(sweep.progress)}
+    by_shape = {row.shape: row for row in rows if row.gain}
+    timed = {at: by_shape.get(part.shape) for at, part in enumerate(sweep.progress)}
     models: defaultdict[str, list[ModelLayers]] = defaultdict(list)
     for kind in sweep.models:
         models[kind.model].append(kind)
@@ -150,24 +151,11 @@ def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> 
         yield "".join(f"- **Warning:** {_text(warning)}\n" for warning in found.warnings)
     if found.steps:
         yield "### Time in MoE layers, per step\n"
-        yield from _table(
-            ("Model", "Batch (tokens)", "MoE layers", "Before (ms)", "After (ms)", "Saved (ms)"),
-            (
-                (
-                    _text(s.model),
-                    s.token,
-                    s.layers,
-                    *(f"{ms:.3f}" for ms in (s.before_ms, s.after_ms, s.saved_ms)),
-                )
-                for s in found.steps
-            ),
-            numbers=range(1, 6),
-        )
+        yield from _table(_STEP_HEADER, map(_step_cells, found.steps), numbers=range(1, 6))
         yield "Each is one layer's time on one rank, times the layers. No whole model was run.\n"
     yield "### Kernels\n"
     header = ("Shape", "Before (µs)", "After (µs)", "Gain", "Noise", "Before", "After")
-    cells = (_cells(row, winner) for row, winner in zip(found.rows, winners, strict=True))
-    yield from _table(header, cells, numbers=range(1, 5))
+    yield from _table(header, map(_cells, found.rows, winners), numbers=range(1, 5))
     yield "A row's two times were taken in turns. Chance can open a gap as wide as the noise.\n"
     yield "### Setup\n"
     for part in {(p.backend, p.software): p for p in sweep.progress}.values():
@@ -175,6 +163,11 @@ def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> 
         yield f"- Backend {_code(part.backend)} on {_text(card)}, with {_code(part.software)}"
     yield f"- Started {sweep.created_at:%Y-%m-%d %H:%M} UTC; {counted(sweep.trials, 'trial')}"
     yield f"- Command: {_code(found.command) if found.command else 'not recorded'}\n"
+
+
+def _step_cells(step: Step) -> tuple[object, ...]:
+    times = (f"{ms:.3f}" for ms in (step.before_ms, step.after_ms, step.saved_ms))
+    return _text(step.model), step.token, step.layers, *times
 
 
 def _stays(winner: db.Winner) -> bool:

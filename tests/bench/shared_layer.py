@@ -18,8 +18,8 @@ from moetune.kernels.backends.replay import ReplayDialect
 from moetune.kernels.backends.replay.runner import ReplayRunner, config_of
 from moetune.tuner import sweep
 from moetune.tuner.pools import open_pool
+from moetune.tuner.sources import Sources
 from moetune.tuner.sweep.options import SweepOptions
-from moetune.tuner.sweep.planning import as_sources
 from moetune.tuner.sweep.request import SweepRequest
 from tests.tuner.search.recorded import LANDSCAPES, Recorded
 
@@ -46,9 +46,8 @@ def measure(landscape, gpus, trial_s, folder):
     """The seconds, each winner's true time over the best, and the configs that were compiled."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
     settings = {"landscapes": [str(landscape.path)], "trial_s": trial_s}
-    request = SweepRequest(
-        as_sources(landscape.shapes), SweepOptions(backend=DIALECT.name), settings=settings
-    )
+    sources = Sources((), own_inputs=lambda: (landscape.shapes, settings))
+    request = SweepRequest(sources, SweepOptions(backend=DIALECT.name))
     with Database(folder / f"{landscape.path.name}-{gpus}.db") as database, open_pool() as pool:
         plan = sweep.plan(request, pool, lambda _: None)
         start = time.perf_counter()

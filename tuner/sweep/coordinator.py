@@ -73,8 +73,7 @@ class Coordinator:
             self._check_for_stop()
             self._database.sweeps.set_status(self._id, SweepStatus.RUNNING)
             self._tune_all()
-            sweep = self._database.sweeps.get(self._id)
-            if not sweep.done_shapes:
+            if not self._database.sweeps.get(self._id).done_shapes:
                 raise MoetuneError("no shape has a winner")
             self._end(SweepStatus.DONE)
         except _Stopped as stop:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from moetune.db import Database, Origin, Selection, Target, Trial
 from moetune.kernels.candidates import Candidate
@@ -16,39 +15,35 @@ SWEEPS_TO_BELIEVE_A_CRASH = 2
 FATAL = (TrialStatus.CRASHED, TrialStatus.TIMEOUT)
 
 
-class Recalled(NamedTuple):
-    """A shape's stored trials: the outcomes that stand, and the failures to try again."""
+def recall(
+    trials: Sequence[Trial], incumbents: Collection[Candidate], sweep_id: int
+) -> tuple[dict[Candidate, Outcome], list[Candidate]]:
+    """Each candidate's newest outcome, and apart from those, the failures to try again.
 
-    outcomes: dict[Candidate, Outcome]
-    retries: list[Candidate]
-
-
-def recall(trials: Sequence[Trial], incumbents: Collection[Candidate], sweep_id: int) -> Recalled:
-    """Each candidate's newest outcome, unless it is a failure that may have been the machine's.
-
+    A failure is tried again if it may have been the machine's.
     `trials` are one shape's, oldest first. The outcomes of sweep `sweep_id` come before others.
     """
     by_candidate: defaultdict[Candidate, list[Trial]] = defaultdict(list)
     for trial in sorted(trials, key=lambda trial: trial.sweep_id == sweep_id):
         by_candidate[trial.candidate].append(trial)
     working_sweeps = {trial.sweep_id for trial in trials if trial.outcome.ok}
-    recalled = Recalled({}, [])
+    outcomes, retries = {}, list[Candidate]()
     for candidate, own in by_candidate.items():
         newest, outcome = own[-1], own[-1].outcome
         is_earlier = newest.sweep_id != sweep_id
         if outcome.ok:
-            recalled.outcomes[candidate] = outcome
+            outcomes[candidate] = outcome
         elif is_earlier and any(trial.outcome.ok for trial in own):
-            recalled.retries.insert(0, candidate)
+            retries.insert(0, candidate)
         elif candidate in incumbents or newest.sweep_id not in working_sweeps:
             continue  # It is forgotten, so the search may propose it again.
         elif outcome.transient or (
             is_earlier and outcome.status in FATAL and len(own) < SWEEPS_TO_BELIEVE_A_CRASH
         ):
-            recalled.retries.append(candidate)
+            retries.append(candidate)
         else:
-            recalled.outcomes[candidate] = outcome
-    return recalled
+            outcomes[candidate] = outcome
+    return outcomes, retries
 
 
 def charged(

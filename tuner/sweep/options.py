@@ -1,6 +1,7 @@
 """The options of a sweep. The command line, HTTP, `Client` and the page's form all use these.
 
 A new option is a field here, and a parameter of the same name in `api/cli/sweeps.py`.
+One that `moetune shapes` takes too goes in `Shapes`, in `api/cli/options.py`.
 """
 
 import math

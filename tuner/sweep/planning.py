@@ -45,13 +45,7 @@ class _Placement:
     devices: Sequence[DeviceInfo]
 
 
-def plan(
-    request: SweepRequest,
-    pool: Pool,
-    notice: Notice,
-    *,
-    dry_run: bool = False,
-) -> Plan:
+def plan(request: SweepRequest, pool: Pool, notice: Notice, *, dry_run: bool = False) -> Plan:
     """Choose a request's backends, devices and keys. A `dry_run` starts no compile.
 
     Raises InputError if the request cannot be met here.
@@ -120,7 +114,9 @@ class _Planner:
         previews: dict[str, Keys | InputError] = {}
         for name in names:
             try:  # A refusal needs no worker.
-                previews[name] = sources.keys(options, backends.dialect(name), None, _silent)
+                previews[name] = sources.keys(
+                    options, backends.dialect(name), None, lambda _: None
+                )
             except InputError as error:
                 previews[name] = error
         refusals = [each for each in previews.values() if isinstance(each, InputError)]
@@ -216,10 +212,6 @@ def _cpu_warning(request: SweepRequest, name: str, shapes: Collection[Shape]) ->
 def as_sources(shapes: Sequence[Shape]) -> Sources:
     """A plain list of shapes, in the form that a request takes."""
     return Sources(([Row(shape, "", checkpoint=None) for shape in shapes],))
-
-
-def _silent(_: str) -> None:
-    return None
 
 
 def _import_ahead() -> None:

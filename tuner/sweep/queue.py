@@ -4,7 +4,7 @@ import threading
 import traceback
 from contextlib import ExitStack, suppress
 
-from moetune.db import Claim, Database, Sweep, SweepBusy
+from moetune.db import Claim, Database, SweepBusy
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner.pools import Pool
 from moetune.tuner.sources import Notice
@@ -52,18 +52,18 @@ class SweepQueue:
         for thread, _ in list(self._running.values()):
             thread.join(STOP_PATIENCE_S)
 
-    def submit(self, plan: Plan, request_key: str | None = None) -> Sweep:
+    def submit(self, plan: Plan, request_key: str | None = None) -> int:
+        """Queue a planned sweep, and return its id."""
         with enter(self._database, plan, request_key) as claim:
-            queued = self._database.sweeps.get(claim.sweep_id)
+            sweep_id = claim.sweep_id
         self._changed.set()
-        return queued
+        return sweep_id
 
-    def resume(self, sweep_id: int) -> Sweep:
+    def resume(self, sweep_id: int) -> None:
         """Queue a stopped sweep again, its failed shapes included. Raises SweepBusy."""
         with self._database.sweeps.claim(sweep_id) as claim:
             requeue(self._database, claim)
         self._changed.set()
-        return self._database.sweeps.get(sweep_id)
 
     def _dispatch(self) -> None:
         while not self._leaving.is_set():
@@ -108,8 +108,7 @@ class SweepQueue:
             self._notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message}".rstrip(": "))
         except Exception as error:  # The server outlives it, and must not take it up again.
             claim.note_failure(f"{type(error).__name__}: {error}")
-            is_ours = isinstance(error, MoetuneError)
-            cause = error if is_ours else traceback.format_exc()
+            cause = error if isinstance(error, MoetuneError) else traceback.format_exc()
             self._notice(f"sweep {claim.sweep_id} failed: {cause}")
         finally:
             claim.release()

@@ -18,22 +18,18 @@ _ROWS = ("requested", "baseline")
 
 @dataclass(frozen=True)
 class SweepRequest:
-    """A sweep's parsed sources and tables, with its options.
-
-    `auto` passes over the backends in `skip`. `settings` go to the runners as they are.
-    """
+    """A sweep's options, parsed sources and tables. `auto` passes over the backends in `skip`."""
 
     sources: Sources
     options: SweepOptions
     tries: Sequence[TunedTable] = ()
     baseline: TunedTable | None = None
     skip: Sequence[str] = ()
-    settings: Settings = field(default_factory=dict)
 
     def runner_settings(self, backend: Dialect) -> Settings:
         in_fixed_order = backend.can_be_deterministic and self.options.deterministic is not False
         flags = {"patched": self.options.patched, "deterministic": in_fixed_order}
-        return {**self.settings, **{name: True for name, asked in flags.items() if asked}}
+        return {name: True for name, asked in flags.items() if asked}
 
 
 @dataclass(frozen=True)

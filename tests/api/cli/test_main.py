@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from moetune.api.cli import app
-from moetune.api.cli.sweeps import run_sweep
 from moetune.tuner.sweep.options import SweepOptions
 from tests.tuner import stock
 
@@ -49,6 +48,7 @@ def test_every_command_has_help_and_takes_a_database(moetune, command):
 
 
 def test_sweep_has_a_parameter_for_each_option_with_the_same_default():
+    run_sweep = app.registered_commands[COMMANDS.index("sweep")].callback
     defaults = {name: p.default for name, p in inspect.signature(run_sweep).parameters.items()}
     inputs = {"context", "sources", "tries", "baseline"}
     running = {"ray", "dry_run", "no_wait", "output", "merge", "json", "server", "db"}

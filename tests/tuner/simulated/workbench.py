@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -52,6 +53,16 @@ def alive(process):
     return False
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScriptedRequest(SweepRequest):
+    """A request that also gives the simulated runners their script."""
+
+    script: dict
+
+    def runner_settings(self, backend):
+        return {**self.script, **super().runner_settings(backend)}
+
+
 class Workbench:
     """A database and a journal of the workers' calls, in one folder."""
 
@@ -68,7 +79,7 @@ class Workbench:
         if options.get("budget", 0) is None:
             options["budget"] = "all"
         parsed = SweepOptions.parse({"backend": "simulated", **options})
-        request = SweepRequest(as_sources(shapes), parsed, **tables, settings=settings)
+        request = ScriptedRequest(as_sources(shapes), parsed, **tables, script=settings)
         return sweep.plan(request, pool, self.notices.append)
 
     def run(self, pool, plan):
