@@ -4,7 +4,7 @@ A row is a mapping of plain values. Its references are the ids of the database t
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -14,11 +14,10 @@ from sqlalchemy.exc import IntegrityError
 
 from moetune.db import schema, values
 from moetune.db.imports import drop_abandoned
-from moetune.db.records import Selection, SweepStatus, Target
-from moetune.db.storage import Storage
+from moetune.db.records import Selection, SweepStatus
+from moetune.db.storage import Store
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.results import Device
 from moetune.kernels.shapes import shape_of
 
 Row = dict[str, Any]
@@ -47,13 +46,9 @@ class ImportedIds:
     known_imports: set[int] = field(default_factory=set)
 
 
-class Bundles:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-
+class Bundles(Store):
     def holds_any(self, selection: Selection) -> bool:
-        with self._storage.reading() as connection:
-            return any(connection.scalar(ids) for ids in _chosen(selection))
+        return any(map(self._scalar, _chosen(selection)))
 
     def read(self, selection: Selection) -> Iterator[Section]:
         """Every row of each selected sweep and import, from one snapshot."""
@@ -134,28 +129,14 @@ class _Loader:
         }
         self._started: dict[int, float] = {}
         self._last_trial, self._last_verdict = map(self._last_id, (schema.trials, schema.verdicts))
-        labels = union(select(_sweeps.c.label), select(schema.events.c.label))
-        self._labels = set(connection.scalars(labels)) - {None}
+        self._labels = set(connection.scalars(values.LABELS)) - {None}
 
     def add(self, table: Table, rows: Iterable[Row]) -> None:
-        one_by_one: Mapping[Table, Callable[[Row], int | None]] = {
-            schema.targets: self._target,
-            schema.shapes: lambda row: values.shape_id(
-                self._connection, shape_of(row["kind"], row["fields"])
-            ),
-            schema.candidates: lambda row: values.candidate_id(
-                self._connection, Candidate.from_columns(row["fields"])
-            ),
-            schema.shipped_tables: lambda row: values.shipped_table_id(
-                self._connection, row["content"]
-            ),
-            _sweeps: self._sweep,
-            _imports: self._import,
-        }
-        if table in one_by_one:
+        if (ids := self._ids.get(f"{table.name.removesuffix('s')}_id")) is not None:
+            # Other tables refer to these rows, so each is stored alone to learn its id.
             for row in rows:
-                if (here := one_by_one[table](row)) is not None:
-                    self._ids[f"{table.name.removesuffix('s')}_id"][row["id"]] = here
+                if (here := self._add_one(table, row)) is not None:
+                    ids[row["id"]] = here
             return
         wanted = (self._translated(table, row) for row in rows if self._is_new(row))
         kept = (row for row in wanted if self._should_store(table, row))
@@ -163,17 +144,25 @@ class _Loader:
             self._connection.execute(table.insert(), batch)
 
     def require_whole(self) -> None:
-        with_shapes = set(
-            self._connection.scalars(select(schema.sweep_shapes.c.sweep_id).distinct())
+        with_shapes, with_rows = (
+            set(self._connection.scalars(select(owner).distinct()))
+            for owner in (schema.sweep_shapes.c.sweep_id, _decisions.c.import_id)
         )
-        with_rows = set(self._connection.scalars(select(_decisions.c.import_id).distinct()))
         sweeps, imports = self.imported.sweeps.values(), self.imported.imports.values()
         if not (with_shapes.issuperset(sweeps) and with_rows.issuperset(imports)):
             raise InputError("has a sweep with no shapes, or an import with no rows")
 
-    def _target(self, row: Row) -> int:
-        device = Device(row["arch"], row["cu_num"], row["name"], row["software"])
-        return values.target_id(self._connection, Target(row["backend"], device))
+    def _add_one(self, table: Table, row: Row) -> int | None:
+        """The row's id here, or None for a sweep or an import that was imported before."""
+        if table is schema.targets:
+            return values.intern(self._connection, table, self._translated(table, row))
+        if table is schema.shapes:
+            return values.shape_id(self._connection, shape_of(row["kind"], row["fields"]))
+        if table is schema.candidates:
+            return values.candidate_id(self._connection, Candidate.from_columns(row["fields"]))
+        if table is schema.shipped_tables:
+            return values.shipped_table_id(self._connection, row["content"])
+        return self._sweep(row) if table is _sweeps else self._import(row)
 
     def _sweep(self, row: Row) -> int | None:
         same = select(_sweeps.c.id).where(
@@ -182,11 +171,7 @@ class _Loader:
         if self._connection.scalar(same):
             self.imported.known_sweeps.add(row["id"])
             return None
-        stored = {
-            **self._translated(_sweeps, row),
-            "bundle": self._name,
-            "cancel_requested": False,
-        }
+        stored = self._translated(_sweeps, row) | {"bundle": self._name, "cancel_requested": False}
         if not SweepStatus(row["status"]).ended:
             stored |= {
                 "status": SweepStatus.CANCELLED.value,

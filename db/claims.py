@@ -1,7 +1,7 @@
 """The OS lock that a running sweep holds, which ends with its process however that ends."""
 
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +14,7 @@ PATIENCE_S = 0.25
 NOTE_BYTES = 1024
 
 
-class Claim:
+class Claim(AbstractContextManager["Claim"]):
     """The right to run one sweep, held from construction until `release`.
 
     It reserves a note on disk, so that a sweep which fails because the database can take no
@@ -49,9 +49,6 @@ class Claim:
             if self._lock.is_locked and not self._noted:
                 self._note.unlink(missing_ok=True)
             self._lock.release()
-
-    def __enter__(self) -> "Claim":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

@@ -1,6 +1,7 @@
 """The database object, through which all else reads and writes."""
 
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from moetune.db.bundles import Bundles
@@ -12,7 +13,7 @@ from moetune.db.trials import Trials
 from moetune.db.winners import Winners
 
 
-class Database:
+class Database(AbstractContextManager["Database"]):
     """A moetune database, which threads and processes may share.
 
     A file that is something else, or is from a newer moetune, raises InputError and is left
@@ -46,9 +47,6 @@ class Database:
 
     def close(self) -> None:
         self._storage.close()
-
-    def __enter__(self) -> "Database":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -2,25 +2,20 @@
 
 import time
 
-from sqlalchemy import Connection, Row, Table, select, union
+from sqlalchemy import Connection, select
 
 from moetune.db import values
-from moetune.db.records import Action, Event, SweepStatus, UnknownSweep
+from moetune.db.records import Action, Event, SweepStatus
 from moetune.db.schema import events, imports, sweeps
-from moetune.db.storage import Storage
+from moetune.db.storage import Store
 from moetune.kernels.errors import InputError
 
-_NOUNS = {sweeps: "sweep", imports: "import"}
 
-
-class History:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-
+class History(Store):
     def promote(self, sweep_id: int, label: str) -> bool:
         """Point a label at one finished sweep. False if it pointed at only that one already."""
         with self._storage.writing() as connection:
-            sweep = _row(connection, sweeps, sweep_id)
+            sweep = values.numbered(connection, sweeps, sweep_id, "status", "withdrawn")
             if sweep.status != SweepStatus.DONE.value:
                 raise InputError(f"sweep {sweep_id} is {sweep.status}; promote one that is done")
             if sweep.withdrawn:
@@ -36,42 +31,30 @@ class History:
 
     def set_withdrawn(self, number: int, withdrawn: bool, *, is_import: bool = False) -> bool:
         """Withdraw or restore a sweep or an import. False if it was so already."""
-        table = imports if is_import else sweeps
+        table, subject = (imports, "import_id") if is_import else (sweeps, "sweep_id")
         with self._storage.writing() as connection:
-            if _row(connection, table, number).withdrawn == withdrawn:
+            if values.numbered(connection, table, number, "withdrawn").withdrawn == withdrawn:
                 return False
             connection.execute(table.update().filter_by(id=number).values(withdrawn=withdrawn))
             action = Action.WITHDRAW if withdrawn else Action.RESTORE
-            _record(connection, action, **{f"{_NOUNS[table]}_id": number})
+            _record(connection, action, **{subject: number})
         return True
 
     def events(self) -> list[Event]:
         """Every recorded event, oldest first."""
-        with self._storage.reading() as connection:
-            return [
-                Event(
-                    Action(r.action), r.sweep_id, r.import_id, r.label, values.moment(r.created_at)
-                )
-                for r in connection.execute(select(events).order_by(events.c.id))
-            ]
+        return [
+            Event(Action(r.action), r.sweep_id, r.import_id, r.label, values.moment(r.created_at))
+            for r in self._rows(select(events).order_by(events.c.id))
+        ]
 
     def labels(self) -> dict[str, list[int]]:
         """Each label that has active sweeps, with their ids, newest first."""
-        known = union(select(sweeps.c.label), select(events.c.label))
         with self._storage.reading() as connection:
             served = {
                 label: sorted(connection.scalars(values.sweeps_of_label(label)), reverse=True)
-                for label in sorted(filter(None, connection.scalars(known).all()))
+                for label in sorted(filter(None, connection.scalars(values.LABELS).all()))
             }
         return {label: ids for label, ids in served.items() if ids}
-
-
-def _row(connection: Connection, table: Table, number: int) -> Row:
-    if 0 < number <= values.LARGEST_INTEGER:
-        row = connection.execute(select(table).filter_by(id=number)).first()
-        if row is not None and getattr(row, "complete", True):
-            return row
-    raise UnknownSweep(f"there is no {_NOUNS[table]} {number}")
 
 
 def _record(connection: Connection, action: Action, **subject: object) -> None:

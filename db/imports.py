@@ -3,18 +3,22 @@
 import hashlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, func, select
 
 from moetune.db import values
-from moetune.db.records import Import, ImportedRow, Target
+from moetune.db.records import Import, Target
 from moetune.db.schema import candidates, decisions, imports, shapes, targets
-from moetune.db.storage import Storage
+from moetune.db.storage import Store
 from moetune.kernels.results import Device
+from moetune.kernels.table import TableRow
 
 ROWS_PER_TRANSACTION = 4000
+
+# A table's row, and whether it serves calls.
+_Entry = tuple[TableRow, bool]
 
 
 def _id_in(table: Table) -> Any:
@@ -33,55 +37,50 @@ _INSERT = decisions.insert().values(
 )
 
 
-class Imports:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-
-    def add(self, backend: str, name: str, rows: Sequence[ImportedRow]) -> tuple[Import, bool]:
+class Imports(Store):
+    def add(
+        self, backend: str, name: str, rows: Sequence[TableRow], idle: Collection[int] = ()
+    ) -> tuple[Import, bool]:
         """Store a table as the newest import, and say whether it is new.
 
         One that was stored before stays as it is. Among a table's rows for one device and shape,
-        the first that serves wins.
+        the first that serves wins. Those whose places are in `idle` are kept for export alone.
         """
-        digest = _digest(backend, rows)
+        entries = [(row, place not in idle) for place, row in enumerate(rows)]
+        digest = _digest(backend, entries)
         # With imports taking turns, their decisions' ids are in order.
         with self._storage.turn("import"):
             if earlier := self._stored(imports.c.digest == digest):
                 return earlier[0], False
             with self._storage.writing() as connection:
                 drop_abandoned(connection)
-                table = {
-                    "name": values.storable(name),
-                    "digest": digest,
-                    "created_at": time.time(),
-                }
-                import_id = connection.execute(
-                    imports.insert(), {**table, "complete": False}
-                ).lastrowid
+                table = imports.insert().values(name=values.storable(name), digest=digest)
+                started = table.values(created_at=time.time(), complete=False)
+                import_id = connection.execute(started).lastrowid
             # Last row first: then the newest decision wins, within a table as between tables.
-            backwards = rows[::-1]
+            backwards = entries[::-1]
             for start in range(0, len(rows), ROWS_PER_TRANSACTION):
                 self._add_rows(backend, import_id, backwards[start : start + ROWS_PER_TRANSACTION])
-            with self._storage.writing() as connection:
-                connection.execute(imports.update().filter_by(id=import_id).values(complete=True))
+            self._write(imports.update().filter_by(id=import_id).values(complete=True))
         return self._stored(imports.c.id == import_id)[0], True
 
     def newest_first(self) -> list[Import]:
         return self._stored()
 
-    def _add_rows(self, backend: str, import_id: int, rows: Sequence[ImportedRow]) -> None:
+    def _add_rows(self, backend: str, import_id: int, entries: Sequence[_Entry]) -> None:
         """Store a batch. It is converted before the transaction, so that others can write."""
+        rows = [row for row, _ in entries]
         spelled = {
             shapes: [values.shape_row(row.shape) for row in rows],
             candidates: [values.candidate_row(row.candidate) for row in rows],
             targets: [
-                values.target_row(Target(backend, Device(r.arch, r.cu_num, r.device_name, "")))
+                values.target_row(Target(backend, Device(r.gfx, r.cu_num, r.device_name, "")))
                 for r in rows
             ],
         }
         stored: list[dict[str, Any]] = [
-            {"us": row.us, "serves": row.serves, "line": row.line, "cells": [*row.cells.items()]}
-            for row in rows
+            {"us": row.us, "serves": serves, "line": row.line, "cells": [*row.cells.items()]}
+            for row, serves in entries
         ]
         distinct = {}
         for table, own in spelled.items():
@@ -101,11 +100,10 @@ class Imports:
             .where(imports.c.complete, *conditions)
             .order_by(imports.c.id.desc())
         )
-        with self._storage.reading() as connection:
-            return [
-                Import(r.id, r.name, r.backend, r.rows, values.moment(r.created_at), r.withdrawn)
-                for r in connection.execute(query)
-            ]
+        return [
+            Import(r.id, r.name, r.backend, r.rows, values.moment(r.created_at), r.withdrawn)
+            for r in self._rows(query)
+        ]
 
 
 def drop_abandoned(connection: Connection) -> None:
@@ -115,11 +113,11 @@ def drop_abandoned(connection: Connection) -> None:
     connection.execute(imports.delete().where(~imports.c.complete))
 
 
-def _digest(backend: str, rows: Sequence[ImportedRow]) -> str:
+def _digest(backend: str, entries: Sequence[_Entry]) -> str:
     """A table's SHA-256. A CSV's rows are hashed by their cells, which say everything."""
     digest = hashlib.sha256(f"[{json.dumps(backend)}".encode())
-    for row in rows:
-        content: list[Any] = [row.arch, row.cu_num, row.serves, dict(row.cells)]
+    for row, serves in entries:
+        content: list[Any] = [row.gfx, row.cu_num, serves, dict(row.cells)]
         if "token" not in row.cells:
             content += [row.device_name, row.shape.columns(), row.candidate.columns()]
         digest.update(f", {json.dumps(content)}".encode())

@@ -163,24 +163,6 @@ class Winner:
 
 
 @dataclass(frozen=True)
-class ImportedRow:
-    """A table's row, with every cell as written.
-
-    A row that never `serves`, such as a fallback or a duplicate, is kept for export alone.
-    """
-
-    shape: Shape
-    candidate: Candidate
-    arch: str
-    cu_num: int
-    us: float | None
-    line: int
-    cells: Mapping[str, str] = field(hash=False)
-    serves: bool = True
-    device_name: str = ""
-
-
-@dataclass(frozen=True)
 class Import:
     """A stored table. The rows of a `withdrawn` one are neither looked up nor exported."""
 

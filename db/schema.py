@@ -22,8 +22,8 @@ APPLICATION_ID = 0x4D6F4554  # "MoET", in the file's header
 metadata = MetaData()
 
 
-def _id() -> Column[int]:
-    return Column("id", Integer, primary_key=True)
+def _table(name: str, *parts: Any, **options: Any) -> Table:
+    return Table(name, metadata, Column("id", Integer, primary_key=True), *parts, **options)
 
 
 def _required(name: str, kind: Any) -> Column[Any]:
@@ -38,10 +38,8 @@ def _reference(name: str, *, nullable: bool = False) -> Column[int]:
     return Column(f"{name}_id", Integer, ForeignKey(f"{name}s.id"), nullable=nullable)
 
 
-targets = Table(
+targets = _table(
     "targets",
-    metadata,
-    _id(),
     _required("backend", Text),
     _required("arch", Text),
     _required("cu_num", Integer),
@@ -52,37 +50,29 @@ targets = Table(
 
 # `fields` is JSON with sorted keys. `layer` spells the kind and the sizes other than the
 # token count, so that one index finds a layer of any kind.
-shapes = Table(
+shapes = _table(
     "shapes",
-    metadata,
-    _id(),
     _required("kind", Text),
     _required("layer", Text),
     _required("fields", Text),
     UniqueConstraint("layer", "kind", "fields"),
 )
 
-candidates = Table(
+candidates = _table(
     "candidates",
-    metadata,
-    _id(),
     _required("fields", Text),
     UniqueConstraint("fields"),
 )
 
-shipped_tables = Table(
+shipped_tables = _table(
     "shipped_tables",
-    metadata,
-    _id(),
     _required("digest", Text),
     _required("content", Text),
     UniqueConstraint("digest"),
 )
 
-layer_notes = Table(
+layer_notes = _table(
     "layer_notes",
-    metadata,
-    _id(),
     _reference("target"),
     _reference("shape"),
     _required("content", Text),
@@ -91,10 +81,8 @@ layer_notes = Table(
 
 # `finished_at` is when it was first done. `bundle` names the bundle that it came in, and
 # `request_key` is the idempotency key of the request that launched it.
-sweeps = Table(
+sweeps = _table(
     "sweeps",
-    metadata,
-    _id(),
     _required("status", Text),
     Column("label", Text),
     _required("message", Text),
@@ -114,10 +102,8 @@ sweeps = Table(
 )
 
 # The counts are written with each trial, so that progress never scans the trials.
-sweep_shapes = Table(
+sweep_shapes = _table(
     "sweep_shapes",
-    metadata,
-    _id(),
     _reference("sweep"),
     _reference("shape"),
     _reference("target"),
@@ -132,10 +118,8 @@ sweep_shapes = Table(
 # A row belongs to one sweep, and only ever gains `retimings`, unless that sweep tries it again
 # on another target. A timing is a list: the whole layer's microseconds, then each stage's.
 # A `reused` row re-times an earlier sweep's trial.
-trials = Table(
+trials = _table(
     "trials",
-    metadata,
-    _id(),
     _reference("sweep"),
     _reference("shape"),
     _reference("target"),
@@ -152,10 +136,8 @@ trials = Table(
 )
 
 # What a trial's own sweep later found instead. The newest row is the trial's outcome.
-rechecks = Table(
+rechecks = _table(
     "rechecks",
-    metadata,
-    _id(),
     _reference("trial"),
     _required("status", Text),
     Column("error", Float),
@@ -167,10 +149,8 @@ rechecks = Table(
 
 # Whether a candidate may be used for a table key: the newest row says. `failure` is null where the
 # candidate passed the checks of a winner.
-verdicts = Table(
+verdicts = _table(
     "verdicts",
-    metadata,
-    _id(),
     _reference("sweep"),
     _reference("target"),
     _reference("candidate"),
@@ -181,10 +161,8 @@ verdicts = Table(
 
 # Ids order imports and decisions by age, so AUTOINCREMENT keeps them from being reused.
 # An import is stored in several transactions, and no reader sees it until it is `complete`.
-imports = Table(
+imports = _table(
     "imports",
-    metadata,
-    _id(),
     _required("name", Text),
     _required("digest", Text),
     _required("created_at", Float),
@@ -198,10 +176,8 @@ imports = Table(
 # `baseline` is an object with `kind`, `candidate` and `us`.
 # `decided_at` orders measured decisions, since those of a bundle may arrive late.
 # `layer_notes` is a copy, since a later sweep's notes must not change this one's export.
-decisions = Table(
+decisions = _table(
     "decisions",
-    metadata,
-    _id(),
     _reference("shape"),
     _reference("target"),
     _reference("candidate"),
@@ -230,10 +206,8 @@ decisions = Table(
 )
 
 # Each promotion, withdrawal and restoration, of a sweep or an import. Rows are only ever added.
-events = Table(
+events = _table(
     "events",
-    metadata,
-    _id(),
     _required("action", Text),
     _reference("sweep", nullable=True),
     _reference("import", nullable=True),

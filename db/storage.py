@@ -5,14 +5,15 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
-from sqlalchemy import Connection, QueuePool, create_engine
+from sqlalchemy import Connection, Executable, QueuePool, Row, create_engine
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from moetune.db import schema, watch
@@ -232,6 +233,25 @@ class Storage:
             if "not a database" not in str(error):
                 raise
         raise InputError("is not a moetune database", source=str(self.path))
+
+
+class Store:
+    """The base of a database's parts. Each method here is a transaction of one statement."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def _rows(self, query: Executable) -> Sequence[Row[Any]]:
+        with self._storage.reading() as connection:
+            return connection.execute(query).all()
+
+    def _scalar(self, query: Executable) -> Any:
+        with self._storage.reading() as connection:
+            return connection.scalar(query)
+
+    def _write(self, statement: Executable) -> None:
+        with self._storage.writing() as connection:
+            connection.execute(statement)
 
 
 def _set_busy_timeout(connection: Connection, seconds: float) -> None:

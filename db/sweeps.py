@@ -4,27 +4,32 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from math import exp
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Update, func, select
 
-from moetune.db import claims, values
+from moetune.db import claims, schema, values
 from moetune.db.claims import Claim
-from moetune.db.overviews import Overview, overviews
-from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Target, UnknownSweep
-from moetune.db.schema import layer_notes, shapes, shipped_tables, sweep_shapes, sweeps, targets
-from moetune.db.storage import Storage
+from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Target
+from moetune.db.schema import decisions, layer_notes, shapes, sweep_shapes, sweeps, targets
+from moetune.db.storage import Store
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
 
 UNFINISHED = (SweepStatus.QUEUED.value, SweepStatus.RUNNING.value)
 INTERRUPTED = "its process ended; `moetune resume` or a server carries on with it"
 
+# Decisions from the first schema have no baseline, only the default's time.
+_BEFORE_US = func.coalesce(func.json_extract(decisions.c.baseline, "$.us"), decisions.c.default_us)
+_LOG_GAINS = (
+    select(decisions.c.sweep_id, func.avg(func.ln(_BEFORE_US / decisions.c.us)))
+    .where(~decisions.c.patched, decisions.c.us > 0, _BEFORE_US > 0)
+    .group_by(decisions.c.sweep_id)
+)
 
-class Sweeps:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
 
+class Sweeps(Store):
     def add(
         self,
         planned: Mapping[Shape, Target],
@@ -56,12 +61,12 @@ class Sweeps:
 
     def claim(self, sweep_id: int, patience_s: float = claims.PATIENCE_S) -> Claim:
         """Take the right to run a sweep. Raises SweepBusy."""
-        self._column(sweep_id, sweeps.c.id)
+        self._column(sweep_id, "id")
         return Claim(self._storage, sweep_id, patience_s)
 
     def get(self, sweep_id: int) -> Sweep:
         """Raises UnknownSweep."""
-        self._column(sweep_id, sweeps.c.id)
+        self._column(sweep_id, "id")
         return self._with_true_status(self._stored(sweeps.c.id == sweep_id)[0])
 
     def newest_first(self) -> list[Sweep]:
@@ -69,25 +74,32 @@ class Sweeps:
 
     def unfinished(self) -> list[Sweep]:
         """The queued and running sweeps, oldest first."""
-        found = map(
-            self._with_true_status, reversed(self._stored(sweeps.c.status.in_(UNFINISHED)))
-        )
+        stored = self._stored(sweeps.c.status.in_(UNFINISHED))
+        found = map(self._with_true_status, reversed(stored))
         return [sweep for sweep in found if not sweep.status.ended]
 
-    def overviews(self, oldest: int, newest: int) -> dict[int, Overview]:
-        return overviews(self._storage, oldest, newest)
+    def overviews(self, oldest: int, newest: int) -> dict[int, tuple[Target, float | None]]:
+        """The first shape's target and the mean gain of each sweep whose id lies in a range.
+
+        The gain is the geometric mean on the stock engine.
+        """
+        own = sweep_shapes.c.sweep_id
+        firsts = select(func.min(sweep_shapes.c.id)).where(own.between(oldest, newest))
+        is_first = sweep_shapes.c.id.in_(firsts.group_by(own).correlate(None))
+        logs = self._rows(_LOG_GAINS.where(decisions.c.sweep_id.between(oldest, newest)))
+        gains = {sweep_id: exp(mean) for sweep_id, mean in logs}
+        rows = self._rows(select(own, *values.TARGET_COLUMNS).join(targets).where(is_first))
+        return {row.sweep_id: (values.read_target(row), gains.get(row.sweep_id)) for row in rows}
 
     def launched_by(self, request_key: str) -> int | None:
-        with self._storage.reading() as connection:
-            return connection.scalar(select(sweeps.c.id).filter_by(request_key=request_key))
+        return self._scalar(select(sweeps.c.id).filter_by(request_key=request_key))
 
     def options(self, sweep_id: int) -> dict[str, Any]:
-        return self._column(sweep_id, sweeps.c.options)
+        return self._column(sweep_id, "options")
 
     def in_fixed_order(self) -> set[int]:
         """The ids of the sweeps that searched only among sums in a fixed order."""
-        with self._storage.reading() as connection:
-            return set(connection.scalars(values.FIXED_ORDER_SWEEPS))
+        return {row.id for row in self._rows(values.FIXED_ORDER_SWEEPS)}
 
     def progress(self, sweep_id: int) -> list[ShapeProgress]:
         """Each shape of a sweep, in the order in which they were asked for."""
@@ -97,19 +109,17 @@ class Sweeps:
             .where(sweep_shapes.c.sweep_id == sweep_id)
             .order_by(sweep_shapes.c.id)
         )
-        with self._storage.reading() as connection:
-            return [_read_progress(row) for row in connection.execute(query)]
+        return [_read_progress(row) for row in self._rows(query)]
 
     def targets(self, sweep_id: int) -> list[Target]:
         used = select(sweep_shapes.c.target_id).where(sweep_shapes.c.sweep_id == sweep_id)
         query = select(*values.TARGET_COLUMNS).where(targets.c.id.in_(used))
-        with self._storage.reading() as connection:
-            return [values.read_target(row) for row in connection.execute(query)]
+        return [values.read_target(row) for row in self._rows(query)]
 
     def requeue(self, sweep_id: int) -> bool:
         """Queue a claimed sweep again, failed shapes included. False if nothing is left to do."""
         failed = sweep_shapes.update().filter_by(sweep_id=sweep_id, state=ShapeState.FAILED.value)
-        done = self._column(sweep_id, sweeps.c.status) == SweepStatus.DONE.value
+        done = self._column(sweep_id, "status") == SweepStatus.DONE.value
         with self._storage.writing() as connection:
             retried = connection.execute(failed.values(state=ShapeState.PENDING.value, reason=""))
             if done and not retried.rowcount:
@@ -117,7 +127,7 @@ class Sweeps:
             # Its options are another machine's, and may name that machine's files.
             if bundle := connection.scalar(select(sweeps.c.bundle).filter_by(id=sweep_id)):
                 raise InputError(f"sweep {sweep_id} came in {bundle}; resume it where it began")
-            queued = sweeps.update().filter_by(id=sweep_id).values(status=SweepStatus.QUEUED.value)
+            queued = _update(sweep_id, status=SweepStatus.QUEUED.value)
             connection.execute(queued.values(message="", ended_at=None, cancel_requested=False))
         return True
 
@@ -134,7 +144,7 @@ class Sweeps:
         with self._storage.writing() as connection:
             known = connection.scalar(select(sweeps.c.warnings).filter_by(id=sweep_id))
             warnings = list(dict.fromkeys([*known, values.storable(warning)]))
-            connection.execute(sweeps.update().filter_by(id=sweep_id).values(warnings=warnings))
+            connection.execute(_update(sweep_id, warnings=warnings))
 
     def set_status(self, sweep_id: int, status: SweepStatus, message: str = "") -> None:
         """Set a claimed sweep's status. Ending it also clears any request to cancel it."""
@@ -143,42 +153,36 @@ class Sweeps:
             changes = {"ended_at": time.time(), "cancel_requested": False}
         if status is SweepStatus.DONE:
             changes["finished_at"] = func.coalesce(sweeps.c.finished_at, changes["ended_at"])
-        self._update(sweep_id, status=status.value, message=values.storable(message), **changes)
+        said = values.storable(message)
+        self._write(_update(sweep_id, status=status.value, message=said, **changes))
 
     def set_seconds(self, sweep_id: int, seconds: Mapping[str, float]) -> None:
-        self._update(sweep_id, seconds=dict(seconds))
+        self._write(_update(sweep_id, seconds=dict(seconds)))
 
     def request_cancel(self, sweep_id: int) -> None:
         """Ask whoever runs the sweep to stop. Does nothing to one that has ended."""
-        unfinished = sweeps.update().where(
-            sweeps.c.id == sweep_id, sweeps.c.status.in_(UNFINISHED)
-        )
-        with self._storage.writing() as connection:
-            connection.execute(unfinished.values(cancel_requested=True))
+        unfinished = sweeps.c.status.in_(UNFINISHED)
+        self._write(_update(sweep_id, cancel_requested=True).where(unfinished))
 
     def cancel_requested(self, sweep_id: int) -> bool:
-        return self._column(sweep_id, sweeps.c.cancel_requested)
+        return self._column(sweep_id, "cancel_requested")
 
     def fail_shape(self, sweep_id: int, shape: Shape, reason: str) -> None:
         with self._storage.writing() as connection:
             shape_id = values.shape_id(connection, shape)
-            connection.execute(
-                sweep_shapes.update()
-                .where(sweep_shapes.c.sweep_id == sweep_id, sweep_shapes.c.shape_id == shape_id)
-                .values(state=ShapeState.FAILED.value, reason=values.storable(reason))
-            )
+            own = sweep_shapes.update().filter_by(sweep_id=sweep_id, shape_id=shape_id)
+            failed = own.values(state=ShapeState.FAILED.value, reason=values.storable(reason))
+            connection.execute(failed)
 
     def keep_shipped_table(self, sweep_id: int, content: str) -> None:
         """Store the table that came with the engine which a sweep measures."""
         with self._storage.writing() as connection:
             table_id = values.shipped_table_id(connection, content)
-            sweep = sweeps.update().filter_by(id=sweep_id)
-            connection.execute(sweep.values(shipped_table_id=table_id))
+            connection.execute(_update(sweep_id, shipped_table_id=table_id))
 
     def shipped_table(self, sweep_id: int) -> str | None:
-        query = select(shipped_tables.c.content).join(sweeps).where(sweeps.c.id == sweep_id)
-        with self._storage.reading() as connection:
-            return connection.scalar(query)
+        contents = select(schema.shipped_tables.c.content).join(sweeps)
+        return self._scalar(contents.where(sweeps.c.id == sweep_id))
 
     def keep_layer_notes(self, target: Target, layer: Shape, content: str) -> None:
         """Store a backend's notes on how its engine runs a layer, replacing earlier ones."""
@@ -190,27 +194,9 @@ class Sweeps:
             }
             connection.execute(layer_notes.insert().prefix_with("OR REPLACE"), row)
 
-    def layer_notes(self, target: Target, layer: Shape) -> str | None:
-        query = (
-            select(layer_notes.c.content)
-            .select_from(layer_notes.join(shapes).join(targets))
-            .where(*values.is_shape(layer.layer()), *values.is_target(target))
-        )
+    def _column(self, sweep_id: int, name: str) -> Any:
         with self._storage.reading() as connection:
-            return connection.scalar(query)
-
-    def _column(self, sweep_id: int, column: ColumnElement[Any]) -> Any:
-        if 0 < sweep_id <= values.LARGEST_INTEGER:
-            with self._storage.reading() as connection:
-                if row := connection.execute(
-                    select(column).where(sweeps.c.id == sweep_id)
-                ).first():
-                    return row[0]
-        raise UnknownSweep(f"there is no sweep {sweep_id}")
-
-    def _update(self, sweep_id: int, **changes: Any) -> None:
-        with self._storage.writing() as connection:
-            connection.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(changes))
+            return values.numbered(connection, sweeps, sweep_id, name)[0]
 
     def _stored(self, *conditions: ColumnElement[bool]) -> list[Sweep]:
         part = sweep_shapes.c
@@ -229,8 +215,7 @@ class Sweeps:
             .group_by(sweeps.c.id)
             .order_by(sweeps.c.id.desc())
         )
-        with self._storage.reading() as connection:
-            return [_read_sweep(row) for row in connection.execute(query)]
+        return [_read_sweep(row) for row in self._rows(query)]
 
     def _with_true_status(self, sweep: Sweep) -> Sweep:
         """Corrects the status of a sweep whose process could not record its own end."""
@@ -244,6 +229,10 @@ class Sweeps:
             if sweep.status is SweepStatus.RUNNING:
                 return replace(sweep, status=SweepStatus.QUEUED, message=INTERRUPTED)
         return sweep
+
+
+def _update(sweep_id: int, **changes: Any) -> Update:
+    return sweeps.update().filter_by(id=sweep_id).values(changes)
 
 
 def _add_shapes(connection: Connection, sweep_id: int, planned: Mapping[Shape, Target]) -> None:

@@ -6,12 +6,12 @@ from functools import lru_cache
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Row, Text, bindparam, case, func, select, type_coerce
+from sqlalchemy import Row, Text, bindparam, case, func, select, type_coerce
 
 from moetune.db import values, verdicts
 from moetune.db.records import Selection, Target, Trial
 from moetune.db.schema import candidates, rechecks, shapes, sweep_shapes, targets, trials
-from moetune.db.storage import Storage
+from moetune.db.storage import Storage, Store
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import Shape
@@ -20,13 +20,12 @@ BATCH = 2000
 KEPT_IDS = 4096
 
 _T = TypeVar("_T")
-_OUTCOME_NAMES = ("status", "error", "reason", "timings", "transient")
 _later = rechecks.alias()
 _LATEST_RECHECK = select(func.max(_later.c.id)).filter_by(trial_id=trials.c.id).correlate(trials)
 _RECHECKED = trials.outerjoin(rechecks, rechecks.c.id == _LATEST_RECHECK.scalar_subquery())
 _STATUS, _ERROR, _REASON, _TIMINGS, _TRANSIENT = (
     case((rechecks.c.id.is_(None), trials.c[name]), else_=rechecks.c[name]).label(name)
-    for name in _OUTCOME_NAMES
+    for name in ("status", "error", "reason", "timings", "transient")
 )
 _REUSED = (trials.c.reused & rechecks.c.id.is_(None)).label("reused")
 _VALUE_COLUMNS = (*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
@@ -76,9 +75,9 @@ class TrialSummary(NamedTuple):
     reason: str
 
 
-class Trials:
+class Trials(Store):
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        super().__init__(storage)
         self._ids = lru_cache(KEPT_IDS)(self._find_ids)
 
     def add(
@@ -140,25 +139,21 @@ class Trials:
     def of_shape(self, target: Target, shape: Shape) -> list[Trial]:
         """The trials of one shape, oldest first, of every sweep that is not withdrawn."""
         counts = trials.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS)
-        return self._find([*values.is_shape(shape), *values.is_target(target), counts])
+        query = _TRIALS.where(*values.is_shape(shape), *values.is_target(target), counts)
+        return [_read_trial(row) for row in self._rows(query)]
 
     def page(
         self, selection: Selection, *, limit: int, after: int = 0, offset: int = 0
     ) -> list[Trial]:
         """Up to `limit` trials with ids above `after`, oldest first, less the first `offset`."""
-        return self._find(
-            [*values.selected(selection, trials), trials.c.id > after], limit, offset
-        )
+        query = _TRIALS.where(*values.selected(selection, trials), trials.c.id > after)
+        return [_read_trial(row) for row in self._rows(query.limit(limit).offset(offset))]
 
     def summaries(self, selection: Selection) -> Iterator[TrialSummary]:
         """The selected trials, oldest first, in bounded memory. Any thread may iterate."""
         query = _SUMMARIES.where(*values.selected(selection, trials)).limit(BATCH)
         after = 0
-        while True:
-            with self._storage.reading() as connection:
-                rows: Sequence[Any] = connection.execute(query.where(trials.c.id > after)).all()
-            if not rows:
-                return
+        while rows := self._rows(query.where(trials.c.id > after)):
             yield from _read_summaries(rows)
             after = rows[-1].id
 
@@ -172,20 +167,12 @@ class Trials:
             .distinct()
             .order_by(*values.TARGET_COLUMNS)
         )
-        with self._storage.reading() as connection:
-            return [values.read_target(row) for row in connection.execute(query)]
+        return [values.read_target(row) for row in self._rows(query)]
 
     def _find_ids(self, shape: Shape, target: Target) -> tuple[int, int]:
         """The ids, in a transaction of their own, so that a cached one is never rolled back."""
         with self._storage.writing() as connection:
             return values.shape_id(connection, shape), values.target_id(connection, target)
-
-    def _find(
-        self, conditions: Sequence[ColumnElement[bool]], limit: int | None = None, offset: int = 0
-    ) -> list[Trial]:
-        query = _TRIALS.where(*conditions).limit(limit).offset(offset)
-        with self._storage.reading() as connection:
-            return [_read_trial(row) for row in connection.execute(query)]
 
 
 def _read_trial(row: Row[Any]) -> Trial:

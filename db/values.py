@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, bindparam, func, or_, select
 
 from moetune.db import schema
-from moetune.db.records import Selection, Target
+from moetune.db.records import Selection, Target, UnknownSweep
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
@@ -32,6 +32,7 @@ FIXED_ORDER_SWEEPS = select(_sweeps.c.id).where(
     func.json_extract(_sweeps.c.options, "$.settings.deterministic") == 1
 )
 WITHDRAWN_SWEEPS = select(_sweeps.c.id).where(_sweeps.c.withdrawn).correlate(None)
+LABELS = select(_sweeps.c.label).union(select(schema.events.c.label))
 
 
 def shape_id(connection: Connection, shape: Shape) -> int:
@@ -161,10 +162,8 @@ def candidate_row(candidate: Candidate) -> dict[str, Any]:
 
 
 def target_row(target: Target) -> dict[str, Any]:
-    device = {
-        name: getattr(target.device, name) for name in ("arch", "cu_num", "name", "software")
-    }
-    return {"backend": target.backend, **device}
+    known = {"backend": target.backend, **vars(target.device)}
+    return {column.name: known[column.name] for column in TARGET_COLUMNS}
 
 
 def _json(columns: Mapping[str, Any]) -> str:
@@ -201,6 +200,16 @@ def _decode_target(backend: str, arch: str, cu_num: int, name: str, software: st
 def shipped_table_id(connection: Connection, content: str) -> int:
     digest = hashlib.sha256(content.encode()).hexdigest()
     return intern(connection, schema.shipped_tables, {"digest": digest, "content": content})
+
+
+def numbered(connection: Connection, table: Table, number: int, *names: str) -> Row[Any]:
+    """Some columns of the sweep, or the complete import, with an id. Raises UnknownSweep."""
+    query = select(*table.c[names]).filter_by(id=number)
+    if table is schema.imports:
+        query = query.where(table.c.complete)
+    if 0 < number <= LARGEST_INTEGER and (row := connection.execute(query).first()):
+        return row
+    raise UnknownSweep(f"there is no {table.name.removesuffix('s')} {number}")
 
 
 def read_record(kind: type[_Record], row: Row[Any], **converted: Any) -> _Record:

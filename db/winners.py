@@ -18,7 +18,7 @@ from moetune.db.schema import (
     sweeps,
     targets,
 )
-from moetune.db.storage import Storage
+from moetune.db.storage import Store
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Baseline, BaselineKind, Decision
 from moetune.kernels.shapes import SHAPE_KINDS
@@ -60,10 +60,7 @@ class Tally(NamedTuple):
     decisions: int
 
 
-class Winners:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-
+class Winners(Store):
     def add(
         self, sweep_id: int, target: Target, decision: Decision, error: float | None = None
     ) -> None:
@@ -126,17 +123,15 @@ class Winners:
         group = (decisions.c.target_id, shapes.c.kind, decisions.c.patched)
         counted = select(*group, func.count().label("decisions")).select_from(_PLACED)
         counts = counted.where(*_selected(selection)).group_by(*group).subquery()
-        with self._storage.reading() as connection:
-            rows = connection.execute(select(counts, *values.TARGET_COLUMNS).join(targets))
-            return [Tally(values.read_target(r), r.kind, r.patched, r.decisions) for r in rows]
+        rows = self._rows(select(counts, *values.TARGET_COLUMNS).join(targets))
+        return [Tally(values.read_target(r), r.kind, r.patched, r.decisions) for r in rows]
 
     def layer_sizes(self, kind: str) -> list[dict[str, int]]:
         """The sizes, token count aside, of each layer that has a winner. Reads no winner."""
         decided = exists().where(decisions.c.shape_id == shapes.c.id, decisions.c.serves, _COUNTS)
         query = select(shapes.c.layer).where(shapes.c.kind == kind, decided).distinct()
         names = [name for name in SHAPE_KINDS[kind].SIZE_COLUMNS if name != "token"]
-        with self._storage.reading() as connection:
-            layers = [layer.split()[1:] for layer in connection.scalars(query)]
+        layers = [row.layer.split()[1:] for row in self._rows(query)]
         return [dict(zip(names, map(int, sizes), strict=True)) for sizes in layers]
 
     def imported_rows(self, selection: Selection) -> list[Winner]:
@@ -162,21 +157,14 @@ def _add_measured(
     connection.execute(decisions.delete().filter_by(**place, patched=decision.patched))
     noted = [*values.is_shape(decision.shape.layer()), *values.is_target(target)]
     row = {
+        **{name: value for name, value in vars(decision).items() if name in decisions.c},
         **place,
         "target_id": values.target_id(connection, target),
         "candidate_id": values.candidate_id(connection, decision.candidate),
-        "us": decision.us,
-        "default_us": decision.default_us,
-        "is_default": decision.is_default,
-        "stage_us": list(decision.stage_us),
         "error": error,
-        "patched": decision.patched,
         "serves": True,
         "cells": [],
         "baseline": decision.baseline and _baseline_json(decision.baseline),
-        "noise": decision.noise,
-        "peer": decision.peer,
-        "peer_us": decision.peer_us,
         "layer_notes": connection.scalar(_NOTES.where(*noted)),
         # It is the newest even if the clock has been set back.
         "decided_at": max(time.time(), connection.scalar(_LATEST) or 0),

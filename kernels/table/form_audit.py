@@ -23,8 +23,9 @@ def form_faults(table: Table, content: bytes | str) -> Iterator[Fault]:
     Raises InputError if this is no tuned table at all.
     """
     _, unparsed = table.tuned_rows()
-    if "inter_dim" in table.header:
-        yield from _missing_columns(table)
+    missing = [name for name in MOE_COLUMNS_NEEDED if name not in table.header]
+    if missing and "inter_dim" in table.header:
+        yield error(table.header_line, f"the header lacks {', '.join(missing)}")
     yield from _literal_faults(table, content, {fault.line for fault in unparsed})
     for fault in unparsed:
         yield error(fault.line or 1, f"damaged row: {InputError(fault.reason, fault.field)}")
@@ -55,11 +56,6 @@ def _literal_faults(
             yield error(line, f"has {len(cells)} cells, but the header has {len(header)}")
         elif misspelt := _misspelt(dict(zip(header, cells, strict=False)), records[line].cells):
             yield error(line, f"an engine takes cells literally: {'; '.join(misspelt)}")
-
-
-def _missing_columns(table: Table) -> Iterator[Fault]:
-    if missing := [name for name in MOE_COLUMNS_NEEDED if name not in table.header]:
-        yield error(table.header_line, f"the header lacks {', '.join(missing)}")
 
 
 def _as_engines_read(table: Table, content: bytes | str) -> Section:

@@ -93,9 +93,8 @@ def read_table(content: bytes | str, source: str | None = None, *, literal: bool
     With `literal`, nothing is respelled and no line is passed over.
     """
     try:
-        return Table(
-            [literal_section(content)] if literal else _sections(content), source, literal
-        )
+        sections = [literal_section(content)] if literal else _sections(content)
+        return Table(sections, source, literal)
     except InputError as error:
         raise error.at(source=source) from None
 

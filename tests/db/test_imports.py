@@ -2,12 +2,13 @@
 
 import pytest
 
-from moetune.db import ImportedRow, Selection
+from moetune.db import Selection
 from moetune.db.imports import Imports
+from moetune.kernels.table import TableRow
 from tests.tuner.stock import SHAPE, TUNED, store_sweep
 
 ROWS = [
-    ImportedRow(SHAPE.with_token(token), TUNED, "gfx950", 256, 1.0, token, {"token": str(token)})
+    TableRow(SHAPE.with_token(token), TUNED, "gfx950", 256, 1.0, token, {"token": str(token)})
     for token in range(1, 6)
 ]
 IMPORTED = Selection(backend="aiter")

@@ -4,7 +4,6 @@ import pytest
 
 from moetune.db import (
     Database,
-    ImportedRow,
     Selection,
     SweepBusy,
     SweepStatus,
@@ -14,6 +13,7 @@ from moetune.db import (
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Decision, Device, Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.kernels.table import TableRow
 
 MOE, ROUTER = MoeShape(16, 64, 32, 8, 2), RouterShape(16, 64, 8)
 TARGET = Target("aiter", Device("gfx950", 256, "MI355X", "aiter=1"))
@@ -40,7 +40,7 @@ def decide(database, sweep_id, candidate, us, patched=False):
 
 def imported(*candidates):
     return [
-        ImportedRow(MOE, candidate, "gfx950", 256, 1.0, line, {"name": candidate.kernel_name1})
+        TableRow(MOE, candidate, "gfx950", 256, 1.0, line, {"name": candidate.kernel_name1})
         for line, candidate in enumerate(candidates)
     ]
 

@@ -16,6 +16,7 @@ from moetune.db import Database, Selection
 from moetune.db.bundles import ImportedIds, Row, Section
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
+from moetune.kernels.shapes import counted
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, READ_ERRORS, gunzipping, parse_json
 from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.catalog import BUNDLE
@@ -138,7 +139,7 @@ class _Reader:
                 self._heading = value
                 return
             if len(value) != len(columns):
-                raise InputError(f"has {len(value)} values, for {len(columns)} columns")
+                raise InputError(f"has {counted(len(value), 'value')}, for {len(columns)} columns")
             try:
                 yield kind.validate_python(dict(zip(columns, value, strict=True)))
             except ValidationError as error:

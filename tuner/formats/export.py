@@ -9,12 +9,12 @@ from moetune.db import Database, Selection, ShapeState, Winner
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export, ExportRequest, Format, TableFile
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
+from moetune.kernels.matches import NothingFound, spelled
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.formats import export_warnings
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
-from moetune.tuner.results.active import active_winners, check_filters, named_filters
+from moetune.tuner.results import active
 from moetune.tuner.results.rows import export_request
 
 
@@ -34,7 +34,7 @@ def export(
     """
     if format_name is not None and format_name not in file_names():
         raise InputError(f"{format_name!r} is not one of {', '.join(file_names())}", "format")
-    check_filters(filters)
+    active.check_filters(filters)
     if format_name in DATABASE_FORMATS:
         if merge:
             raise InputError(f"adds rows to a tuned table, not to {format_name}", "merge")
@@ -52,7 +52,7 @@ def export(
     if patched:
         _require_patched_tier(found)
 
-    winners = active_winners(found, by_card=table_format.names_cards)
+    winners = active.active_winners(found, by_card=table_format.names_cards)
     imported = database.winners.imported_rows(filters)
     request = export_request(database, filters, winners, imported, shipped=shipped)
     tables = [*_kept_baselines(database, filters), *(TableFile(*table) for table in merge)]
@@ -111,15 +111,13 @@ def _only_backend(
             for name in present
         )
         raise NothingFound(f"there are no winners for the format {format_name}: {own}")
-    if len(fitting) > 1:
-        reason = "an export holds one backend's winners"
-        raise SeveralMatches(reason, [{"backend": name} for name in fitting])
+    active.require_one_backend(fitting, "an export holds one backend's winners")
     return fitting[0]
 
 
 def _nothing_to_export(database: Database, filters: Selection) -> str:
     kind = "router" if filters.kind == RouterShape.kind else "MoE"
-    if named := named_filters(filters):
+    if named := active.named_filters(filters):
         return f"there are no {kind} winners with {spelled(named)}"
     if kind == "MoE" and database.winners.find(Selection(kind=RouterShape.kind)):
         return "there are no MoE winners, only routers; their format is router"

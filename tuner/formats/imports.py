@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from moetune.db import Database, ImportedRow
+from moetune.db import Database
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
-from moetune.kernels.table import TableRow
+from moetune.kernels.shapes import counted
 from moetune.tuner.formats.audit import Finding, errors
-
-NO_ROWS = "has a header, but no rows"
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Imported:
     errors: tuple[Finding, ...]
 
     def __str__(self) -> str:
-        rows = f"{self.rows} {'row' if self.rows == 1 else 'rows'} for {', '.join(self.devices)}"
+        rows = f"{counted(self.rows, 'row')} for {', '.join(self.devices)}"
         stored = f"imported {rows}" if self.is_new else f"its {rows} had been imported before"
         stored = stored if self.id else f"has {rows}, which were not stored"
         skipped = f"; skipped {len(self.skipped)} damaged" if self.skipped else ""
@@ -45,15 +43,15 @@ def import_table(
     dialect, reader = next(pair for pair in backends.formats_of(file) if pair[1].imports)
     table = reader.importable(file)
     if not table.rows:
-        raise table.skipped[0] if table.skipped else InputError(NO_ROWS, source=name)
+        empty = InputError("has a header, but no rows", source=name)
+        raise table.skipped[0] if table.skipped else empty
     damaged = {fault.line for fault in table.skipped}
+    devices = {row.device_name or f"{row.gfx or 'any'}/{row.cu_num}" for row in table.rows}
     report = Imported(
         id=None,
         name=name,
         rows=len(table.rows),
-        devices=tuple(
-            sorted({r.device_name or f"{r.gfx or 'any'}/{r.cu_num}" for r in table.rows})
-        ),
+        devices=tuple(sorted(devices)),
         skipped=tuple(table.skipped),
         warnings=tuple(table.warnings),
         is_new=True,
@@ -61,15 +59,7 @@ def import_table(
     )
     if dry_run:
         return report
-    stored = [_stored(row, serves=at not in table.idle) for at, row in enumerate(table.rows)]
-    record, is_new = database.imports.add(dialect.name, name, stored)
+    record, is_new = database.imports.add(dialect.name, name, table.rows, table.idle)
     withdrawn = f"{name} is withdrawn; `moetune restore import:{record.id}` makes it serve"
     warnings = (*report.warnings, withdrawn) if record.withdrawn else report.warnings
     return replace(report, id=record.id, is_new=is_new, warnings=warnings)
-
-
-def _stored(row: TableRow, *, serves: bool) -> ImportedRow:
-    where = (row.gfx, row.cu_num)
-    return ImportedRow(
-        row.shape, row.candidate, *where, row.us, row.line, row.cells, serves, row.device_name
-    )

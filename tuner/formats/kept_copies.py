@@ -9,6 +9,7 @@ from pathlib import Path
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import counted
 from moetune.kernels.table.text import read_document
 
 
@@ -21,7 +22,7 @@ def loss(old: Path, new: Path, *, is_table: bool) -> str | None:
         return "cannot be read as a tuned table" if is_table else None
     ours = _keys(new, old.name) if is_table else None
     if lost := len(theirs - (ours or set())):
-        return f"has {lost} {'key' if lost == 1 else 'keys'} that the new file lacks"
+        return f"has {counted(lost, 'key')} that the new file lacks"
     return None
 
 

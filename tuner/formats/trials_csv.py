@@ -10,14 +10,14 @@ from itertools import chain, islice
 
 from moetune.db import Database, Selection, Target
 from moetune.db.trials import TrialSummary
+from moetune.db.values import target_row
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.matches import SeveralMatches
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.kernels.table.writing import inert
 from moetune.tuner.formats.catalog import TRIALS
-from moetune.tuner.results.active import none_selected
+from moetune.tuner.results.active import none_selected, require_one_backend
 
 SHAPE_COLUMNS = tuple(dict.fromkeys((*MOE_COLUMNS, *ROUTER_COLUMNS)))
 RESULT_COLUMNS = ("backend", "status", "us", "error", "reason")
@@ -35,14 +35,11 @@ def selected_targets(database: Database, filters: Selection) -> list[Target]:
 
 
 def write_trials(database: Database, filters: Selection) -> Export:
-    present = sorted({target.backend for target in selected_targets(database, filters)})
-    if len(present) > 1:
-        reason = "an export holds one backend's trials"
-        raise SeveralMatches(reason, [{"backend": name} for name in present])
+    present = [target.backend for target in selected_targets(database, filters)]
+    require_one_backend(present, "an export holds one backend's trials")
     rare = tuple(name for name in MoeShape.SPARSE_COLUMNS if _is_used(database, filters, name))
-    return Export(
-        {"trials.csv": _pieces(database.trials.summaries(filters), rare)}, TRIALS.install
-    )
+    pieces = _pieces(database.trials.summaries(filters), rare)
+    return Export({TRIALS.file_name: pieces}, TRIALS.install)
 
 
 def _is_used(database: Database, filters: Selection, column: str) -> bool:
@@ -82,6 +79,4 @@ def _candidate_cells(candidate: Candidate) -> list[object]:
 
 @lru_cache(CACHED_VALUES)
 def _target_cells(target: Target) -> list[object]:
-    device = target.device
-    cells = target.backend, device.arch, device.cu_num, device.name, device.software
-    return list(map(inert, cells))
+    return list(map(inert, target_row(target).values()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
-from moetune.kernels.matches import NothingFound, spelled
+from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 
 
 def active_winners(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
@@ -46,6 +46,11 @@ def row_key(winner: Winner) -> tuple[Any, ...]:
 def check_filters(filters: Selection) -> None:
     if filters.backend is not None:
         dialect(filters.backend)
+
+
+def require_one_backend(names: Iterable[str], reason: str) -> None:
+    if len(present := sorted(set(names))) > 1:
+        raise SeveralMatches(reason, [{"backend": name} for name in present])
 
 
 def named_filters(filters: Selection) -> dict[str, Any]:

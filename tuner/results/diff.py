@@ -9,9 +9,9 @@ from moetune.db import Database, Selection, UnknownSweep
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
-from moetune.kernels.matches import SeveralMatches, spelled
+from moetune.kernels.matches import spelled
 from moetune.kernels.table import TableRow
-from moetune.tuner.results.active import active_winners, check_filters
+from moetune.tuner.results.active import active_winners, check_filters, require_one_backend
 from moetune.tuner.results.rows import table_row
 
 
@@ -73,13 +73,10 @@ def stored_rows(database: Database, selection: Selection, *, patched: bool) -> l
         database.sweeps.get(selection.sweep_id)
     elif selection.label not in database.history.labels():
         raise UnknownSweep(f"the label {selection.label!r} serves no sweep")
-    rows = [
-        table_row(w) for w in active_winners(database.winners.find(selection, patched=patched))
-    ]
-    owners = sorted({row.backend for row in rows if row.shape.kind == "moe"})
-    if len(owners) > 1:
-        reason = "a side of a diff holds one backend's winners"
-        raise SeveralMatches(reason, [{"backend": name} for name in owners])
+    found = database.winners.find(selection, patched=patched)
+    rows = [table_row(winner) for winner in active_winners(found)]
+    owners = [row.backend for row in rows if row.shape.kind == "moe"]
+    require_one_backend(owners, "a side of a diff holds one backend's winners")
     by_card = {
         name: any(each.names_cards for each in backends.dialect(name).formats())
         for name in {row.backend for row in rows}

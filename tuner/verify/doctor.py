@@ -24,7 +24,7 @@ from moetune.kernels.engines.common.plugin import Plugin
 from moetune.kernels.env import OFF
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import Shape, counted
 from moetune.tuner.measure.compile_pool import usable_cores
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.pools import Pool
@@ -68,12 +68,12 @@ def doctor(
     family, and each must pass a winner's checks. Unless `backends` are named, the last parts say
     whether each engine's plug-in would serve.
     """
-    counts = f"{usable_cores()} cores, {len(pool.slots(gpu=True))} GPUs visible"
+    counts = f"{counted(usable_cores(), 'core')}, {counted(len(pool.slots(gpu=True)), 'GPU')}"
     prefixes = (*GPU_VARIABLES, *(prefix for each in dialects() for prefix in each.environment))
     variables = sorted(name for name in os.environ if name.startswith(prefixes))
     yield Diagnosis(
         "machine",
-        f"{platform.platform()}, Python {platform.python_version()}, {counts}",
+        f"{platform.platform()}, Python {platform.python_version()}, {counts} visible",
         tuple(f"{name}={os.environ[name]}" for name in variables),
     )
     for name in backends or (*AUTO_ORDER, *plugin_names()):

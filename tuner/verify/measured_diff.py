@@ -3,39 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moetune.db import Database
-from moetune.kernels.backends import dialect_of
-from moetune.tuner.pools import Pool
 from moetune.tuner.results.diff import Change
-from moetune.tuner.sources import Notice, Sources
-from moetune.tuner.sources.options import once_each
-from moetune.tuner.verify.tables import Entry, RowVerdict, Verdict, judge
-from moetune.tuner.verify.workloads import workload
+from moetune.tuner.verify.tables import Entry, RowVerdict, Setup, Verdict, judge
 
 
-def measure(
-    changes: Sequence[Change],
-    pool: Pool,
-    notice: Notice,
-    *,
-    device: str | None = None,
-    patched: bool = False,
-    database: Database | None = None,
-    model: Sources | None = None,
-) -> list[RowVerdict]:
+def measure(changes: Sequence[Change], setup: Setup) -> list[RowVerdict]:
     """A verdict on each change's new side, whose `default_us` is the old side's time.
 
     A side with no row for the key runs the engine's shipped row, or else its default.
     """
-    notice, entries, verdicts = once_each(notice), [], {}
+    entries, verdicts = [], {}
     for place, change in enumerate(changes):
         row, old, new = change.row, change.old, change.new
         # A stored winner has its whole workload. A file's row has only a key.
-        shape = (
-            workload(row.shape, dialect_of(row), database, model, notice)
-            if row.line
-            else row.shape
-        )
+        shape = setup.workload(row) if row.line else row.shape
         entry = Entry(
             replace(row, line=place),
             shape,
@@ -48,7 +29,7 @@ def measure(
             verdicts[place] = entry.judged(Verdict.SKIPPED, reason)
         else:
             entries.append(entry)
-    for verdict in judge(entries, pool, notice, device=device, patched=patched) if entries else ():
+    for verdict in judge(entries, setup) if entries else ():
         # Removing a row that no call reached changes nothing.
         is_moot = verdict.verdict is Verdict.IGNORED and changes[verdict.line].new is None
         verdicts[verdict.line] = replace(verdict, verdict=Verdict.SKIPPED) if is_moot else verdict

@@ -1,7 +1,7 @@
 """Checks and re-times a table's rows on this machine, with its present software."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import PurePath
@@ -9,12 +9,12 @@ from pathlib import PurePath
 from moetune.db import Database
 from moetune.kernels.backends import dialect_of
 from moetune.kernels.backends.formats import TunedTable
-from moetune.kernels.backends.protocol import Dialect, Settings
+from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.env import setting_of
 from moetune.kernels.errors import BackendUnavailable, InputError, MoetuneError
 from moetune.kernels.results import Outcome, TrialStatus
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import Shape, counted
 from moetune.kernels.table import TableRow
 from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import WorkerLost
@@ -22,7 +22,7 @@ from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, first_idle, on_device, probe, shortages
 from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import Proposal
-from moetune.tuner.sources import Sources
+from moetune.tuner.sources import Notice, Sources
 from moetune.tuner.sources.options import once_each
 from moetune.tuner.sweep.table_rows import named_rows
 from moetune.tuner.verify.workloads import workload
@@ -86,35 +86,40 @@ class Entry:
         return "OLD" if self.in_diff else "the default"
 
     def judged(self, verdict: Verdict, reason: str = "") -> RowVerdict:
-        return RowVerdict(
-            self.row.line, self.shape, verdict, reason, file=self.row.cells.get("file", "")
-        )
+        file = self.row.cells.get("file", "")
+        return RowVerdict(self.row.line, self.shape, verdict, reason, file=file)
 
 
-def verify(
-    table: TunedTable,
-    pool: Pool,
-    notice: Callable[[str], None],
-    *,
-    device: str | None = None,
-    patched: bool = False,
-    database: Database | None = None,
-    model: Sources | None = None,
-) -> list[RowVerdict]:
-    """A verdict on each row, by line. Raises MoetuneError if no row is for this machine.
+@dataclass
+class Setup:
+    """Where and how rows are verified. Each distinct message reaches `notice` once.
 
     A table holds no workloads, so a row that `database` has tuned is given the one it had.
     A `model` gives the sizes that some backends' files leave out.
     Without `patched`, a row that needs a patched engine counts as ignored.
     """
-    (named, faults), notice = named_rows(table), once_each(notice)
-    entries = [
-        Entry(row, workload(row.shape, dialect_of(row), database, model, notice), candidate)
-        for row, candidate in named
-    ]
+
+    pool: Pool
+    notice: Notice
+    device: str | None = None
+    patched: bool = False
+    database: Database | None = None
+    model: Sources | None = None
+
+    def __post_init__(self) -> None:
+        self.notice = once_each(self.notice)
+
+    def workload(self, row: TableRow) -> Shape:
+        return workload(row.shape, dialect_of(row), self.database, self.model, self.notice)
+
+
+def verify(table: TunedTable, setup: Setup) -> list[RowVerdict]:
+    """A verdict on each row, by line. Raises MoetuneError if no row is for this machine."""
+    named, faults = named_rows(table)
+    entries = [Entry(row, setup.workload(row), candidate) for row, candidate in named]
     if not entries:
         raise faults[0] if faults else InputError("has no rows", source=table.source)
-    verdicts = judge(entries, pool, notice, device=device, patched=patched, source=table.source)
+    verdicts = judge(entries, setup, table.source)
     for fault in faults:
         reason = str(InputError(fault.reason, fault.field))
         file = "" if fault.source == table.source else PurePath(fault.source or "").name
@@ -122,24 +127,15 @@ def verify(
     return sorted(verdicts, key=lambda each: (each.file, each.line))
 
 
-def judge(
-    entries: Sequence[Entry],
-    pool: Pool,
-    notice: Callable[[str], None],
-    *,
-    device: str | None,
-    patched: bool,
-    source: str | None = None,
-) -> list[RowVerdict]:
+def judge(entries: Sequence[Entry], setup: Setup, source: str | None = None) -> list[RowVerdict]:
     """A verdict on each entry, in any order. Raises MoetuneError if none is for this machine."""
     by_backend: defaultdict[Dialect, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_backend[dialect_of(entry.row)].append(entry)
     verdicts, unavailable = [], None
-    settings = {"patched": True} if patched else {}
     for backend, own in by_backend.items():
         try:
-            verdicts += _verify_backend(own, backend, settings, pool, device, notice)
+            verdicts += _verify_backend(own, backend, setup)
         except BackendUnavailable as error:
             reason = f"{backend.name} cannot run here: {error.reason}"
             unavailable = BackendUnavailable(reason, source=source)
@@ -149,24 +145,18 @@ def judge(
     return verdicts
 
 
-def _verify_backend(
-    entries: Sequence[Entry],
-    backend: Dialect,
-    settings: Settings,
-    pool: Pool,
-    device: str | None,
-    notice: Callable[[str], None],
-) -> list[RowVerdict]:
-    with probe(pool, backend, settings, insist=True) as found:
-        found = on_device(found, device)
+def _verify_backend(entries: Sequence[Entry], backend: Dialect, setup: Setup) -> list[RowVerdict]:
+    settings = {"patched": True} if setup.patched else {}
+    with probe(setup.pool, backend, settings, insist=True) as found:
+        found = on_device(found, setup.device)
         served = [
             f for f in found if any(backend.is_for(entry.row, f.device) for entry in entries)
         ]
         info = first_idle(served) if served else found[0]
-        notice(f"verifying on {describe(info.device)} with {info.device.software}")
+        setup.notice(f"verifying on {describe(info.device)} with {info.device.software}")
         verdicts, live = _sift(entries, backend, info)
         if any(e.candidate and _as_deployed(e.candidate, backend) != e.candidate for e in live):
-            notice(TWINS_TIMED)
+            setup.notice(TWINS_TIMED)
         return [*verdicts, *_measure(live, backend, info.session)]
 
 
@@ -185,7 +175,7 @@ def _sift(
     for entry in entries:
         row, key = entry.row, tuple(entry.shape.key().values())
         if not backend.is_for(row, device):
-            theirs = f"{row.gfx or 'a device'} with {row.cu_num} CUs"
+            theirs = f"{row.gfx or 'a device'} with {counted(row.cu_num, 'CU')}"
             ours = device.name if row.device_name else f"{device.arch} with {device.cu_num}"
             reason = f"it is for {row.device_name or theirs}, and this is {ours}"
             verdicts.append(entry.judged(Verdict.SKIPPED, reason))

@@ -39,15 +39,10 @@ def workload(
 
 def _last_tuned(key: Shape, backend: Dialect, database: Database) -> Shape | None:
     columns = key.key()
-    if backend.columns_not_in_file_name:  # Its file serves the layer at every token count.
-        sizes = key.layer().sizes()
-        columns = {
-            n: sizes[n] for n in sizes if n not in ("token", *backend.columns_not_in_file_name)
-        }
+    if unstated := backend.columns_not_in_file_name:  # Its file serves every token count.
+        columns = {n: size for n, size in key.sizes().items() if n not in ("token", *unstated)}
     winners = database.winners.find(Selection(backend.name, kind=key.kind, columns=columns))
     tuned = (winner.shape for winner in winners if winner.sweep_id)
-    if not backend.columns_not_in_file_name:
-        return next(tuned, None)
-    return next(
-        (shape for shape in tuned if backend.table_key(shape.layer()) == key.layer()), None
-    )
+    if unstated:
+        tuned = (shape for shape in tuned if backend.table_key(shape.layer()) == key.layer())
+    return next(tuned, None)

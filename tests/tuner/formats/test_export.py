@@ -199,7 +199,7 @@ def test_trials_gain_a_rare_column_only_where_a_shape_sets_it(database):
 def test_what_a_later_sweep_notes_of_a_layer_leaves_an_earlier_export_alone(database):
     pinned = Selection(sweep_id=stock.store_vllm_sweep(database))
     before = content_of(export(database, None, pinned))
-    notes = database.sweeps.layer_notes(stock.VLLM, SHAPE).replace(": 32", ": 256")
+    notes = database.winners.find(Selection("vllm"))[0].layer_notes.replace(": 32", ": 256")
     database.sweeps.keep_layer_notes(stock.VLLM, SHAPE, notes)
     assert content_of(export(database, None, pinned)) == before
 

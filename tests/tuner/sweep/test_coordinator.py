@@ -25,7 +25,7 @@ def test_a_sweep_stores_winners_and_what_exports_need(rig, pool):
     assert (winner.shape, winner.candidate) == (shapes[1], kernel(0))
     assert (winner.us, winner.default_us, winner.error) == (102, 152, 0.001)
     assert rig.database.sweeps.shipped_table(ended.id) == "the shipped table"
-    assert rig.database.sweeps.layer_notes(winner.target, shapes[0]) == "notes on 64"
+    assert winner.layer_notes == "notes on 64"
     assert {"wall", "start-up", "checking", "timing", "search"} <= ended.seconds.keys()
 
 

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from moetune.db import ImportedRow, Selection, SweepStatus
+from moetune.db import Selection, SweepStatus
+from moetune.kernels.table import TableRow
 from moetune.tuner.results.active import active_winners
 from moetune.tuner.sweep.recorder import Recorder
 from tests.tuner.simulated.backend import DEFAULT, kernel
@@ -96,7 +97,7 @@ class History:
     def do_import(self, pool):
         shape, candidate = self.chance.choice(SHAPES), kernel(self.chance.randrange(4))
         cells = {"row": json.dumps([shape.token, candidate.kernel_name1])}
-        row = ImportedRow(shape, candidate, "sim", 8, 1.0, 2, cells)
+        row = TableRow(shape, candidate, "sim", 8, 1.0, 2, cells)
         self.rig.database.imports.add("simulated", "table.csv", [row])
 
 

@@ -5,7 +5,7 @@ import pytest
 from moetune.kernels.backends import dialect, dialect_of
 from moetune.kernels.errors import BackendUnavailable, MoetuneError
 from moetune.kernels.table import read_table
-from moetune.tuner.verify.tables import verify
+from moetune.tuner.verify.tables import Setup, verify
 from tests.tuner.simulated.workbench import layer
 
 HEADER = "gfx,cu_num,token,model_dim,inter_dim,expert,topk,block_m,kernelName1"
@@ -41,7 +41,7 @@ def test_each_row_gets_its_verdict(pool, monkeypatch):
         row(1, "k0", device="gfx950,256"): "skipped",
         row("many", "k0"): "damaged",
     }
-    verdicts = verify(table(*expected), pool, print)
+    verdicts = verify(table(*expected), Setup(pool, print))
 
     assert [each.verdict.value for each in verdicts] == list(expected.values())
     assert [each.line for each in verdicts if not each.is_fault] == [2, 3, 11]
@@ -57,19 +57,19 @@ def test_each_row_gets_its_verdict(pool, monkeypatch):
 def test_a_row_is_timed_on_the_workload_that_it_was_tuned_on(rig, pool):
     shared = replace(layer(1)[0], shared_experts=1)
     rig.sweep(pool, (shared,))
-    (verdict,) = verify(table(row(1, "k0")), pool, print, database=rig.database)
+    (verdict,) = verify(table(row(1, "k0")), Setup(pool, print, database=rig.database))
     assert verdict.shape == shared
 
 
 @pytest.mark.usefixtures("simulated")
 def test_a_table_that_cannot_be_tested_here_does_not_pass(machine, monkeypatch):
     with pytest.raises(MoetuneError, match="every row would be ignored: it is for gfx950"):
-        verify(table(row(1, "k0", device="gfx950,256")), machine(1), print)
+        verify(table(row(1, "k0", device="gfx950,256")), Setup(machine(1), print))
     with pytest.raises(BackendUnavailable, match="no GPU is visible"):
-        verify(table(row(1, "k0")), machine(0), print)
+        verify(table(row(1, "k0")), Setup(machine(0), print))
     monkeypatch.setenv("MOETUNE_SIMULATED", '{"busy_gpus": ["0"]}')
     with pytest.raises(MoetuneError, match="no device is idle: GPU 0: another process"):
-        verify(table(row(1, "k0")), machine(1), print)
+        verify(table(row(1, "k0")), Setup(machine(1), print))
 
 
 def test_a_row_names_its_backend():
