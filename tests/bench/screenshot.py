@@ -1,4 +1,4 @@
-"""Takes the README's picture of the web page: python -m tests.bench.screenshot DB OUT.png"""
+"""Takes the manual's picture of the web page: python -m tests.bench.screenshot DB OUT.png"""
 
 import argparse
 import shutil

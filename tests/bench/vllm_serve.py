@@ -1,4 +1,4 @@
-"""Runs the README's first example: a sweep, and then `vllm serve` with the sweep's table.
+"""Runs the README's example of the plug-in: a sweep, and then `vllm serve` with the sweep's table.
 
     python -m tests.bench.vllm_serve OUT_DIR [--only sweep|serve] [SWEEP OPTIONS]
 
