@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
-from sqlalchemy import Connection, Executable, QueuePool, Row, create_engine
+from sqlalchemy import Connection, Executable, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from moetune.db import schema, watch
@@ -241,7 +241,7 @@ class Store:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    def _rows(self, query: Executable) -> Sequence[Row[Any]]:
+    def _rows(self, query: Executable) -> Sequence[Any]:
         with self._storage.reading() as connection:
             return connection.execute(query).all()
 
