@@ -47,8 +47,8 @@ def plan_for(key: MoeKey) -> MoePlan | Candidate:
     if row is None:
         if not key.triton:
             return cpu_variants.default_moe(shape, deterministic=key.deterministic)
+        from moetune.kernels.ops.moe.family import Workload
         from moetune.kernels.ops.moe.tuning.heuristics import default_plan
-        from moetune.kernels.ops.moe.workload import Workload
 
         return default_plan(
             Workload(key.layer, chip, key.prepacked, key.bucket, key.global_experts)

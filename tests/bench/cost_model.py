@@ -14,11 +14,11 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe.family import Workload
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.cost_model import RATES, estimate_us
 from moetune.kernels.ops.moe.variants import GemmVariant
-from moetune.kernels.ops.moe.workload import Workload
 
 RECORDING = Path(__file__).parents[1] / "data/shortlists_h100.csv.gz"
 H100 = Chip("sm_90", 132)

@@ -6,14 +6,12 @@ from dataclasses import replace
 
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.moe.families.persistent import FP8
-from moetune.kernels.ops.moe.family import SORTED
+from moetune.kernels.ops.moe.family import SORTED, Workload
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.tuning.heuristics import default_plan, shortlist
+from moetune.kernels.ops.moe.tuning.heuristics import default_plan, group_variants, shortlist
 from moetune.kernels.ops.moe.tuning.space import MOST_GEMV_TOKENS
-from moetune.kernels.ops.moe.tuning.starts import group_variants
 from moetune.kernels.ops.moe.variants import GEMV
-from moetune.kernels.ops.moe.workload import Workload
 from moetune.kernels.shapes import quant_columns
 from tests.bench.ladder_cases import gpt_oss, layer_shape, qwen3_30b, r1
 

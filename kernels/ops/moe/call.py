@@ -1,6 +1,6 @@
 """Host code: one call's tensors, and the buffers and launches that the families share."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,36 +14,52 @@ from moetune.kernels.ops.moe.device.output import sum_kernel
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted
 from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.specs import GemmSpec, LayerSpec
-from moetune.kernels.ops.moe.variants import GemmVariant
+from moetune.kernels.ops.moe.variants import GemmVariant, Stages
 from moetune.kernels.ops.router.launch import select
 from moetune.kernels.ops.router.selection import Choices, Scores
 from moetune.kernels.quant.mx import MX_BLOCK
+from moetune.kernels.reference import MoeInputs
 
 # The values that a program of `quantise_kernel` takes at a time.
 QUANTISED_AT_ONCE = 2048
 
 
-@dataclass(eq=False)
 class Call:
-    """What a family's launch works on. A slot is one of a token's top-k choices."""
+    """What a family's launch works on. Its arguments must be valid and contiguous.
 
-    layer: LayerSpec
-    chip: Chip
-    gate_up: GemmVariant
-    down: GemmVariant
-    ksplit: int
-    non_temporal: bool
-    x: Tensor
-    w1: Operand
-    w2: Operand
-    routes: Routes
-    out: Tensor
-    scores: Scores | None
+    With `scores` it routes the tokens too, and fills the weights and ids of `inputs`.
+    `out` may overlap `x`, and either may be a view that starts anywhere.
+    A slot is one of a token's top-k choices.
+    """
+
     # `sort_slots` sets this.
-    by_expert: Sorted = field(init=False, repr=False)
+    by_expert: Sorted
 
-    def __post_init__(self) -> None:
-        layer, expert_map, block_m = self.layer, self.routes.expert_map, self.gate_up.block_m
+    def __init__(
+        self,
+        layer: LayerSpec,
+        plan: Stages,
+        chip: Chip,
+        w1: Operand,
+        w2: Operand,
+        inputs: MoeInputs,
+        out: Tensor | None = None,
+        scores: Scores | None = None,
+    ) -> None:
+        x, expert_map, block_m = inputs.x, inputs.expert_map, plan.gate_up.block_m
+        if w1.input_scale is None and layer.format.fp8_scaling == "tensor":
+            # A scale for each token is finer than one for the batch, and needs no pass over it.
+            layer = replace(layer, quant="fp8_token")
+        # An atomic sum zeroes its output while stage 1 still reads the tokens.
+        is_overwritten = plan.down.atomic and out is not None and _share_storage(out, x)
+        self.x = x.clone() if is_overwritten or not _is_aligned(x) else x
+        # The kernels write to `out`. If the caller's is not aligned, it gets a copy.
+        self.out = out if out is not None and _is_aligned(out) else torch.empty_like(self.x)
+        self.result = self.out if out is None else out
+        self.layer, self.chip, self.w1, self.w2 = layer, chip, w1, w2
+        self.plan, self.gate_up, self.down = plan, plan.gate_up, plan.down
+        self.routes = Routes(inputs.topk_weights, inputs.topk_ids, expert_map)
+        self.scores = scores
         self.tokens = self.x.size(0)
         self.slots = self.tokens * layer.topk
         self.global_experts = layer.experts if expert_map is None else expert_map.size(0)
@@ -54,10 +70,10 @@ class Call:
 
     def gemm(self, stage: int) -> GemmSpec:
         weight = self.w1 if stage == 1 else self.w2
-        if weight.block_scales is None or not weight.prepacked:
-            return self.layer.gemm(stage, non_temporal=self.non_temporal)
-        words = weight.block_scales.size(2)
-        return self.layer.gemm(stage, True, non_temporal=self.non_temporal, scale_words=words)
+        scales = weight.block_scales
+        if scales is None or not weight.prepacked:
+            return self.layer.gemm(stage, non_temporal=self.plan.non_temporal)
+        return self.layer.gemm(stage, True, self.plan.non_temporal, scale_words=scales.size(2))
 
     def options(self, gemm: GemmSpec, tile: GemmVariant) -> dict[str, Any]:
         """The launch options and the constants of a kernel that runs one GEMM."""
@@ -138,3 +154,12 @@ def _gemm_options(
     return launch_options(
         chip, tile.warps, tile.num_stages, LAYER=layer, GEMM=gemm, TILE=tile.compiled()
     )
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """Whether a tensor starts at a multiple of 16 bytes, as the persistent kernels need."""
+    return tensor.data_ptr() % 16 == 0
+
+
+def _share_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

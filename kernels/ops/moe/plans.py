@@ -1,25 +1,19 @@
 """A plan pairs a kernel for each stage. The families' rules say which plans may run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.families import family_of
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.variants import GemmVariant
+from moetune.kernels.ops.moe.variants import GemmVariant, Stages
 
 MAX_KSPLIT = 64
 
 
-@dataclass(frozen=True)
-class MoePlan:
-    """A MoE candidate in parsed form: a kernel for each stage, and their launch settings."""
-
-    gate_up: GemmVariant
-    down: GemmVariant
-    ksplit: int = 0
-    non_temporal: bool = False
+class MoePlan(Stages):
+    """A MoE candidate in parsed form."""
 
     @classmethod
     def of(cls, candidate: Candidate) -> "MoePlan":

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from moetune.kernels.errors import InvalidCandidate
 
@@ -14,9 +15,9 @@ GEMV = "gemv"  # no sort and no MMA: a program serves one token
 
 _NAME = re.compile(
     r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|persistent|fused|gemv)"
-    r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<stages>\d+)"
+    r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<num_stages>\d+)"
     r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?(?P<fp8>_fp8)?"
-    r"(?:_(?P<sum>atomic|reduce))?"
+    r"(?:(?P<atomic>_atomic)|_reduce)?"
 )
 
 
@@ -84,23 +85,25 @@ class GemmVariant:
         match = _NAME.fullmatch(name)
         if match is None:
             raise InvalidCandidate(f"{name!r} is not one of moetune's MoE kernels")
-        variant = cls(
-            stage=int(match["stage"]),
-            family=match["family"],
-            block_m=int(match["block_m"]),
-            block_n=int(match["block_n"]),
-            block_k=int(match["block_k"]),
-            warps=int(match["warps"]),
-            num_stages=int(match["stages"]),
-            group=int(match["group"] or 1),
-            repeat=int(match["repeat"] or 1),
-            tma=bool(match["tma"]),
-            tail=bool(match["tail"]),
-            atomic=match["sum"] == "atomic",
-            fp8=bool(match["fp8"]),
-        )
+        found = {field: text for field, text in match.groupdict().items() if text}
+        family = found.pop("family")
+        # The other fields are numbers, or flags that are set by being there.
+        knobs: dict[str, Any] = {
+            field: int(text) if text.isdecimal() else True for field, text in found.items()
+        }
+        variant = cls(family=family, **knobs)
         sizes = variant.block_n, variant.block_k, variant.warps
         are_powers = all(size.bit_count() == 1 for size in sizes)
         if variant.name != name or not are_powers or variant.block_m.bit_count() not in (1, 2):
             raise InvalidCandidate(f"{name!r} is misspelt, or has a size that is no power of two")
         return variant
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A kernel for each stage, and their launch settings."""
+
+    gate_up: GemmVariant
+    down: GemmVariant
+    ksplit: int = 0
+    non_temporal: bool = False

@@ -7,17 +7,12 @@ from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.launch import cdiv, launch_options, next_power_of_2
 from moetune.kernels.ops.router.grounding import grounding_kernel
 from moetune.kernels.ops.router.selection import Choices, Scores, select_kernel
-from moetune.kernels.ops.router.variants import (
-    FUSED,
-    LIBRARY,
-    SELECT,
-    SPLIT,
-    RouterPlan,
-    RouterVariant,
-)
+from moetune.kernels.ops.router.variants import LIBRARY, SELECT, SPLIT, RouterPlan, RouterVariant
 
 # The partial scores that a selecting program loads at once.
 SELECT_VALUES = 4096
+# A warp takes a token, so it needs no barrier.
+ONE_WARP = RouterVariant(SELECT, 1, warps=1)
 
 
 def new_choices(logits: Tensor, topk: int) -> Choices:
@@ -39,9 +34,9 @@ def run_router(
     tile, (tokens, experts), splits = plan.variant, logits.shape, max(plan.ksplit, 1)
     scores = Scores(logits)
     if hidden is None or ground is None:
-        return _select(tile, chip, scores, None, alpha, out)
+        return select(chip, scores, out, tile, None, alpha)
     if tile.family == LIBRARY:
-        return _select(tile, chip, scores, (hidden.detach() @ ground.detach().T)[None], alpha, out)
+        return select(chip, scores, out, tile, (hidden.detach() @ ground.detach().T)[None], alpha)
     partials = None
     if tile.family == SPLIT:
         partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
@@ -59,13 +54,8 @@ def run_router(
         NON_TEMPORAL=plan.non_temporal,
         **launch_options(chip, tile.warps, tile.num_stages, ROUTING=scores.routing, TILE=tile),
     )
-    if tile.family != FUSED:
-        _select(selection_for(tokens, experts, splits), chip, scores, partials, alpha, out)
-
-
-def select(chip: Chip, scores: Scores, out: Choices) -> None:
-    """Fills `out` from an engine's logits. A warp takes a token, so it needs no barrier."""
-    _select(RouterVariant(SELECT, 1, warps=1), chip, scores, None, 1.0, out)
+    if partials is not None:
+        select(chip, scores, out, selection_for(tokens, experts, splits), partials, alpha)
 
 
 def library_gemm_is_exact() -> bool:
@@ -85,14 +75,15 @@ def selection_for(tokens: int, experts: int, splits: int) -> RouterVariant:
     return RouterVariant(SELECT, max(values // width, 1))
 
 
-def _select(
-    tile: RouterVariant,
+def select(
     chip: Chip,
     scores: Scores,
-    partials: Tensor | None,
-    alpha: float,
     out: Choices,
+    tile: RouterVariant = ONE_WARP,
+    partials: Tensor | None = None,
+    alpha: float = 1.0,
 ) -> None:
+    """Fills `out` from the logits, plus `alpha` times the sum of any `partials`."""
     (tokens, experts), splits = scores.logits.shape, 0 if partials is None else len(partials)
     affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
     select_kernel[(cdiv(tokens, tile.block_m),)](

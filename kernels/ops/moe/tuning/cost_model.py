@@ -7,9 +7,9 @@ loads. `tests.bench.cost_model` fits the rates to recorded timings.
 import math
 from collections.abc import Mapping
 
+from moetune.kernels.ops.moe.family import Workload
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.variants import GEMV, PERSISTENT, GemmVariant
-from moetune.kernels.ops.moe.workload import Workload
 
 BYTES_PER_US = 3e6
 # Experts get unequal shares, and a block's height is rounded up to one that its kernel has.

@@ -1,13 +1,14 @@
-"""The default plan, which runs where no table has a row. It sums in a fixed order."""
+"""The plans that a search begins with, and the default, which runs where no table has a row."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
+from math import dist, inf, log2
 
+from moetune.kernels.ops.moe.families import FAMILIES
+from moetune.kernels.ops.moe.family import SORTED, Workload
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.tuning.cost_model import estimate_us
-from moetune.kernels.ops.moe.tuning.starts import starting_plans
-from moetune.kernels.ops.moe.variants import GEMV
-from moetune.kernels.ops.moe.workload import Workload
+from moetune.kernels.ops.moe.variants import GEMV, GemmVariant
 
 # The cost model ranks only what it was fitted on: these heights for each number of bits in a
 # weight, and these tokens an expert for each height.
@@ -18,7 +19,7 @@ KSPLIT = 4
 
 
 def default_plan(workload: Workload) -> MoePlan:
-    """On Hopper, the start that the cost model ranks first.
+    """A plan that sums in a fixed order. On Hopper, the start that the cost model ranks first.
 
     Elsewhere, the first start of the lowest block with ample room for an expert's tokens.
     """
@@ -44,3 +45,39 @@ def shortlist(workload: Workload) -> list[MoePlan]:
             plans += starts[:1] if gemm.format.four_bit and block_m > 16 else starts
     can_split = [plan for plan in plans if plan.gate_up.block_m == 16 and gemm.k >= 256 * KSPLIT]
     return plans + [replace(plan, ksplit=KSPLIT) for plan in can_split]
+
+
+def group_variants(
+    workload: Workload, group: str, stage: int, block_m: int
+) -> tuple[GemmVariant, ...]:
+    """One stage's variants from every family in a group of the search space."""
+    listers = (family.variants[group] for family in FAMILIES if group in family.variants)
+    return tuple(tile for variants in listers for tile in variants(workload, stage, block_m))
+
+
+def starting_plans(
+    workload: Workload, block_m: int, group: str = SORTED, *, atomic: bool = False
+) -> list[MoePlan]:
+    """The layer's nearest variants to each of the families' starts, best first.
+
+    With `atomic`, stage 2 sums atomically in the families that can.
+    """
+    families = (family for family in FAMILIES if group in family.variants)
+    plans = []
+    for family in sorted(families, key=lambda family: not family.leads(workload, block_m)):
+        firsts, seconds = (family.variants[group](workload, stage, block_m) for stage in (1, 2))
+        is_atomic = atomic and any(tile.atomic for tile in seconds)
+        seconds = tuple(tile for tile in seconds if tile.atomic == is_atomic)
+        for start in family.starts(workload, block_m) if firsts and seconds else ():
+            plans.append(MoePlan(_nearest(firsts, start.gate_up), _nearest(seconds, start.down)))
+    return plans
+
+
+def _nearest(variants: Sequence[GemmVariant], target: GemmVariant) -> GemmVariant:
+    def place(tile: GemmVariant) -> list[float]:
+        sizes = tile.block_n, tile.block_k, tile.warps, tile.num_stages, tile.repeat
+        flags = tile.family == target.family, tile.tma, tile.tail, tile.group > 1, tile.group > 8
+        return [*map(log2, sizes), *flags]
+
+    wanted = place(target)
+    return min(variants, key=lambda tile: dist(place(tile), wanted))

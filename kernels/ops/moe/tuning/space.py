@@ -7,12 +7,10 @@ from itertools import product
 from moetune.kernels.candidates import Group, Option, Space
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.families import FAMILIES, family_of
-from moetune.kernels.ops.moe.family import SORTED
+from moetune.kernels.ops.moe.family import SORTED, Workload
 from moetune.kernels.ops.moe.specs import GemmSpec, LayerSpec
-from moetune.kernels.ops.moe.tuning.heuristics import default_plan
-from moetune.kernels.ops.moe.tuning.starts import group_variants, starting_plans
+from moetune.kernels.ops.moe.tuning.heuristics import default_plan, group_variants, starting_plans
 from moetune.kernels.ops.moe.variants import GemmVariant
-from moetune.kernels.ops.moe.workload import Workload
 from moetune.kernels.shapes import MoeShape
 
 BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)

@@ -3,11 +3,10 @@
 from itertools import product
 
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.moe.family import Family, Start, starts_in
+from moetune.kernels.ops.moe.family import Family, Workload, starts_in
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec
 from moetune.kernels.ops.moe.tiling import mma_refusal
-from moetune.kernels.ops.moe.variants import FUSED, SWAP, GemmVariant
-from moetune.kernels.ops.moe.workload import Workload
+from moetune.kernels.ops.moe.variants import FUSED, SWAP, GemmVariant, Stages
 
 # The kernel adds to the whole output row once for each slice of the expert's width.
 MOST_WIDTH, MOST_BLOCK_M = 512, 16
@@ -15,7 +14,7 @@ _SHALLOW = "fused_t{}x128x128_w4_s3", "fused_t{}x128x128_w4_s3"
 _DEEP = "fused_t{}x128x128_w4_s3", "fused_t{}x128x128_w4_s4"
 
 
-def _starts(workload: Workload, block_m: int) -> list[Start]:
+def _starts(workload: Workload, block_m: int) -> list[Stages]:
     pairs = (_SHALLOW, _DEEP) if workload.is_measured else (_SHALLOW,)
     return starts_in({MOST_BLOCK_M: pairs}, block_m)
 

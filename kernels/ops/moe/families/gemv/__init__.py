@@ -3,11 +3,10 @@
 from itertools import product
 
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.ops.moe.family import Family, Start, starts_in
+from moetune.kernels.ops.moe.family import Family, Workload, starts_in
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec
 from moetune.kernels.ops.moe.tiling import KNOBS, NO_TMA, format_refusal, up_to
-from moetune.kernels.ops.moe.variants import GEMV, GemmVariant
-from moetune.kernels.ops.moe.workload import Workload
+from moetune.kernels.ops.moe.variants import GEMV, GemmVariant, Stages
 
 # The pairs that did well on an H100, by the bits of a weight.
 _MEASURED = {
@@ -27,7 +26,7 @@ _MEASURED = {
 _PORTABLE = (("gemv_t1x4x1024_w4_s1", "gemv_t1x8x256_w4_s1_r4"),)
 
 
-def _starts(workload: Workload, block_m: int) -> list[Start]:
+def _starts(workload: Workload, block_m: int) -> list[Stages]:
     pairs = _MEASURED[workload.layer.format.bits] if workload.is_measured else _PORTABLE
     return starts_in({1: pairs}, block_m)
 

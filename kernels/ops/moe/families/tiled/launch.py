@@ -19,7 +19,7 @@ MERGE_ROWS, MERGE_COLUMNS = 8, 128
 
 def gate_up(call: Call) -> Rows:
     x = sort_slots(call)
-    tile, gemm, splits = call.gate_up, call.gemm(1), max(call.ksplit, 1)
+    tile, gemm, splits = call.gate_up, call.gemm(1), max(call.plan.ksplit, 1)
     has_whole_blocks = gemm.block_fp8 and (splits > 1 or tile.block_n >= gemm.block)
     quantises = has_whole_blocks or gemm.format.fp8_scaling == "tensor"
     hidden, partials = call.new_rows(2, quantised=quantises), None
@@ -55,7 +55,7 @@ def _merge(call: Call, gemm: GemmSpec, partials: Tensor, hidden: Rows) -> None:
         HIDDEN=hidden,
         slot_count=call.slots,
         block_count=call.block_count,
-        splits=call.ksplit,
+        splits=call.plan.ksplit,
         BLOCK_M=MERGE_ROWS,
         BLOCK_N=MERGE_COLUMNS,
         **launch_options(call.chip, warps=4, LAYER=call.layer, GEMM=gemm),
