@@ -268,6 +268,18 @@ Shape = MoeShape | RouterShape
 SHAPE_KINDS: dict[str, type[Shape]] = {MoeShape.kind: MoeShape, RouterShape.kind: RouterShape}
 
 
+def padded(shape: MoeShape, *, intermediate: int = 1, hidden: int = 1) -> MoeShape:
+    """`shape` with its widths rounded up to multiples of `intermediate` and `hidden`."""
+    more_hidden, more_intermediate = -shape.model_dim % hidden, -shape.inter_dim % intermediate
+    return replace(
+        shape,
+        model_dim=shape.model_dim + more_hidden,
+        inter_dim=shape.inter_dim + more_intermediate,
+        hidden_pad=shape.hidden_pad + more_hidden,
+        intermediate_pad=shape.intermediate_pad + more_intermediate,
+    )
+
+
 def counted(count: int, noun: str) -> str:
     """A count with its noun, such as "1 token" or "16 tokens"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -19,25 +19,14 @@ from moetune.kernels.errors import MoetuneError
 __all__ = ["Patch", "Rule", "apply"]
 
 
-class Patch:
+class Patch(ExitStack):
     """The changes in force. As a context manager, it undoes them on leaving."""
 
     _active: ClassVar["Patch | None"] = None
 
-    def __init__(self, changes: ExitStack) -> None:
-        self._changes = changes
-        Patch._active = self
-        changes.callback(setattr, Patch, "_active", None)
-
     def undo(self) -> None:
         """Restores stock AITER. Graphs that are already captured keep what they hold."""
-        self._changes.close()
-
-    def __enter__(self) -> "Patch":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
+        self.close()
 
 
 def apply(
@@ -57,7 +46,7 @@ def apply(
     if Patch._active is not None:
         raise MoetuneError("AITER is already patched; undo() that patch first")
     aiter = installed_aiter()
-    with ExitStack() as changes:
+    with Patch() as changes:
         changes.callback(aiter.forget_table)
         if sorter is not None:
             for switch, value in aiter.sorter_switches(sorter).items():
@@ -68,4 +57,6 @@ def apply(
             changes.enter_context(patched_table(aiter, table))
         if reuse_buffers:
             changes.enter_context(reusing_buffers(aiter))
-        return Patch(changes.pop_all())
+        changes.callback(setattr, Patch, "_active", None)
+        Patch._active = changes.pop_all()
+        return Patch._active

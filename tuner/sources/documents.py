@@ -11,7 +11,8 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.sources import logs
 from moetune.tuner.sources.presets import PRESETS
-from moetune.tuner.sources.reading import Document, blaming, config_reader, opened
+from moetune.tuner.sources.reading import Document, config_reader, opened
+from moetune.tuner.sources.rows import blaming
 
 _BLOCK_BYTES = 4096
 # A log's start says which engine wrote it.
@@ -37,9 +38,8 @@ def _content(file: IO[bytes]) -> bytes:
     kept = bytearray(head[:_KEPT_HEAD_BYTES])
     rest = io.BytesIO(head[_KEPT_HEAD_BYTES:])
     blocks = chain(*(iter(partial(part.read, _BLOCK_BYTES), b"") for part in (rest, file)))
-    for piece in _around_moe_lines(
-        chain([head[_KEPT_HEAD_BYTES - _BLOCK_BYTES : _KEPT_HEAD_BYTES]], blocks, [b""])
-    ):
+    last_kept = head[_KEPT_HEAD_BYTES - _BLOCK_BYTES : _KEPT_HEAD_BYTES]
+    for piece in _around_moe_lines(chain([last_kept], blocks, [b""])):
         kept += piece
         if len(kept) > MAX_DOCUMENT_BYTES:
             raise InputError(

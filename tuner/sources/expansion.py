@@ -13,7 +13,7 @@ from moetune.tuner.sources.models import matching
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions
-from moetune.tuner.sources.rows import Row, Server
+from moetune.tuner.sources.rows import Row, Server, blaming
 
 Part = list[Row] | Model | Log
 
@@ -89,8 +89,7 @@ class Expansion:
             if self.options.tokens == "all":
                 own.add(row.shape.token)
         for first, own in layers.values():
-            spread = self._at_tokens(first, own)
-            yield from self._with_routers(sorted(spread, key=_token))
+            yield from self._with_routers(sorted(self._at_tokens(first, own), key=_token))
 
     def _requantised(self, row: Row) -> Row:
         quant, shape = self.options.quant, row.shape
@@ -99,11 +98,8 @@ class Expansion:
         return row._replace(shape=shape.with_quant(quant), checkpoint=Checkpoint())
 
     def _modelled(self, model: Model, experts: Experts) -> Iterator[Row]:
-        engine = self.server.engine
-        try:
-            layers = model.layers(experts, self.options, self.notice, engine)
-        except InputError as error:
-            raise error.at(source=model.source) from None
+        with blaming(model.source):
+            layers = model.layers(experts, self.options, self.notice, self.server.engine)
         for layer in layers:
             row = Row(layer, model.source, checkpoint=model.checkpoint(self.options.quant))
             yield from self._with_routers(list(self._at_tokens(row)), experts)

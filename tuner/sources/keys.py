@@ -10,11 +10,11 @@ from moetune.kernels.backends.logs import Log, MissingFile
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.engines import ENGINES, NO_ENGINE
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.kernels.shapes import MoeShape, RouterShape, Shape, counted
 from moetune.tuner.sources.expansion import Expansion, Part
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 from moetune.tuner.sources.models.ranks import Model
-from moetune.tuner.sources.options import Notice, ShapeOptions, once_each
+from moetune.tuner.sources.options import Notice, ShapeOptions, once_each, silent
 from moetune.tuner.sources.rows import Row, Server
 from moetune.tuner.sources.shape_lists import distinct
 
@@ -62,12 +62,10 @@ class Sources:
         notice = once_each(notice)
         server, rows = self._rows(options, dialect, arch, notice)
         outcomes = list(_engine_calls(rows, server, notice))
-        calls = [each for each in outcomes if not isinstance(each, InputError)]
+        calls = [each[1] for each in outcomes if not isinstance(each, InputError)]
         lacking = {each.args: each for each in outcomes if isinstance(each, InputError)}
-        _leave_out(
-            list(lacking.values()), any(isinstance(shape, MoeShape) for _, shape in calls), notice
-        )
-        return distinct(shape for _, shape in calls)
+        _leave_out(list(lacking.values()), any(isinstance(c, MoeShape) for c in calls), notice)
+        return distinct(calls)
 
     def keys(
         self, options: ShapeOptions, dialect: Dialect, arch: str | None, notice: Notice
@@ -188,8 +186,8 @@ def _leave_out(errors: Sequence[InputError], has_others: bool, notice: Notice) -
     sentences = tuple(f"left out {error}" for error in errors)
     for sentence in sentences[:_MAX_NAMED_ROWS]:
         notice(f"warning: {sentence}")
-    if len(sentences) > _MAX_NAMED_ROWS:
-        notice(f"warning: left out {len(sentences) - _MAX_NAMED_ROWS} more rows")
+    if unnamed := sentences[_MAX_NAMED_ROWS:]:
+        notice(f"warning: left out {counted(len(unnamed), 'more row')}")
     return sentences
 
 
@@ -215,7 +213,7 @@ def _refusal(shape: Shape, dialect: Dialect, arch: str | None) -> str | None:
 def _keys_under(row: Row, server: Server, dialect: Dialect) -> list[Shape]:
     """A row's keys, or none if the engine or the backend refuses it."""
     try:
-        shapes = server.shapes(row, lambda _: None)
+        shapes = server.shapes(row, silent)
     except InputError:
         return []
     keys = [dialect.engine_shape(shape, server.arch) for shape in shapes]

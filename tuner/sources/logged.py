@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moetune.kernels.backends.logs import Log, MissingFile
+from moetune.kernels.backends.logs import Log
 from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import FP8_FNUZ, MoeShape
+from moetune.kernels.shapes import FP8_FNUZ, MoeShape, counted
 from moetune.tuner.sources.models import matching
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model
@@ -35,8 +35,9 @@ class LogReading:
         """The log's layers, and an error for each line whose format no backend tunes."""
         log = self.log
         if log.first_damage:
-            count = f"{log.damaged} MoE lines" if log.damaged > 1 else "1 MoE line"
-            self._say(f"skipped {count}; the first is {log.first_damage}")
+            self._say(
+                f"skipped {counted(log.damaged, 'MoE line')}; the first is {log.first_damage}"
+            )
         layers: dict[MoeShape, dict[MoeShape, int | None]] = {}
         for (_, key), line in log.misses.items():
             layers.setdefault(key.layer(), {}).setdefault(key, line)
@@ -77,7 +78,9 @@ class LogReading:
     def _missing_files(self) -> Iterator[LoggedLayer | InputError]:
         log, unmatched = self.log, []
         for file, line in log.missing_files.items():
-            self._warn_if_unread(file)
+            engine = ENGINES.get(file.engine.lower())
+            if engine and (unread := engine.refusals.get(file.backend)):
+                self.notice(f"warning: {log.source} is {engine.title}'s, and {unread}")
             if not file.quants:
                 reason = f"{file} is for {file.quant_words}, which no backend tunes"
                 yield InputError(reason, line=line, source=log.source)
@@ -95,11 +98,6 @@ class LogReading:
         if len(unmatched) == len(log.missing_files) and not log.misses:
             raise InputError(reason, source=log.source)
         self._say(f"left out {len(unmatched)} of {unmatched[0].engine}'s lines: {reason}")
-
-    def _warn_if_unread(self, file: MissingFile) -> None:
-        engine = ENGINES.get(file.engine.lower())
-        if engine and (reason := engine.refusals.get(file.backend)):
-            self.notice(f"warning: {self.log.source} is {engine.title}'s, and {reason}")
 
     def _say(self, text: str) -> None:
         self.notice(f"{self.log.source}: {text}")

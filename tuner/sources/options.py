@@ -8,7 +8,7 @@ from typing import Literal
 
 from moetune.kernels.engines import ENGINE_NAMES
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import LARGEST_SIZE, quant_columns
+from moetune.kernels.shapes import LARGEST_SIZE, quant_columns, require_choice
 from moetune.tuner.sources.limits import MAX_SHAPES
 
 # Takes a line for the user: what was read from where, or what was changed and why.
@@ -44,9 +44,12 @@ class ShapeOptions:
             )
         if self.quant is not None:
             quant_columns(self.quant)
-        if self.engine not in (None, *ENGINE_NAMES):
-            reason = f"{self.engine!r:.40} is not one of {', '.join(ENGINE_NAMES)}"
-            raise InputError(reason, "engine")
+        if self.engine is not None:
+            require_choice("engine", self.engine, ENGINE_NAMES)
+
+
+def silent(_: str) -> None:
+    """The notice for a trial whose remarks are not for the user."""
 
 
 def once_each(notice: Notice) -> Notice:

@@ -1,7 +1,6 @@
 """Shape lists that have a name."""
 
-from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.kernels.shapes import MoeShape, RouterShape, Shape, require_choice
 from moetune.tuner.sources.rows import Row
 
 
@@ -26,6 +25,5 @@ PRESETS: dict[str, tuple[Shape, ...]] = {
 
 
 def preset_rows(name: object) -> list[Row]:
-    if not isinstance(name, str) or name not in PRESETS:
-        raise InputError(f"{name!r:.60} is not one of {', '.join(PRESETS)}", "preset")
+    name = require_choice("preset", name, PRESETS)
     return [Row(shape, name, checkpoint=None) for shape in PRESETS[name]]

@@ -23,6 +23,7 @@ from moetune.tuner.sources.models import files
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.presets import PRESETS, preset_rows
+from moetune.tuner.sources.rows import blaming
 from moetune.tuner.sources.shape_lists import object_rows, table_rows
 
 # A source's name and its bytes.
@@ -51,15 +52,6 @@ def read_sources(
     if dialect and dialect.has_own_inputs and len(names) == len(given):
         return Sources((), cache(partial(dialect.read_inputs, names)))
     return Sources(tuple(_read(each, notice) for each in given))
-
-
-@contextmanager
-def blaming(source: str) -> Iterator[None]:
-    """Names `source` in any InputError that names none."""
-    try:
-        yield
-    except InputError as error:
-        raise error.at(source=source) from None
 
 
 def config_reader(source: str) -> Callable[[], object] | None:

@@ -1,6 +1,7 @@
 """A shape that a source asks for, and what the serving engine makes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,9 +11,18 @@ from moetune.kernels.engines import ENGINES, Checkpoint, Engine, Layer
 from moetune.kernels.engines.common.keys import Rule, require_whole_blocks
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, Shape
-from moetune.tuner.sources.options import Notice
+from moetune.tuner.sources.options import Notice, silent
 
 _NAME_THE_ENGINE = f"servers differ on such a layer, so give --engine {' or '.join(ENGINES)}"
+
+
+@contextmanager
+def blaming(source: str | None) -> Iterator[None]:
+    """Names `source` in any InputError that names none."""
+    try:
+        yield
+    except InputError as error:
+        raise error.at(source=source) from None
 
 
 class Row(NamedTuple):
@@ -106,7 +116,7 @@ class Server:
         """`key` with the workload that the engine gives `origin`, if that leads to this key."""
         row = origin._replace(shape=origin.shape.with_token(key.token), fills_bucket=True)
         try:
-            shapes = self.shapes(row, lambda _: None)
+            shapes = self.shapes(row, silent)
         except InputError:
             return None
         wanted = key.with_fp8_of("").key()  # in one FP8 flavour

@@ -26,7 +26,7 @@ from moetune.kernels.table import (
 from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 from moetune.tuner.sources.options import Notice
-from moetune.tuner.sources.rows import Row
+from moetune.tuner.sources.rows import Row, blaming
 
 _MOE_COLUMNS = (*MOE_COLUMNS, *MoeShape.SPARSE_COLUMNS, "quant")
 _SHAPE_COLUMNS = tuple(dict.fromkeys((*_MOE_COLUMNS, *ROUTER_COLUMNS)))
@@ -46,16 +46,14 @@ def distinct(shapes: Iterable[Shape]) -> list[Shape]:
 def table_rows(table: Table, notice: Notice) -> list[Row]:
     """The rows of a shape list or a tuned table. A damaged row refuses the whole list."""
     remarks: dict[str, int] = {}
-    try:
-        rows: dict[Shape, Row] = {}
+    rows: dict[Shape, Row] = {}
+    with blaming(table.source):
         for row in _record_rows(table, remarks):
             rows.setdefault(row.shape, row)
             if len(rows) > MAX_SHAPES:
                 raise too_many_shapes()
         if not rows:
             raise InputError("has a header but no rows")
-    except InputError as error:
-        raise error.at(source=table.source) from None
     if table.remarks:
         remarks[f"skipped text that is no row ({len(table.remarks)} in all)"] = table.remarks[0]
     for remark, line in islice(remarks.items(), _MAX_REMARKS):
@@ -72,11 +70,9 @@ def object_rows(objects: object, kind: type[Shape] | None, source: str) -> list[
     rows = []
     for index, item in enumerate(objects):
         place = f"{source}[{index}]"
-        try:
+        with blaming(place):
             cells = spelling.respell(_object_cells(item, kind))
             rows.append(Row(_shape(cells, kind), place, is_listed=True))
-        except InputError as error:
-            raise error.at(source=place) from None
     return rows
 
 

@@ -6,7 +6,7 @@ from moetune.kernels import buckets
 from moetune.kernels.backends.aiter import keys, names, table
 from moetune.kernels.backends.aiter.rows import ONE_STAGE_COLUMNS, TAG, is_fallback
 from moetune.kernels.backends.formats import TableFile
-from moetune.kernels.shapes import MoeShape
+from moetune.kernels.shapes import MoeShape, counted
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.faults import Fault, error, quoted, warning
 from moetune.kernels.table.form_audit import form_faults
@@ -32,16 +32,10 @@ def faults(file: TableFile) -> Iterator[Fault]:
     table.require_fmoe_table(file)
     rows, _ = file.csv.tuned_rows()
     foreign = table.foreign_rows(file)
-    yield from (
-        fault for fault in form_faults(file.csv, file.content) if fault.line not in foreign
-    )
+    yield from (each for each in form_faults(file.csv, file.content) if each.line not in foreign)
     for line, row in foreign.items():
-        known = row.shape.key()
-        new = [
-            row.cells[name]
-            for name in known
-            if row.cells.get(name, "") not in ("", str(known[name]))
-        ]
+        cells = ((row.cells.get(name, ""), str(known)) for name, known in row.shape.key().items())
+        new = [cell for cell, known in cells if cell not in ("", known)]
         yield warning(line, f"moetune does not know {', '.join(new)}, so the row is not audited")
     yield from duplicate_keys(rows, _key)
     yield from unreached_tokens(rows, buckets.round_up)
@@ -49,7 +43,8 @@ def faults(file: TableFile) -> Iterator[Fault]:
     for row in rows:
         one_stage = runs_in_one_stage(row) or not isinstance(row.shape, MoeShape)
         spans_layer = names.family_of(row.candidate.kernel_name1) is names.Family.WHOLE_LAYER
-        is_unknown = bool(kernel_names(row)) and not names.parse(kernel_names(row)[0])
+        named = kernel_names(row)
+        is_unknown = bool(named) and not names.parse(named[0])
         yield from cell_faults(
             row,
             one_kernel=one_stage or spans_layer or is_unknown,
@@ -57,7 +52,7 @@ def faults(file: TableFile) -> Iterator[Fault]:
             effects=EFFECTS,
             unread=MEASURE_COLUMNS if one_stage else (*MEASURE_COLUMNS, "xbf16", "flat"),
         )
-        if any(map(is_own, named := kernel_names(row))):
+        if any(map(is_own, named)):
             yield error(row.line, MIXED)
         elif named and isinstance(row.shape, MoeShape):
             yield from _name_faults(row)
@@ -113,13 +108,11 @@ def _name_faults(row: TableRow) -> Iterator[Fault]:
     second = None if one_stage else names.parse(candidate.kernel_name2)
     if (first and first.stage == 2) or (second and second.stage == 1):
         yield error(row.line, "a kernel is named in the other stage's column")
-    elif first and first.block_m not in (None, candidate.block_m):
-        reason = (
-            f"block_m {candidate.block_m} contradicts the stage-1 tile of {first.block_m} rows"
-        )
-        yield error(row.line, reason)
-    elif second and second.block_m not in (None, candidate.block_m):
-        reason = f"stage 2 expects blocks of {second.block_m} rows"
+    elif first and first.block_m is not None and first.block_m != candidate.block_m:
+        tile = f"the stage-1 tile of {counted(first.block_m, 'row')}"
+        yield error(row.line, f"block_m {candidate.block_m} contradicts {tile}")
+    elif second and second.block_m is not None and second.block_m != candidate.block_m:
+        reason = f"stage 2 expects blocks of {counted(second.block_m, 'row')}"
         yield warning(row.line, f"{reason}, and block_m is {candidate.block_m}")
     says = row.cells.get("run_1stage")
     if first and says in ("0", "1") and one_stage != (first.family is names.Family.ASM_ONE_STAGE):

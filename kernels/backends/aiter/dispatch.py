@@ -22,7 +22,7 @@ from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
-from moetune.kernels.shapes import PER_1X128, MoeShape
+from moetune.kernels.shapes import PER_1X128, MoeShape, counted
 
 UNASKED = "this AITER serves the shape without reading tuned_fmoe.csv"
 # AITER's function that resolves a whole-layer kernel's name. Its result does not keep the name.
@@ -68,7 +68,7 @@ class Launch:
 
 
 class _Chosen(Exception):
-    """The dispatcher has answered, and nothing has been launched yet."""
+    """Carries the dispatcher's answer out of `fused_moe`, before anything is launched."""
 
 
 def launch_of(shape: MoeShape, metadata: Any) -> Launch:
@@ -117,17 +117,16 @@ def ask(aiter: Aiter, shape: MoeShape, call: LayerCall | None = None) -> Launch:
 
     Raises InputError where AITER gives no answer.
     """
-    call, answers = call or layer_call(aiter, shape), []
+    call = call or layer_call(aiter, shape)
 
     def stop(metadata: Any) -> None:
-        answers.append(launch_of(shape, metadata))
-        raise _Chosen
+        raise _Chosen(launch_of(shape, metadata))
 
     try:
         with watching(aiter, shape, stop):
             call(*hollow_call(aiter, shape))
-    except _Chosen:
-        return answers[0]
+    except _Chosen as chosen:
+        return chosen.args[0]
     except MoetuneError:
         raise
     except Exception as error:  # AITER refuses with exceptions of every type.
@@ -148,9 +147,8 @@ def layer_call(aiter: Aiter, shape: MoeShape) -> LayerCall:
     dummy_slots = dropped_ep_slots(aiter) if shape.ep > 1 else 0
     dummy_slots -= shape.extra_routes
     if dummy_slots < 0 or (dummy_slots and shape.ep == 1):
-        reason = (
-            f"this AITER never looks up top-{shape.topk} for a call with {shape.routes} routes"
-        )
+        routes = counted(shape.routes, "route")
+        reason = f"this AITER never looks up top-{shape.topk} for a call with {routes}"
         raise InputError(reason, "topk")
     return LayerCall(aiter, shape, dummy_slots)
 

@@ -153,7 +153,8 @@ def _capture_warnings(
             f"of {shape} on {row.cu_num} CUs, {lost}"
         )
     if (more := len(warnings) - SHOWN_CAPTURES) > 0:
-        warnings[SHOWN_CAPTURES:] = [f"{more} more are captured likewise; see `moetune check`"]
+        verb = "is" if more == 1 else "are"
+        warnings[SHOWN_CAPTURES:] = [f"{more} more {verb} captured likewise; see `moetune check`"]
     return warnings
 
 

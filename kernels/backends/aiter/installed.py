@@ -10,9 +10,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cache, cached_property, reduce
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, cached_property
 from importlib import import_module, metadata, util
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -117,7 +118,7 @@ class Aiter:
         """The enum member that a cell such as `QuantType.No` names."""
         if not _has(self.root, spelling):
             raise InputError(f"this AITER has no {spelling}")
-        return reduce(getattr, spelling.split("."), self.root)
+        return attrgetter(spelling)(self.root)
 
     @cached_property
     def flydsl(self) -> Any:
@@ -177,7 +178,8 @@ class Aiter:
         # A checkout keeps its version number from commit to commit, but not its kernel names.
         ck_lists = Path(self.core.AITER_CSRC_DIR, CK_LISTS).read_bytes()
         digest = hashlib.sha256(source.encode() + ck_lists).hexdigest()[:8]
-        words = [f"aiter={_version('amd-aiter') or 'source'}@{digest}"]
+        versions = (each.version for each in metadata.distributions(name="amd-aiter"))
+        words = [f"aiter={next(versions, None) or 'source'}@{digest}"]
         if self.flydsl:
             words.append(f"flydsl={import_module('flydsl').__version__}")
         read = set(re.findall(r'environ\.get\(\s*"([A-Z0-9_]+)"', source)) - {*_KEY_VARIABLES}
@@ -216,11 +218,9 @@ class Aiter:
                 stack.enter_context(patch.object(self.fmoe, "_SWIGLU_MXFP4_BF16_BOUND", bound))
             yield
 
-    @contextmanager
-    def wrapped(self, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    def wrapped(self, name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
         """Replaces a function of `aiter.fused_moe` with `wrap` of it."""
-        with patch.object(self.fmoe, name, wrap(getattr(self.fmoe, name))):
-            yield
+        return patch.object(self.fmoe, name, wrap(getattr(self.fmoe, name)))
 
 
 def load_file(name: str, path: Path) -> ModuleType:
@@ -252,14 +252,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 def _has(owner: object, path: str) -> bool:
     try:
-        reduce(getattr, path.split("."), owner)
+        attrgetter(path)(owner)
     except AttributeError:
         return False
     return True
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None

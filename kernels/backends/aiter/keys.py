@@ -17,6 +17,7 @@ from moetune.kernels.shapes import (
     SITUV2,
     SWIGLU,
     MoeShape,
+    padded,
 )
 
 # Calls with fewer tokens than these bounds keep their activations in 16 bits.
@@ -51,7 +52,10 @@ def drops_ep_slot() -> bool | None:
 def looked_up(shape: MoeShape, arch: str | None) -> MoeShape:
     """`shape` with the engine's padding, fp8 flavour, gate layout and activation dtype."""
     if shape.format.mxfp4:
-        shape = _with_activations(_padded(shape), arch)
+        # Engines pad each width that the K tile does not divide: 2880 becomes 3072.
+        widths = (shape.model_dim, shape.inter_dim)
+        hidden, inter = (_MXFP4_PADDING if width % _MXFP4_K_TILE else 1 for width in widths)
+        shape = _with_activations(padded(shape, intermediate=inter, hidden=hidden), arch)
     elif shape.format.microscaled:
         shape = replace(shape, gate_mode="interleave")  # MXFP8 kernels read no other layout.
     return shape.with_fp8_of(arch) if arch and arch.startswith("gfx9") else shape
@@ -112,21 +116,6 @@ def with_gate_mode(shape: MoeShape) -> MoeShape:
     if keeps_16_bits or shape.q_dtype_a in (FP8, FP8_FNUZ):
         return replace(shape, gate_mode="interleave")
     return shape
-
-
-def _padded(shape: MoeShape) -> MoeShape:
-    """Pads each width that the K tile does not divide, as engines do: 2880 becomes 3072."""
-    hidden, intermediate = (
-        -width % _MXFP4_PADDING if width % _MXFP4_K_TILE else 0
-        for width in (shape.model_dim, shape.inter_dim)
-    )
-    return replace(
-        shape,
-        model_dim=shape.model_dim + hidden,
-        inter_dim=shape.inter_dim + intermediate,
-        hidden_pad=shape.hidden_pad + hidden,
-        intermediate_pad=shape.intermediate_pad + intermediate,
-    )
 
 
 def _with_activations(shape: MoeShape, arch: str | None) -> MoeShape:

@@ -52,9 +52,7 @@ def patched_groups(
     added = [] if dispatch.reads_nt(aiter) else _non_temporal(shape, stock)
     extra = [*kernel_lists.extra_tiles(aiter, kernels)] if shape.quant == "mxfp4" else []
     for group in stock:
-        tiles = tuple(
-            _option(shape, kernel) for kernel in extra if kernel.block_m == group.block_m
-        )
+        tiles = _options(shape, (kernel for kernel in extra if kernel.block_m == group.block_m))
         if tiles and group.family.endswith("+flydsl"):
             added.append(replace(group, stages=(group.stages[0], tiles)))
     for group in [*stock, *added]:
@@ -86,7 +84,7 @@ def _paired(shape: MoeShape, kernels: Iterable[Kernel]) -> Iterator[Group]:
     for (stage, family, block_m, by_expert), first in lists.items():
         if stage != 1:
             continue
-        options = tuple(_option(shape, kernel) for kernel in first)
+        options = _options(shape, first)
         if family in (Family.ASM_ONE_STAGE, Family.WHOLE_LAYER):
             yield Group(family.value, block_m, (options,))
         for partner in _SECOND_STAGES.get(family, ()):
@@ -94,12 +92,12 @@ def _paired(shape: MoeShape, kernels: Iterable[Kernel]) -> Iterator[Group]:
             if family is Family.MXMOE:  # Its scales are laid out for whole blocks.
                 second = [kernel for kernel in second if _tile_m(kernel) == block_m]
             if second:
-                stages = (options, tuple(_option(shape, kernel) for kernel in second))
+                stages = (options, _options(shape, second))
                 yield Group(f"{family.value}+{partner.value}", block_m, stages)
 
 
-def _option(shape: MoeShape, kernel: Kernel) -> Option:
-    return Option(kernel.name, _features(kernel), _compile_key(shape, kernel), kernel.params)
+def _options(shape: MoeShape, kernels: Iterable[Kernel]) -> tuple[Option, ...]:
+    return tuple(Option(k.name, _features(k), _compile_key(shape, k), k.params) for k in kernels)
 
 
 def _features(kernel: Kernel) -> dict[str, float]:

@@ -53,7 +53,7 @@ def starts(
     shipped: Sequence[TableRow],
     shape: MoeShape,
     groups: Sequence[Group],
-    is_honoured: Callable[[Candidate], bool] = lambda candidate: False,
+    is_honoured: Callable[[Candidate], bool],
 ) -> tuple[Candidate, ...]:
     """The shipped winners of the nearest shapes, to be tried early.
 

@@ -15,7 +15,7 @@ from moetune.kernels.backends.aiter.dispatch import Launch
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.candidates import Candidate, Group, Space, frozen_params
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import FP4, SWIGLU, MoeShape
+from moetune.kernels.shapes import FP4, SWIGLU, MoeShape, counted
 
 
 class SpaceBuilder:
@@ -29,7 +29,8 @@ class SpaceBuilder:
         """The shape's space. Raises InputError for a key that this AITER never looks up."""
         aiter = self._aiter
         if (bucket := aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
-            raise InputError(f"this AITER serves {shape.token} tokens from the row for {bucket}")
+            tokens = counted(shape.token, "token")
+            raise InputError(f"this AITER serves {tokens} from the row for {bucket}")
         heuristic = dispatch.ask_row(aiter, shape, None)
         kernels, warnings = kernel_lists.kernels_for(aiter, shape)
         try:

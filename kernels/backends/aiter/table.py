@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from moetune.kernels import buckets, shapes
 from moetune.kernels.backends.aiter import keys, names, rows
 from moetune.kernels.backends.formats import Importable, TableFile
-from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP4, SWIGLU, MoeShape
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow, parse_row
@@ -24,6 +23,7 @@ from moetune.kernels.table.spelling import KNOWN_COLUMNS, MEASURE_COLUMNS
 LIMIT_TAG = "swiglu_limit="
 # AITER fills these in from `cu_num`, or else takes them for the GPU that it runs on.
 _NO_GFX = ("", "0", "0.0", "nan", "none")
+_MOST_LINES = 8
 _OTHER_TABLES = {"shared_expert_id": "tuned_fhmoe.csv", "max_m": "tuned_grouped_fmoe.csv"}
 # For each key column with named values: how a new one would be spelled, and the known ones.
 # AITER turns per_128x128 into per_1x128 before it looks up, so such a row is a mistake.
@@ -123,9 +123,9 @@ def importable(file: TableFile) -> Importable:
     return Importable(table.rows, frozenset(idle), table.skipped, warnings)
 
 
-def _warning(file: TableFile, found: Sequence[TableRow], reason: str, most: int = 8) -> list[str]:
-    lines = ", ".join(str(row.line) for row in found[:most])
-    more = f" and {len(found) - most} more" if len(found) > most else ""
+def _warning(file: TableFile, found: Sequence[TableRow], reason: str) -> list[str]:
+    lines = ", ".join(str(row.line) for row in found[:_MOST_LINES])
+    more = f" and {len(found) - _MOST_LINES} more" if len(found) > _MOST_LINES else ""
     noun = "lines" if len(found) > 1 else "line"
     return [f"{file.name}: {noun} {lines}{more}: {reason}"] if found else []
 
@@ -145,9 +145,9 @@ def _completed(row: TableRow, written_as: dict[str, str]) -> TableRow:
         raise InputError("is a router's row, and AITER's tables hold none")
     candidate = rows.candidate_of(row)
     _check_name(row, shape, "kernelName1")
-    if _reads_second_name(candidate) or (
-        candidate.kernel_name2 and not rows.is_one_kernel(candidate)
-    ):
+    # An unknown first kernel may span the whole layer, and then needs no second.
+    is_known = not candidate.kernel_name1 or names.parse(candidate.kernel_name1) is not None
+    if (is_known or candidate.kernel_name2) and not rows.is_one_kernel(candidate):
         _check_name(row, shape, "kernelName2")
     for column in ("cu_num", "block_m"):
         if row.cells[column] == "0":
@@ -167,12 +167,6 @@ def _completed(row: TableRow, written_as: dict[str, str]) -> TableRow:
     if _misfilled(row):  # The cells that follow have moved too.
         cells |= {"tflops": "0", "bw": "0"}
     return replace(row, candidate=candidate, gfx=gfx, cells=cells)
-
-
-def _reads_second_name(candidate: Candidate) -> bool:
-    """Whether AITER surely reads `kernelName2`. An unknown kernel may span the whole layer."""
-    is_known = not candidate.kernel_name1 or names.parse(candidate.kernel_name1) is not None
-    return is_known and not rows.is_one_kernel(candidate)
 
 
 def _doubts(row: TableRow) -> Iterator[tuple[str, str]]:

@@ -47,13 +47,13 @@ class Config:
                     entries[f"{name}.{key}"] = entry
         return cls(entries, tuple(level for level in levels if level is not holder))
 
-    def family(self) -> tuple[families.Family, Entry | None]:
+    def family(self) -> tuple[families.Family, str]:
         """The family, and the key that names it. Any unknown one is read by its keys alone."""
         for key in ("model_type", "architectures"):
             for level in (self.entries, *self.outer):
                 if key in level and (family := families.family_of(str(level[key].value))):
-                    return family, level[key]
-        return families.Family(), None
+                    return family, str(level[key])
+        return families.Family(), ""
 
     def first(self, keys: Iterable[str]) -> Entry | None:
         return next((self.entries[key] for key in keys if key in self.entries), None)

@@ -74,7 +74,7 @@ def _layer(config: Config, experts: Entry) -> Experts:
         raise InputError(
             f"the keys {topk} and {experts} conflict: top-k is above the expert count"
         )
-    act_type, act_origin = _activation(config, family, str(family_key))
+    act_type, act_origin = _activation(config, family, family_key)
     dtype, dtype_origin = _dtype(config)
     is_gated = family.is_gated and act_type != RELU2
     on_input = config.first(["moe_apply_router_weight_on_input"])
@@ -92,7 +92,7 @@ def _layer(config: Config, experts: Entry) -> Experts:
         use_g1u1=int(is_gated),
         doweight_stage1=int(weights_input),
     )
-    shared, shared_origin, unfusable = _shared(config, family, str(family_key), width)
+    shared, shared_origin, unfusable = _shared(config, family, family_key, width)
     if shared and model_dim.value != hidden.value:
         unfusable = f"it runs at {hidden}, and the routed experts at {model_dim}"
     sizes = {"model_dim": model_dim, "width": width, "experts": experts, "top-k": topk}

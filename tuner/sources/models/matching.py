@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from moetune.kernels.backends.logs import MissingFile
 from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, q_types_by_block
+from moetune.kernels.shapes import MoeShape, counted, q_types_by_block
 from moetune.kernels.specs import FORMATS
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model, described, share_of
-from moetune.tuner.sources.options import Notice, ShapeOptions
+from moetune.tuner.sources.options import Notice, ShapeOptions, silent
 
 # Engines pad a width to a multiple of one of these.
 ALIGNMENTS = (1, 32, 64, 128, 256)
@@ -41,7 +42,7 @@ class Fit(NamedTuple):
 
     def __str__(self) -> str:
         tp, ep, _, _, surplus = self.split
-        redundant = f" with {surplus} redundant experts" if surplus else ""
+        redundant = f" with {counted(surplus, 'redundant expert')}" if surplus else ""
         return (
             f"is {self.model.source} at tp {tp} and ep {ep}{redundant}, "
             f"where a rank has {described(self.layer)}"
@@ -55,24 +56,21 @@ def for_key(
     both_ways = engine is None or ENGINES[engine].splits_both_ways
     for model, experts in _kinds_of_layer(models):
         whole = experts.routed
-        if not _pads_to(whole.model_dim, key.model_dim, ALIGNMENTS):
+        if not _pads_to(key.model_dim, ALIGNMENTS, whole.model_dim):
             continue
-        fits_width = _padding_to(key.inter_dim, ALIGNMENTS)
+        fits_width = partial(_pads_to, key.inter_dim, ALIGNMENTS)
         for split in _splits(experts, key.expert, fits_width, given, both_ways=both_ways):
             # Under expert parallelism, a dummy slot may have been added or taken away.
             if abs(whole.topk + split.shared - key.topk) <= (split.ep > 1):
                 quant = _quant_behind(key, model, experts)
-                return _fit(model, experts, split, model.quantised(whole, quant, _silent), quant)
+                return _fit(model, experts, split, model.quantised(whole, quant, silent), quant)
     return None
 
 
 def as_called(key: MoeShape, fit: Fit) -> MoeShape:
     """A logged key, with the workload that the model gives it."""
-    layer = fit.layer
-    extra_routes = layer.topk - key.topk
-    return replace(
-        key, ep=layer.ep, shared_experts=layer.shared_experts, extra_routes=extra_routes
-    )
+    layer, extra = fit.layer, fit.layer.topk - key.topk
+    return replace(key, ep=layer.ep, shared_experts=layer.shared_experts, extra_routes=extra)
 
 
 def for_file(
@@ -89,7 +87,7 @@ def for_file(
         def fits_width(width: int, is_online: bool = is_online) -> bool:
             # A shard that ends inside a block is padded, unless smaller blocks fit it.
             is_padded = file.block and (is_online or width % 32)
-            return _pads_to(width, file.inter_dim, [file.block if is_padded else 1])
+            return _pads_to(file.inter_dim, [file.block if is_padded else 1], width)
 
         splits = _splits(experts, file.expert, fits_width, given, both_ways=both_ways)
         if not splits:
@@ -102,7 +100,7 @@ def for_file(
             notice(
                 f"{model.source}: is in {own}, but the log has {file.quant_words}; tuning {quant}"
             )
-        whole = _in_blocks(model.quantised(experts.routed, quant, _silent), file.block)
+        whole = _in_blocks(model.quantised(experts.routed, quant, silent), file.block)
         fits.append(_fit(model, experts, splits[0], whole, quant))
     return fits
 
@@ -122,7 +120,7 @@ def mismatch(file: MissingFile, models: Sequence[Model], given: ShapeOptions) ->
         f"{model.source} has {experts.routed.expert} experts of width {experts.routed.inter_dim}"
         for model, experts in layers
     )
-    exact, free = _padding_to(file.inter_dim, [1]), ShapeOptions()
+    exact, free = partial(_pads_to, file.inter_dim, [1]), ShapeOptions()
     others = [
         s for _, each in layers for s in _splits(each, file.expert, exact, free, both_ways=True)
     ]
@@ -193,17 +191,13 @@ def _kinds_of_layer(models: Sequence[Model]) -> Iterator[tuple[Model, Experts]]:
     return ((model, experts) for model in models for experts in model.experts)
 
 
-def _padding_to(padded: int, alignments: Sequence[int]) -> Callable[[int], bool]:
-    return lambda width: _pads_to(width, padded, alignments)
-
-
-def _pads_to(width: int, padded: int, alignments: Sequence[int]) -> bool:
+def _pads_to(padded: int, alignments: Sequence[int], width: int) -> bool:
     return any(width + -width % alignment == padded for alignment in alignments)
 
 
 def _own_quant(model: Model, experts: Experts) -> str | None:
     try:
-        return model.quantised(experts.routed, None, _silent).quant
+        return model.quantised(experts.routed, None, silent).quant
     except InputError:
         return None
 
@@ -225,7 +219,3 @@ def _in_blocks(layer: MoeShape, block: int) -> MoeShape:
     q_types = q_types_by_block(layer.quant) if layer.quant else {}
     is_other = block in q_types and block not in (0, layer.format.usual_block)
     return replace(layer, q_type=q_types[block]) if is_other else layer
-
-
-def _silent(_: str) -> None:
-    return None

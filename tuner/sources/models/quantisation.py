@@ -1,7 +1,7 @@
 """How a checkpoint's routed experts are quantised, from each toolkit's own description."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -152,9 +152,7 @@ def _mistral(settings: Settings) -> Scheme:
     if settings["qformat_weight"] != "fp8_e4m3":
         raise _Unnamed(settings["qformat_weight"])
     block = [settings.get("block_size_out"), settings.get("block_size_in")]
-    return _fp8(
-        {"weight_block_size": block if settings.get("qscheme_weight") == "BLOCK" else None}
-    )
+    return _fp8({"weight_block_size": block} if settings.get("qscheme_weight") == "BLOCK" else {})
 
 
 def _modelopt(settings: Settings) -> Scheme:
@@ -187,7 +185,10 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     chosen = chosen or [group for group in groups if "Linear" in _texts(group.get("targets"))]
     if not chosen and any(not group.get("targets") for group in groups):
         chosen = groups
-    return _agreed(_compressed_group(group) for group in chosen)
+    schemes = set(map(_compressed_group, chosen))
+    if len(schemes) > 1:
+        raise _Unnamed("several schemes")
+    return schemes.pop() if schemes else _UNQUANTISED
 
 
 def _compressed_group(group: Settings) -> Scheme:
@@ -214,10 +215,7 @@ def _quark(settings: Settings) -> Scheme:
     chosen = chosen[:1] or [settings.get("global_quant_config")]
     if not (chosen[0] or layers):
         raise _Unnamed("Quark and no global_quant_config")
-    return _quark_layer(_mapping(chosen[0]))
-
-
-def _quark_layer(layer: Settings) -> Scheme:
+    layer = _mapping(chosen[0])
     if isinstance(stages := layer.get("weight"), list):
         first = _mapping(stages[0] if stages else None)
         if (first.get("dtype"), first.get("group_size")) == ("fp4", 16):
@@ -302,13 +300,6 @@ def _scheme(weights: _Tensor, activations: str | None) -> Scheme:
     if (weights, activations) not in _SCHEMES:
         raise _Unnamed(f"{weights} weights and {activations or '16-bit'} activations")
     return _SCHEMES[weights, activations]
-
-
-def _agreed(quants: Iterable[Scheme]) -> Scheme:
-    found = set(quants)
-    if len(found) > 1:
-        raise _Unnamed("several schemes")
-    return found.pop() if found else _UNQUANTISED
 
 
 def _skips_experts(settings: Settings) -> bool:

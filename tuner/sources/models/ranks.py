@@ -5,7 +5,7 @@ from functools import cached_property
 
 from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint, Engine
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape
+from moetune.kernels.shapes import MoeShape, counted
 from moetune.tuner.sources.models.config import Config
 from moetune.tuner.sources.models.experts import Experts, read_experts
 from moetune.tuner.sources.models.quantisation import Quantisation, read_quantisation
@@ -132,7 +132,8 @@ def share_of(whole: MoeShape, routed: int, tp: int, ep: int, shared: int) -> Moe
 
 def described(layer: MoeShape) -> str:
     fused = f" ({layer.shared_experts} shared)" if layer.shared_experts else ""
-    return f"{layer.expert} experts{fused} of width {layer.inter_dim}, at top-k {layer.topk}"
+    experts = counted(layer.expert, "expert")
+    return f"{experts}{fused} of width {layer.inter_dim}, at top-k {layer.topk}"
 
 
 def _expert_counts(experts: int, options: ShapeOptions, engine: Engine | None) -> list[int]:

@@ -14,9 +14,8 @@ from moetune.kernels.backends.aiter.patches.metadata import Call, amending, set_
 from moetune.kernels.backends.aiter.rows import DISPATCH_POLICY, NON_TEMPORAL, dispatch_policy
 from moetune.kernels.table import TableRow
 
-_SIZES = ("model_dim", "inter_dim", "expert")
+_NUMBERS = ("model_dim", "inter_dim", "expert", "topk", "use_g1u1", "doweight_stage1")
 _TYPES = ("dtype", "q_dtype_a", "q_dtype_w", "q_type")
-_FLAGS = ("use_g1u1", "doweight_stage1")
 
 
 @contextmanager
@@ -71,15 +70,13 @@ class _RowIndex:
         self._rows: dict[tuple[Any, ...], list[TableRow]] = defaultdict(list)
         for row in rows:
             dispatch_policy(row)  # A bad cell is refused now, not in the middle of serving.
-            columns = row.shape.columns()
-            self._rows[_key(columns, row.shape.token, columns["topk"])].append(row)
+            self._rows[_key(row.shape.columns(), row.shape.token)].append(row)
 
     def row_behind(self, call: Call, metadata: Any) -> TableRow | None:
         """The row that AITER used. It may be another activation's, or the next bucket down."""
-        token, topk = call["token"], call["topk"]
-        rows = self._rows.get(_key(call, token, topk))
-        if not rows and token == buckets.LARGEST_BUCKET:
-            rows = self._rows.get(_key(call, buckets.LARGE_BUCKET, topk))
+        rows = self._rows.get(_key(call, call["token"]))
+        if not rows and call["token"] == buckets.LARGEST_BUCKET:
+            rows = self._rows.get(_key(call, buckets.LARGE_BUCKET))
         keywords = metadata.stage1.keywords
         launched = keywords.get("kernelName", keywords.get("kernelName1"))
         # CK-tile, which takes no name, runs by the row's ksplit.
@@ -93,6 +90,6 @@ class _RowIndex:
         return next(iter(own + used), None)
 
 
-def _key(columns: Call, token: int, topk: int) -> tuple[Any, ...]:
-    numbers = (int(columns[name]) for name in (*_SIZES, *_FLAGS))
-    return token, topk, *numbers, *(str(columns[name]) for name in _TYPES)
+def _key(columns: Call, token: int) -> tuple[Any, ...]:
+    numbers = (int(columns[name]) for name in _NUMBERS)
+    return token, *numbers, *(str(columns[name]) for name in _TYPES)

@@ -32,9 +32,8 @@ def registering_tiles(aiter: Aiter, rows: Sequence[TableRow]) -> Iterator[None]:
         if missing:
             changes.enter_context(patch.dict(aiter.flydsl._KERNEL_PARAMS, missing))
         if missing and not aiter.flydsl_retiles:
-            changes.enter_context(
-                aiter.wrapped("_flydsl_stage2_wrapper", partial(_retiling, missing))
-            )
+            retiling = partial(_retiling, missing)
+            changes.enter_context(aiter.wrapped("_flydsl_stage2_wrapper", retiling))
         yield
 
 

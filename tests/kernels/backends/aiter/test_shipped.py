@@ -49,7 +49,7 @@ def test_the_nearest_shipped_winners_in_the_space_are_the_starts(tmp_path):
     rows = shipped.rows_for(ship(tmp_path, {"tuned_fmoe.csv": [HEADER, *lines]}), 256)
     first, far, near = (Option(name, {}, name) for name in ("first", "far", "near"))
     groups = [Group("ck+ck", block_m, ((first,), (far, near))) for block_m in (32, 64)]
-    starts = shipped.starts(rows, MoeShape(64, 512, 256, 8, 2), groups)
+    starts = shipped.starts(rows, MoeShape(64, 512, 256, 8, 2), groups, lambda _: False)
     assert starts == (groups[0].candidate(first, near), groups[0].candidate(first, far))
 
 
