@@ -1,9 +1,11 @@
 """The format of JSON config files, and what an export puts in them."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import PurePath
 
 from moetune.kernels.backends.formats import (
     Export,
@@ -13,16 +15,10 @@ from moetune.kernels.backends.formats import (
     Importable,
     TableFile,
 )
+from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.audit import audit
-from moetune.kernels.backends.json_configs.configs import (
-    TOKENS,
-    Config,
-    as_launched,
-    as_read,
-    candidate_of,
-    config_of,
-)
-from moetune.kernels.backends.json_configs.table import ConfigFile, Loader, is_config_file
+from moetune.kernels.backends.json_configs.configs import TOKENS, Config
+from moetune.kernels.backends.json_configs.table import ConfigFile, Loader
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate
@@ -36,6 +32,8 @@ DOWN_FILE = (
     "{engine} has a _down file beside {name}. A server may run the second GEMM from it, "
     "which the measured call never does: compare in serving before you keep this file"
 )
+_HEAD_BYTES = 4096
+_AN_ENTRY = re.compile(r'\s*\{.{0,200}?"\d+"\s*:\s*\{[^{}]*"BLOCK_SIZE_', re.DOTALL)
 
 Tuned = tuple[Device, Shape]  # a layer, and where it was measured
 
@@ -95,7 +93,10 @@ class ConfigFormat(Format):
         return FileEntry(source, _candidate(table[key], layer), is_default)
 
     def recognises(self, file: TableFile) -> bool:
-        return is_config_file(file)
+        name = PurePath(file.name).name
+        head = file.content[:_HEAD_BYTES]
+        text = head if isinstance(head, str) else head.decode(errors="replace")
+        return (name.startswith("E=") and name.endswith(".json")) or bool(_AN_ENTRY.match(text))
 
     def read(self, file: TableFile) -> ConfigFile:
         return ConfigFile(file, self.loader)
@@ -117,7 +118,7 @@ class ConfigFormat(Format):
         return files
 
     def _merged_rows(self, file: TableFile) -> Sequence[TableRow]:
-        if not is_config_file(file):
+        if not self.recognises(file):
             engine = self.loader.naming.title
             raise InputError(f"{file.name} is none of {engine}'s JSON files", "merge")
         rows, faults = self.read(file).tuned_rows()
@@ -133,7 +134,7 @@ def _measured_layers(request: ExportRequest) -> dict[Tuned, tuple[dict[int, Conf
         shape = winner.shape
         assert isinstance(shape, MoeShape)
         winners, _ = layers.setdefault((winner.device, shape.layer()), ({}, winner.layer_notes))
-        winners[shape.token] = as_launched(config_of(winner.candidate), shape)
+        winners[shape.token] = configs.as_launched(configs.config_of(winner.candidate), shape)
     return layers
 
 
@@ -153,7 +154,7 @@ def _nearest_key(table: Mapping[int, Config], token: int) -> int:
 
 def _candidate(entry: Config, layer: Shape) -> Candidate:
     assert isinstance(layer, MoeShape)
-    return candidate_of(as_read(entry, layer))
+    return configs.candidate_of(configs.as_read(entry, layer))
 
 
 def entries(winners: Mapping[int, Config], untuned: Untuned) -> dict[int, Config]:

@@ -85,6 +85,7 @@ class FileName:
         return ""
 
 
+@dataclass(frozen=True)
 class Naming:
     """How one engine names its config files, and logs that it found one."""
 

@@ -20,8 +20,6 @@ from moetune.kernels.table.text import decode, parse_json
 
 # A loader drops this key unread. Any other must be a token count.
 VERSION_KEY = "triton_version"
-_HEAD_BYTES = 4096
-_AN_ENTRY = re.compile(r'\s*\{.{0,200}?"\d+"\s*:\s*\{[^{}]*"BLOCK_SIZE_', re.DOTALL)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?|[{}\[\]]')
 
 
@@ -61,13 +59,6 @@ class Entry(NamedTuple):
             return int(self.key)
         except ValueError:
             return None
-
-
-def is_config_file(file: TableFile) -> bool:
-    name = PurePath(file.name).name
-    head = file.content[:_HEAD_BYTES]
-    text = head if isinstance(head, str) else head.decode(errors="replace")
-    return (name.startswith("E=") and name.endswith(".json")) or bool(_AN_ENTRY.match(text))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE, MoeShape, quant_columns
 from moetune.kernels.table import flag, whole_number
+from moetune.kernels.table.text import gunzipping
 
 CONFIG_COLUMNS = (
     "BLOCK_SIZE_M",
@@ -89,8 +90,7 @@ def read_landscape(paths: Iterable[str | PathLike[str]]) -> Landscape:
 def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            packed = file.peek(2)[:2] == b"\x1f\x8b"
-            content = (gzip.GzipFile(fileobj=file) if packed else file).read(LARGEST_FILE + 1)
+            content = gunzipping(file).read(LARGEST_FILE + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"is a damaged gzip file: {error}") from None
     except OSError as error:

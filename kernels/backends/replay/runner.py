@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from moetune.kernels.backends.json_configs.configs import KERNEL, least_shared_memory
+from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.roofline import fastest, with_estimates
 from moetune.kernels.backends.protocol import Runner, Settings
 from moetune.kernels.backends.replay.landscape import (
@@ -40,13 +40,14 @@ class ReplayRunner(Runner):
         """
         assert isinstance(shape, MoeShape)
         recording = self._recording(shape)
-        too_big = {c for c in recording.samples if _shared_bytes(shape, c) > SHARED_BYTES[ARCH]}
+        needs = {c: configs.least_shared_memory(_named(c), shape, ARCH) for c in recording.samples}
+        too_big = {config for config, needed in needs.items() if needed > SHARED_BYTES[ARCH]}
         if any(recording.samples[config].runs for config in too_big):
             too_big.clear()
         by_block_m = defaultdict(list)
         for config in sorted(recording.samples.keys() - too_big):
-            by_block_m[config[0]].append(_option(shape, config))
-        groups = (Group(KERNEL, m, (tuple(options),)) for m, options in by_block_m.items())
+            by_block_m[config[0]].append(_option(config))
+        groups = (Group(configs.KERNEL, m, (tuple(each),)) for m, each in by_block_m.items())
         estimated = with_estimates(shape, groups)
         return Space(estimated, candidate_of(recording.default), starts=fastest(estimated))
 
@@ -75,8 +76,7 @@ class ReplayRunner(Runner):
 
 
 def candidate_of(config: Config) -> Candidate:
-    params = frozen_params(dict(zip(CONFIG_COLUMNS, config, strict=True)))
-    return Candidate(KERNEL, block_m=config[0], params=params)
+    return configs.candidate_of(_named(config))
 
 
 def config_of(candidate: Candidate) -> Config:
@@ -84,11 +84,10 @@ def config_of(candidate: Candidate) -> Config:
     return tuple(value for name in CONFIG_COLUMNS if isinstance(value := params.get(name), int))
 
 
-def _option(shape: MoeShape, config: Config) -> Option:
-    features = dict(zip(CONFIG_COLUMNS, config, strict=True))
-    params = frozen_params(features)
-    return Option(KERNEL, features, "-".join(map(str, config)), params)
+def _option(config: Config) -> Option:
+    features = _named(config)
+    return Option(configs.KERNEL, features, "-".join(map(str, config)), frozen_params(features))
 
 
-def _shared_bytes(shape: MoeShape, config: Config) -> int:
-    return least_shared_memory(dict(zip(CONFIG_COLUMNS, config, strict=True)), shape, ARCH)
+def _named(config: Config) -> configs.Config:
+    return dict(zip(CONFIG_COLUMNS, config, strict=True))

@@ -15,6 +15,7 @@ from moetune.kernels.shapes import FP4, FP8, MoeShape
 
 # The `Checkpoint.method` of a 16-bit model that the server quantises as it loads it.
 ONLINE = "online"
+_drops_ep_slot = cache(keys.drops_ep_slot)
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,6 @@ class Layer(NamedTuple):
 
 
 Rule = Callable[[Layer], MoeShape]
-
-
-def padded(shape: MoeShape, *, intermediate: int = 1, hidden: int = 1) -> MoeShape:
-    """`shape` with its widths rounded up to multiples of `intermediate` and `hidden`."""
-    more_hidden, more_intermediate = -shape.model_dim % hidden, -shape.inter_dim % intermediate
-    return replace(
-        shape,
-        model_dim=shape.model_dim + more_hidden,
-        inter_dim=shape.inter_dim + more_intermediate,
-        hidden_pad=shape.hidden_pad + more_hidden,
-        intermediate_pad=shape.intermediate_pad + more_intermediate,
-    )
 
 
 def require_whole_blocks(shape: MoeShape, why: str) -> MoeShape:
@@ -90,11 +79,6 @@ def with_ep_topk(layer: Layer, shape: MoeShape, dummy_slots: int) -> MoeShape:
         layer.note("this AITER looks top-1 under expert parallelism up as 0, and finds no row")
         return shape
     return replace(shape, topk=topk, extra_routes=shape.routes - topk)
-
-
-@cache
-def _drops_ep_slot() -> bool | None:
-    return keys.drops_ep_slot()
 
 
 def _bound(variable: str) -> int:

@@ -1,13 +1,15 @@
 """A MoE layer as a server holds it: checked once, and compiled before the first request."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from moetune.kernels.backends.triton.logs import summary_line, table_note
 from moetune.kernels.buckets import LARGEST_BUCKET, round_up
 from moetune.kernels.ops.launch import compiling_only
 from moetune.kernels.ops.moe.layer import MoeLaunch
@@ -103,3 +105,18 @@ class PluginLayer:
             for dtype, padding in product((x.dtype, torch.float32), paddings):
                 logits = x.new_zeros((len(x), self.global_experts), dtype=dtype)
                 yield Scores(logits, padding, self.routing)
+
+
+def summary_lines(
+    engine: str, layers: Sequence[PluginLayer | None], device: torch.device
+) -> Iterator[str]:
+    """The start-up log: a line for each set of equal layers. None is a layer the engine runs."""
+    counts = Counter(filter(None, layers))
+    if not counts:
+        yield f"moetune: serving none of the {len(layers)} MoE layers"
+    for layer, count in counts.items():
+        notes = ["routed by " + (engine if layer.routing is None else "moetune")]
+        if not layer.deterministic:
+            notes.append("sums in any order")
+        notes.append(table_note(layer.table))
+        yield summary_line(layer.shape(1), count, len(layers), layer.row_sources(device), notes)

@@ -85,7 +85,10 @@ class StockPeer(ABC):
         copies = [self._copies[index % len(self._copies)] for index in range(len(cycle))]
         calls = self._bind(shape, copies, cycle)
         if plain is not None:
-            _require_same_layer(calls[0](), shape, plain, cycle[0])
+            out = calls[0]()[:, : shape.model_dim]
+            wanted = moe_reference(plain, cycle[0], activation=shape.act, block=shape.quant_block)
+            if not (out - wanted).norm() <= ERROR_LIMIT * wanted.norm():
+                raise ValueError("their output is not the reference's")
             self._layer = shape.layer()
         return calls
 
@@ -106,11 +109,3 @@ class StockPeer(ABC):
     @cached_property
     def _clock(self) -> Clock:
         return GraphClock() if self._device == "cuda" else WallClock()
-
-
-def _require_same_layer(
-    out: Tensor, shape: MoeShape, plain: MoeWeights, inputs: MoeInputs
-) -> None:
-    expected = moe_reference(plain, inputs, activation=shape.act, block=shape.quant_block)
-    if not (out[:, : shape.model_dim] - expected).norm() <= ERROR_LIMIT * expected.norm():
-        raise ValueError("their output is not the reference's")

@@ -36,20 +36,14 @@ def agree(
     plugin: Plugin, voters: Voters, subject: str, objection: Exception | None, patience_s: float
 ) -> Exception | None:
     """This rank's objection, or else another's, or None if all have voted for `subject`."""
-    verdict = _vote(plugin, voters, subject, objection, patience_s)
-    return objection or (None if verdict == AGREED else Unsupported(verdict))
-
-
-def _vote(
-    plugin: Plugin, voters: Voters, subject: str, objection: Exception | None, patience_s: float
-) -> str:
     store = voters.store
     _ballots[subject] += 1
     key = f"moetune/{subject}/{_ballots[subject]}"
 
-    def conclude(verdict: str) -> str:
+    def conclude(verdict: str) -> Exception | None:
         """The first verdict to be written stands, so that a late vote cannot split the ranks."""
-        return store.compare_set(key, "", verdict).decode()
+        verdict = store.compare_set(key, "", verdict).decode()
+        return objection or (None if verdict == AGREED else Unsupported(verdict))
 
     if objection is not None:
         return conclude(f"on rank {voters.rank}, {plugin.reason_of(objection)}")
@@ -62,6 +56,6 @@ def _vote(
         time.sleep(POLL_S)
     absence = f"a rank did not answer in {patience_s:g} s; set {plugin.variable} on every node"
     verdict = conclude(absence)
-    if verdict == absence:
+    if str(verdict) == absence:
         _absence.append(absence)
     return verdict

@@ -4,14 +4,8 @@ import os
 from dataclasses import replace
 
 from moetune.kernels.backends.aiter.keys import SITUV2_SWITCHES
-from moetune.kernels.engines.common.keys import (
-    Layer,
-    interleaved,
-    padded,
-    separated,
-    with_ep_topk,
-)
-from moetune.kernels.shapes import FP8, SWIGLU, MoeShape
+from moetune.kernels.engines.common.keys import Layer, interleaved, separated, with_ep_topk
+from moetune.kernels.shapes import FP8, SWIGLU, MoeShape, padded
 
 NO_TRITON_FILES = (
     "no backend writes SGLang's Triton files yet. The vllm backend's look alike, but SGLang "

@@ -53,10 +53,3 @@ METHODS = {
     "AutoGPTQMoEMethod": Method("gptq", ("int4_w",)),
     "AutoAWQMoEMethod": Method("awq", ("int4_w",)),
 }
-
-
-def toolkit_refusal(toolkit: str, quant: str) -> str | None:
-    """Why no served method loads this toolkit's checkpoints in `quant`, if none does."""
-    if any(toolkit == each.toolkit and quant in each.quants for each in METHODS.values()):
-        return None
-    return f"it is in {toolkit}'s {quant}"

@@ -13,12 +13,11 @@ from moetune.kernels.engines.common.keys import (
     ONLINE,
     Layer,
     interleaved,
-    padded,
     require_whole_blocks,
     separated,
     with_ep_topk,
 )
-from moetune.kernels.engines.vllm import allow_list
+from moetune.kernels.engines.vllm.allow_list import METHODS
 from moetune.kernels.engines.vllm.file_names import dtype_name, file_name, spelled
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
@@ -29,6 +28,7 @@ from moetune.kernels.shapes import (
     PER_32X32,
     PER_64X64,
     MoeShape,
+    padded,
 )
 
 SITU_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_SITUV2"
@@ -204,14 +204,15 @@ def _why_stock(layer: Layer) -> str | None:
     """Why the plug-in would decline a layer of any width, as far as a model's config tells."""
     shape, checkpoint, method = layer.shape, layer.checkpoint, layer.checkpoint.method
     if shape.shared_experts:
-        return "it has a fused shared expert, so leave --fuse-shared out"
+        return f"{refusals.FUSED_SHARED}, so leave --fuse-shared out"
     if checkpoint.has_clamp and shape.activation != "swiglu":
         return f"its {shape.activation} is clamped (swiglu_limit)"
     if shape.format.mxfp4 and checkpoint.model_type.startswith("deepseek_v4"):
-        return "its MXFP4 experts take FP8 activations"
+        return refusals.QUANTISED_INPUTS
     # vLLM hands other toolkits' checkpoints on to whichever method fits them.
-    if method in _RIGID_METHODS and (why := allow_list.toolkit_refusal(method, str(shape.quant))):
-        return why
+    served = (shape.quant in each.quants for each in METHODS.values() if each.toolkit == method)
+    if method in _RIGID_METHODS and not any(served):
+        return f"it is in {method}'s {shape.quant}"
     if shape.quant != "int4_w":
         return None
     # vLLM then takes `MoeWNA16Method`, which only `--backend vllm` tunes.

@@ -7,11 +7,13 @@ from typing import Any
 from moetune.kernels.backends.formats import Export, ExportRequest
 from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.export import ConfigFormat
-from moetune.kernels.backends.json_configs.naming import FileName
+from moetune.kernels.backends.json_configs.naming import QUANTS_OF_DTYPE, FileName
 from moetune.kernels.backends.json_configs.table import Loader
 from moetune.kernels.engines import NAMINGS
-from moetune.kernels.engines.vllm.file_names import NAMING, other_reader, why_unasked
+from moetune.kernels.engines.vllm.file_names import NAMING, device_name, spelled
 
+# vLLM asks for the last two as well, but no backend tunes their kernels.
+_DTYPES = (*QUANTS_OF_DTYPE, "fp8_w8a16", "float32")
 # vLLM names these cards by their PCI id, and so never by the names that their driver gives.
 _RENAMED_CARDS = {
     "AMD_Instinct_MI325_OAM": "AMD_Instinct_MI325X",
@@ -24,7 +26,25 @@ class VllmLoader(Loader):
     namings = NAMINGS
 
     def why_unasked(self, name: FileName, written: str) -> str | None:
-        return why_unasked(name, written)
+        never = "vLLM never asks for"
+        if reason := self.why_unaudited(name):
+            return f"{reason}, which no backend tunes"
+        if name.rest:
+            return f"{never} a name with {name.rest[1:]!r:.60}"
+        if name.dtype not in _DTYPES:
+            return (
+                f"{never} dtype={name.dtype:.40}: it writes one of "
+                f"{', '.join(filter(None, _DTYPES))}, and no dtype for bf16, fp16 and int8 W8A8"
+            )
+        if name.block and (0 in name.block or not (name.dtype or "").startswith("fp8")):
+            return f"{never} this block_shape: only the names of block FP8 have one"
+        if name.is_down and (name.dtype, name.block) != ("fp8_w8a8", (128, 128)):
+            return f"{never} a _down file, except for FP8 in blocks of 128"
+        if not (name.expert and name.inter_dim):
+            return f"{never} a size of 0"
+        if (usual := spelled(replace(name, device=device_name(name.device)))) != written:
+            return f"{never} this name; it would spell it {usual}"
+        return None
 
     def launch_fault(self, entry: Mapping[str, Any], name: FileName | None) -> str | None:
         dtype, arch = (name.dtype, name.arch) if name else (None, "")
@@ -34,7 +54,10 @@ class VllmLoader(Loader):
         return configs.settings_fault(entry, configs.REQUIRED_KEYS, ["SPLIT_K", "USE_TMA"], arch)
 
     def why_unaudited(self, name: FileName) -> str | None:
-        kernel = other_reader(name)
+        """Two other kernels read such files, and their entries have forms of their own."""
+        kernel = "NVFP4 emulation" if name.dtype == "nvfp4_emulation" else None
+        if name.rest == ",backend=flydsl":
+            kernel = "FlyDSL"
         return f"only vLLM's {kernel} kernel reads this file" if kernel else None
 
     def name_warning(self, name: FileName) -> str | None:

@@ -171,16 +171,9 @@ class InstalledVllm:
         *_, topk_weights, topk_ids = operands
         if options["apply_router_weight_on_input"]:  # A server does this before the class runs.
             x = x * topk_weights.to(x.dtype)
-        _, rows, width, depth, topk = experts.moe_problem_size(x, *operands[:2], topk_ids)
+        _, *problem = experts.moe_problem_size(x, *operands[:2], topk_ids)  # M, N, K and top-k
         sizes = experts.workspace_shapes(
-            rows,
-            width,
-            depth,
-            topk,
-            shape.global_experts,
-            shape.expert,
-            None,
-            options["activation"],
+            *problem, shape.global_experts, shape.expert, None, options["activation"]
         )
         workspace13, workspace2, out = map(x.new_empty, sizes)
         options.update(workspace13=workspace13, workspace2=workspace2)

@@ -18,17 +18,8 @@ import torch
 import triton
 import triton.language as tl
 
-from moetune.kernels.backends.json_configs.configs import (
-    ALIGNMENT,
-    LAUNCH_OPTIONS,
-    TILE_KEYS,
-    WARP_GROUP_ROWS,
-    Config,
-    as_launched,
-    first_sorted_token,
-    is_grouped,
-    kernel_of,
-)
+from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.configs import WARP_GROUP_ROWS, Config, is_grouped
 from moetune.kernels.engines.vllm.weights import VllmWeights, loaded_weights
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.harness.compiling import compile_only
@@ -45,12 +36,12 @@ def precompile(
     shape: MoeShape, config: Config, arch: str, stages: Sequence[int] = (1, 2)
 ) -> list[Any]:
     """The GEMMs' compiled kernels. Raises MoetuneError for a kernel that is unknown here."""
-    config = as_launched(config, shape)
-    kernel = installed_kernel(name := kernel_of(config))
+    config = configs.as_launched(config, shape)
+    kernel = installed_kernel(name := configs.kernel_of(config))
     if kernel is None:
         raise MoetuneError(f"this vllm has no {name} in {KERNEL_FILE}")
     required = {parameter.name for parameter in kernel.params if not parameter.has_default}
-    taken = {*kernel.arg_names, *LAUNCH_OPTIONS}
+    taken = {*kernel.arg_names, *configs.LAUNCH_OPTIONS}
     with compile_only(arch) as compiled:
         for launch in (_launch(shape, config, arch, stage) for stage in stages):
             if unknown := sorted(required - launch.keys()):
@@ -67,7 +58,7 @@ def specialisation(shape: MoeShape, block_m: int, arch: str) -> Hashable:
         if isinstance(value, torch.Tensor):  # AMD has faster loads for small buffers
             return value.dtype, on_amd and value.untyped_storage().size() <= LARGEST_INT32
         if type(value) is int:
-            return value == 1, value % ALIGNMENT == 0, value <= LARGEST_INT32
+            return value == 1, value % configs.ALIGNMENT == 0, value <= LARGEST_INT32
         return value
 
     return tuple(
@@ -77,15 +68,11 @@ def specialisation(shape: MoeShape, block_m: int, arch: str) -> Hashable:
     )
 
 
-def installed_kernel(name: str) -> Any:
-    return _installed_kernels().get(name)
-
-
 @cache
-def _installed_kernels() -> dict[str, Any]:
+def installed_kernel(name: str) -> Any:
     spec = find_spec("vllm")
     path = Path(spec.origin).parent / KERNEL_FILE if spec and spec.origin else None
-    return load_kernels(path) if path and path.is_file() else {}
+    return load_kernels(path).get(name) if path and path.is_file() else None
 
 
 def load_kernels(path: Path) -> dict[str, Any]:
@@ -116,7 +103,7 @@ def _launch(shape: MoeShape, config: Config, arch: str, stage: int) -> Arguments
 
 
 def _settings(shape: MoeShape, launch: Arguments, arch: str) -> Arguments:
-    block_m, block_n, block_k = (launch[key] for key in TILE_KEYS)
+    block_m, block_n, block_k = (launch[key] for key in configs.TILE_KEYS)
     per_token = shape.format.scaling == "row"
     has_tma = shape.quant_block and arch.startswith(("sm_9", "sm_10"))
     descriptor = None
@@ -212,7 +199,7 @@ def _strides(tensor: torch.Tensor | None, *axes: str) -> Arguments:
 def _assignment(shape: MoeShape, stage: int, block_m: int) -> Arguments:
     """The arguments that assign slots to blocks. `EM` bounds the rows that the grid covers."""
     slots, experts = shape.token * shape.topk, shape.global_experts
-    unsorted = shape.token < first_sorted_token(shape)
+    unsorted = shape.token < configs.first_sorted_token(shape)
     rows = shape.token if stage == 1 else slots
     padded = slots + experts * (block_m - 1)
     if slots < experts or rows < block_m:

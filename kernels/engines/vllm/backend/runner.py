@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from moetune.kernels.backends.json_configs import configs
-from moetune.kernels.backends.json_configs.configs import TOKENS
+from moetune.kernels.backends.json_configs.configs import BLOCKS_M, TOKENS
 from moetune.kernels.backends.json_configs.roofline import fastest, with_estimates
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.buckets import nearest_bucket
@@ -138,13 +138,10 @@ class VllmRunner(TorchRunner):
     def _shared_memory(self) -> int:
         return triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"]
 
-    def _code_name(self, shape: MoeShape, block_m: int) -> str:
-        """A digest of all that the machine code depends on besides the config."""
-        traits = (shape.layer(), specialisation(shape, block_m, self._arch))
-        return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
-
-    def _code_names(self, shape: MoeShape) -> list[str]:
-        return [self._code_name(shape, block_m) for block_m in configs.BLOCKS_M]
+    def _code_names(self, shape: MoeShape) -> dict[int, str]:
+        """For each BLOCK_SIZE_M, a digest of what the machine code depends on but the config."""
+        traits = {m: (shape.layer(), specialisation(shape, m, self._arch)) for m in BLOCKS_M}
+        return {m: hashlib.sha256(repr(traits[m]).encode()).hexdigest()[:12] for m in BLOCKS_M}
 
     def _other_kernels(self, shape: MoeShape) -> Candidate | None:
         """The peer: what stock vLLM runs, unless that is the kernel being tuned."""
@@ -152,10 +149,8 @@ class VllmRunner(TorchRunner):
         return None if peer is None or peer.kernel_name1.endswith(TUNED_CLASSES) else peer
 
     def _make_groups(self, shape: MoeShape) -> tuple[Group, ...]:
-        groups = [
-            self._group(shape.layer(), block_m, self._code_name(shape, block_m))
-            for block_m in configs.BLOCKS_M
-        ]
+        names = self._code_names(shape)
+        groups = [self._group(shape.layer(), block_m, name) for block_m, name in names.items()]
         return with_estimates(shape, groups) if self._has_roofline else tuple(filter(len, groups))
 
     def _make_group(self, layer: MoeShape, block_m: int, code_name: str) -> Group:

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.model_executor.utils import is_weights_pre_processed
 
+from moetune.kernels.engines.common.layer import summary_lines
 from moetune.kernels.engines.common.plugin import Unsupported
-from moetune.kernels.engines.common.summary import summary_lines
 from moetune.kernels.engines.vllm.plugin import PLUGIN, verdicts
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.ops.router.selection import Scores

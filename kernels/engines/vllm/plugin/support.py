@@ -49,7 +49,7 @@ def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
     if type(layer).__name__ not in EXPERTS_CLASSES:
         raise Unsupported(f"the model has experts of its own, {type(layer).__name__}")
     if layer.expert_map_manager.num_fused_shared_experts:
-        raise Unsupported("shared experts are fused into the routed ones")
+        raise Unsupported(refusals.FUSED_SHARED)
     if not config.num_local_experts:
         raise Unsupported("this rank holds no expert")
     quant, block, zero_points = _scheme(layer)
@@ -140,7 +140,7 @@ def _four_bit_scheme(name: str, method: Any, config: FusedMoEConfig) -> Scheme |
     interleaves = config.activation.value == INTERLEAVED
     match name:
         case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod" if getattr(method, "activation_key", None):
-            raise Unsupported("its MXFP4 experts take quantised activations")
+            raise Unsupported(refusals.QUANTISED_INPUTS)
         # gpt-oss's method clamps under any activation, and Mxfp4MoEMethod never interleaves.
         case "GptOssMxfp4MoEMethod" if interleaves:
             return Scheme("mxfp4_w")

@@ -5,6 +5,7 @@ Until the second verdict, the layer is vLLM's own. So falling back is to do noth
 
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -49,7 +50,8 @@ def consider(runner: MoERunner) -> None:
     objection = _error_of(partial(_await_weights, runner))
     objection = _agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
     if objection is not None:
-        _error_of(partial(_stop_awaiting_weights, runner))
+        with suppress(Exception):  # Stop awaiting the weights, if this rank had begun to.
+            vars(runner.routed_experts.quant_method).pop("process_weights_after_loading", None)
         PLUGIN.decline(objection)
 
 
@@ -75,10 +77,6 @@ def _await_weights(runner: MoERunner) -> None:
     if method.supports_pre_processed_weights:
         method.supports_pre_processed_weights = False
     method.process_weights_after_loading = partial(_decide, runner, method, kind, server)
-
-
-def _stop_awaiting_weights(runner: MoERunner) -> None:
-    vars(runner.routed_experts.quant_method).pop("process_weights_after_loading", None)
 
 
 def _decide(
