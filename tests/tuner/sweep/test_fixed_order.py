@@ -13,7 +13,7 @@ from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.pools import open_pool
 from moetune.tuner.results.best import find_best
 from moetune.tuner.sweep import upgrades
-from moetune.tuner.verify.tables import TWINS_TIMED, verify
+from moetune.tuner.verify.tables import TWINS_TIMED, Setup, verify
 from tests.tuner.simulated.workbench import layer
 from tests.tuner.stock import store_sweep
 
@@ -144,7 +144,7 @@ def test_verify_runs_what_serving_would(pool, monkeypatch, variable, summing):
         return confirm(session, proposal)
 
     monkeypatch.setattr(DeviceSession, "confirm", recording)
-    (verdict,) = verify(table(pair(5)[0]), pool, notices.append)
+    (verdict,) = verify(table(pair(5)[0]), Setup(pool, notices.append))
 
     assert None not in (verdict.us, verdict.default_us)
     assert (len(checked), sums(checked)) == (2, {summing})
