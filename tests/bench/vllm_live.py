@@ -88,7 +88,9 @@ def _alone(part, bench):
 def warm_up(bench):
     """Leaves Python's bytecode and the disk's cache as on a machine in use. Compiles nothing."""
     bench.use_cache("unused")
-    coordinator = "import moetune.api.cli, moetune.tuner.sweep.scheduler, moetune.api.schema.views"
+    coordinator = (
+        "import moetune.api.cli, moetune.tuner.sweep.scheduler, moetune.api.service.local"
+    )
     with subprocess.Popen([sys.executable, "-c", coordinator]):
         runner = DIALECT.runner({})
         device, untuned = runner.device(), runner.vllm.untuned(bench.layer)
