@@ -7,25 +7,24 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, overload
 
 import pandas as pd
 from pydantic import BaseModel
-from typing_extensions import Self
 
 from moetune.api.schema.changes import ChangeView, change_view
 from moetune.api.schema.filters import Filters
-from moetune.api.schema.history import EventView, ImportView, StoredImport
 from moetune.api.schema.shapes import as_json
 from moetune.api.schema.sweeps import PlanView, SweepView
+from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import MOST_WINNERS, WinnerView
 from moetune.api.service.comparing import compare
 from moetune.api.service.connecting import connect, set_withdrawn
 from moetune.api.service.raw_request import Launch, RawRequest
 from moetune.api.service.report import Report
-from moetune.db import Selection
+from moetune.db import EventView, Selection, StoredImport
 from moetune.kernels.errors import InputError
 from moetune.tuner.formats import files
 from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
@@ -40,7 +39,7 @@ Source = PathLike | Mapping[str, Any] | pd.DataFrame | Sequence[Mapping[str, Any
 log = logging.getLogger("moetune")
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """Asks the server at `url`, or opens the database at `db` and measures in this process.
 
     With neither, it takes MOETUNE_URL, else MOETUNE_DB, else `moetune.db`. The token defaults to
@@ -58,9 +57,6 @@ class Client:
 
     def close(self) -> None:
         self._operations.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -114,28 +110,10 @@ class Client:
         return self.export(format="trials", **filters)
 
     @overload
-    def export(
-        self,
-        path: None = None,
-        *,
-        format: str | None = ...,
-        merge: Sequence[PathLike] = ...,
-        patched: bool = ...,
-        shipped: bool = ...,
-        **filters: Any,
-    ) -> pd.DataFrame: ...
+    def export(self, path: None = None, **options: Any) -> pd.DataFrame: ...
 
     @overload
-    def export(
-        self,
-        path: PathLike,
-        *,
-        format: str | None = ...,
-        merge: Sequence[PathLike] = ...,
-        patched: bool = ...,
-        shipped: bool = ...,
-        **filters: Any,
-    ) -> Path: ...
+    def export(self, path: PathLike, **options: Any) -> Path: ...
 
     def export(
         self,
@@ -152,7 +130,9 @@ class Client:
         With no path, a CSV format comes back as a frame.
         """
         tables = read_tables(_paths(merge))
-        written = self._operations.export(format, _selection(filters), tables, patched, shipped)
+        written = self._operations.export(
+            format, _selection(filters), merge=tables, patched=patched, shipped=shipped
+        )
         for warning in written.warnings:
             log.warning("%s", warning)
         if path is not None:

@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection, select
 
 from moetune.db import values
-from moetune.db.records import Action, Event, SweepStatus
+from moetune.db.records import Action, EventView, SweepStatus
 from moetune.db.schema import events, imports, sweeps
 from moetune.db.storage import Store
 from moetune.kernels.errors import InputError
@@ -40,12 +40,10 @@ class History(Store):
             _record(connection, action, **{subject: number})
         return True
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[EventView]:
         """Every recorded event, oldest first."""
-        return [
-            Event(Action(r.action), r.sweep_id, r.import_id, r.label, values.moment(r.created_at))
-            for r in self._rows(select(events).order_by(events.c.id))
-        ]
+        rows = self._rows(select(events).order_by(events.c.id))
+        return [values.read_record(EventView, row) for row in rows]
 
     def labels(self) -> dict[str, list[int]]:
         """Each label that has active sweeps, with their ids, newest first."""

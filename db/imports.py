@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, func, select
 
 from moetune.db import values
-from moetune.db.records import Import, Target
+from moetune.db.records import StoredImport, Target
 from moetune.db.schema import candidates, decisions, imports, shapes, targets
 from moetune.db.storage import Store
 from moetune.kernels.results import Device
@@ -40,7 +40,7 @@ _INSERT = decisions.insert().values(
 class Imports(Store):
     def add(
         self, backend: str, name: str, rows: Sequence[TableRow], idle: Collection[int] = ()
-    ) -> tuple[Import, bool]:
+    ) -> tuple[StoredImport, bool]:
         """Store a table as the newest import, and say whether it is new.
 
         One that was stored before stays as it is. Among a table's rows for one device and shape,
@@ -64,7 +64,7 @@ class Imports(Store):
             self._write(imports.update().filter_by(id=import_id).values(complete=True))
         return self._stored(imports.c.id == import_id)[0], True
 
-    def newest_first(self) -> list[Import]:
+    def newest_first(self) -> list[StoredImport]:
         return self._stored()
 
     def _add_rows(self, backend: str, import_id: int, entries: Sequence[_Entry]) -> None:
@@ -92,7 +92,7 @@ class Imports(Store):
                 connection.execute(table.insert().prefix_with("OR IGNORE"), own)
             connection.execute(_INSERT.values(import_id=import_id), stored)
 
-    def _stored(self, *conditions: ColumnElement[bool]) -> list[Import]:
+    def _stored(self, *conditions: ColumnElement[bool]) -> list[StoredImport]:
         own = select(func.count()).where(decisions.c.import_id == imports.c.id)
         backend = own.with_only_columns(targets.c.backend).select_from(decisions.join(targets))
         query = (
@@ -100,10 +100,7 @@ class Imports(Store):
             .where(imports.c.complete, *conditions)
             .order_by(imports.c.id.desc())
         )
-        return [
-            Import(r.id, r.name, r.backend, r.rows, values.moment(r.created_at), r.withdrawn)
-            for r in self._rows(query)
-        ]
+        return [values.read_record(StoredImport, row) for row in self._rows(query)]
 
 
 def drop_abandoned(connection: Connection) -> None:

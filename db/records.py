@@ -6,6 +6,8 @@ from datetime import datetime
 from enum import Enum
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.results import Baseline, Device, Outcome, Timing
@@ -151,27 +153,20 @@ class Winner:
         return self.baseline is not None and self.baseline.candidate == self.candidate
 
     @property
-    def gain(self) -> float | None:
-        """The baseline's time over the winner's."""
-        return self.baseline.us / self.us if self.baseline and self.us else None
-
-    @property
     def origin(self) -> Origin:
         if self.import_id is not None:
             return Origin.IMPORTED
         return Origin.UNTUNED if self.sweep_id is None and self.us is None else Origin.MEASURED
 
 
-@dataclass(frozen=True)
-class Import:
-    """A stored table. The rows of a `withdrawn` one are neither looked up nor exported."""
-
+# This and `EventView` are sent as JSON unchanged, so their names and docstrings are the API's.
+class StoredImport(BaseModel):
     id: int
     name: str
     backend: str
     rows: int
     created_at: datetime
-    withdrawn: bool
+    withdrawn: bool  # If so, its rows are neither looked up nor exported.
 
 
 class Action(str, Enum):
@@ -180,14 +175,13 @@ class Action(str, Enum):
     RESTORE = "restore"
 
 
-@dataclass(frozen=True)
-class Event:
-    """A recorded promotion, withdrawal or restoration. Only a promotion has a `label`."""
+class EventView(BaseModel):
+    """A promotion, withdrawal or restoration, of a sweep or of an import."""
 
     action: Action
     sweep_id: int | None
     import_id: int | None
-    label: str | None
+    label: str | None = Field(description="The label that a promotion moved.")
     created_at: datetime
 
 

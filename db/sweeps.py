@@ -247,12 +247,7 @@ def _add_shapes(connection: Connection, sweep_id: int, planned: Mapping[Shape, T
 
 def _read_sweep(row: Any) -> Sweep:
     return values.read_record(
-        Sweep,
-        row,
-        status=SweepStatus(row.status),
-        created_at=values.moment(row.created_at),
-        ended_at=row.ended_at and values.moment(row.ended_at),
-        warnings=tuple(row.warnings),
+        Sweep, row, status=SweepStatus(row.status), warnings=tuple(row.warnings)
     )
 
 

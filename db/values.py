@@ -75,10 +75,6 @@ def read_timings(lists: Iterable[Sequence[float]]) -> tuple[Timing, ...]:
     return tuple(Timing(us, tuple(stages)) for us, *stages in lists)
 
 
-def moment(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, timezone.utc)
-
-
 def storable(text: str) -> str:
     """`text` without the lone surrogates that stand for undecodable bytes."""
     return text.encode(errors="replace").decode()
@@ -213,6 +209,9 @@ def numbered(connection: Connection, table: Table, number: int, *names: str) -> 
 
 
 def read_record(kind: type[_Record], row: Row[Any], **converted: Any) -> _Record:
-    """A dataclass from a row's columns of the same names, except for the `converted` fields."""
-    names = kind.__annotations__.keys() - converted.keys()
-    return kind(**{name: getattr(row, name) for name in names}, **converted)
+    """A record from a row's columns of the same names, except for the `converted` fields."""
+    stored = {name: getattr(row, name) for name in kind.__annotations__.keys() - converted.keys()}
+    for name in stored.keys() & {"created_at", "ended_at"}:
+        if stored[name] is not None:
+            stored[name] = datetime.fromtimestamp(stored[name], timezone.utc)
+    return kind(**stored, **converted)

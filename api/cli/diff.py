@@ -66,12 +66,11 @@ def _measured(
     from moetune.db import Database
     from moetune.tuner.pools import open_pool
     from moetune.tuner.sources import read_sources
-    from moetune.tuner.verify.measured_diff import measure
-    from moetune.tuner.verify.tables import Setup
+    from moetune.tuner.verify.tables import Setup, verify_changes
 
     layers = read_sources([model], notice) if model else None
     with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
-        return measure(changes, Setup(pool, notice, device, patched, database, layers))
+        return verify_changes(changes, Setup(pool, notice, device, patched, database, layers))
 
 
 def _print_changes(changes: Sequence[Change], verdicts: Sequence[RowVerdict]) -> None:

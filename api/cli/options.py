@@ -90,9 +90,11 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
     records: dict[str, Any] = {}
     flat: list[Parameter] = []
     for name, parameter in signature(command, eval_str=True).parameters.items():
-        if is_dataclass(kind := parameter.annotation):
-            records[name] = kind
-        flat += signature(records[name]).parameters.values() if name in records else [parameter]
+        if is_dataclass(parameter.annotation):
+            records[name] = parameter.annotation
+            flat += signature(records[name], eval_str=True).parameters.values()
+        else:
+            flat.append(parameter)
 
     @wraps(command)
     def call(**given: Any) -> None:

@@ -78,9 +78,11 @@ def write_sweep(operations: Operations, sweep: SweepView, output: Output) -> Non
     """Write a sweep's MoE winners in their backend's format, and its routers beside them."""
     from moetune.db import Selection
 
+    selection = Selection(sweep_id=sweep.id)
+
     def export(kind: str, format_name: str | None, patched: bool = False) -> Export:
         merge = [table for table in output.merge if _kind(table) == kind]
-        return operations.export(format_name, Selection(sweep_id=sweep.id), merge, patched)
+        return operations.export(format_name, selection, merge=merge, patched=patched)
 
     moe = [winner for winner in sweep.winners if winner.kind == "moe"]
     # The routers go first, since an engine whose defaults won everywhere has no table to write.

@@ -1,8 +1,8 @@
 """`best`, `export` and `backup`: what has been tuned, as an answer or as a file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,6 +11,8 @@ from moetune.api.cli.connection import Connection
 from moetune.api.cli.summary import print_winners
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import MoeShape
+from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 from moetune.tuner.formats.catalog import file_names
 from moetune.tuner.formats.table_files import read_tables
 
@@ -19,6 +21,9 @@ Column = Annotated[str | None, Option(metavar="VALUE", help="Only shapes with th
 Patched = Annotated[
     bool, Option("--patched", help="The best for an engine with moetune's patches, not for stock.")
 ]
+# An option for each column of a shape that is not a size.
+_COLUMNS = dict.fromkeys(n for n in MOE_COLUMNS + ROUTER_COLUMNS if n not in MoeShape.SIZE_COLUMNS)
+ColumnOptions: Any = make_dataclass("ColumnOptions", [(name, Column, None) for name in _COLUMNS])
 
 
 @dataclass(frozen=True)
@@ -45,27 +50,14 @@ def print_best(
     *,
     filters: FilterOptions,
     quant: options.Quant = None,
-    act_type: Column = None,
-    dtype: Column = None,
-    q_dtype_a: Column = None,
-    q_dtype_w: Column = None,
-    q_type: Column = None,
-    use_g1u1: Column = None,
-    doweight_stage1: Column = None,
-    shared_experts: Column = None,
-    ep: Column = None,
-    hidden_pad: Column = None,
-    intermediate_pad: Column = None,
-    gate_mode: Column = None,
-    grounded: Column = None,
+    columns: ColumnOptions,
     patched: Patched = False,
     json: options.Json = False,
     connection: Connection,
 ) -> None:
     """Print the winner that serves a call."""
-    given = dict(locals())
+    given = locals() | vars(columns)
     from moetune.api.schema.filters import Filters
-    from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
 
     for name in ("inter_dim", "topk"):
         if given[name] is None and not router:
@@ -114,7 +106,9 @@ def export_results(
     tables = read_tables(merge or ())
     selection = Filters.model_construct(**vars(filters)).selection()
     with connection.open() as operations:
-        written = operations.export(format_name, selection, tables, patched, not no_shipped)
+        written = operations.export(
+            format_name, selection, merge=tables, patched=patched, shipped=not no_shipped
+        )
         outputs.deliver(written, place)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,21 +26,30 @@ That was the demo, on tiny shapes. Next, try your own model:
   moetune doctor                               # what this machine can tune
   moetune shapes MODEL --tp 8                  # its shapes, from a config.json or a model id
   moetune sweep MODEL --tp 8 -o tuned/         # tune them, on a machine with a GPU"""
+OUTPUT_HELP = f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}."
 
 NoWait = Annotated[bool, Option("--no-wait", help="Queue the sweep, and print its id.")]
-Output = Annotated[
-    str | None,
-    Option(
-        "-o",
-        "--output",
-        metavar="PATH",
-        help=f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}.",
-    ),
-]
+Output = Annotated[str | None, Option("-o", "--output", metavar="PATH", help=OUTPUT_HELP)]
 Merge = Annotated[
     list[str] | None,
     Option(metavar="TABLE", help="With -o, keep this table's other rows too. May be repeated."),
 ]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The options that say what `sweep` and `resume` do with the result."""
+
+    no_wait: NoWait = False
+    output: Output = None
+    merge: Merge = None
+    json: options.Json = False
+
+    def destination(self, db: Path) -> outputs.Output | None:
+        if self.no_wait and self.output is not None:
+            reason = "leaves nothing to write yet; later, `moetune resume ID -o PATH`"
+            raise InputError(reason, "no_wait")
+        return outputs.destination(self.output, db, self.merge or ())
 
 
 def run_sweep(
@@ -94,10 +104,7 @@ def run_sweep(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the keys and devices, and measure nothing.")
     ] = False,
-    no_wait: NoWait = False,
-    output: Output = None,
-    merge: Merge = None,
-    json: options.Json = False,
+    delivery: Delivery,
     connection: Connection,
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
@@ -105,7 +112,7 @@ def run_sweep(
     from moetune.api.service.raw_request import Launch, RawRequest
     from moetune.tuner.sweep.options import SweepOptions
 
-    place = _destination(output, connection.db, merge, no_wait)
+    place, wait = delivery.destination(connection.db), not delivery.no_wait
     raw = RawRequest(
         sources,
         SweepOptions.parse({name: given[name] for name in SweepOptions.model_fields}),
@@ -116,31 +123,28 @@ def run_sweep(
     check = partial(outputs.check_for_plan, place) if place else None
     with terminal.stoppable(), connection.open(may_create=True) as operations:
         if dry_run:
-            _print_plan(operations.plan(raw, Launch(notice, check=check, ray=ray)), json)
+            _print_plan(operations.plan(raw, Launch(notice, check=check, ray=ray)), delivery.json)
             return
         with terminal.progress_display() as show:
-            sweep = operations.run(raw, Launch(notice, show, check, wait=not no_wait, ray=ray))
-        _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
+            sweep = operations.run(raw, Launch(notice, show, check, wait=wait, ray=ray))
+        _conclude(operations, sweep, place, delivery)
 
 
 def resume_sweep(
     sweep_id: options.SweepId,
     ray: options.Ray = None,
-    no_wait: NoWait = False,
-    output: Output = None,
-    merge: Merge = None,
-    json: options.Json = False,
     *,
+    delivery: Delivery,
     connection: Connection,
 ) -> None:
     """Go on with a stopped sweep, and try its failed shapes again."""
     from moetune.api.service.raw_request import Launch
 
-    place = _destination(output, connection.db, merge, no_wait)
+    place, wait = delivery.destination(connection.db), not delivery.no_wait
     with terminal.stoppable(), connection.open() as operations:
         with terminal.progress_display() as show:
-            sweep = operations.resume(sweep_id, Launch(notice, show, wait=not no_wait, ray=ray))
-        _conclude(operations, sweep, place, as_json=json, no_wait=no_wait)
+            sweep = operations.resume(sweep_id, Launch(notice, show, wait=wait, ray=ray))
+        _conclude(operations, sweep, place, delivery)
 
 
 def cancel_sweep(sweep_id: options.SweepId, connection: Connection) -> None:
@@ -200,16 +204,6 @@ def print_report(
         print(plain(report.markdown), end="")
 
 
-def _destination(
-    output: str | None, db: Path, merge: list[str] | None, no_wait: bool
-) -> outputs.Output | None:
-    if no_wait and output is not None:
-        raise InputError(
-            "leaves nothing to write yet; later, `moetune resume ID -o PATH`", "no_wait"
-        )
-    return outputs.destination(output, db, merge or ())
-
-
 def _print_plan(plan: PlanView, as_json: bool) -> None:
     from moetune.tuner.sources import shapes_csv
 
@@ -224,21 +218,16 @@ def _print_plan(plan: PlanView, as_json: bool) -> None:
 
 
 def _conclude(
-    operations: Operations,
-    sweep: SweepView,
-    output: outputs.Output | None,
-    *,
-    as_json: bool,
-    no_wait: bool,
+    operations: Operations, sweep: SweepView, output: outputs.Output | None, delivery: Delivery
 ) -> None:
-    if as_json:
+    if delivery.json:
         print_json(sweep)
-    elif no_wait:
+    elif delivery.no_wait:
         print(sweep.id)
     elif sweep.winners:
         summary.print_winners(sweep.winners)
     try:
-        if no_wait:
+        if delivery.no_wait:
             return
         summary.say_outcome(sweep)
         if output and sweep.status == "done":

@@ -14,10 +14,11 @@ from pydantic import BaseModel, Field
 
 from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
-from moetune.api.http.service import RawBody, ServiceOf
+from moetune.api.http.service import RawBody, Service, ServiceOf
 from moetune.api.schema import export_archive
 from moetune.api.schema.filters import Filters, Patched
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
+from moetune.api.service.raw_request import Table
 from moetune.kernels.backends.formats import Export
 from moetune.tuner.formats import files
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, file_names
@@ -58,6 +59,10 @@ class ListQuery(Filters):
 class TableQuery(Filters):
     patched: Patched = False
     no_shipped: bool = Field(False, description="Leave out the rows that came with the engine.")
+
+    def export(self, service: Service, format_name: str | None, merge: Table = ()) -> Export:
+        options = {"merge": merge, "patched": self.patched, "shipped": not self.no_shipped}
+        return service.operations.export(format_name, self.selection(), **options)
 
 
 class ExportQuery(TableQuery):
@@ -125,9 +130,7 @@ def export_with_notes(
     `export.json` in it has the install line and every warning, and the files lie under `files/`.
     """
     merge = list(map(Unpacker(), parsed(ExportBody, content).merge))
-    written = service.operations.export(
-        query.format, query.selection(), merge, query.patched, not query.no_shipped
-    )
+    written = query.export(service, query.format, merge)
     spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the response closes it)
     export_archive.pack(written, spool)
     return StreamingResponse(_read(spool), media_type="application/zip")
@@ -150,10 +153,7 @@ def _download_route(format_name: str, name: str) -> Callable[..., Response]:
     def table(
         query: Annotated[TableQuery, Query()], service: ServiceOf, request: Request
     ) -> Response:
-        written = service.operations.export(
-            format_name, query.selection(), (), query.patched, not query.no_shipped
-        )
-        return _download(request, name, written)
+        return _download(request, name, query.export(service, format_name))
 
     def records(
         query: Annotated[Filters, Query()], service: ServiceOf, request: Request

@@ -10,8 +10,8 @@ from moetune.api.http.bodies import parsed, request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.http.sweeps import SweepId
-from moetune.api.schema.history import EventView, StoredImport
 from moetune.api.schema.sweeps import SweepView
+from moetune.db import EventView, StoredImport
 
 router = APIRouter(prefix="/v1", tags=["releases"], responses=documented(401, 403, 404, 422))
 

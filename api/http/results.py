@@ -11,9 +11,9 @@ from moetune.api.http.examples import TABLE_EXAMPLE
 from moetune.api.http.service import RawBody, ServiceOf
 from moetune.api.schema.changes import ChangeView
 from moetune.api.schema.filters import FilterChoices, Filters, Patched
-from moetune.api.schema.history import ImportView, StoredImport
+from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import MOST_WINNERS, WinnerList, WinnerView
-from moetune.db import Selection
+from moetune.db import Selection, StoredImport
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import LARGEST_SIZE
 from moetune.kernels.specs import FORMATS

@@ -1,10 +1,11 @@
-"""A file inside a JSON body."""
+"""Files that are sent to the server, and what became of an imported one."""
 
 import base64
 import gzip
 
 from pydantic import BaseModel, Field
 
+from moetune.api.schema.problems import Problem
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, unpacked
 
@@ -41,3 +42,16 @@ class Unpacker:
         if self._size > MAX_UNPACKED_BYTES:
             raise InputError(f"the files unpack to more than {MAX_UNPACKED_BYTES // 2**20} MB")
         return upload.name, content
+
+
+class ImportView(BaseModel):
+    """What became of a table or a bundle."""
+
+    summary: str
+    id: int | None = Field(description="The table's id. Null for a bundle or a dry run.")
+    rows: int = Field(description="A table's sound rows, which are stored.")
+    sweeps: list[int] = Field(description="The ids that a bundle's new sweeps have here.")
+    is_new: bool = Field(description="False if all of it was stored before.")
+    devices: list[str] = Field(examples=[["gfx950/256"]])
+    skipped: list[Problem] = Field(description="One for each damaged row.")
+    warnings: list[str] = Field(description="Includes each other row that `check` calls an error.")

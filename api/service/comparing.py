@@ -58,10 +58,10 @@ def _exported(
     rows = []
     for kind in sorted({row.shape.kind for row in like} or {"moe"}):
         try:
-            is_router = kind == "router"
-            written = operations.export(
-                "router" if is_router else None, selection, (), patched and not is_router
-            )
+            if kind == "router":
+                written = operations.export("router", selection)
+            else:
+                written = operations.export(None, selection, patched=patched)
         except NothingFound:
             continue
         if written.is_table:

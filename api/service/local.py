@@ -7,14 +7,14 @@ from typing import Any
 
 from moetune.api.schema.changes import ChangeView, change_view
 from moetune.api.schema.filters import FilterChoices
-from moetune.api.schema.history import EventView, ImportView, StoredImport
 from moetune.api.schema.problems import Problem
 from moetune.api.schema.sweeps import PlanView, SweepView
+from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service import sweep_views
-from moetune.api.service.raw_request import Launch, RawRequest, Table
+from moetune.api.service.raw_request import Launch, RawRequest
 from moetune.api.service.report import Report, report
-from moetune.db import Database, Selection, Sweep
+from moetune.db import Database, EventView, Selection, StoredImport, Sweep
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import unpacked
@@ -129,17 +129,8 @@ class LocalOperations:
             label=self.database.history.labels(),
         )
 
-    def export(
-        self,
-        format_name: str | None,
-        filters: Selection,
-        merge: Table = (),
-        patched: bool = False,
-        shipped: bool = True,
-    ) -> Export:
-        return export(
-            self.database, format_name, filters, merge=merge, patched=patched, shipped=shipped
-        )
+    def export(self, format_name: str | None, filters: Selection, **options: Any) -> Export:
+        return export(self.database, format_name, filters, **options)
 
     def diff(self, old: str, new: str, filters: Selection, patched: bool) -> list[ChangeView]:
         """The keys that differ between two stored sides, each `sweep:ID` or `label:L`."""
@@ -171,7 +162,7 @@ class LocalOperations:
         )
 
     def imports(self) -> list[StoredImport]:
-        return [StoredImport(**vars(stored)) for stored in self.database.imports.newest_first()]
+        return self.database.imports.newest_first()
 
     def promote(self, sweep_id: int, label: str) -> SweepView:
         if not (0 < len(label) <= LONGEST_LABEL and label.strip() and label.isprintable()):
@@ -188,7 +179,7 @@ class LocalOperations:
         return next(stored for stored in self.imports() if stored.id == import_id)
 
     def history(self) -> list[EventView]:
-        return [EventView(**vars(event)) for event in self.database.history.events()]
+        return self.database.history.events()
 
     def _store_bundle(self, name: str, content: bytes) -> ImportView:
         arrival = bundle.import_bundle(self.created(), name, content)

@@ -16,15 +16,14 @@ from pydantic import TypeAdapter
 from moetune.api.schema import export_archive
 from moetune.api.schema.changes import ChangeView
 from moetune.api.schema.filters import FilterChoices
-from moetune.api.schema.history import EventView, ImportView, StoredImport
 from moetune.api.schema.problems import Problem
 from moetune.api.schema.sweeps import DryRunView, PlanView, SweepView
-from moetune.api.schema.uploads import Upload
+from moetune.api.schema.uploads import ImportView, Upload
 from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service.hosts import is_loopback
 from moetune.api.service.raw_request import Launch, RawRequest, Table
 from moetune.api.service.report import Report
-from moetune.db import Selection, SweepBusy
+from moetune.db import EventView, Selection, StoredImport, SweepBusy
 from moetune.db.values import storable
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
@@ -122,6 +121,7 @@ class RemoteOperations:
         self,
         format_name: str | None,
         filters: Selection,
+        *,
         merge: Table = (),
         patched: bool = False,
         shipped: bool = True,

@@ -1,7 +1,6 @@
 """A sweep's report: Markdown for a pull request, and the same figures as JSON."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
@@ -10,12 +9,13 @@ from pydantic import BaseModel, Field
 
 from moetune import db
 from moetune.api.schema.shapes import View
-from moetune.api.schema.sweeps import ModelLayers, SweepView
+from moetune.api.schema.sweeps import SweepView
 from moetune.api.schema.winners import WinnerView
 from moetune.api.service import sweep_views
 from moetune.kernels.results import BaselineKind
 from moetune.kernels.shapes import counted
 from moetune.tuner.formats import export_warnings
+from moetune.tuner.results.grouping import grouped
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&#@~$!])")
 _STEP_HEADER = ("Model", "Batch (tokens)", "MoE layers", "Before (ms)", "After (ms)", "Saved (ms)")
@@ -111,11 +111,8 @@ def _steps(sweep: SweepView, rows: Sequence[ReportRow]) -> tuple[list[Step], lis
     """A step for each token count at which all of a model's layers were timed, and warnings."""
     by_shape = {row.shape: row for row in rows if row.gain}
     timed = {at: by_shape.get(part.shape) for at, part in enumerate(sweep.progress)}
-    models: defaultdict[str, list[ModelLayers]] = defaultdict(list)
-    for kind in sweep.models:
-        models[kind.model].append(kind)
     steps, gaps = [], []
-    for model, kinds in models.items():
+    for model, kinds in grouped(sweep.models, lambda kind: kind.model).items():
         counts = [kind.layers or 0 for kind in kinds]
         if not all(counts):
             gaps.append(f"the config of {model} does not say how many MoE layers it has")

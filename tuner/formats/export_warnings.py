@@ -12,6 +12,7 @@ from moetune.kernels.matches import spelled
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 from moetune.tuner.formats.audit import errors
 from moetune.tuner.results.active import row_key
+from moetune.tuner.results.grouping import grouped
 
 NAMED_SHAPES = 5
 REMEMBERED_AUDITS = 64
@@ -46,10 +47,7 @@ def failed_checks(winners: Sequence[Winner], imported: Sequence[Winner]) -> Iter
 
 def lost_to_peers(winners: Sequence[Winner]) -> Iterator[str]:
     """Warnings for the shapes on which the serving engine's own kernels are faster."""
-    losers: dict[str | None, list[Winner]] = {}
-    for winner in filter(_loses, winners):
-        losers.setdefault(winner.peer, []).append(winner)
-    for peer, own in losers.items():
+    for peer, own in grouped(filter(_loses, winners), lambda winner: winner.peer).items():
         named = [f"{w.shape} ({w.us:.1f} us against {w.peer_us:.1f})" for w in own[:NAMED_SHAPES]]
         more = f"; and {len(own) - NAMED_SHAPES} more" if own[NAMED_SHAPES:] else ""
         yield (

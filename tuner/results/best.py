@@ -16,6 +16,7 @@ from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
 from moetune.kernels.table.spelling import respell
 from moetune.tuner.results.active import active_winners, check_filters, named_filters
 from moetune.tuner.results.file_lookup import fitting_imports, through_files
+from moetune.tuner.results.grouping import grouped
 
 NEARBY_LAYERS = 5
 _QUANT_COLUMNS = tuple(quant_columns("bf16"))
@@ -80,10 +81,10 @@ def _wanted(
 
 def _in_bucket(winners: Sequence[Winner], token: int) -> list[Winner]:
     """The winners whose bucket holds `token`, among those tuned for their layer."""
-    tuned: dict[tuple[Any, ...], set[int]] = {}
-    for winner in winners:
-        tuned.setdefault(_layer_key(winner), set()).add(winner.shape.token)
-    buckets = {key: dialect(key[0]).serving_bucket(token, tuned[key]) for key in tuned}
+    buckets = {
+        key: dialect(key[0]).serving_bucket(token, {winner.shape.token for winner in layer})
+        for key, layer in grouped(winners, _layer_key).items()
+    }
     return [winner for winner in winners if winner.shape.token == buckets[_layer_key(winner)]]
 
 
@@ -118,10 +119,9 @@ def _nearby(database: Database, kind: type[Shape], columns: Mapping[str, Any]) -
     def distance(sizes: Mapping[str, int]) -> float:
         return sum(abs(log2(sizes[name] / columns[name])) for name in sizes if name in columns)
 
-    layers: dict[tuple[Any, ...], list[Winner]] = {}
-    for sizes in nsmallest(NEARBY_LAYERS, database.winners.layer_sizes(kind.kind), distance):
-        for winner in database.winners.find(Selection(kind=kind.kind, columns=sizes)):
-            layers.setdefault(_layer_key(winner), []).append(winner)
+    nearest = nsmallest(NEARBY_LAYERS, database.winners.layer_sizes(kind.kind), distance)
+    wanted = (Selection(kind=kind.kind, columns=sizes) for sizes in nearest)
+    layers = grouped((w for each in wanted for w in database.winners.find(each)), _layer_key)
     return [_describe(layer) for layer in list(layers.values())[:NEARBY_LAYERS]]
 
 

@@ -4,7 +4,6 @@ Such a file leaves some of a shape's columns out, and its engine takes the neare
 So an import applies to every layer that fits it, and counts that nobody tuned have an answer too.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP16, UNQUANTISED, MoeShape, Shape
 from moetune.tuner.results.active import active_winners
+from moetune.tuner.results.grouping import grouped
 from moetune.tuner.results.rows import export_request, table_row
 
 
@@ -38,9 +38,7 @@ def fitting_imports(
 
 def through_files(database: Database, winners: Sequence[Winner], token: int) -> Iterator[Winner]:
     """One answer for each layer and card, from winners in order of precedence."""
-    layers: defaultdict[tuple[Any, ...], list[Winner]] = defaultdict(list)
-    for winner in active_winners(w for w in winners if w.origin is Origin.MEASURED):
-        layers[_place(winner)].append(winner)
+    layers = grouped(active_winners(w for w in winners if w.origin is Origin.MEASURED), _place)
     measured = list(layers.values())
     for row in (winner for winner in winners if winner.origin is Origin.IMPORTED):
         own = [layer for layer in measured if _is_for(row, layer[0])]

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from moetune.db import (
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner.measure.ledger import GPU_WAIT, WALL
 from moetune.tuner.pools import Pool
+from moetune.tuner.results.grouping import grouped
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.recorder import Recorder
 from moetune.tuner.sweep.request import StoredRequest
@@ -93,9 +94,7 @@ class Coordinator:
         return sweep
 
     def _tune_all(self) -> None:
-        by_target: defaultdict[Target, list[ShapeProgress]] = defaultdict(list)
-        for part in self._database.sweeps.progress(self._id):
-            by_target[part.target].append(part)
+        by_target = grouped(self._database.sweeps.progress(self._id), lambda part: part.target)
         left = sum(_pending(parts) for parts in by_target.values())
         for target, parts in by_target.items():
             if own := _pending(parts):

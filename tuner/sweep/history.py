@@ -1,6 +1,5 @@
 """What stored trials and winners mean for a new search: what is reused, retried or defended."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from moetune.db import Database, Origin, Selection, Target, Trial
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
+from moetune.tuner.results.grouping import grouped
 from moetune.tuner.search.protocol import ShapeTask
 
 # A crash or a hang may be the machine's, so it is believed only once two sweeps have seen it.
@@ -23,12 +23,10 @@ def recall(
     A failure is tried again if it may have been the machine's.
     `trials` are one shape's, oldest first. The outcomes of sweep `sweep_id` come before others.
     """
-    by_candidate: defaultdict[Candidate, list[Trial]] = defaultdict(list)
-    for trial in sorted(trials, key=lambda trial: trial.sweep_id == sweep_id):
-        by_candidate[trial.candidate].append(trial)
+    ordered = sorted(trials, key=lambda trial: trial.sweep_id == sweep_id)
     working_sweeps = {trial.sweep_id for trial in trials if trial.outcome.ok}
     outcomes, retries = {}, list[Candidate]()
-    for candidate, own in by_candidate.items():
+    for candidate, own in grouped(ordered, lambda trial: trial.candidate).items():
         newest, outcome = own[-1], own[-1].outcome
         is_earlier = newest.sweep_id != sweep_id
         if outcome.ok:

@@ -171,9 +171,7 @@ class Recorder:
 
     def warn(self, warning: str) -> None:
         """Add a warning to the sweep, which its summary and its JSON then show."""
-        if warning not in self._said:
-            self._said.add(warning)
-            self.database.sweeps.warn(self.sweep_id, warning)
+        self.database.sweeps.warn(self.sweep_id, warning)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -18,6 +18,7 @@ from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import ANOTHER_SWEEP, WorkerLost
 from moetune.tuner.pools import Pool, Slot
 from moetune.tuner.pools.probe import describe, no_device
+from moetune.tuner.results.grouping import grouped
 from moetune.tuner.sweep import upgrades
 from moetune.tuner.sweep.assignment import Assignment, Shares
 from moetune.tuner.sweep.layer_job import LayerJob
@@ -354,19 +355,14 @@ class Scheduler:
 
 def _jobs(parts: Sequence[ShapeProgress], recorder: Recorder) -> list[LayerJob]:
     """A job for each layer that has pending shapes, the largest first."""
-    by_layer = defaultdict(list)
-    for part in parts:
-        by_layer[part.shape.layer()].append(part)
     jobs = [
         LayerJob(pending, recorder, any(part.state is ShapeState.DONE for part in own))
-        for own in by_layer.values()
+        for own in grouped(parts, lambda part: part.shape.layer()).values()
         if (pending := [part.shape for part in own if part.state is ShapeState.PENDING])
     ]
     return sorted(jobs, key=lambda job: -len(job.undecided))
 
 
 def _by_slot(reasons: Mapping[Slot, str]) -> str:
-    names: dict[str, list[str]] = {}
-    for slot in sorted(reasons, key=lambda slot: slot.name):
-        names.setdefault(reasons[slot], []).append(slot.name)
-    return "; ".join(f"{', '.join(slots)}: {reason}" for reason, slots in names.items())
+    groups = grouped(sorted(reasons, key=lambda slot: slot.name), reasons.get)
+    return "; ".join(f"{', '.join(s.name for s in slots)}: {why}" for why, slots in groups.items())

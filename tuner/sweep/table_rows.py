@@ -11,6 +11,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
+from moetune.tuner.results.grouping import grouped
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.request import Rows
 
@@ -87,9 +88,7 @@ def serving_rows(
     named: Sequence[NamedRow], targets: Mapping[Shape, Target]
 ) -> dict[Shape, NamedRow]:
     """For each planned shape, the row that its engine would look up in a table."""
-    by_layer: defaultdict[Hashable, list[NamedRow]] = defaultdict(list)
-    for each in named:
-        by_layer[_layer_key(each.row.shape)].append(each)
+    by_layer = grouped(named, lambda each: _layer_key(each.row.shape))
     serving = {}
     for shape, target in targets.items():
         backend = backends.dialect(target.backend)

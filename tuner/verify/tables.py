@@ -1,6 +1,5 @@
-"""Checks and re-times a table's rows on this machine, with its present software."""
+"""Checks and re-times a table's rows, or a diff's, on this machine, with its present software."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -20,6 +19,8 @@ from moetune.tuner.measure.session import DeviceSession
 from moetune.tuner.measure.worker import WorkerLost
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, first_idle, on_device, probe, shortages
+from moetune.tuner.results.diff import Change
+from moetune.tuner.results.grouping import grouped
 from moetune.tuner.search.comparison import compare, pooled
 from moetune.tuner.search.protocol import Proposal
 from moetune.tuner.sources import Notice, Sources
@@ -127,13 +128,39 @@ def verify(table: TunedTable, setup: Setup) -> list[RowVerdict]:
     return sorted(verdicts, key=lambda each: (each.file, each.line))
 
 
+def verify_changes(changes: Sequence[Change], setup: Setup) -> list[RowVerdict]:
+    """A verdict on each change's new side, whose `default_us` is the old side's time.
+
+    A side with no row for the key runs the engine's shipped row, or else its default.
+    """
+    entries, verdicts = [], {}
+    for place, change in enumerate(changes):
+        row, old, new = change.row, change.old, change.new
+        # A stored winner has its whole workload. A file's row has only a key.
+        shape = setup.workload(row) if row.line else row.shape
+        entry = Entry(
+            replace(row, line=place),
+            shape,
+            candidate=new.candidate if new else None,
+            rival=old.candidate if old else None,
+            in_diff=True,
+        )
+        if old and new and old.backend != new.backend:
+            reason = f"{old.backend}'s and {new.backend}'s kernels cannot be timed in turns"
+            verdicts[place] = entry.judged(Verdict.SKIPPED, reason)
+        else:
+            entries.append(entry)
+    for verdict in judge(entries, setup) if entries else ():
+        # Removing a row that no call reached changes nothing.
+        is_moot = verdict.verdict is Verdict.IGNORED and changes[verdict.line].new is None
+        verdicts[verdict.line] = replace(verdict, verdict=Verdict.SKIPPED) if is_moot else verdict
+    return [verdicts[place] for place in range(len(changes))]
+
+
 def judge(entries: Sequence[Entry], setup: Setup, source: str | None = None) -> list[RowVerdict]:
     """A verdict on each entry, in any order. Raises MoetuneError if none is for this machine."""
-    by_backend: defaultdict[Dialect, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        by_backend[dialect_of(entry.row)].append(entry)
     verdicts, unavailable = [], None
-    for backend, own in by_backend.items():
+    for backend, own in grouped(entries, lambda entry: dialect_of(entry.row)).items():
         try:
             verdicts += _verify_backend(own, backend, setup)
         except BackendUnavailable as error:
@@ -209,9 +236,7 @@ def _measure(
     entries: Sequence[Entry], backend: Dialect, session: DeviceSession
 ) -> Iterator[RowVerdict]:
     tolerance = GPU_TOLERANCE if backend.needs_gpu else CPU_TOLERANCE
-    by_layer: defaultdict[Shape, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        by_layer[entry.shape.layer()].append(entry)
+    by_layer = grouped(entries, lambda entry: entry.shape.layer())
     contests = []
     for entry in (entry for layer in by_layer.values() for entry in layer):
         try:

@@ -1,5 +1,8 @@
 // What the views share: the address, and the outcome of the user's last action.
 
+import { post } from "./api.js";
+import { html } from "./dom.js";
+
 /** `#name/ID?a=1` as `{name, id, query}`. */
 export function place() {
   const [, name, id, search] = location.hash.match(/^#?([^/?]*)\/?([^?]*)\??(.*)$/s);
@@ -36,4 +39,10 @@ export function action(work) {
     control.isBusy = false;
     redraw();
   };
+}
+
+/** A button that asks the server to do `verb` to a `subject`, such as `sweeps/1`. */
+export function verbButton(subject, verb) {
+  const onclick = action(async () => void (await post(`v1/${subject}/${verb}`)));
+  return html("button", { class: "verb", "data-key": `${verb} ${subject}`, onclick }, verb);
 }

@@ -5,7 +5,7 @@ import { html, note, pill, trait } from "./dom.js";
 import { downloads } from "./downloads.js";
 import * as format from "./format.js";
 import { layerCards } from "./layers.js";
-import { action } from "./state.js";
+import { action, verbButton } from "./state.js";
 
 const ALL_WINNERS = 100_000;
 
@@ -32,16 +32,7 @@ export async function sweepView({ id }, stored) {
   );
 }
 
-const button = (sweep, verb) =>
-  html(
-    "button",
-    {
-      class: "verb",
-      "data-key": verb,
-      onclick: action(async () => void (await post(`v1/sweeps/${sweep.id}/${verb}`))),
-    },
-    verb,
-  );
+const button = (sweep, verb) => verbButton(`sweeps/${sweep.id}`, verb);
 
 /** Cancel has this corner to itself, so that a second click on it does nothing else. */
 function heading(sweep) {

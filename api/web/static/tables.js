@@ -1,10 +1,10 @@
 // What serves now under some filters: its files, its rows, and the imports behind it.
 
-import { get, post, upload } from "./api.js";
+import { get, upload } from "./api.js";
 import { card, html, note, table } from "./dom.js";
 import { downloads } from "./downloads.js";
 import { count, moment } from "./format.js";
-import { action, showWith } from "./state.js";
+import { action, showWith, verbButton } from "./state.js";
 import { filterFields, winnerTable } from "./winners.js";
 
 const SHOWN_WINNERS = 200;
@@ -42,11 +42,8 @@ export async function tablesView({ query }, stored) {
 }
 
 function importsCard(imports) {
-  const toggle = ({ id, withdrawn }) => {
-    const verb = withdrawn ? "restore" : "withdraw";
-    const onclick = action(async () => void (await post(`v1/imports/${id}/${verb}`)));
-    return html("button", { class: "verb", "data-key": `${verb} ${id}`, onclick }, verb);
-  };
+  const toggle = ({ id, withdrawn }) =>
+    verbButton(`imports/${id}`, withdrawn ? "restore" : "withdraw");
   const columns = [
     { title: "Id", kind: "number", cell: (each) => each.id },
     { title: "File", cell: (each) => each.name },
