@@ -31,14 +31,15 @@ WRITE_SPELL_S = 0.1
 class Storage:
     """A database file at the current schema. With `path` None, an empty one in memory.
 
-    Without `migrate`, an older file is left as it is, and is good only for `copy_to`. Each of
-    the `upkeep` callbacks runs before every transaction.
+    Without `migrate`, an older file is left as it is, and is good only for `copy_to`. With
+    `read_only`, an idle file is read as if it could not be written. Each of the `upkeep`
+    callbacks runs before every transaction.
     """
 
-    def __init__(self, path: Path | None, *, migrate: bool = True) -> None:
+    def __init__(self, path: Path | None, *, migrate: bool = True, read_only: bool = False):
         self.path = path
         self.upkeep: set[Callable[[], None]] = set()
-        self._read_only = path is not None and _is_read_only(path)
+        self._read_only = path is not None and (read_only or _is_read_only(path))
         self._uri = _uri(path, self._read_only) if path else ":memory:"
         self._watch: watch.FileWatch | None = None
         self._scratch: TemporaryDirectory[str] | None = None

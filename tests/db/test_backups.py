@@ -1,0 +1,60 @@
+"""What a backup may replace."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from moetune.db import Database
+from moetune.db.backups import back_up
+from moetune.kernels.errors import InputError
+from tests.db.old_databases import WITH_LABELS, unpack
+from tests.tuner.stock import store_sweep
+
+
+def add_sweep(path):
+    with Database(path) as database:
+        store_sweep(database)
+
+
+def assert_refused(source, target, lost):
+    before = target.read_bytes(), set(target.parent.iterdir())
+    with pytest.raises(InputError, match=f"its {lost}.* would be lost"):
+        back_up(source, target)
+    assert (target.read_bytes(), set(target.parent.iterdir())) == before
+
+
+def test_swapped_names_lose_nothing(tmp_path):
+    live, monday = tmp_path / "moetune.db", tmp_path / "monday.db"
+    add_sweep(live)
+    back_up(live, monday)
+    add_sweep(live)
+    assert_refused(monday, live, "sweeps")
+
+
+def test_another_database_is_kept_even_if_it_is_smaller(tmp_path):
+    mine, theirs = tmp_path / "mine.db", tmp_path / "theirs.db"
+    for path in (theirs, mine, mine):
+        add_sweep(path)
+    assert_refused(mine, theirs, "sweeps")
+
+
+@pytest.mark.parametrize(
+    ("table", "lost"), [("imports", "imports"), ("events", "promotions"), ("trials", "trials")]
+)
+def test_a_database_with_the_same_sweeps_and_one_more_record_is_kept(tmp_path, table, lost):
+    live, earlier = unpack(tmp_path / "moetune.db", WITH_LABELS), tmp_path / "earlier.db"
+    back_up(live, earlier)
+    with closing(sqlite3.connect(earlier)) as connection, connection:
+        connection.execute(f"DELETE FROM {table} WHERE id = (SELECT max(id) FROM {table})")
+    assert_refused(earlier, live, lost)
+
+
+def test_a_backup_of_an_older_format_is_replaced(tmp_path):
+    live, copy = unpack(tmp_path / "moetune.db"), tmp_path / "copy.db"
+    back_up(live, copy)
+    back_up(live, copy)
+    add_sweep(live)
+    back_up(live, copy)
+    with Database(live) as original, Database(copy) as backup:
+        assert backup.sweeps.newest_first() == original.sweeps.newest_first()
