@@ -14,7 +14,15 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import spelling
 from moetune.kernels.table.layout import Section, find_sections, literal_section
-from moetune.kernels.table.rows import TUNED_COLUMNS, Cells, TableRow, parse_row
+from moetune.kernels.table.rows import (
+    OWN_FMOE_HEADER,
+    OWN_KERNEL_PREFIX,
+    ROUTER_HEADER,
+    TUNED_COLUMNS,
+    Cells,
+    TableRow,
+    parse_row,
+)
 from moetune.kernels.table.text import decode
 
 # Enough rows to show a table's decimal mark, if any do.
@@ -106,10 +114,26 @@ def read_rows(path: str | os.PathLike[str]) -> list[TableRow]:
         content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=source) from None
-    rows, faults = read_table(content, source, literal=True).tuned_rows()
+    table = read_table(content, source, literal=True)
+    rows, faults = table.tuned_rows()
     if faults:
         raise faults[0]
+    _require_whole(table, ends_its_line=content.endswith((b"\n", b"\r")))
     return rows
+
+
+def _require_whole(table: Table, *, ends_its_line: bool) -> None:
+    """Refuse a table that a failed copy has cut inside its header or a row."""
+    is_full = any(set(full) <= set(table.header) for full in (OWN_FMOE_HEADER, ROUTER_HEADER))
+    if not (table.records or ends_its_line or is_full):
+        reason = "ends inside its header; is it cut short?"
+        raise InputError(reason, line=table.header_line, source=table.source)
+    for record in table.records:
+        # AITER takes rows without their last cells, and people add such rows to its tables.
+        is_own = record.cells["kernelName1"].startswith(OWN_KERNEL_PREFIX)
+        if record.lacking and (is_own or (record is table.records[-1] and not ends_its_line)):
+            reason = "the row ends before this column; is it cut short?"
+            raise InputError(reason, record.lacking[0], record.line, table.source)
 
 
 def _sections(content: bytes | str) -> list[Section]:
