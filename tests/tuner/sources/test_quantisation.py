@@ -23,11 +23,17 @@ def quark(weight, inputs, **settings):
     return {"quant_method": "quark", "global_quant_config": tensors, **settings}
 
 
+def mixed(algorithms):
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 CHANNELS = group(spec("float", 8, "channel"), spec("float", 8, "token"))
 BLOCKS = group(spec("float", 8, "block", block_structure=[128, 128]), spec("float", 8, "group"))
 MX = spec("float", 4, "group", group_size=32)
 NV = spec("float", 4, "tensor_group", group_size=16)
 MX8 = spec("float", 8, "group", group_size=32)
+FFN_IN_NVFP4 = group(NV, NV, ["re:.*ffn.*(gate|up|down)_proj$"])
 QUARK_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32}
 QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_channel"}
 QUARK_FP8_LAYER = {"weight": QUARK_FP8, "input_tensors": QUARK_FP8}
@@ -54,6 +60,17 @@ QUARK_FP8_LAYER = {"weight": QUARK_FP8, "input_tensors": QUARK_FP8}
         (compressed(CHANNELS, ignore=["re:.*shared_experts.*", "re:.*mlp.gate$"]), "fp8_token"),
         (compressed(CHANNELS, ignore=["model.layers.5.mlp.experts"]), "fp8_token"),
         (compressed(CHANNELS, ignore=[r"re:.*layers\.\d+\.mlp\.experts.*"]), "bf16"),
+        (compressed(group(MX, MX, ["re:.*attn.*(wq_b|wo_a)$"]), FFN_IN_NVFP4), "nvfp4_w"),
+        (compressed(group(MX, MX, [r"re:.*layers\.[1-4]\d\.mlp\..*_proj"])), "mxfp4"),
+        (compressed(group(MX, MX, [r"re:.*mlp\.(gate|up|down)_proj$"])), "bf16"),
+        (compressed(BLOCKS, group(MX, MX, ["re:(?!.*experts).*_proj$"])), "fp8_block"),
+        (compressed(CHANNELS, ignore=[r"re:.*experts\.[0-9]+\.(gate|up|down)_proj$"]), "bf16"),
+        (compressed(CHANNELS, ignore=[r"re:.*ffn\.experts\.\d{1,3}\.w[123]"]), "bf16"),
+        (compressed(CHANNELS, ignore=[r"re:.*layers\.[0-9]\.mlp\.experts.*"]), "fp8_token"),
+        (compressed(CHANNELS, ignore=["re:(?!.*experts).*", "re:.*ffn.*"]), "fp8_token"),
+        (mixed({"model.layers.0.mlp.experts": "FP8_BLOCK_SCALES"}), "fp8_block"),
+        (mixed({"model.layers.0.self_attn": "FP8", "mtp.layers.0.mlp.experts": "FP8"}), "bf16"),
+        (quark(QUARK_MX, QUARK_MX, layer_quant_config={"*.30.*": QUARK_FP8_LAYER}), "mxfp4"),
         (quark(QUARK_MX, QUARK_MX, exclude=["*self_attn*", "*mlp.gate", "lm_head"]), "mxfp4"),
         (quark(QUARK_MX, QUARK_FP8), "mxfp4_a8"),
         (quark(QUARK_MX, None), "mxfp4_w"),
@@ -137,3 +154,27 @@ def test_int4_is_listed_as_aiter_spells_it():
     settings = compressed(group(spec("int", 4, "group", group_size=32)))
     shape = layer({"text_config": {**DEEPSEEK, "quantization_config": settings}})
     assert (shape.q_dtype_a, shape.q_dtype_w) == ("torch.bfloat16", "torch.int4")
+
+
+def test_a_draft_layer_in_another_format_is_named_as_left_out():
+    settings = mixed({"model.layers.0.mlp.experts": "NVFP4", "mtp.layers.0.mlp.experts": "FP8"})
+    notices = []
+    assert layer({**DEEPSEEK, "quantization_config": settings}, notices=notices).quant == "nvfp4_w"
+    assert any("MTP" in notice and "left out" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reason"),
+    [
+        ("re:(", "is no regular expression"),
+        ("re:((a{999}){999}){999}", "is too costly"),
+        ("re:" + "(" * 5000 + ")" * 5000, "is too costly"),
+        (r"re:(.|..|...)*\1(?<!.)", "is too costly"),
+    ],
+    ids=["invalid", "repeats", "nesting", "backtracking"],
+)
+def test_a_pattern_that_cannot_be_judged_is_no_answer(monkeypatch, pattern, reason):
+    monkeypatch.setattr("moetune.tuner.sources.models.patterns.PATIENCE_S", 0.5)
+    model = {**DEEPSEEK, "quantization_config": compressed(group(MX, MX, [pattern]))}
+    assert reason in refusal(model=model)
+    assert layer(model, quant="mxfp4").quant == "mxfp4"

@@ -1,6 +1,5 @@
 """How a checkpoint's routed experts are quantised, from each toolkit's own description."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +8,12 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import ELEMENT_DTYPES, PER_TOKEN, MoeShape, q_types_by_block
 from moetune.kernels.specs import FORMATS
 from moetune.tuner.sources.models.config import Config
+from moetune.tuner.sources.models.patterns import (
+    covering_every_layer,
+    covering_some_layer,
+    covering_typical_layer,
+    naming_experts,
+)
 
 Settings = Mapping[str, Any]
 
@@ -84,7 +89,7 @@ _SCHEMES: dict[tuple[_Tensor, str | None], Scheme] = {
 _MODELOPT_ALGORITHMS = {
     "FP8": _NAMED["fp8_tensor"],
     "FP8_PER_CHANNEL_PER_TOKEN": _NAMED["fp8_token"],
-    "FP8_PB_WO": _NAMED["fp8_block"],
+    **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), _NAMED["fp8_block"]),
     "MXFP4": _NAMED["mxfp4"],
     "W4A8_MXFP4_FP8": _NAMED["mxfp4_a8"],
     "MXFP8": _NAMED["mxfp8"],
@@ -99,15 +104,6 @@ _METHOD_ALIASES = {
     "deepseek_v4_fp8": "fp8",
     "gpt_oss_mxfp4": "mxfp4",
 }
-_ROUTED_EXPERTS = re.compile(
-    r"(?<![a-z_])experts|(?<![a-z_])moe[.\\]+(?:up|down|gate)_proj|(?<!Shared)Experts$|^FusedMoE$"
-)
-# A routed expert's weight, as the common layouts name it.
-_SAMPLE_WEIGHTS = tuple(
-    f"{root}.layers.5.{block}.experts.0.{projection}"
-    for root in ("model", "language_model.model", "model.language_model")
-    for block, projection in (("mlp", "down_proj"), ("block_sparse_moe", "w2"))
-)
 
 
 class _Unnamed(Exception):
@@ -136,7 +132,13 @@ def read_quantisation(config: Config) -> Quantisation | None:
     except _Unnamed as unnamed:
         reason = f"the experts are quantised with {unnamed!s:.100}, which no backend tunes"
         raise InputError(reason, entry.path) from None
-    return Quantisation(scheme, method, f"{entry.path}: {method}")
+    except InputError as error:
+        raise InputError(error.reason, entry.path) from None
+    origin = f"{entry.path}: {method}"
+    main, draft = _mixed_algorithms(settings)
+    if main and draft - main:
+        origin += "; the MTP layer's are in another format, and are left out"
+    return Quantisation(scheme, method, origin)
 
 
 def _fp8(settings: Settings) -> Scheme:
@@ -158,17 +160,12 @@ def _mistral(settings: Settings) -> Scheme:
 def _modelopt(settings: Settings) -> Scheme:
     algorithm = str(settings.get("moe_quant_algo") or settings.get("quant_algo")).upper()
     if algorithm == "MIXED_PRECISION":
-        layers = _mapping(settings.get("quantized_layers"))
-        used = {
-            str(_mapping(layers[name]).get("quant_algo")).upper()
-            for name in layers
-            if _ROUTED_EXPERTS.search(name)
-        }
-        if layers and not used:
+        used, _ = _mixed_algorithms(settings)
+        if _mapping(settings.get("quantized_layers")) and not used:
             return _UNQUANTISED
         algorithm = " and ".join(sorted(used)) or algorithm
-        if {_MODELOPT_ALGORITHMS.get(name) for name in used} == {_NAMED["nvfp4_w"]}:
-            algorithm = "NVFP4"
+        if len({_MODELOPT_ALGORITHMS.get(name, name) for name in used}) == 1:
+            algorithm = min(used)
     if algorithm in _MODELOPT_INTEGERS:
         scheme = _integers(_MODELOPT_INTEGERS[algorithm], settings.get("group_size") or 128)
         return scheme._replace(zero_points=bool(settings.get("has_zero_point")))
@@ -177,11 +174,25 @@ def _modelopt(settings: Settings) -> Scheme:
     return _MODELOPT_ALGORITHMS[algorithm]
 
 
+def _mixed_algorithms(settings: Settings) -> tuple[set[str], set[str]]:
+    """ModelOpt's algorithms for the model's own experts, and for its draft (MTP) layer's."""
+    layers = _mapping(settings.get("quantized_layers"))
+    main: set[str] = set()
+    draft: set[str] = set()
+    for name in naming_experts(layers):
+        algorithm = str(_mapping(layers[name]).get("quant_algo")).upper()
+        (draft if "mtp" in name.split(".") else main).add(algorithm)
+    return main, draft
+
+
 def _compressed_tensors(settings: Settings) -> Scheme:
     groups = [_mapping(group) for group in _mapping(settings.get("config_groups")).values()]
     if not groups and "quantized" in str(settings.get("format")):
         raise _Unnamed(f"{settings['format']} and no config_groups")
-    chosen = [group for group in groups if _any_names_experts(group.get("targets"))]
+    targets = [target for group in groups for target in _texts(group.get("targets"))]
+    experts = set(naming_experts(targets))
+    experts.update(covering_some_layer(set(targets) - experts))
+    chosen = [group for group in groups if experts.intersection(_texts(group.get("targets")))]
     chosen = chosen or [group for group in groups if "Linear" in _texts(group.get("targets"))]
     if not chosen and any(not group.get("targets") for group in groups):
         chosen = groups
@@ -211,7 +222,7 @@ def _compressed_group(group: Settings) -> Scheme:
 
 def _quark(settings: Settings) -> Scheme:
     layers = _mapping(settings.get("layer_quant_config"))
-    chosen = [layers[pattern] for pattern in layers if _covers_experts(pattern)]
+    chosen = [layers[pattern] for pattern in covering_typical_layer(layers)]
     chosen = chosen[:1] or [settings.get("global_quant_config")]
     if not (chosen[0] or layers):
         raise _Unnamed("Quark and no global_quant_config")
@@ -246,12 +257,12 @@ def _awq(settings: Settings) -> Scheme:
 
 def _gptq(settings: Settings) -> Scheme:
     """GPTQ's scheme. `dynamic` maps patterns to overrides, and `-:` excludes the modules."""
-    for pattern, override in _mapping(settings.get("dynamic")).items():
-        if _names_every_layer(f"re:{pattern.removeprefix('-:').removeprefix('+:')}"):
-            if pattern.startswith("-:"):
-                return _UNQUANTISED
-            settings = {**settings, **_mapping(override)}
-            break
+    dynamic = _mapping(settings.get("dynamic"))
+    rules = {f"re:{rule.removeprefix('-:').removeprefix('+:')}": rule for rule in dynamic}
+    if covering := covering_every_layer(rules):
+        if (rule := rules[covering[0]]).startswith("-:"):
+            return _UNQUANTISED
+        settings = {**settings, **_mapping(dynamic[rule])}
     scheme = _integers(settings.get("bits", 4), settings.get("group_size", 128))
     reorders = bool(settings.get("desc_act")) and scheme.q_type != PER_TOKEN
     return scheme._replace(zero_points=not settings.get("sym", True), reorders=reorders)
@@ -306,36 +317,7 @@ def _skips_experts(settings: Settings) -> bool:
     """Whether the routed experts of every layer are left out. One layer's do not count."""
     lists = ("ignore", "exclude", "exclude_modules", "modules_to_not_convert", "ignored_layers")
     patterns = (pattern for name in lists for pattern in _texts(settings.get(name)))
-    return any(map(_names_every_layer, patterns))
-
-
-def _names_every_layer(pattern: str) -> bool:
-    return not re.search(r"\d|mtp", pattern) and _covers_experts(pattern)
-
-
-def _covers_experts(pattern: str) -> bool:
-    """Whether a pattern names routed experts. It is untrusted, so it is matched as a glob."""
-    if pattern.startswith("re:"):
-        pattern = pattern[3:].strip("^$")
-        for regex, glob in ((".*", "*"), ("\\d+", "*"), ("\\.", ".")):
-            pattern = pattern.replace(regex, glob)
-    # A module's name covers what is inside it.
-    return any(_starts_like(f"{name}.", f"{pattern}.") for name in _SAMPLE_WEIGHTS)
-
-
-def _starts_like(name: str, glob: str) -> bool:
-    first, *others = glob.split("*")
-    found, rest = name.startswith(first), name[len(first) :]
-    for part in filter(None, others):
-        if not found:
-            break
-        _, match, rest = rest.partition(part)
-        found = bool(match)
-    return found
-
-
-def _any_names_experts(targets: object) -> bool:
-    return any(_ROUTED_EXPERTS.search(name) or _covers_experts(name) for name in _texts(targets))
+    return bool(covering_every_layer(patterns))
 
 
 def _block(size: object) -> str | None:
