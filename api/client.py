@@ -110,10 +110,28 @@ class Client(AbstractContextManager["Client"]):
         return self.export(format="trials", **filters)
 
     @overload
-    def export(self, path: None = None, **options: Any) -> pd.DataFrame: ...
+    def export(
+        self,
+        path: None = None,
+        *,
+        format: str | None = ...,
+        merge: Sequence[PathLike] = ...,
+        patched: bool = ...,
+        shipped: bool = ...,
+        **filters: Any,
+    ) -> pd.DataFrame: ...
 
     @overload
-    def export(self, path: PathLike, **options: Any) -> Path: ...
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = ...,
+        merge: Sequence[PathLike] = ...,
+        patched: bool = ...,
+        shipped: bool = ...,
+        **filters: Any,
+    ) -> Path: ...
 
     def export(
         self,
