@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
+from zipfile import BadZipFile
 
 import httpx
 from pydantic import TypeAdapter
@@ -58,6 +59,9 @@ class RemoteOperations:
         token = (token or os.environ.get("MOETUNE_TOKEN", "")).strip()
         if not token.isprintable():
             raise InputError("holds a character that no header can carry", "MOETUNE_TOKEN")
+        if token and address.userinfo:
+            reason = "has a user or a password, which would be sent in place of the token"
+            raise InputError(reason, "server")
         self._http = httpx.Client(
             base_url=address,
             headers={b"Authorization": os.fsencode(f"Bearer {token}")} if token else {},
@@ -130,7 +134,10 @@ class RemoteOperations:
         answer = self._send(
             "POST", "export", query | named_filters(filters), json={"merge": _uploads(merge)}
         )
-        return export_archive.unpack(io.BytesIO(answer.content))
+        try:
+            return export_archive.unpack(io.BytesIO(answer.content))
+        except (BadZipFile, KeyError, ValueError):
+            raise self._unexpected() from None
 
     def diff(self, old: str, new: str, filters: Selection, patched: bool) -> list[ChangeView]:
         query = {"old": old, "new": new, "patched": patched, **named_filters(filters)}
@@ -193,8 +200,10 @@ class RemoteOperations:
         try:
             return TypeAdapter(kind).validate_python(answer.json())
         except ValueError:
-            reason = "its answer is not what this version of moetune expects"
-            raise MoetuneError(f"{self.url}: {reason}") from None
+            raise self._unexpected() from None
+
+    def _unexpected(self) -> MoetuneError:
+        return MoetuneError(f"{self.url}: its answer is not what this version of moetune expects")
 
     def _send(
         self, method: str, route: str, query: Mapping[str, Any], **body: Any
@@ -257,4 +266,5 @@ def _address(url: str) -> httpx.URL:
         address = httpx.URL(url)
         if address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16:
             return address
-    raise InputError(f"must be a URL such as http://127.0.0.1:8000, not {url[:80]!r}", "server")
+    shown = f"...@{url.rpartition('@')[2]}" if "@" in url else url  # It may hold a password.
+    raise InputError(f"must be a URL such as http://127.0.0.1:8000, not {shown[:80]!r}", "server")

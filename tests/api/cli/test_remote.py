@@ -5,6 +5,7 @@ import re
 import socket
 from pathlib import Path
 
+import httpx
 import pytest
 
 from moetune.api.http.examples import SWEEP_EXAMPLES
@@ -191,3 +192,25 @@ def test_a_missing_token_or_server_is_named_and_db_outranks_the_variable(
 def test_what_is_no_url_is_bad_input(moetune, url):
     ran = moetune("imports --server", url)
     assert (ran.status, "must be a URL" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("htp://me:hunter2@127.0.0.1", "must be a URL"),
+        ("http://me:hunter2/@@127.0.0.1", "must be a URL"),
+        ("http://me:hunter2@127.0.0.1", "in place of the token"),
+    ],
+)
+def test_a_password_in_the_url_is_never_shown(moetune, monkeypatch, url, cause):
+    monkeypatch.setenv("MOETUNE_TOKEN", TOKEN)
+    ran = moetune("imports --server", url)
+    assert (ran.status, cause in ran.err, "hunter2" in ran.err) == (2, True, False)
+
+
+@pytest.mark.parametrize("command", ["export", "imports"])
+def test_a_proxys_page_in_place_of_an_answer_is_one_sentence(moetune, monkeypatch, command):
+    page = httpx.Response(200, html="<h1>Please sign in</h1>")
+    monkeypatch.setattr(httpx.Client, "request", lambda *_, **__: page)
+    ran = moetune(f"{command} --server http://127.0.0.1")
+    assert (ran.status, "is not what this version of moetune expects" in ran.err) == (1, True)
