@@ -251,3 +251,9 @@ def test_an_mxfp4_width_stays_unpadded_since_engines_pad_it():
 def test_the_moe_layers_are_counted(keys, count):
     (experts,) = read_experts(Config.of({**DEEPSEEK, **keys}))
     assert experts.layers == count
+
+
+def test_ergo_is_ungated_though_its_config_names_no_activation():
+    sizes = {"moe_intermediate_size": 1024, "num_experts": 128, "num_experts_per_tok": 8}
+    shape = layer(config("ergo", 2048, **sizes))
+    assert (shape.activation, shape.use_g1u1) == ("relu2", 0)

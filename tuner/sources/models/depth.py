@@ -7,7 +7,12 @@ from moetune.tuner.sources.limits import MAX_LAYERS
 from moetune.tuner.sources.models.config import Config
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layers")
-_LEADING_DENSE = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+_LEADING_DENSE = (
+    "first_k_dense_replace",
+    "num_dense_layers",
+    "num_dense_blocks",
+    "moe_layer_start_index",
+)
 # Layer i is a MoE layer where i + 1 is a multiple of one of these.
 _STEPS = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval")
 _KINDS = ("mlp_layer_types", "layers_block_type", "hybrid_override_pattern", "moe_layer_freq")
