@@ -139,7 +139,7 @@ def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
     refused, waiting = 0, list(names)
     while waiting:
         try:
-            file, *others = files_of(waiting.pop(0))
+            file, *others = files_of(waiting.pop(0), notice)
             waiting[:0] = others
             use(file)
         except InputError as error:

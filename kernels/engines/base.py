@@ -22,6 +22,8 @@ class Engine(ABC):
     # The backends whose files it cannot read, and why.
     refusals: ClassVar[Mapping[str, str]] = {}
     naming: ClassVar[Naming | None] = None  # of its JSON config files
+    # The names of its other kernels' tuned files, which share a folder with the MoE ones.
+    other_tuned_files: ClassVar[re.Pattern[str] | None] = None
     plugin: ClassVar[Plugin | None] = None  # which serves its layers with moetune's kernels
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -19,13 +19,28 @@ def read_tables(names: Sequence[str]) -> list[NamedContent]:
     return [read_file(file) for name in names for file in files_of(name)]
 
 
-def files_of(name: str) -> list[str]:
+def files_of(name: str, notice: Callable[[str], None] = lambda _: None) -> list[str]:
+    """A file, or a folder's tables. `notice` is told of other kernels' files in the folder."""
     if not os.path.isdir(name):  # noqa: PTH112 (pathlib raises for a name that is too long)
         return [name]
-    found = [str(path) for path in sorted(Path(name).iterdir()) if path.suffix in TABLE_SUFFIXES]
+    found = []
+    for path in sorted(Path(name).iterdir()):
+        if title := _engine_of_other_kernel(path.name):
+            notice(f"skipped: {path} is for another of {title}'s kernels")
+        elif path.suffix in TABLE_SUFFIXES:
+            found.append(str(path))
     if not found:
-        raise InputError("is a folder with no CSV or JSON file in it", source=name)
+        raise InputError("is a folder with no CSV or JSON file for MoE layers in it", source=name)
     return found
+
+
+def _engine_of_other_kernel(file_name: str) -> str | None:
+    from moetune.kernels.engines import ENGINES  # `--help` needs no engine.
+
+    for engine in ENGINES.values():
+        if engine.other_tuned_files and engine.other_tuned_files.fullmatch(file_name):
+            return engine.title
+    return None
 
 
 def read_file(name: str, limit: int = MAX_DOCUMENT_BYTES) -> NamedContent:

@@ -85,13 +85,13 @@ def as_read(entry: Mapping[str, int], layer: MoeShape) -> Config:
 
 
 def settings_fault(
-    entry: Mapping[str, Any], required: Sequence[str], optional: Sequence[str], arch: str
+    entry: Mapping[str, Any], required: Sequence[str], optional: Sequence[str], *, on_nvidia: bool
 ) -> str | None:
     """Why a kernel with these settings, and Triton's own, cannot launch an entry, if it cannot."""
     if missing := [key for key in required if key not in entry]:
         return f"lacks {', '.join(missing)}, so the launch raises"
     taken = {*REQUIRED_KEYS, *optional, *LAUNCH_OPTIONS}
-    if arch.startswith("sm_"):
+    if on_nvidia:
         taken -= {*_ROCM_OPTIONS}
     for key, value in entry.items():
         if key not in taken:

@@ -76,6 +76,11 @@ class FileName:
         return replace(layer, q_type=_FP8_BLOCKS[self.block]) if self.block else layer
 
     @property
+    def is_nvidia(self) -> bool:
+        brands = ("NVIDIA", "Tesla", "Quadro", "GeForce", "GRID")
+        return self.device.startswith(brands) or self.arch.startswith("sm_")
+
+    @property
     def arch(self) -> str:
         """The card's architecture, or "" if it is not known."""
         words = re.split(r"[_-]", self.device)

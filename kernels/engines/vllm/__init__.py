@@ -23,6 +23,10 @@ class Vllm(Engine):
     spreads_remainder = True
     splits_both_ways = False
     redundancy_needs_ep = True
+    # Mamba's and LoRA's.
+    other_tuned_files = re.compile(
+        r"(headdim=\d+,dstate=.*|.*_(SHRINK|EXPAND(_TRUE|_FALSE|_NONE)?))\.json"
+    )
     naming = NAMING
     plugin = PLUGIN
 

@@ -1,5 +1,6 @@
 """vLLM's folder of JSON config files: what its loader accepts, and how to install one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,9 +16,18 @@ from moetune.kernels.engines.vllm.file_names import NAMING, device_name, spelled
 # vLLM asks for the last two as well, but no backend tunes their kernels.
 _DTYPES = (*QUANTS_OF_DTYPE, "fp8_w8a16", "float32")
 # vLLM names these cards by their PCI id, and so never by the names that their driver gives.
+# The first pattern that a name holds tells its card.
 _RENAMED_CARDS = {
-    "AMD_Instinct_MI325_OAM": "AMD_Instinct_MI325X",
-    "Radeon_8060S_Graphics": "AMD_Radeon_8060S",
+    "MI300A": "AMD_Instinct_MI300A",
+    "MI300X.*HF": "AMD_Instinct_MI300X_HF",
+    "MI300X": "AMD_Instinct_MI300X",
+    "MI308X(?!.*[HV]F)": "AMD_Instinct_MI308X",
+    "MI325": "AMD_Instinct_MI325X",
+    "7900_?XTX": "AMD_Radeon_RX7900XTX",
+    "Radeon.*890M": "AMD_Radeon_890M",
+    "Radeon.*8060S": "AMD_Radeon_8060S",
+    "9070_?XT": "AMD_Radeon_RX9070XT",
+    "R9700": "AMD_Radeon_R9700",
 }
 
 
@@ -47,11 +57,15 @@ class VllmLoader(Loader):
         return None
 
     def launch_fault(self, entry: Mapping[str, Any], name: FileName | None) -> str | None:
-        dtype, arch = (name.dtype, name.arch) if name else (None, "")
+        dtype, on_nvidia = (name.dtype, name.is_nvidia) if name else (None, False)
         lacks_tiles = not entry.keys() >= set(configs.TILE_KEYS)
         if dtype == "int4_w4a16" or (dtype == "int8_w8a16" and lacks_tiles):
-            return configs.settings_fault(entry, configs.GROUPED_REQUIRED_KEYS, ["SPLIT_K"], arch)
-        return configs.settings_fault(entry, configs.REQUIRED_KEYS, ["SPLIT_K", "USE_TMA"], arch)
+            return configs.settings_fault(
+                entry, configs.GROUPED_REQUIRED_KEYS, ["SPLIT_K"], on_nvidia=on_nvidia
+            )
+        return configs.settings_fault(
+            entry, configs.REQUIRED_KEYS, ["SPLIT_K", "USE_TMA"], on_nvidia=on_nvidia
+        )
 
     def why_unaudited(self, name: FileName) -> str | None:
         """Two other kernels read such files, and their entries have forms of their own."""
@@ -61,8 +75,9 @@ class VllmLoader(Loader):
         return f"only vLLM's {kernel} kernel reads this file" if kernel else None
 
     def name_warning(self, name: FileName) -> str | None:
-        card = _RENAMED_CARDS.get(name.device)
-        return f"vLLM knows this card as {card}" if card else None
+        cards = (card for sign, card in _RENAMED_CARDS.items() if re.search(sign, name.device))
+        card = next(cards, name.device)
+        return f"vLLM knows this card as {card}" if card != name.device else None
 
 
 class VllmFormat(ConfigFormat):

@@ -224,3 +224,32 @@ def test_an_entry_is_run_on_the_models_layer_or_the_last_swept_one_or_a_guess(da
     assert modelled == LAYER.with_token(64).with_quant("int8_token")
     with pytest.raises(InputError, match="does not match the model"):
         workload(row.shape, DIALECT, None, read_sources([CASES / "gpt-oss.json"], print), print)
+
+
+@pytest.mark.parametrize(
+    ("card", "raises"),
+    [("NVIDIA_GeForce_RTX_5090", True), ("Tesla_T4", True), ("AMD_Radeon_R9700", False)],
+)
+def test_rocms_launch_options_raise_on_every_nvidia_card(card, raises):
+    content = written({"1": {**config(16), "waves_per_eu": 2}})
+    found = findings(f"E=8,N=128,device_name={card}.json", content)
+    assert ["has 'waves_per_eu'" in message for *_, message in found] == [True] * raises
+
+
+@pytest.mark.parametrize(
+    ("card", "known_as"),
+    [
+        ("AMD_Instinct_MI300X_OAM", "AMD_Instinct_MI300X"),
+        ("AMD_Instinct_MI300X_VF", "AMD_Instinct_MI300X"),
+        ("AMD_Instinct_MI308X_OAM", "AMD_Instinct_MI308X"),
+        ("AMD_Instinct_MI325_OAM", "AMD_Instinct_MI325X"),
+        ("AMD_Radeon_RX_7900_XTX", "AMD_Radeon_RX7900XTX"),
+        ("AMD_Radeon_AI_PRO_R9700", "AMD_Radeon_R9700"),
+        ("Radeon_8060S_Graphics", "AMD_Radeon_8060S"),
+        ("AMD_Instinct_MI300X_HF", None),
+        ("AMD_Instinct_MI355_OAM", None),
+    ],
+)
+def test_a_card_that_vllm_names_itself_is_known_by_that_name_alone(card, known_as):
+    found = findings(f"E=8,N=128,device_name={card}.json", written())
+    assert found == ([(1, "warning", f"vLLM knows this card as {known_as}")] if known_as else [])
