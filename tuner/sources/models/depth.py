@@ -5,14 +5,10 @@ from collections.abc import Collection
 
 from moetune.tuner.sources.limits import MAX_LAYERS
 from moetune.tuner.sources.models.config import Config
+from moetune.tuner.sources.models.families import LEADING_DENSE_LAYERS
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layers")
-_LEADING_DENSE = (
-    "first_k_dense_replace",
-    "num_dense_layers",
-    "num_dense_blocks",
-    "moe_layer_start_index",
-)
+_FIRST_MOE_LAYER = (*LEADING_DENSE_LAYERS, "moe_layer_start_index")
 # Layer i is a MoE layer where i + 1 is a multiple of one of these.
 _STEPS = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval")
 _KINDS = ("mlp_layer_types", "layers_block_type", "hybrid_override_pattern", "moe_layer_freq")
@@ -38,7 +34,7 @@ def moe_layers(config: Config) -> Collection[int] | None:
     dense = _value(config, "mlp_only_layers")
     return [
         index
-        for index in range(_number(config, *_LEADING_DENSE), min(last + 1, count))
+        for index in range(_number(config, *_FIRST_MOE_LAYER), min(last + 1, count))
         if (index + 1) % step == 0 and index % period == offset
         if not (isinstance(dense, list) and index in dense)
     ]

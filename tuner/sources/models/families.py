@@ -47,11 +47,10 @@ DENSE_WIDTH = (
     "intermediate_size_mlp",
     "prefix_dense_intermediate_size",
 )
+LEADING_DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers", "num_dense_blocks")
 SIGNS_OF_DENSE_LAYERS = (
     "n_routed_experts",
-    "first_k_dense_replace",
-    "num_dense_layers",
-    "num_dense_blocks",
+    *LEADING_DENSE_LAYERS,
     "decoder_sparse_step",
     "moe_layer_start_index",
     "moe_layers_enum",
