@@ -36,7 +36,9 @@ class Storage:
     callbacks runs before every transaction.
     """
 
-    def __init__(self, path: Path | None, *, migrate: bool = True, read_only: bool = False):
+    def __init__(
+        self, path: Path | None, *, migrate: bool = True, read_only: bool = False
+    ) -> None:
         self.path = path
         self.upkeep: set[Callable[[], None]] = set()
         self._read_only = path is not None and (read_only or _is_read_only(path))
