@@ -12,12 +12,25 @@ from torch import Tensor
 from moetune.kernels.quant import Scales, dequantize_weight, round_activations
 from moetune.kernels.specs import ACTIVATIONS, FORMATS, Activation
 
+
+def _swish(gate: Tensor, activation: Activation) -> Tensor:
+    alpha = activation.alpha
+    return F.silu(gate) if alpha == 1 else gate * torch.sigmoid(alpha * gate)
+
+
+def _capped(values: Tensor, cap: float | None) -> Tensor:
+    return values if cap is None else cap * torch.tanh(values / cap)
+
+
 # The torch twin of each kind of activation: its function of the gate.
 _GATES: dict[str, Callable[[Tensor, Activation], Tensor]] = {
-    "silu": lambda gate, _: F.silu(gate),
+    "silu": _swish,
     "gelu": lambda gate, _: F.gelu(gate),
-    "swiglu": lambda gate, activation: gate * torch.sigmoid(activation.alpha * gate),
+    "gelu_tanh": lambda gate, _: F.gelu(gate, approximate="tanh"),
+    "swiglu": _swish,
+    "swiglustep": _swish,
     "relu2": lambda gate, _: gate.relu().square(),
+    "situv2": lambda gate, activation: _capped(gate, activation.gate_cap) * gate.sigmoid(),
 }
 
 
@@ -77,8 +90,14 @@ def activate(projected: Tensor, activation: Activation, gated: bool) -> Tensor:
     """The activation on stage 1's output. Ungated, the gate's function is applied alone."""
     limit = torch.inf if activation.limit is None else activation.limit
     gate, up = projected.chunk(2, dim=-1) if gated else (projected, None)
-    gate = _GATES[activation.kind](gate.clamp(max=limit), activation)
-    return gate if up is None else gate * (up.clamp(-limit, limit) + activation.up_offset)
+    function = _GATES[activation.kind]
+    if activation.clamps_last:
+        gate = function(gate, activation).clamp(max=limit)
+    else:
+        gate = function(gate.clamp(max=limit), activation)
+    if up is None:
+        return gate
+    return gate * (_capped(up.clamp(-limit, limit), activation.up_cap) + activation.up_offset)
 
 
 def moe_reference(

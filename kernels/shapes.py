@@ -26,6 +26,19 @@ GELU = ACTIVATIONS["gelu"].act_type
 SWIGLU = ACTIVATIONS["swiglu"].act_type
 SITUV2 = ACTIVATIONS["situv2"].act_type
 RELU2 = ACTIVATIONS["relu2"].act_type
+GELU_TANH = ACTIVATIONS["gelu_tanh"].act_type
+SWIGLUSTEP = ACTIVATIONS["swiglustep"].act_type
+# The columns that hold an activation's constants, named as in models' configs, and their fields.
+ACTIVATION_COLUMNS = {
+    "swiglu_limit": "limit",
+    "swiglu_alpha": "alpha",
+    "swiglu_beta": "up_offset",
+    "situ_beta": "gate_cap",
+    "situ_linear_beta": "up_cap",
+}
+# The `situ_linear_beta` of a model that leaves its up projection uncapped.
+UNCAPPED = -1.0
+LARGEST_CONSTANT = 1e30
 
 UNQUANTISED = "QuantType.No"
 PER_TENSOR = "QuantType.per_Tensor"
@@ -82,6 +95,52 @@ def quant_columns(quant: str, dtype: str = BF16, block: int | None = None) -> di
     }
 
 
+def activation_columns(act: Activation) -> dict[str, Any]:
+    """The `act_type` and the ACTIVATION_COLUMNS that spell an activation."""
+    require_choice("activation", act.kind, ACTIVATIONS)
+    # A column's 0 stands for the kind's own constant, so SwiGLU without one is spelled as SiLU.
+    if act.kind == "swiglu" and (act.limit is None or not act.up_offset):
+        act = replace(act, kind="silu")
+    usual = ACTIVATIONS[act.kind]
+    columns: dict[str, Any] = {"act_type": act.act_type}
+    for column, name in ACTIVATION_COLUMNS.items():
+        value = getattr(act, name)
+        if value == getattr(usual, name):
+            columns[column] = 0.0
+        elif value is None and name == "up_cap":
+            columns[column] = UNCAPPED
+        elif not value:
+            raise InputError(f"{act.kind} cannot have {name}={value}", "activation")
+        else:
+            columns[column] = _checked_constant(column, value, usual)
+    return columns
+
+
+def activation_of(columns: Mapping[str, Any]) -> Activation:
+    """The inverse of `activation_columns`. A column that is missing counts as 0."""
+    usual = ACT_TYPES[columns["act_type"]]
+    given = {name: columns[c] for c, name in ACTIVATION_COLUMNS.items() if columns.get(c)}
+    if given.get("up_cap") == UNCAPPED:
+        given["up_cap"] = None
+    return replace(usual, **given) if given else usual
+
+
+def _checked_constant(column: str, value: object, usual: Activation) -> float:
+    """A column's one spelling: a float, which is 0 for the constant that `usual` has anyway."""
+    name = ACTIVATION_COLUMNS[column]
+    may_be_negative = name == "up_offset" or (name == "up_cap" and value == UNCAPPED)
+    least = -LARGEST_CONSTANT if may_be_negative else 0
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not least <= value <= LARGEST_CONSTANT:  # type: ignore[operator]
+        wanted = "a finite number" if may_be_negative else "a finite number, 0 or above"
+        raise InputError(f"must be {wanted}, not {value!r:.60}", column)
+    if not value or value == getattr(usual, name):
+        return 0.0
+    if name not in usual.constants:
+        raise InputError(f"does not apply to the activation {usual.kind}", column)
+    return float(value)  # type: ignore[arg-type]
+
+
 _S = TypeVar("_S", bound="_Shape")
 
 
@@ -126,6 +185,9 @@ class MoeShape(_Shape):
     With `ep` ranks, tokens choose among `ep` times the routed experts held here.
     `topk` is the value in the table's key. A token really goes to `topk + extra_routes` experts.
     `zero_points` marks asymmetric integer weights, such as AWQ's.
+    The ACTIVATION_COLUMNS are 0 where the activation keeps its usual constant, such as SiLU's lack
+    of a limit or SwiGLU's limit of 7. Read them through `act`. They are not in the key, since they
+    change a kernel's result but hardly its speed.
     """
 
     kind = "moe"
@@ -140,7 +202,7 @@ class MoeShape(_Shape):
         "use_g1u1",
         "doweight_stage1",
     )
-    SPARSE_COLUMNS = ("extra_routes", "zero_points")
+    SPARSE_COLUMNS = ("extra_routes", "zero_points", *ACTIVATION_COLUMNS)
 
     model_dim: int
     inter_dim: int
@@ -160,11 +222,20 @@ class MoeShape(_Shape):
     gate_mode: str = "separated"
     extra_routes: int = 0
     zero_points: int = 0
+    swiglu_limit: float = 0.0
+    swiglu_alpha: float = 0.0
+    swiglu_beta: float = 0.0
+    situ_beta: float = 0.0
+    situ_linear_beta: float = 0.0
 
     def __post_init__(self) -> None:
         for name in (*self.SIZE_COLUMNS, "ep"):
             _require_range(name, getattr(self, name), 1, LARGEST_SIZE)
         require_choice("act_type", self.act_type, ACT_TYPES)
+        for name in ACTIVATION_COLUMNS:
+            value = getattr(self, name)
+            if value or type(value) is not float:
+                vars(self)[name] = _checked_constant(name, value, ACT_TYPES[self.act_type])
         require_choice("dtype", self.dtype, (BF16, FP16))
         require_choice("q_dtype_a", self.q_dtype_a, OPERAND_DTYPES)
         require_choice("q_dtype_w", self.q_dtype_w, OPERAND_DTYPES)
@@ -193,12 +264,12 @@ class MoeShape(_Shape):
 
     @property
     def activation(self) -> str:
-        return self.act.kind
+        return ACT_TYPES[self.act_type].kind
 
     @property
     def act(self) -> Activation:
-        """The activation's record. `activation` is its name."""
-        return ACT_TYPES[self.act_type]
+        """The activation's record, with this shape's constants. `activation` is its name."""
+        return activation_of(vars(self))
 
     @property
     def format(self) -> WeightFormat:
@@ -215,6 +286,9 @@ class MoeShape(_Shape):
     def quant_block(self) -> int:
         """How many values along K share a scale; 0 if a whole row does, or there are no scales."""
         return QUANT_BLOCKS.get(self.q_type, 0)
+
+    def with_act(self, act: Activation) -> "MoeShape":
+        return replace(self, **activation_columns(act))
 
     def with_quant(self, quant: str) -> "MoeShape":
         """The shape in a named quantisation. If it is in that one already, it keeps its block."""
@@ -233,7 +307,8 @@ class MoeShape(_Shape):
         sizes = f"{self.model_dim}x{self.inter_dim}, top {self.topk} of {self.expert}"
         if self.model_dim == self.topk == 1:  # It was read from a file that states neither.
             sizes = f"{counted(self.expert, 'expert')} of width {self.inter_dim}"
-        return f"{counted(self.token, 'token')}, {sizes}, {quant}"
+        clamp = f", clamped at {self.swiglu_limit:g}" if self.swiglu_limit else ""
+        return f"{counted(self.token, 'token')}, {sizes}, {quant}{clamp}"
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,13 @@ from moetune.kernels.runtime.dispatch import MoeKey, plan_for, wants_fixed_order
 from moetune.kernels.runtime.tables import TablePath, table_path
 from moetune.kernels.runtime.tensors import FLOATS, HALVES, INTEGERS, require, require_contiguous
 from moetune.kernels.runtime.weights import PreparedWeight, checked_weights
-from moetune.kernels.shapes import require_choice
-from moetune.kernels.specs import ACTIVATIONS, KERNEL_ACTIVATIONS
+from moetune.kernels.shapes import (
+    ACTIVATION_COLUMNS,
+    activation_columns,
+    activation_of,
+    require_choice,
+)
+from moetune.kernels.specs import ACTIVATIONS, Activation
 
 MOST_SLOTS = 2**31 - 2**16
 
@@ -35,7 +40,7 @@ def fused_moe(
     quant: str | None = None,
     w1_scale: Tensor | Scales | None = None,
     w2_scale: Tensor | Scales | None = None,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
     doweight_stage1: bool = False,
     expert_map: Tensor | None = None,
     table: TablePath = None,
@@ -70,7 +75,9 @@ def fused_moe(
         raise InputError("is empty; it needs an entry for each global expert", "expert_map")
     if not topk_ids.shape[1]:
         raise InputError("must hold at least one expert for each token", "topk_ids")
-    require_choice("activation", activation, KERNEL_ACTIVATIONS)
+    if not isinstance(activation, Activation):
+        activation = ACTIVATIONS[require_choice("activation", activation, ACTIVATIONS)]
+    act_type, *constants = activation_columns(activation).values()
 
     # An operator keeps the launches out of a traced graph, but slows an eager call.
     run: Callable[..., None] = _operator if torch.compiler.is_compiling() else _run
@@ -84,7 +91,8 @@ def fused_moe(
         block=first.block,
         inter_dim=second.columns,
         gated=first.rows != second.columns,
-        activation=activation,
+        act_type=act_type,
+        constants=constants,
         doweight_stage1=bool(doweight_stage1),
         table=None if table is None else str(table),
         deterministic=None if deterministic is None else bool(deterministic),
@@ -102,7 +110,8 @@ def _run(
     block: int,
     inter_dim: int,
     gated: bool,
-    activation: str,
+    act_type: str,
+    constants: Sequence[float],
     doweight_stage1: bool,
     table: str | None,
     deterministic: bool | None,
@@ -121,7 +130,9 @@ def _run(
         experts=w1.data.shape[0],
         topk=topk_ids.shape[1],
         quant=quant,
-        activation=activation,
+        act=activation_of(
+            dict(zip(ACTIVATION_COLUMNS, constants, strict=True), act_type=act_type)
+        ),
         gated=gated,
         doweight_stage1=doweight_stage1,
         fp16=x.dtype == torch.float16,
@@ -159,7 +170,7 @@ def _on_cpu(
         weights,
         inputs,
         candidate,
-        activation=ACTIVATIONS[layer.activation],
+        activation=layer.act,
         doweight_stage1=layer.doweight_stage1,
         block=layer.block,
     )

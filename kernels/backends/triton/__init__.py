@@ -6,8 +6,8 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.moe.plans import MoePlan
-from moetune.kernels.shapes import MoeShape, Shape
-from moetune.kernels.specs import KERNEL_ACTIVATIONS, KERNEL_FORMATS
+from moetune.kernels.shapes import ACTIVATION_COLUMNS, MoeShape, Shape
+from moetune.kernels.specs import ACTIVATIONS, KERNEL_FORMATS
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow
 
 
@@ -16,10 +16,10 @@ class TritonDialect(Dialect):
     can_be_deterministic = True
     runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
     kinds = ("moe", "router")
-    activations = tuple(KERNEL_ACTIVATIONS)
+    activations = tuple(ACTIVATIONS)
     quants = tuple(KERNEL_FORMATS)
     other_blocks = True
-    sparse_columns = ("zero_points",)
+    sparse_columns = ("zero_points", *ACTIVATION_COLUMNS)
     compiles = "by_stage"
     environment = ("MOETUNE_CONFIG_",)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from moetune.kernels.ops.chips import Chip
-from moetune.kernels.shapes import BF16, FP16, MoeShape, quant_columns
+from moetune.kernels.shapes import BF16, FP16, MoeShape, activation_columns, quant_columns
 from moetune.kernels.specs import ACTIVATIONS, FORMATS, UNNAMED_FORMAT, Activation, WeightFormat
 
 # The columns that prepacked weights keep together, with their scales.
@@ -19,10 +19,10 @@ def prepacks(quant: str, chip: Chip) -> bool:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What a layer's kernels are compiled for. With a token bucket, it is a table's key.
+    """What a layer's kernels are compiled for.
 
     `block` is how many weights along K share a scale. Left out, it is the format's usual.
-    `format` and `act` are the records that `quant` and `activation` name.
+    `format` is the record that `quant` names.
     """
 
     model_dim: int
@@ -30,19 +30,17 @@ class LayerSpec:
     experts: int
     topk: int
     quant: str
-    activation: str = "silu"
+    act: Activation = field(default=ACTIVATIONS["silu"], hash=False)
     gated: bool = True
     doweight_stage1: bool = False
     fp16: bool = False
     block: int = 0
-    # As fields they are in the repr, and so in Triton's cache key. The names suffice for a hash.
+    # As a field it is in the repr, and so in Triton's cache key. Hashing records slows a launch.
     format: WeightFormat = field(init=False, compare=False)
-    act: Activation = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         weights = FORMATS.get(self.quant, UNNAMED_FORMAT)
-        act = ACTIVATIONS.get(self.activation) or Activation(self.activation)
-        vars(self).update(format=weights, act=act, block=self.block or weights.usual_block)
+        vars(self).update(format=weights, block=self.block or weights.usual_block)
 
     @classmethod
     def of(cls, shape: MoeShape) -> "LayerSpec":
@@ -52,7 +50,7 @@ class LayerSpec:
             experts=shape.expert,
             topk=shape.topk,
             quant=str(shape.quant),
-            activation=shape.activation,
+            act=shape.act,
             gated=bool(shape.use_g1u1),
             doweight_stage1=bool(shape.doweight_stage1),
             fp16=shape.dtype == FP16,
@@ -68,11 +66,11 @@ class LayerSpec:
             inter_dim=self.inter_dim,
             expert=self.experts,
             topk=self.topk,
-            act_type=self.act.act_type,
             use_g1u1=int(self.gated),
             doweight_stage1=int(self.doweight_stage1),
             # With no expert map, a rank may still hold fewer experts than a token chooses.
             ep=-(-max(global_experts, self.topk) // self.experts),
+            **activation_columns(self.act),
             **quant_columns(self.quant, dtype, self.block),  # type: ignore[arg-type]
         )
 

@@ -61,7 +61,7 @@ def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
         experts=config.num_local_experts,
         topk=config.experts_per_token,
         quant=quant,
-        activation=_activation(config),
+        act=KERNEL_ACTIVATIONS[_activation(config)],
         gated=config.is_act_and_mul,
         fp16=config.in_dtype == torch.float16,
         block=block,

@@ -50,18 +50,26 @@ def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.const
     """The device twin of `specs.Activation`."""
     ACT: tl.constexpr = LAYER.act
     CLAMPS: tl.constexpr = ACT.limit != None  # noqa: E711  (`is` fails in the interpreter.)
-    if CLAMPS:
+    if CLAMPS and not ACT.clamps_last:
         gate = tl.minimum(gate, ACT.limit, propagate_nan=tl.PropagateNan.ALL)
     if ACT.kind == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif ACT.kind == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x).
+        gate *= _sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate), CHIP)
+    elif ACT.kind == "situv2":
+        gate = _capped(gate, ACT.gate_cap, CHIP) * _sigmoid(gate, CHIP)
     elif ACT.kind == "relu2":
         gate *= tl.maximum(gate, 0.0)
     else:
-        IS_SIGMOID: tl.constexpr = ACT.kind == "silu" or ACT.kind == "swiglu"
+        IS_SIGMOID: tl.constexpr = ACT.kind == "silu" or ACT.kind == "swiglu" or ACT.clamps_last
         tl.static_assert(IS_SIGMOID, "the kernels lack this activation")
         gate *= _sigmoid(gate if ACT.alpha == 1 else gate * ACT.alpha, CHIP)
+    if CLAMPS and ACT.clamps_last:
+        gate = tl.minimum(gate, ACT.limit, propagate_nan=tl.PropagateNan.ALL)
     if CLAMPS:
         up = _clip(up, ACT.limit)
+    if ACT.up_cap != None:  # noqa: E711
+        up = _capped(up, ACT.up_cap, CHIP)
     if ACT.up_offset != 0:
         up += ACT.up_offset
     return gate * up if LAYER.gated else gate
@@ -71,6 +79,14 @@ def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr, CHIP: tl.const
 def _clip(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """Clips to ±LIMIT. NaN stays NaN, as in torch, where a plain clamp would hide it."""
     return tl.clamp(values, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _capped(values: tl.tensor, CAP: tl.constexpr, CHIP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(values / CAP)`, by the sigmoid. Near 0 that cancels, so a series takes over."""
+    x = values * (1.0 / CAP)
+    far = _sigmoid(x + x, CHIP) * (2.0 * CAP) - CAP
+    return tl.where(tl.abs(x) < 0.0625, values - values * x * x * (1.0 / 3.0), far)
 
 
 @triton.jit

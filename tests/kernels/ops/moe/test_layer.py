@@ -22,6 +22,7 @@ from moetune.kernels.quant import Scales
 from moetune.kernels.reference import Numerics, moe_reference, route_reference
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import BF16, FP16, GELU, RELU2, SWIGLU, MoeShape
+from moetune.kernels.specs import Activation
 from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
 
 SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
@@ -210,7 +211,7 @@ def test_a_call_may_write_its_output_over_its_tokens(device, family):
 
 def test_an_activation_that_the_kernels_lack_is_refused(device, monkeypatch):
     layer = Layer(MoeShape(1, 128, 128, 1, 1), device)
-    unknown = replace(LayerSpec.of(layer.shape), activation="mish")
+    unknown = replace(LayerSpec.of(layer.shape), act=Activation("mish"))
     monkeypatch.setattr(LayerSpec, "of", lambda shape: unknown)
     with (
         pytest.raises(InvalidCandidate, match="lack this activation"),

@@ -56,7 +56,7 @@ def swapped_gate_and_up(checked, monkeypatch):
     def swap_and_adopt(layer, served):
         for name, rows in layer.named_parameters():
             if name.startswith("w13") and not name.endswith("shape"):
-                pairs = (-1, 2) if served.spec.activation == "swiglu" else (2, -1)
+                pairs = (-1, 2) if served.spec.act.kind == "swiglu" else (2, -1)
                 halves = rows.data.view(*rows.shape[:2], -1).view(torch.uint8).unflatten(1, pairs)
                 halves.copy_(halves.flip(1 + pairs.index(2)))
         adopt(layer, served)
