@@ -72,8 +72,13 @@ class Shapes:
     ] = None
     quant: Quant = None
     fuse_shared: Annotated[
-        bool, Option("--fuse-shared", help="Count shared experts among the routed ones.")
-    ] = False
+        bool | None,
+        Option(
+            "--fuse-shared/--no-fuse-shared",
+            help="Count shared experts among the routed ones. By default, as the engine does.",
+            show_default=False,
+        ),
+    ] = None
     with_router: WithRouter = False
     engine: Annotated[
         str | None,

@@ -13,6 +13,7 @@ from moetune.kernels.errors import InputError, InvalidCandidate
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.specs import ACTIVATIONS
 from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow, read_rows
 
 TablePath = str | os.PathLike[str] | None
@@ -79,6 +80,7 @@ def _index(path: str, kind: str, chip: Chip) -> dict[Hashable, dict[int, TableRo
 
 def _layer_key(shape: Shape) -> Hashable:
     if isinstance(shape, MoeShape):
-        return LayerSpec.of(shape)
+        # A row serves its activation under any constants, which hardly change a kernel's speed.
+        return LayerSpec.of(shape.with_act(ACTIVATIONS[shape.activation]))
     # A call with no grounding cannot tell the model's width.
     return replace(shape, token=1, model_dim=shape.model_dim if shape.grounded else 1)

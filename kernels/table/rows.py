@@ -85,6 +85,8 @@ def parse_shape(cells: Cells, kind: type[Shape] | None = None) -> Shape:
             continue
         if name in _FLAGS:
             values[name] = flag(cells, name)
+        elif column.type is float:
+            values[name] = _number(cells, name)
         else:
             values[name] = whole_number(cells, name) if column.type is int else cells[name]
     if kind is MoeShape:
@@ -183,11 +185,15 @@ def _params(cell: str) -> Params:
 
 def _time(cells: Cells) -> float | None:
     """The row's time, or None for the -1 or inf that AITER's tuner writes for no time."""
-    try:
-        us = float(cells.get("us") or "nan")
-    except ValueError:
-        raise InputError(f"must be a number, not {cells['us'][:40]!r}", "us") from None
+    us = _number(cells, "us") if cells.get("us") else math.nan
     return us if 0 <= us < math.inf else None
+
+
+def _number(cells: Cells, name: str) -> float:
+    try:
+        return float(cells[name])
+    except ValueError:
+        raise InputError(f"must be a number, not {cells[name][:40]!r}", name) from None
 
 
 def _complete_quantisation(values: dict[str, Any]) -> None:

@@ -25,7 +25,8 @@ _WHOLE_COLUMNS = frozenset(
     {*shapes.MoeShape.SIZE_COLUMNS, "shared_experts", "ep", "hidden_pad", "intermediate_pad"}
     | {"extra_routes", "cu_num", "block_m", "ksplit", *_FLAG_COLUMNS}
 )
-NUMERIC_COLUMNS = _WHOLE_COLUMNS.union(MEASURE_COLUMNS)
+_DECIMAL_COLUMNS = frozenset({*MEASURE_COLUMNS, *shapes.ACTIVATION_COLUMNS})
+NUMERIC_COLUMNS = _WHOLE_COLUMNS | _DECIMAL_COLUMNS
 
 _COLUMN_ALIASES = {
     "token": ("tokens", "num_tokens", "n_tokens"),
@@ -55,7 +56,7 @@ _BOOLEANS = {
 }
 # What R and pandas write for an empty cell, and read as one.
 _BLANKS = frozenset({"NA", "NaN", "nan", "<NA>", "N/A", "#N/A", "None", "NULL", "null"})
-_MAY_BE_BLANK = frozenset({"gfx", "kernelName2", "_tag", *MEASURE_COLUMNS})
+_MAY_BE_BLANK = frozenset({"gfx", "kernelName2", "_tag", *_DECIMAL_COLUMNS})
 # AITER's `dtypes.fp8` is the fnuz flavour on gfx942, whose cards have these CU counts.
 _FNUZ_DEVICES = ("gfx942", "80", "304")
 
@@ -81,7 +82,9 @@ _COLUMNS = _lookup(KNOWN_COLUMNS - {"_tag"}, _COLUMN_ALIASES)
 _DTYPES = _lookup(_DTYPE_ALIASES, _DTYPE_ALIASES)
 _WORDS = {
     **dict.fromkeys(("dtype", "q_dtype_a", "q_dtype_w"), _DTYPES),
-    "act_type": _lookup(shapes.ACT_TYPES, {}),
+    "act_type": _lookup(
+        shapes.ACT_TYPES, {shapes.GELU_TANH: ("gelu_pytorch_tanh",), shapes.SITUV2: ("situ",)}
+    ),
     "q_type": _lookup(shapes.Q_TYPES, {shapes.UNQUANTISED: ("none",)}),
     "gate_mode": _lookup(shapes.GATE_MODES, {"interleave": ("interleaved",)}),
     "quant": _lookup(FORMATS, {}),
@@ -128,7 +131,7 @@ def _cell(name: str, cell: str, decimal: str | None) -> str:
         if name in _FLAG_COLUMNS and cell.lower() in _BOOLEANS:
             return _BOOLEANS[cell.lower()]
         return _whole_number(name, cell, decimal)
-    if name in MEASURE_COLUMNS:
+    if name in _DECIMAL_COLUMNS:
         return _measure(name, cell, decimal)
     if name in _WORDS and cell not in _WORDS[name].values():
         return _WORDS[name].get(_last_word(cell), cell)

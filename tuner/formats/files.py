@@ -44,7 +44,7 @@ def save(
     A table that would lose keys is kept beside its replacement, and `notice` is told where.
     """
     for name in export.files:
-        if Path(name).name != name or name in ("", ".."):
+        if not _stays_inside(name):
             raise MoetuneError(f"the export names a file {name!r}, which is no plain name")
     in_folder = in_folder or path.is_dir()
     contents: dict[Path, Content]
@@ -84,6 +84,11 @@ def check_destination(path: Path, *, folder: bool = False) -> None:
 def is_stream(path: Path) -> bool:
     """Whether the path is a device or a pipe, such as /dev/stdout, which a rename destroys."""
     return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def _stays_inside(name: str) -> bool:
+    """Whether a name such as `configs/a.json` leads to a file within its folder."""
+    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:

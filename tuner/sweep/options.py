@@ -85,7 +85,9 @@ class SweepOptions(BaseModel):
     """Token counts, or `all`."""
     quant: str | None = _option(None, "Quantisation", "shapes", FORMATS, blank="as given")
     """The format of the weights and activations."""
-    fuse_shared: bool = _option(False, "Fuse shared experts", "model")
+    fuse_shared: bool | None = _option(
+        None, "Fuse shared experts", "model", blank="as the engine does"
+    )
     """Count shared experts among the routed ones."""
     with_router: bool = _option(False, "Tune the routers too", "shapes")
     """Add each MoE shape's router."""

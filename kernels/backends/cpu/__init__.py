@@ -5,7 +5,8 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.cpu import variants
-from moetune.kernels.specs import KERNEL_ACTIVATIONS, KERNEL_FORMATS
+from moetune.kernels.shapes import ACTIVATION_COLUMNS
+from moetune.kernels.specs import ACTIVATIONS, KERNEL_FORMATS
 from moetune.kernels.table import TableRow
 
 
@@ -15,8 +16,8 @@ class CpuDialect(Dialect):
     runner_path = "moetune.kernels.backends.cpu.runner:CpuRunner"
     quants = tuple(name for name in KERNEL_FORMATS if name != "mxfp4_a8")
     other_blocks = True
-    sparse_columns = ("zero_points",)
-    activations = tuple(KERNEL_ACTIVATIONS)
+    sparse_columns = ("zero_points", *ACTIVATION_COLUMNS)
+    activations = tuple(ACTIVATIONS)
     kinds = ("moe", "router")
     needs_gpu = False
     compiles = False
