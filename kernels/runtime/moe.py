@@ -48,14 +48,17 @@ def fused_moe(
     w2_bias: Tensor | None = None,
     out: Tensor | None = None,
     deterministic: bool | None = None,
+    routed_scaling_factor: float = 1.0,
 ) -> Tensor:
     """One MoE layer: `x` is `[tokens, K]`, and so is the result.
 
     Plain weights are w1 `[E, 2N, K]`, gate rows first (or `[E, N, K]`, ungated), and w2
     `[E, K, N]`. `expert_map` gives each global expert's index here, or -1. `table` is a
     `tuned_fmoe.csv`, by default MOETUNE_CONFIG_FMOE; a key that it lacks takes the shipped row.
-    The result is written to `out` if that is given. A batch gives the same bits in every run,
-    unless `deterministic=False` or MOETUNE_DETERMINISTIC=0 admits sums in any order.
+    `activation` is a name, or an `Activation` with a model's own constants.
+    The result is multiplied by `routed_scaling_factor`, and written to `out` if that is given.
+    A batch gives the same bits in every run, unless `deterministic=False` or
+    MOETUNE_DETERMINISTIC=0 admits sums in any order.
     """
     first, second = checked_weights(w1, w2, quant, w1_scale, w2_scale)
     data = first.operand.data
@@ -75,6 +78,9 @@ def fused_moe(
         raise InputError("is empty; it needs an entry for each global expert", "expert_map")
     if not topk_ids.shape[1]:
         raise InputError("must hold at least one expert for each token", "topk_ids")
+    if not isinstance(routed_scaling_factor, int | float):
+        kind = type(routed_scaling_factor).__name__
+        raise InputError(f"must be a number, not {kind}", "routed_scaling_factor")
     if not isinstance(activation, Activation):
         activation = ACTIVATIONS[require_choice("activation", activation, ACTIVATIONS)]
     act_type, *constants = activation_columns(activation).values()
@@ -96,6 +102,7 @@ def fused_moe(
         doweight_stage1=bool(doweight_stage1),
         table=None if table is None else str(table),
         deterministic=None if deterministic is None else bool(deterministic),
+        scale=float(routed_scaling_factor),
     )
     return out
 
@@ -115,6 +122,7 @@ def _run(
     doweight_stage1: bool,
     table: str | None,
     deterministic: bool | None,
+    scale: float,
 ) -> None:
     """The body of the custom operator, which can take no records, and so takes lists."""
     inputs = MoeInputs._make(input_tensors)
@@ -151,19 +159,24 @@ def _run(
     plan = plan_for(key)
     if isinstance(plan, Candidate):
         with tensors.like_a_kernel():
-            out.copy_(_on_cpu(layer, plan, w1, w2, inputs))
+            out.copy_(_on_cpu(layer, plan, w1, w2, inputs, scale))
         return
     from moetune.kernels.ops.moe.layer import MoeLaunch
 
     with tensors.on_device_of(x):
-        MoeLaunch(layer, plan, tensors.chip_of(x.device), w1, w2, inputs, out).run()
+        MoeLaunch(layer, plan, tensors.chip_of(x.device), w1, w2, inputs, out, scale=scale).run()
 
 
 _operator = torch.library.custom_op("moetune::fused_moe", _run, mutates_args=("out",))
 
 
 def _on_cpu(
-    layer: LayerSpec, candidate: Candidate, w1: Operand, w2: Operand, inputs: MoeInputs
+    layer: LayerSpec,
+    candidate: Candidate,
+    w1: Operand,
+    w2: Operand,
+    inputs: MoeInputs,
+    scale: float,
 ) -> Tensor:
     weights = MoeWeights(layer.quant, w1.data, w2.data, _scales(w1), _scales(w2), w1.bias, w2.bias)
     return cpu_moe.fused_moe(
@@ -173,6 +186,7 @@ def _on_cpu(
         activation=layer.act,
         doweight_stage1=layer.doweight_stage1,
         block=layer.block,
+        output_scale=scale,
     )
 
 

@@ -73,7 +73,7 @@ class Layer:
         return {
             **self.weights._asdict(),
             **self.inputs._asdict(),
-            "activation": self.shape.activation,
+            "activation": self.shape.act,
             "doweight_stage1": self.shape.doweight_stage1,
             **changes,
         }
@@ -86,7 +86,7 @@ class Layer:
     def run(self, **changes):
         return fused_moe(**self.arguments(**changes))
 
-    def launch(self, chosen, prepacked=False, scores=None, out=None):
+    def launch(self, chosen, prepacked=False, scores=None, out=None, scale=1.0):
         """Runs one plan. With `prepacked`, 4-bit weights take Hopper's layout on any chip."""
         weights, chip, spec = self.weights, chip_of(self.inputs.x.device), LayerSpec.of(self.shape)
         pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
@@ -99,4 +99,4 @@ class Layer:
         w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
         require_runnable(chosen, spec, chip)
         with poisoned_allocations():
-            return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, out, scores).run()
+            return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, out, scores, scale).run()

@@ -62,6 +62,7 @@ def fused_moe(
     activation: Activation = ACTIVATIONS["silu"],
     doweight_stage1: bool = False,
     block: int | None = None,
+    output_scale: float = 1.0,
 ) -> Tensor:
     first, second = parse_moe(candidate)
     x, (tokens, topk) = inputs.x, inputs.topk_ids.shape
@@ -89,6 +90,8 @@ def fused_moe(
         down += weights.w2_bias[experts]
     if not doweight_stage1:
         down *= routing
+    if output_scale != 1:
+        down *= output_scale
     if second.summing == "atomic":
         return down.new_zeros(x.shape).index_add_(0, owners, down).to(x.dtype)
     by_slot = down.new_zeros(tokens * topk, x.size(1)).index_copy_(0, blocks.slots, down)

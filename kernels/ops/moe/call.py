@@ -28,6 +28,7 @@ class Call:
     """What a family's launch works on. Its arguments must be valid and contiguous.
 
     With `scores` it routes the tokens too, and fills the weights and ids of `inputs`.
+    `scale` multiplies the result, in the kernel that sums over the experts.
     `out` may overlap `x`, and either may be a view that starts anywhere.
     A slot is one of a token's top-k choices.
     """
@@ -45,6 +46,7 @@ class Call:
         inputs: MoeInputs,
         out: Tensor | None = None,
         scores: Scores | None = None,
+        scale: float = 1.0,
     ) -> None:
         x, expert_map, block_m = inputs.x, inputs.expert_map, plan.gate_up.block_m
         if w1.input_scale is None and layer.format.fp8_scaling == "tensor":
@@ -59,6 +61,9 @@ class Call:
         self.layer, self.chip, self.w1, self.w2 = layer, chip, w1, w2
         self.plan, self.gate_up, self.down = plan, plan.gate_up, plan.down
         self.routes = Routes(inputs.topk_weights, inputs.topk_ids, expert_map)
+        self.scaled_routes = (
+            self.routes if scale == 1 else self.routes._replace(scale=float(scale))
+        )
         self.scores = scores
         self.tokens = self.x.size(0)
         self.slots = self.tokens * layer.topk
@@ -139,7 +144,7 @@ class Call:
         step = 8 * self.chip.warp_size
         sum_kernel[(self.tokens * cdiv(self.layer.model_dim, step),)](
             PARTS=target,
-            ROUTES=self.routes,
+            ROUTES=self.scaled_routes,
             OUT=self.out,
             GLOBAL=self.global_experts,
             STEP=step,

@@ -7,9 +7,8 @@ The GEMM is bound by reading its inputs, by an SM's work, or by one program's ch
 import math
 from collections.abc import Mapping
 
-from triton import next_power_of_2
-
 from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.launch import next_power_of_2
 from moetune.kernels.ops.router.enumeration import shared_bytes
 from moetune.kernels.ops.router.launch import selection_for
 from moetune.kernels.ops.router.variants import SPLIT, RouterPlan, RouterVariant

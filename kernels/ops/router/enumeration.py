@@ -2,9 +2,8 @@
 
 from itertools import product
 
-from triton import cdiv, next_power_of_2
-
 from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.launch import cdiv, next_power_of_2
 from moetune.kernels.ops.router.variants import (
     FUSED,
     LIBRARY,

@@ -3,9 +3,8 @@
 import math
 from dataclasses import replace
 
-from triton import next_power_of_2
-
 from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.launch import next_power_of_2
 from moetune.kernels.ops.router import enumeration
 from moetune.kernels.ops.router.cost_model import estimate_us
 from moetune.kernels.ops.router.variants import FUSED, LIBRARY, SPLIT, RouterPlan, RouterVariant

@@ -11,11 +11,26 @@ from moetune.kernels.ops.moe.layouts import Operand
 
 
 class OutputRows(NamedTuple):
-    """Where a band's rows of the output start, their routing weights, and which of them exist."""
+    """Where a band's rows of the output start, their `row_factors`, and which of them exist."""
 
     starts: Any
-    routing: Any
+    factors: Any
     live: Any
+
+
+@triton.jit
+def scaled(values: tl.tensor, ROUTES: Routes) -> tl.tensor:
+    if ROUTES.scale is not None:
+        values *= ROUTES.scale
+    return values
+
+
+@triton.jit
+def row_factors(routing: tl.tensor, ROUTES: Routes, LAYER: tl.constexpr) -> tl.tensor:
+    """What multiplies stage 2's rows: their routing weights, unless stage 1 has applied those."""
+    if LAYER.doweight_stage1:
+        routing = tl.full(routing.shape, 1.0, tl.float32)
+    return scaled(routing, ROUTES)
 
 
 @triton.jit
@@ -26,18 +41,16 @@ def store_band(
     adds_bias: tl.tensor,
     expert: tl.tensor,
     n: tl.tensor,
-    LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Adds the bias, applies the routing weight, and writes the columns from `n`."""
-    starts, routing, live = target
+    """Adds the bias, applies the rows' factors, and writes the columns from `n`."""
+    starts, factors, live = target
     columns = n + tl.arange(0, TILE.block_n)[None, :]
     in_range = below(columns, GEMM.n, TILE.block_n)
     if W.bias is not None:
         acc += tl.load(W.bias + expert * GEMM.n + columns, in_range & adds_bias, 0.0)
-    if not LAYER.doweight_stage1:
-        acc *= routing
+    acc *= factors
     out, mask = acc.to(starts.dtype.element_ty), live[:, None] & in_range
     if TILE.atomic:
         tl.atomic_add(starts + columns, out, mask, sem="relaxed")
@@ -71,4 +84,4 @@ def sum_kernel(
     for choice in tl.static_range(LAYER.topk):
         row = PARTS + (token * LAYER.topk + choice) * LAYER.model_dim
         total += tl.load(row + columns, masks[choice], 0.0)
-    tl.store(OUT + token * LAYER.model_dim + columns, total, in_range)
+    tl.store(OUT + token * LAYER.model_dim + columns, scaled(total, ROUTES), in_range)

@@ -21,11 +21,15 @@ from moetune.kernels.ops.moe.device.activations import Rows, quantise_rows
 
 
 class Routes(NamedTuple):
-    """Each slot's routing weight and global expert, and the map to this rank's experts."""
+    """Each slot's routing weight and global expert, and the map to this rank's experts.
+
+    `scale` multiplies the layer's output. Only the kernel that sums over the experts is given it.
+    """
 
     weights: Tensor
     ids: Tensor
     expert_map: Tensor | None
+    scale: float | None = None
 
 
 class Sorted(NamedTuple):

@@ -209,6 +209,14 @@ def test_a_call_may_write_its_output_over_its_tokens(device, family):
     assert layer.error(out) < 0.006
 
 
+@pytest.mark.parametrize("early", [0, 1], ids=["weighted last", "weighted early"])
+@pytest.mark.parametrize("family", [*FAMILIES, "fused"])
+def test_a_scale_multiplies_the_output(device, family, early):
+    layer = Layer(MoeShape(1, 64, 32, 2, 2, doweight_stage1=early), device, biased=True)
+    out = layer.launch(FAMILIES.get(family, FUSED), scale=2.5)
+    assert layer.error(out.float() / 2.5) < 0.006
+
+
 def test_an_activation_that_the_kernels_lack_is_refused(device, monkeypatch):
     layer = Layer(MoeShape(1, 128, 128, 1, 1), device)
     unknown = replace(LayerSpec.of(layer.shape), act=Activation("mish"))

@@ -86,6 +86,13 @@ def test_what_real_models_need(quant, changes):
     assert layer.error(out) < 0.02
 
 
+@pytest.mark.parametrize("early", [0, 1], ids=["weighted last", "weighted early"])
+def test_a_scale_multiplies_an_atomic_sum(early):
+    layer = new_layer(MoeShape(50, 256, 128, 3, 2, doweight_stage1=early), "bf16")
+    out = layer.launch(persistent(layer, 32, "128_s2_tma", "128_s2_tma_atomic"), scale=2.5)
+    assert layer.error(out.float() / 2.5) < 0.02
+
+
 @pytest.mark.parametrize(
     "chosen",
     [

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from moetune.kernels.ops.launch import await_previous_kernel, below, kernel
 from moetune.kernels.ops.moe.device.activations import Rows, activate, adjust
-from moetune.kernels.ops.moe.device.output import OutputRows, store_band
+from moetune.kernels.ops.moe.device.output import OutputRows, row_factors, store_band
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, claim_tile
 from moetune.kernels.ops.moe.device.tiles import (
     Band,
@@ -61,9 +61,10 @@ def fused_kernel(
         hidden = tl.where(in_range, activate(gate, up, LAYER, CHIP), 0.0).to(OUT.dtype.element_ty)
 
         inputs = (((hidden, 1.0),),)  # There is one dot and one band, with no scales.
-        target = OutputRows(OUT + tokens[:, None] * GEMM2.n, routing, live)
+        factors = row_factors(routing, ROUTES, LAYER)
+        target = OutputRows(OUT + tokens[:, None] * GEMM2.n, factors, live)
         for n in tl.range(0, GEMM2.n, TILE2.block_n, num_stages=TILE2.num_stages):
             sums = empty_tiles(bands, GEMM2, TILE2)
             sums = accumulate(sums, inputs, W2, None, expert, n, first, GEMM2, TILE2, CHIP)
             down = finish_tile(sums[0], X, band, W2, expert, n, GEMM2, TILE2)
-            store_band(down, target, W2, nth == 0, expert, n, LAYER, GEMM2, TILE2)
+            store_band(down, target, W2, nth == 0, expert, n, GEMM2, TILE2)

@@ -18,7 +18,7 @@ def down(call: Call, x: Rows) -> None:
         X=x,
         W1=call.w1,
         W2=call.w2,
-        ROUTES=call.routes,
+        ROUTES=call.scaled_routes,
         SORTED=call.by_expert,
         OUT=call.out,
         block_count=call.block_count,

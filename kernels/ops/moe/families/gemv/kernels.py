@@ -17,6 +17,7 @@ from moetune.kernels.ops.moe.device.activations import (
     to_static_fp8,
 )
 from moetune.kernels.ops.moe.device.microscaling import round_to_mx
+from moetune.kernels.ops.moe.device.output import scaled
 from moetune.kernels.ops.moe.device.sort import Routes, local_experts
 from moetune.kernels.ops.moe.device.weights import block_scale_row, load_weights
 from moetune.kernels.ops.moe.layouts import Operand
@@ -87,7 +88,7 @@ def gemv_down_kernel(
         if not LAYER.doweight_stage1:
             dots *= tl.load(ROUTES.weights + slots, live, 0.0)
         total += dots
-    tl.store(OUT + token * GEMM.n + columns, tl.sum(total, 0), in_range)
+    tl.store(OUT + token * GEMM.n + columns, scaled(tl.sum(total, 0), ROUTES), in_range)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ def down(call: Call, hidden: Rows) -> None:
     gemv_down_kernel[(call.tokens * cdiv(gemm.n, tile.block_n),)](
         HIDDEN=hidden.data,
         W=call.w2,
-        ROUTES=call.routes,
+        ROUTES=call.scaled_routes,
         OUT=call.out,
         GLOBAL=call.global_experts,
         CHOICES=tile.repeat,

@@ -79,7 +79,7 @@ def _launch(call: Call, stage: int, x: Rows, target: Rows) -> None:
         X=x,
         W=weight,
         W_TMA=_descriptor(weight, program),
-        ROUTES=call.routes,
+        ROUTES=call.scaled_routes if tile.atomic else call.routes,
         SORTED=call.by_expert,
         TARGET=target,
         PARTIALS=partials,

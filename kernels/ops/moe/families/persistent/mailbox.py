@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from moetune.kernels.ops.launch import await_previous_kernel, load_early, padded_size
 from moetune.kernels.ops.moe.device.activations import Rows
+from moetune.kernels.ops.moe.device.output import scaled
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted
 from moetune.kernels.ops.moe.families.persistent.pipeline import (
     Pipeline,
@@ -79,7 +80,9 @@ def post(
     if P.has_token_scales:
         mailbox.scales.index(state.index).store(scales)
     if P.is_weighted_last:
-        mailbox.routing.index(state.index).store(routing)
+        if P.layer.doweight_stage1:
+            routing = gl.zeros_like(routing) + 1.0
+        mailbox.routing.index(state.index).store(scaled(routing, ROUTES))
     signal(mailbox.pipeline.full, state.index)
     return advance(mailbox.pipeline, state)
 

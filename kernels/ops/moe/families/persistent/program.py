@@ -155,7 +155,8 @@ class Program:
 
     @property
     def is_weighted_last(self) -> bool:
-        return self.tile.stage == 2 and not self.layer.doweight_stage1
+        """Whether each token's result takes its routing weight, or an atomic sum's scale."""
+        return self.tile.stage == 2 and (self.tile.atomic or not self.layer.doweight_stage1)
 
     @property
     def producer_registers(self) -> int:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from moetune.kernels.ops.launch import await_previous_kernel, kernel
 from moetune.kernels.ops.moe.device.activations import Rows
-from moetune.kernels.ops.moe.device.output import OutputRows, store_band
+from moetune.kernels.ops.moe.device.output import OutputRows, row_factors, store_band
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, claim_tile
 from moetune.kernels.ops.moe.device.tiles import (
     accumulate,
@@ -59,7 +59,7 @@ def _down_block(
         slots = tl.load(SORTED.order + positions, live, 0)
         rows = (slots // LAYER.topk if TILE.atomic else slots).to(tl.int64)[:, None]
         routing = tl.load(ROUTES.weights + slots, live, 0.0).to(tl.float32)[:, None]
-        targets += (OutputRows(OUT + rows * GEMM.n, routing, live),)
+        targets += (OutputRows(OUT + rows * GEMM.n, row_factors(routing, ROUTES, LAYER), live),)
 
     # Where one step spans K, the rows stay on chip and only weights stream by.
     RESIDENT: tl.constexpr = GEMM.k <= TILE.block_k
@@ -78,4 +78,4 @@ def _down_block(
                 tiles = accumulate(tiles, inputs, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
         for nth in tl.static_range(len(bands)):
             acc = finish_tile(tiles[nth], HIDDEN, bands[nth], W, expert, n, GEMM, TILE)
-            store_band(acc, targets[nth], W, True, expert, n, LAYER, GEMM, TILE)
+            store_band(acc, targets[nth], W, True, expert, n, GEMM, TILE)

@@ -68,7 +68,7 @@ def down(call: Call, hidden: Rows) -> None:
         HIDDEN=hidden,
         W=call.w2,
         W_TMA=_descriptor(call.w2, gemm, tile),
-        ROUTES=call.routes,
+        ROUTES=call.scaled_routes if tile.atomic else call.routes,
         SORTED=call.by_expert,
         OUT=target,
         block_count=call.block_count,
