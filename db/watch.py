@@ -13,14 +13,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-import psutil
-
 from moetune.db.records import StorageError
 
-NETWORK_FILE_SYSTEMS = frozenset(
-    {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "afs"}
-    | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse"}
-)
 HANDOVER_S = 5.0
 
 log = logging.getLogger("moetune")
@@ -69,11 +63,12 @@ class FileWatch:
         """Save a copy of the lost file and its WAL, which the anchor can still read."""
         copy = self._path.with_name(f"{self._path.name}.rescued-{int(time.time())}-{os.getpid()}")
         try:
+            copy.touch(0o600)
             with closing(sqlite3.connect(copy)) as target:
                 self._anchor.backup(target)
                 if target.execute("PRAGMA quick_check").fetchone() == ("ok",):
                     return copy
-        except sqlite3.Error:
+        except (sqlite3.Error, OSError):
             pass
         with suppress(OSError):
             copy.unlink()
@@ -106,20 +101,22 @@ def await_former_users(path: Path, locks: Path) -> None:
             time.sleep(0.05)
 
 
-def warn_of_network(path: Path) -> None:
-    """Warn of a database on a network file system: two hosts cannot share a WAL's index."""
+def is_open(path: Path, locks: Path) -> bool:
+    """Whether some moetune has this database open for writing."""
+    return _is_held(locks / f"open-{_inode(path)}")
+
+
+def file_state(path: Path) -> tuple[tuple[int, int, int] | None, ...]:
+    """A value that changes with each write to a database or its journal, and needs no lock."""
+    return tuple(_state(Path(f"{path}{end}")) for end in ("", "-wal", "-journal"))
+
+
+def _state(path: Path) -> tuple[int, int, int] | None:
     try:
-        kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+        status = path.stat()
     except OSError:
-        return
-    kind = next((kinds[folder] for folder in path.parents if folder in kinds), None)
-    if kind in NETWORK_FILE_SYSTEMS:
-        log.warning(
-            "warning: %s is on a network file system (%s), where use from two hosts can corrupt "
-            "it. Give --db a path on a local disk, and reach it from other hosts with --server",
-            path,
-            kind,
-        )
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _inode(path: Path) -> int | None:
@@ -143,7 +140,8 @@ def _hold_mark(mark: Path) -> int | None:
 
 def _is_held(mark: Path) -> bool:
     try:
-        with mark.open() as file:
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        with mark.open("r+" if os.access(mark, os.W_OK) else "r") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

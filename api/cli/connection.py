@@ -29,11 +29,16 @@ class Connection:
     server: Server = None
     db: Db = DEFAULT_DB
 
-    @contextmanager
-    def open(self, *, may_create: bool = False) -> Iterator["Operations"]:
+    @property
+    def url(self) -> str | None:
+        """The server to ask, or None for the database."""
         if self.server and self._is_typed("server") and self._is_typed("db"):
             raise InputError("give --server or --db, not both")
-        url = None if self._is_typed("db") else self.server
+        return None if self._is_typed("db") else self.server
+
+    @contextmanager
+    def open(self, *, may_create: bool = False) -> Iterator["Operations"]:
+        url = self.url
         # A mistyped path would silently read as an empty database.
         if not (url or may_create or self.db.exists()):
             notice(f"warning: there is no database at {self.db}; --db or MOETUNE_DB names another")

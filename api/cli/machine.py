@@ -1,10 +1,12 @@
-"""`doctor` and `serve`: what this machine can do, and doing it for others."""
+"""`doctor`, `serve` and `backup`: what this machine can do, and running it for others."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from moetune.api.cli import options
+from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, stoppable
 
 
@@ -20,6 +22,21 @@ def serve(
     from moetune.api.http import server
 
     server.serve(db, host, port, ray, notice)
+
+
+def back_up_database(
+    path: Annotated[Path, Argument(callback=options.located, help="The copy.")],
+    connection: Connection,
+) -> None:
+    """Copy the whole database, or the server's, even while it is in use."""
+    from moetune.db.backups import back_up, new_backup
+
+    if connection.url:
+        with connection.open() as server, new_backup(path, "the server's database") as draft:
+            server.copy_database(draft)
+    else:
+        back_up(connection.db, path)
+    notice(f"Wrote {path}")
 
 
 def examine_machine(

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moetune.api.cli import streams
 from moetune.api.cli.options import located
 from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import counted
 from moetune.tuner.formats import files
 from moetune.tuner.formats.table_files import NamedContent, read_tables
 
 if TYPE_CHECKING:
     from moetune.api.schema.sweeps import PlanView, SweepView
     from moetune.api.service.connecting import Operations
+    from moetune.db import Selection
     from moetune.kernels.backends.formats import Export
 
 ROUTER_TABLE = "tuned_router.csv"
+MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ def check_for_plan(output: Output, plan: PlanView) -> None:
     for table in output.merge:
         kind = _kind(table) if len(kinds) > 1 else next(iter(kinds))
         check_merge(kinds[kind], kind, table)
+    for kind, place in _places(output, kinds):
+        _rows_to_keep(place, kinds[kind], kind)
 
 
 def write_sweep(operations: Operations, sweep: SweepView, output: Output) -> None:
@@ -79,21 +85,75 @@ def write_sweep(operations: Operations, sweep: SweepView, output: Output) -> Non
     from moetune.db import Selection
 
     selection = Selection(sweep_id=sweep.id)
-
-    def export(kind: str, format_name: str | None, patched: bool = False) -> Export:
+    kinds = {winner.kind: winner.backend for winner in sweep.winners}
+    places = _places(output, kinds)
+    if "router" in kinds and "router" not in dict(places):
+        notice(f"For the routers: moetune export --format router --sweep {sweep.id}")
+    for kind, place in places:
+        export = partial(
+            operations.export,
+            "router" if kind == "router" else None,
+            selection,
+            patched=any(winner.patched for winner in sweep.winners if winner.kind == kind),
+        )
         merge = [table for table in output.merge if _kind(table) == kind]
-        return operations.export(format_name, selection, merge=merge, patched=patched)
+        written = export(merge=merge)
+        if kept := _rows_to_keep(place, kinds[kind], kind, written.files):
+            written = export(merge=[*merge, *kept])
+        _say_warnings(written)
+        saved = files.save(written, place.path, in_folder=place.is_folder, notice=notice)
+        _say_written(written, place, saved)
 
-    moe = [winner for winner in sweep.winners if winner.kind == "moe"]
+
+def write_export(
+    operations: Operations,
+    format_name: str | None,
+    selection: Selection,
+    output: Output | None,
+    **options: Any,
+) -> None:
+    """Save an export, or print it, and say who reads it and how to install it."""
+    from moetune.api.service.saving import export_to
+
+    if output is None:
+        _print(operations.export(format_name, selection, **options))
+        return
+    written, saved = export_to(
+        operations,
+        format_name,
+        selection,
+        output.path,
+        in_folder=output.is_folder,
+        notice=notice,
+        **options,
+    )
+    _say_written(written, output, saved)
+
+
+def _places(output: Output, kinds: Mapping[str, str]) -> list[tuple[str, Output]]:
+    """Where each kind of shape is written, given each kind's backend."""
+    routers = _router_places(output, kinds.get("moe")) if "router" in kinds else []
     # The routers go first, since an engine whose defaults won everywhere has no table to write.
-    if len(moe) < len(sweep.winners):
-        places = _router_places(output, moe[0].backend if moe else None)
-        for place in places:
-            deliver(export("router", "router"), place)
-        if not places:
-            notice(f"For the routers: moetune export --format router --sweep {sweep.id}")
-    if moe:
-        deliver(export("moe", None, any(winner.patched for winner in moe)), output)
+    return [("router", place) for place in routers] + [("moe", output)] * ("moe" in kinds)
+
+
+def _rows_to_keep(
+    place: Output, backend: str, kind: str, names: Collection[str] = ()
+) -> list[NamedContent]:
+    """The tables that lie at `place` already. Raises InputError if one cannot be merged."""
+    from moetune.tuner.formats.export import check_merge, format_of
+    from moetune.tuner.formats.old_tables import old_tables
+
+    if (table_format := format_of(backend, kind, None)) is None:
+        return []
+    try:
+        tables = old_tables(place.path, table_format, in_folder=place.is_folder, names=names)
+        for table in tables:
+            check_merge(backend, kind, table)
+    except InputError as error:
+        reason = f"cannot keep the rows that are there ({error}); move the file, or name another"
+        raise InputError(reason, "-o") from None
+    return tables
 
 
 def _kind(table: NamedContent) -> str:
@@ -113,20 +173,45 @@ def _router_places(output: Output, moe_backend: str | None) -> list[Output]:
     return [beside, output] if is_free else [beside]
 
 
-def deliver(written: Export, output: Output | None) -> None:
-    """Save an export, or print it, and say who reads it and how to install it."""
-    for warning in written.warnings:
-        notice(f"warning: {warning}")
-    if output:
-        place = files.save(written, output.path, in_folder=output.is_folder, notice=notice)
-        names = f": {', '.join(written.files)}" if written.folder or place != output.path else ""
-        notice(f"Wrote {output.path}{names}")
-        notice(written.install_line(shlex.quote(str(place.absolute()))))
-        return
-    if len(written.files) > 1:
+def _say_written(written: Export, output: Output, place: Path) -> None:
+    names = list(written.files)
+    if files.is_stream(place):
+        _say_what_is_left(written)
+    elif not (written.folder or place != output.path):
+        names = [str(place), *(written.place_of(name, str(place)) for name in names[1:])]
+        notice(f"Wrote {' and '.join(names)}")
+    else:
+        listed = ", ".join(names) if 0 < len(names) <= MOST_NAMED else counted(len(names), "file")
+        notice(f"Wrote {output.path}: {listed}")
+    notice(written.install_line(str(place.absolute()), shlex.quote))
+
+
+def _print(written: Export) -> None:
+    _say_warnings(written)
+    if written.folder and len(written.files) != 1:
         raise InputError(f"this export has {len(written.files)} files; give a folder with -o")
-    ((name, content),) = written.files.items()
+    name, content = next(iter(written.files.items()))
     streams.print_bytes(files.pieces(content))
     if written.folder:
         notice(f"Save it in a folder under exactly this name: {name}")
+    _say_what_is_left(written)
     notice(written.install_line("/path/to/" + ("folder" if written.folder else name)))
+
+
+def _say_what_is_left(written: Export) -> None:
+    for name in list(written.files)[1:]:
+        notice(f"The rest is in {name}: give -o a file, or --format {Path(name).stem}")
+
+
+def _say_warnings(written: Export) -> None:
+    for warning in written.warnings:
+        notice(f"warning: {warning}")
+
+
+def deliver(written: Export, output: Output | None) -> None:
+    if output is None:
+        _print(written)
+        return
+    _say_warnings(written)
+    saved = files.save(written, output.path, in_folder=output.is_folder, notice=notice)
+    _say_written(written, output, saved)

@@ -28,7 +28,7 @@ _STATUSES = (
 )
 _MEANINGS = {
     401: "The bearer token is missing or wrong.",
-    403: "The request came from a foreign page or for a foreign host.",
+    403: "The caller may only read, or the request came from a foreign page or host.",
     404: "Nothing was found.",
     409: "The sweep is running.",
     413: "The body is too large.",

@@ -1,21 +1,25 @@
-"""Who may ask, and how much: the token, foreign pages, parameters and the size of a body."""
+"""Who may ask, and how much: tokens, foreign pages, parameters and the size of a body."""
 
 import asyncio
-import hmac
-import os
 from collections import Counter
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from moetune.api.http.access import Tokens, bears, is_own_user
 from moetune.api.http.errors import problem
 from moetune.api.service.hosts import is_loopback
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
 
 MAX_BODY_BYTES = MAX_DOCUMENT_BYTES
+# An export is a POST only because it may bring tables to merge.
+_READING_POSTS = ("/v1/export",)
+# A backup is the private file itself, and takes the server's disk while it is made.
+_BACKUP = "/v1/backup"
 
 _SAFETY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -28,8 +32,8 @@ _SAFETY_HEADERS = {
 class Guard:
     """Turns a request away before it is routed, so that no route can forget to."""
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+    def __init__(self, app: ASGIApp, token: str | None, read_token: str | None = None) -> None:
+        self._app, self._tokens = app, Tokens(token, read_token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,32 +48,56 @@ class Guard:
                 has_answered = True
             await send(message)
 
-        refusal = self._refusal(scope["path"], Headers(scope=scope))
         try:
+            refusal = await self._refusal(scope)
             await (refusal or self._app)(scope, receive, send_safely)
         except asyncio.CancelledError:
             # Only a server that is stopping cancels a request, and it would log a traceback.
             if not has_answered:
                 await problem(503, "the server is stopping")(scope, receive, send_safely)
 
-    def _refusal(self, path: str, headers: Headers) -> Response | None:
+    async def _refusal(self, scope: Scope) -> Response | None:
+        path, headers = scope["path"], Headers(scope=scope)
         # A foreign name that resolves to loopback would make its page same-origin with ours.
         # Such a page cannot know a token, so with one the server may go by any name.
-        if not self._token and not is_loopback(_host_name(headers.get("host", ""))):
+        if not self._tokens.full and not is_loopback(_host_name(headers.get("host", ""))):
             return problem(403, "without MOETUNE_TOKEN, the Host must be localhost or its address")
         if _is_foreign(headers):
             return problem(403, "a page from another Origin may not use this server")
-        if self._token and f"{path}/".startswith("/v1/") and not self._is_authorised(headers):
-            detail = "send the server's MOETUNE_TOKEN as `Authorization: Bearer TOKEN`"
-            return problem(401, detail, {"WWW-Authenticate": "Bearer"})
+        if f"{path}/".startswith("/v1/") and (refusal := await self._lack_of_rights(scope)):
+            return refusal
         if "\0" in path:  # Older Starlettes would pass it on to the file system, which raises.
             return problem(404, "Not Found")
         return None
 
-    def _is_authorised(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        sent, wanted = token.strip().encode("latin-1"), os.fsencode(self._token or "")
-        return scheme.lower() == "bearer" and hmac.compare_digest(sent, wanted)
+    async def _lack_of_rights(self, scope: Scope) -> Response | None:
+        tokens, sent = self._tokens, Headers(scope=scope).get("authorization", "")
+        only_reads = scope["method"] in ("GET", "HEAD") or scope["path"] in _READING_POSTS
+        only_reads &= scope["path"] != _BACKUP
+        if bears(sent, tokens.full) or (only_reads and tokens == Tokens()):
+            return None
+        if bears(sent, tokens.read):
+            detail = "MOETUNE_READ_TOKEN allows no change and no backup; that needs MOETUNE_TOKEN"
+            return None if only_reads else problem(403, detail)
+        if not tokens.full and await _is_from_own_user(scope):
+            return None
+        if tokens == Tokens():
+            detail = (
+                "only the user who runs this server may change or back up anything; "
+                "to let others, start it with MOETUNE_TOKEN"
+            )
+            return problem(403, detail)
+        variable = "MOETUNE_TOKEN" if tokens.full else "MOETUNE_READ_TOKEN"
+        detail = f"send the server's {variable} as `Authorization: Bearer TOKEN`"
+        return problem(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+async def _is_from_own_user(scope: Scope) -> bool:
+    """Whether the server's own user sent a request, and not a proxy on behalf of another."""
+    # Uvicorn also takes the client's address from such a header, so it proves nothing then.
+    if {"forwarded", "x-forwarded-for"} & set(Headers(scope=scope)):
+        return False
+    return await run_in_threadpool(is_own_user, scope.get("client"), scope.get("server"))
 
 
 async def known_parameters(request: Request) -> None:

@@ -1,7 +1,6 @@
 """Runs the service until it is told to stop."""
 
 import gc
-import os
 import signal
 import socket
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import uvicorn
 
+from moetune.api.http.access import Tokens
 from moetune.api.http.app import create_app
 from moetune.api.http.service import Service
 from moetune.api.service.hosts import is_loopback
@@ -31,8 +31,8 @@ SWITCH_INTERVAL_S = 0.0002
 
 def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. The next start resumes any unfinished sweeps."""
-    token = os.environ.get("MOETUNE_TOKEN", "").strip() or None
-    if not token and not is_loopback(host):
+    tokens = Tokens.from_environment()
+    if not tokens.full and not is_loopback(host):
         raise InputError(f"to listen on {host!r}, beyond loopback, set MOETUNE_TOKEN", "host")
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     # Uvicorn raises its signal again once it has stopped, and the queue must still be put away.
@@ -46,7 +46,7 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
         queue = SweepQueue(database, pool, notice)
         service = Service(database, pool, queue)
         config = uvicorn.Config(
-            create_app(service, token),
+            create_app(service, tokens.full),
             log_level="warning",
             lifespan="off",
             ws="none",

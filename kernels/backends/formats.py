@@ -4,8 +4,8 @@ Everything here is a plain value. A format never sees the database, and imports 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -98,6 +98,10 @@ class Export:
 
     An engine that finds the files by their names is given a `folder`. `is_table` tells an
     engine's files from records such as trials. The caller of `Format.write` sets both.
+
+    Any other export may have further tables, which lie beside its first and which `install` names
+    in braces. `spare_files` are such tables with no row of ours, as text. Each is written only
+    over an earlier export's, whose rows must not go on serving.
     """
 
     files: Mapping[str, Content]
@@ -105,9 +109,24 @@ class Export:
     warnings: tuple[str, ...] = ()
     folder: bool = False
     is_table: bool = False
+    spare_files: Mapping[str, str] = field(default_factory=dict)
 
-    def install_line(self, path: str) -> str:
-        return self.install.replace("{path}", path)
+    def place_of(self, name: str, path: str) -> str:
+        """Where another of its tables lies, when the first is at `path`."""
+        return place_beside(path, next(iter(self.files)), name)
+
+    def install_line(self, path: str, quote: Callable[[str], str] = str) -> str:
+        line = self.install
+        for name in () if self.folder else list(self.files)[1:]:
+            line = line.replace(f"{{{name}}}", quote(self.place_of(name, path)))
+        return line.replace("{path}", quote(path))
+
+
+def place_beside(path: str, first_name: str, name: str) -> str:
+    """Where the table `name` goes, when the one that is usually `first_name` is at `path`."""
+    if path.endswith(first_name):
+        return path.removesuffix(first_name) + name
+    return f"{path.removesuffix('.csv')}_{name}"
 
 
 class FileEntry(NamedTuple):
@@ -123,6 +142,7 @@ class Format(ABC):
 
     name: str  # what `export --format` takes
     file_name: str  # what a download is called; NAME.zip for a folder
+    second_file_name: str | None = None  # a further table, for rows that the engine keeps apart
     install: str  # who reads such a file and how to install it, with `{path}`
     kind: str = MoeShape.kind
     writes_folder: bool = False
@@ -146,6 +166,10 @@ class Format(ABC):
     def read(self, file: TableFile) -> TunedTable:
         """A recognised file's rows, for `--try`, `--baseline`, `verify` and `diff`."""
         return file.csv
+
+    def why_unlaunchable(self, row: TableRow) -> str | None:
+        """Why the engine raises when a call reaches a sound row, if that shows without a GPU."""
+        return None
 
     def importable(self, file: TableFile) -> Importable:
         """What to store of a recognised file, if the format `imports`."""

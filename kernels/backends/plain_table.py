@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 from moetune.kernels import shapes
-from moetune.kernels.backends.formats import Export, ExportRequest, Format, Measured, TableFile
+from moetune.kernels.backends.formats import (
+    Export,
+    ExportRequest,
+    Format,
+    Importable,
+    Measured,
+    TableFile,
+)
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import OWN_FMOE_HEADER, PARAMS_COLUMN, ROUTER_HEADER, TableRow
@@ -35,6 +42,7 @@ class PlainTable(Format):
     """
 
     takes_merge = True
+    imports = True
 
     def __init__(self, dialect: TableOwner, kind: str) -> None:
         self.dialect, self.kind = dialect, kind
@@ -53,8 +61,8 @@ class PlainTable(Format):
         for winner in request.winners:
             key = (winner.device.arch, winner.device.cu_num, *winner.shape.key().values())
             rows[key] = fmoe_cells(winner) if self.kind == MoeShape.kind else _common_cells(winner)
-        for file in request.merge:
-            for row in self._merged_rows(file):
+        for table in (*request.imports, *map(self._merged_rows, request.merge)):
+            for row in filter(self.takes, table):
                 rows.setdefault(row.lookup_key(), self._merged_cells(row))
         has_params = any(row[PARAMS_COLUMN] != "{}" for row in rows.values())
         header = [*self.header, PARAMS_COLUMN] if has_params else self.header
@@ -72,6 +80,23 @@ class PlainTable(Format):
 
     def owns(self, row: TableRow) -> bool:
         return self.dialect.owns(row)
+
+    def importable(self, file: TableFile) -> Importable:
+        """The rows that can serve a call. Storing any other would put it into exports."""
+        rows, skipped = file.csv.tuned_rows()
+        dead = (*duplicate_keys(rows), *unreached_tokens(rows, self.dialect.bucket))
+        reasons = {fault.line: fault.message for fault in dead}
+        live = []
+        for row in rows:
+            if reason := reasons.get(row.line) or self.why_not_imported(row):
+                skipped.append(InputError(reason, line=row.line, source=file.name))
+            else:
+                live.append(row)
+        return Importable(live, skipped=sorted(skipped, key=lambda fault: fault.line or 0))
+
+    def why_not_imported(self, row: TableRow) -> str | None:
+        foreign = None if self.owns(row) else f"is no row for {self.kernels}"
+        return self.why_unlaunchable(row) or foreign
 
     def audit(self, file: TableFile) -> Iterator[Fault]:
         rows, _ = file.csv.tuned_rows()

@@ -14,6 +14,7 @@ from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
 from moetune.kernels.table.faults import Fault, error
 from moetune.kernels.table.row_audit import (
+    NAME_COLUMNS,
     cell_faults,
     is_blank,
     is_own,
@@ -38,6 +39,7 @@ class RuntimeTable(PlainTable):
     def __init__(self, dialect: Dialect, kind: str) -> None:
         super().__init__(dialect, kind)
         self.install, self.kernels = INSTALL[kind], "moetune's own kernels"
+        self._is_for_gpus = dialect.needs_gpu
         if dialect.needs_gpu and kind == MoeShape.kind:
             switches = (
                 f"{engine.plugin_variable}=1 makes {engine.title} serve with these kernels. "
@@ -45,6 +47,12 @@ class RuntimeTable(PlainTable):
                 if engine.plugin_variable
             )
             self.install = "".join(switches) + self.install
+
+    def recognises(self, file: TableFile) -> bool:
+        """A table that has any row for a GPU is the GPU backend's."""
+        return super().recognises(file) and (
+            self._is_for_gpus or all(map(self.dialect.owns, file.csv.tuned_rows()[0]))
+        )
 
     def owns(self, row: TableRow) -> bool:
         return row.shape.kind == RouterShape.kind or is_own(row.candidate.kernel_name1)
@@ -57,14 +65,24 @@ class RuntimeTable(PlainTable):
         for row in file.csv.tuned_rows()[0]:
             one_kernel = runs_in_one_stage(row) or row.shape.kind == RouterShape.kind
             yield from cell_faults(row, one_kernel=one_kernel, flags={})
-            if not all(map(is_own, names := kernel_names(row))):
-                yield error(row.line, MIXED)
-            elif names:
-                yield from _launch_faults(row)
+            if reason := _launch_fault(row):
+                yield error(row.line, reason)
+
+    def why_unlaunchable(self, row: TableRow) -> str | None:
+        needed = NAME_COLUMNS[: 1 if row.shape.kind == RouterShape.kind else 2]
+        blank = (name for name in needed if is_blank(row.cells.get(name, "")))
+        return next((f"{name} is blank" for name in blank), None) or _launch_fault(row)
+
+    def why_not_imported(self, row: TableRow) -> str | None:
+        if self._is_for_gpus and row.gfx == "cpu":
+            return "is for the CPU, and the table's other rows are for GPUs"
+        return super().why_not_imported(row)
 
 
-def _launch_faults(row: TableRow) -> Iterator[Fault]:
-    """What the runtime would refuse when a call first reaches the row."""
+def _launch_fault(row: TableRow) -> str | None:
+    """What the runtime would refuse when a call first reaches a row with no blank name."""
+    if not all(map(is_own, names := kernel_names(row))):
+        return MIXED
     on_cpu = row.candidate.kernel_name1.startswith(cpu.PREFIX)
     try:
         if isinstance(row.shape, MoeShape):
@@ -72,7 +90,8 @@ def _launch_faults(row: TableRow) -> Iterator[Fault]:
                 (cpu.parse_moe if on_cpu else MoePlan.of)(row.candidate)
         elif on_cpu:
             cpu.parse_router(row.candidate)
-        else:
+        elif names:
             RouterPlan.of(row.candidate, row.shape)
     except InvalidCandidate as fault:
-        yield error(row.line, str(fault))
+        return str(fault)
+    return None

@@ -3,6 +3,7 @@
 from moetune.kernels.table.reader import Record, Table, read_rows, read_table
 from moetune.kernels.table.rows import (
     FMOE_HEADER,
+    LIMIT_TAG,
     MOE_COLUMNS,
     OWN_FMOE_HEADER,
     OWN_KERNEL_PREFIX,
@@ -21,6 +22,7 @@ from moetune.kernels.table.rows import (
 
 __all__ = [
     "FMOE_HEADER",
+    "LIMIT_TAG",
     "MOE_COLUMNS",
     "OWN_FMOE_HEADER",
     "OWN_KERNEL_PREFIX",

@@ -31,6 +31,8 @@ TUNED_COLUMNS = ("cu_num", "block_m", "kernelName1")
 OWN_KERNEL_PREFIX = "moetune_"
 # A candidate's `params` as a JSON object, in a table whose rows have any.
 PARAMS_COLUMN = "params"
+# AITER's table for clamped SiLU has no column for the limit, and keeps it in `_tag`.
+LIMIT_TAG = "swiglu_limit="
 
 Cells = Mapping[str, str]
 
@@ -61,8 +63,9 @@ class TableRow:
     device_name: str = ""
 
     def lookup_key(self) -> tuple[Any, ...]:
-        """What a table tells its rows apart by: the device, then the shape's key."""
-        return self.gfx, self.cu_num, *self.shape.key().values()
+        """What a table tells its rows apart by: the device, the shape's key, and any clamp."""
+        limit = getattr(self.shape, "swiglu_limit", 0)
+        return self.gfx, self.cu_num, *self.shape.key().values(), *([limit] if limit else [])
 
 
 def shape_kind(cells: Cells) -> type[Shape]:
@@ -78,6 +81,8 @@ def shape_kind(cells: Cells) -> type[Shape]:
 def parse_shape(cells: Cells, kind: type[Shape] | None = None) -> Shape:
     """The shape in a row. Optional columns that are absent or blank take their defaults."""
     kind = kind or shape_kind(cells)
+    if (tag := cells.get("_tag", "")).startswith(LIMIT_TAG):
+        cells = {**cells, "swiglu_limit": tag.removeprefix(LIMIT_TAG)}
     values: dict[str, Any] = {}
     for column in fields(kind):
         name = column.name

@@ -44,23 +44,27 @@ def save(
     A table that would lose keys is kept beside its replacement, and `notice` is told where.
     """
     for name in export.files:
-        if not _stays_inside(name):
+        if not stays_inside(name):
             raise MoetuneError(f"the export names a file {name!r}, which is no plain name")
     in_folder = in_folder or path.is_dir()
     contents: dict[Path, Content]
-    if path.suffix == ".zip" and not in_folder:
+    if is_archive(path, in_folder=in_folder):
         contents, place = {path: zipped(export)}, path.with_suffix("")
     elif export.folder:
         check_destination(path, folder=not in_folder)
+        _make_folder(path)  # An export with no files still needs a place to point the engine at.
         contents, place = {path / name: content for name, content in export.files.items()}, path
     else:
-        ((name, content),) = export.files.items()
-        place = path / name if in_folder else path
-        contents = {place: content}
+        place = path / next(iter(export.files)) if in_folder else path
+        contents = _tables_at(export, place)
     for file, content in contents.items():
         if said := _replace(file, content, is_table=export.is_table):
             notice(said)
     return place
+
+
+def is_archive(path: Path, *, in_folder: bool) -> bool:
+    return path.suffix == ".zip" and not in_folder
 
 
 def check_destination(path: Path, *, folder: bool = False) -> None:
@@ -86,7 +90,26 @@ def is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def _stays_inside(name: str) -> bool:
+def _tables_at(export: Export, place: Path) -> dict[Path, Content]:
+    """An export's first table at `place`, and its others beside that, unless it is a stream."""
+    (_, first), *others = export.files.items()
+    contents = {place: first}
+    if not is_stream(place):
+        for name, text in export.spare_files.items():
+            if (spare := Path(export.place_of(name, str(place)))).exists():
+                contents[spare] = text.encode()
+        contents |= {Path(export.place_of(name, str(place))): each for name, each in others}
+    return contents
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MoetuneError(f"cannot write {path}: {error.strerror}") from error
+
+
+def stays_inside(name: str) -> bool:
     """Whether a name such as `configs/a.json` leads to a file within its folder."""
     return all(part not in ("", ".", "..") for part in name.split("/"))
 
@@ -99,6 +122,8 @@ def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:
                 stream.writelines(pieces(content))
             return None
         target, said = path.resolve(), None
+        if isinstance(content, bytes) and _holds(target, content):
+            return None
         with replacing(target) as draft:
             with draft.open("wb") as file:
                 file.writelines(pieces(content))
@@ -109,3 +134,7 @@ def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:
     except OSError as error:
         raise MoetuneError(f"cannot write {path}: {error.strerror}") from error
     return said
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content

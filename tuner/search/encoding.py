@@ -142,9 +142,13 @@ class Encoding:
                 }
             entry = self._wholes[index].get((candidate.kernel_name1, frozenset(candidate.params)))
             return [[] if entry is None else [entry]]
-        names = (candidate.kernel_name1, candidate.kernel_name2)
+        names, params = (candidate.kernel_name1, candidate.kernel_name2), set(candidate.params)
         return [
-            [entry for entry in entries if options[entry].name == name]
+            [
+                e
+                for e in entries
+                if options[e].name == name and params.issuperset(options[e].params)
+            ]
             for entries, name in zip(block.stages, names, strict=True)
         ]
 

@@ -24,7 +24,7 @@ DECIDING_ROUNDS = 8
 # The deciding heat is extended while the challenger leads by OPEN_GAIN, but not significantly.
 MOST_DECIDING_HEATS = 3
 OPEN_GAIN = 0.003
-BUCKET_TOLERANCE = 0.01  # how much slower a challenger may be at its bucket's other counts
+BUCKET_TOLERANCE = 0.005  # how much slower a challenger may be at its bucket's other counts
 MOST_BUCKET_LOSSES = 3  # after this many challengers have lost there, the holder stays
 
 

@@ -192,7 +192,8 @@ class LayerJob:
         def proposal(candidate: Candidate, token: int | None = None) -> Proposal:
             assert self._search is not None
             own = self._search.proposal_for(shape, candidate)
-            return replace(own, shape=shape.with_token(token)) if token else own
+            # Another token count may need other machine code than the shape's keys name.
+            return replace(own, shape=shape.with_token(token), compile_keys=()) if token else own
 
         if isinstance(request, Confirmation):
             candidate, control = request
