@@ -6,12 +6,13 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from moetune import db
-from moetune.api.schema.shapes import ShapeView, View
+from moetune.api.schema.shapes import CandidateColumns, ShapeView, View
 from moetune.api.schema.winners import WinnerView
 
 
 class SweepWinner(WinnerView):
     served_by: int | None = Field(description="The sweep whose winner serves this key now.")
+    baseline_config: CandidateColumns | None = Field(description="The baseline's own settings.")
 
 
 class ProgressView(ShapeView):
@@ -62,7 +63,17 @@ class SweepView(Provenance, View):
     backend: str = Field(description="That of its MoE shapes, if it has any.")
     device: str = Field(description="The architecture.")
     device_name: str
-    gain: float | None = Field(description="Geometric mean over the baseline, on a stock engine.")
+    gain: float | None = Field(
+        description="The geometric mean of its winners' gains, on an unpatched engine."
+    )
+    gain_over: str | None = Field(
+        default=None,
+        description="What those are over. Comes with `winners`.",
+        examples=["stock vLLM"],
+    )
+    noise_warning: str | None = Field(
+        default=None, description="Set if its timings scattered widely. Comes with `winners`."
+    )
     labels: list[str] = Field(description="The labels that serve it now.")
     withdrawn: bool
     bundle: str | None = Field(description="The bundle that it came in, if any.")

@@ -1,8 +1,6 @@
 """A sweep's report: Markdown for a pull request, and the same figures as JSON."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import geometric_mean
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -10,28 +8,26 @@ from pydantic import BaseModel, Field
 from moetune import db
 from moetune.api.schema.shapes import View
 from moetune.api.schema.sweeps import SweepView
-from moetune.api.schema.winners import WinnerView
+from moetune.api.schema.winners import WinnerView, name_of
 from moetune.api.service import sweep_views
-from moetune.kernels.results import BaselineKind
+from moetune.api.service.markdown import code, table, text
+from moetune.db.gains import Reference, gain_of, gain_over_baseline, gain_over_peer, mean_gain
+from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import counted
 from moetune.tuner.formats import export_warnings
 from moetune.tuner.results.grouping import grouped
 
-_MARKUP = re.compile(r"([\\`*_\[\]<>|&#@~$!])")
 _STEP_HEADER = ("Model", "Batch (tokens)", "MoE layers", "Before (ms)", "After (ms)", "Saved (ms)")
-_BASELINES = {
-    BaselineKind.TABLE: "the given table's row",
-    BaselineKind.SHIPPED: "the engine's shipped row",
-    BaselineKind.DEFAULT: "the engine's default",
-}
+_NOISE = (
+    "A row's times were taken in turns. Chance can open a gap as wide as the noise, so a gap "
+    "inside it counts as no gain.\n"
+)
 
 
 class ReportRow(WinnerView):
-    """A winner, beside what ran before."""
+    """A winner, beside what the server would otherwise run."""
 
-    before: dict[str, Any] | None = Field(description="The baseline's kernels and settings.")
-    before_us: float | None
-    gain: float | None
+    before: dict[str, Any] | None = Field(description="That config's kernels and settings.")
 
 
 class Step(BaseModel):
@@ -57,6 +53,7 @@ class Report(View):
     device_name: str
     software: str
     gain: float | None = Field(description="The geometric mean of the rows' gains.")
+    gain_over: str | None = Field(description="What the gains are over, in words.")
     rows: list[ReportRow]
     steps: list[Step]
     warnings: list[str]
@@ -67,12 +64,13 @@ def report(database: db.Database, sweep_id: int) -> Report:
     sweep = sweep_views.whole_sweep_view(database, sweep_id)
     winners = sweep_views.sweep_winners(database, sweep_id)
     rows = [_row(winner) for winner in winners]
-    gains = [row.gain for row in rows if row.gain]
     steps, gaps = _steps(sweep, rows)
     failed = (part for part in sweep.progress if part.state is db.ShapeState.FAILED)
     warnings = [
         *export_warnings.of_sweep(database, sweep_id),
         *sweep.warnings,
+        *sweep.left_out,
+        *filter(None, [sweep.noise_warning]),
         *(f"{part.shape} has no winner: {part.reason}" for part in failed),
         *(
             f"the winner for {w.shape} has since failed its check: {w.failure}"
@@ -86,7 +84,7 @@ def report(database: db.Database, sweep_id: int) -> Report:
     found = Report(
         **sweep.model_dump(include=Report.model_fields.keys() - {"gain", "warnings"}),
         software=sweep.progress[0].software,
-        gain=geometric_mean(gains) if gains else None,
+        gain=mean_gain(map(gain_of, winners)),
         rows=rows,
         steps=steps,
         warnings=list(dict.fromkeys(warnings + gaps)),
@@ -97,14 +95,15 @@ def report(database: db.Database, sweep_id: int) -> Report:
 
 
 def _row(winner: db.Winner) -> ReportRow:
-    # The first release stored no baseline, only the default's time.
-    before_us = winner.baseline.us if winner.baseline else winner.default_us
-    return ReportRow.of_winner(
-        winner,
-        before=winner.baseline.candidate.columns() if winner.baseline else None,
-        before_us=before_us,
-        gain=before_us / winner.us if before_us and winner.us else None,
-    )
+    before = _before(winner)
+    return ReportRow.of_winner(winner, before=before.columns() if before else None)
+
+
+def _before(winner: db.Winner) -> Candidate | None:
+    gain = gain_of(winner)
+    if gain and gain.over is Reference.PEER and winner.peer:
+        return Candidate(winner.peer)
+    return winner.baseline.candidate if winner.baseline else None
 
 
 def _steps(sweep: SweepView, rows: Sequence[ReportRow]) -> tuple[list[Step], list[str]]:
@@ -134,71 +133,75 @@ def _slowest(rows: Iterable[ReportRow | None]) -> dict[int, tuple[float, float]]
     times: dict[int, tuple[float, float]] = {}
     for row in filter(None, rows):
         before, after = times.get(row.token, (0.0, 0.0))
-        times[row.token] = max(before, row.before_us or 0), max(after, row.us or 0)
+        us = row.before_us if row.within_noise else row.us
+        times[row.token] = max(before, row.before_us or 0), max(after, us or 0)
     return times
 
 
 def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> Iterator[str]:
-    yield f"## moetune sweep {found.id}{_text(f': {found.label}') if found.label else ''}\n"
-    changed = sum(not _stays(winner) for winner in winners)
-    verb = "gets" if 1 in (changed, sweep.shapes) else "get"
-    mean = f" The geometric mean gain is **{found.gain:.2f}x**." if found.gain else ""
-    yield f"{changed} of {counted(sweep.shapes, 'shape')} {verb} a new config.{mean}\n"
+    yield f"## moetune sweep {found.id}{text(f': {found.label}') if found.label else ''}\n"
+    yield " ".join(_summary(found, sweep, winners)) + "\n"
     if found.warnings:
-        yield "".join(f"- **Warning:** {_text(warning)}\n" for warning in found.warnings)
+        yield "".join(f"- **Warning:** {text(warning)}\n" for warning in found.warnings)
     if found.steps:
         yield "### Time in MoE layers, per step\n"
-        yield from _table(_STEP_HEADER, map(_step_cells, found.steps), numbers=range(1, 6))
-        yield "Each is one layer's time on one rank, times the layers. No whole model was run.\n"
+        yield from table(_STEP_HEADER, map(_step_cells, found.steps), numbers=range(1, 6))
+        yield "Each is an estimate: one layer's time on one rank, times the layers.\n"
     yield "### Kernels\n"
     header = ("Shape", "Before (µs)", "After (µs)", "Gain", "Noise", "Before", "After")
-    yield from _table(header, map(_cells, found.rows, winners), numbers=range(1, 5))
-    yield "A row's two times were taken in turns. Chance can open a gap as wide as the noise.\n"
+    yield from table(header, map(_cells, found.rows, winners), numbers=range(1, 5))
+    yield _NOISE
     yield "### Setup\n"
     for part in {(p.backend, p.software): p for p in sweep.progress}.values():
         card = f"{part.device_name} ({part.device}, {part.cu_num} CUs)"
-        yield f"- Backend {_code(part.backend)} on {_text(card)}, with {_code(part.software)}"
+        yield f"- Backend {code(part.backend)} on {text(card)}, with {code(part.software)}"
     yield f"- Started {sweep.created_at:%Y-%m-%d %H:%M} UTC; {counted(sweep.trials, 'trial')}"
-    yield f"- Command: {_code(found.command) if found.command else 'not recorded'}\n"
+    yield f"- Command: {code(found.command) if found.command else 'not recorded'}\n"
+
+
+def _summary(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> Iterator[str]:
+    """The gain over what the server would otherwise run, then over what else was timed."""
+    if found.gain:
+        shapes = counted(sum(bool(row.gain) for row in found.rows), "shape")
+        gain = _times(found.gain).capitalize()
+        yield f"**{gain}** over {text(found.gain_over)}, as the geometric mean of {shapes}."
+    others = (
+        (name_of(gain.over, winner), gain)
+        for winner in winners
+        for gain in (gain_over_peer(winner), gain_over_baseline(winner))
+        if gain and gain != gain_of(winner)
+    )
+    for name, own in grouped(others, lambda pair: pair[0]).items():
+        mean = mean_gain(gain for _, gain in own)
+        yield f"Over {text(name)}: {_times(mean)} on {counted(len(own), 'shape')}."
+    changed = sum(not _stays(winner) for winner in winners)
+    verb = "gets" if 1 in (changed, sweep.shapes) else "get"
+    yield f"{changed} of {counted(sweep.shapes, 'shape')} {verb} a new config."
+
+
+def _times(gain: float | None) -> str:
+    return "-" if gain is None else "no gain" if gain == 1 else f"{gain:.2f}x"
 
 
 def _step_cells(step: Step) -> tuple[object, ...]:
     times = (f"{ms:.3f}" for ms in (step.before_ms, step.after_ms, step.saved_ms))
-    return _text(step.model), step.token, step.layers, *times
+    return text(step.model), step.token, step.layers, *times
 
 
 def _stays(winner: db.Winner) -> bool:
-    return winner.is_baseline if winner.baseline else winner.is_default
+    """Whether the server would run the same config without this sweep."""
+    before = _before(winner)
+    return winner.candidate == before if before else winner.is_default
 
 
 def _cells(row: ReportRow, winner: db.Winner) -> tuple[str, ...]:
-    baseline = winner.baseline
-    before = f"{_code(baseline.candidate)} ({_BASELINES[baseline.kind]})" if baseline else "-"
+    before, name = _before(winner), text(row.before_name or "-")
+    is_peer = row.gain_over is Reference.PEER
     return (
-        _text(winner.shape),
+        text(winner.shape),
         *(f"{us:.1f}" if us else "-" for us in (row.before_us, row.us)),
-        f"{row.gain:.2f}x" if row.gain else "-",
+        _times(row.gain),
         "-" if row.noise is None else f"{row.noise:.1%}",
-        _BASELINES[BaselineKind.DEFAULT] if not baseline and row.before_us else before,
-        "unchanged" if baseline and _stays(winner) else _code(winner.candidate),
+        f"{code(winner.peer if is_peer else before)} ({name})" if before else name,
+        "unchanged" if before and _stays(winner) else code(winner.candidate),
     )
-
-
-def _table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], numbers: range
-) -> Iterator[str]:
-    rule = ["--:" if place in numbers else "---" for place in range(len(header))]
-    for cells in (header, rule, *rows):
-        yield "| " + " | ".join(re.sub(r"(?<!\\)\|", r"\\|", str(cell)) for cell in cells) + " |"
-    yield ""
-
-
-def _text(value: object) -> str:
-    """Users' text, escaped so that Markdown makes no link, mention or markup of it."""
-    return _MARKUP.sub(r"\\\1", " ".join(str(value).split()))
-
-
-def _code(value: object) -> str:
-    text = " ".join(str(value).split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"

@@ -1,5 +1,6 @@
 """Builds the JSON views of sweeps and plans."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ from pydantic import ValidationError
 from moetune import db
 from moetune.api.schema.shapes import ShapeView
 from moetune.api.schema.sweeps import PlanView, ProgressView, Provenance, SweepView, SweepWinner
+from moetune.kernels.shapes import counted
 from moetune.tuner.results.active import successors
 from moetune.tuner.sweep import Plan
+
+WIDE_NOISE = 0.1
 
 
 def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[SweepView]:
@@ -53,10 +57,27 @@ def whole_sweep_view(database: db.Database, sweep_id: int) -> SweepView:
     view.left_out = options.get("left_out", [])
     winners = sweep_winners(database, sweep_id)
     view.winners = [
-        SweepWinner.of_winner(winner, served_by=serving.sweep_id if serving else None)
+        SweepWinner.of_winner(
+            winner,
+            served_by=serving.sweep_id if serving else None,
+            baseline_config=winner.baseline and winner.baseline.candidate.columns(),
+        )
         for winner, serving in zip(winners, successors(database, winners), strict=True)
     ]
+    names = Counter(winner.before_name for winner in view.winners if winner.before_name)
+    view.gain_over = " or ".join(name for name, _ in names.most_common()) or None
+    view.noise_warning = _noise_warning(winners)
     return view
+
+
+def _noise_warning(winners: Sequence[db.Winner]) -> str | None:
+    noises = [winner.noise for winner in winners if winner.noise and winner.noise > WIDE_NOISE]
+    if not noises:
+        return None
+    return (
+        f"the timings of {counted(len(noises), 'shape')} had a noise of up to {max(noises):.0%}, "
+        "which can hide a gain or a loss. Sweep again on an idle machine"
+    )
 
 
 def share_done(sweep: db.Sweep | SweepView, budget: int | None) -> float:

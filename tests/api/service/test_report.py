@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from moetune.api.service.report import report
+from moetune.api.service.sweep_views import sweep_views
 from moetune.db import Database, SweepStatus
 from moetune.kernels.results import Baseline, BaselineKind, Decision
 from tests.db.old_databases import unpack
@@ -35,7 +36,7 @@ def test_a_step_sums_each_kind_of_layer_and_waits_for_the_slowest_rank(database)
     assert (step.token, step.layers) == (16, 61)
     assert step.saved_ms == pytest.approx((58 * (50 - 42) + 3 * 100) / 1000)
     assert (
-        f"| 50.0 | 40.0 | 1.25x | 0.4% | `{DEFAULT}` (the given table's row) | `{TUNED}` |"
+        f"| 50.0 | 40.0 | 1.25x | 0.4% | `{DEFAULT}` (the deployed table) | `{TUNED}` |"
         in found.markdown
     )
     assert "has no winner: out of memory" in found.markdown
@@ -54,3 +55,52 @@ def test_a_sweep_of_the_first_release_is_reported_against_its_default(tmp_path):
         found = report(database, 1)
     assert all(row.before_us == row.default_us for row in found.rows)
     assert "Command: not recorded" in found.markdown
+
+
+def decided(database, kind, us, noise=0.01):
+    """The report of a winner that was timed beside a baseline of 102 us and vLLM's 150 us."""
+    origin = {"models": [{"model": "m", "layers": 10, "shapes": [0]}]}
+    peer = {"peer": "vllm:TritonExperts", "peer_us": 150.0}
+    baseline = Baseline(kind, DEFAULT, 102.0)
+    with database.sweeps.add({SHAPE: H100}, {"origin": origin}):
+        decision = Decision(SHAPE, TUNED, us, None, False, baseline=baseline, noise=noise, **peer)
+        database.winners.add(1, H100, decision)
+        database.sweeps.set_status(1, SweepStatus.DONE)
+    return report(database, 1)
+
+
+def test_it_leads_with_the_gain_over_the_stock_engine(database):
+    found = decided(database, BaselineKind.SHIPPED, 100.0)
+    lead = found.markdown.splitlines()[2]
+    assert lead.startswith("**1.50x** over stock vLLM")
+    assert "Over moetune's shipped row: 1.02x" in lead
+    assert (found.gain, found.steps[0].saved_ms) == pytest.approx((1.5, 0.5))
+    assert "| 150.0 | 100.0 | 1.50x | 1.0% | `vllm:TritonExperts` (stock vLLM) |" in found.markdown
+
+
+def test_a_deployed_table_is_what_the_server_would_otherwise_run(database):
+    lead = decided(database, BaselineKind.TABLE, 100.0).markdown.splitlines()[2]
+    assert lead.startswith("**1.02x** over the deployed table")
+    assert "Over stock vLLM: 1.50x" in lead
+
+
+@pytest.mark.parametrize(
+    ("us", "noise", "gain", "is_warned"),
+    [
+        (100.0, 0.03, 1, False),
+        (104.0, 0.03, 1, False),
+        (21.0, 1.17, 1, True),
+        (51.0, 0.2, 2, True),
+        (120.0, 0.03, 0.85, False),
+        (255.0, 1.17, 0.4, True),
+    ],
+)
+def test_a_gap_inside_the_noise_is_no_gain_and_a_loss_beyond_it_is_never_hidden(
+    database, us, noise, gain, is_warned
+):
+    found = decided(database, BaselineKind.TABLE, us, noise)
+    listed, *_ = sweep_views(database, [database.sweeps.get(1)])
+    assert [found.gain, found.rows[0].gain, listed.gain] == pytest.approx([gain] * 3)
+    assert found.steps[0].saved_ms == pytest.approx(1.02 * (1 - 1 / gain))
+    assert ("**No gain** over" in found.markdown) is (gain == 1)
+    assert any("idle machine" in warning for warning in found.warnings) is is_warned
