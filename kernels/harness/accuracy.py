@@ -29,6 +29,7 @@ def check_output(
     *,
     unrounded: Callable[[], Tensor] | None = None,
     sum_error: float = 0.0,
+    padding: int = 0,
 ) -> float:
     """The relative L2 error of a layer's output. Raises WrongResult where it is too large.
 
@@ -36,9 +37,12 @@ def check_output(
     of a sum can flip a code or a block's scale, so a right kernel may be far from `expected`.
     It then passes if it is about as near to `unrounded()`, the result without that quantisation,
     as `expected` is. `sum_error` is what the kernel's sums in 16 bits may add to each limit.
+    The last `padding` columns are not judged: kernels may skip them, and engines cut them off.
     """
     if out.shape != expected.shape:
         raise WrongResult(f"the output is {list(out.shape)}, not {list(expected.shape)}")
+    width = out.size(1) - padding
+    out, expected = out[:, :width], expected[:, :width]
     misses, sizes = (out.float() - expected).norm(dim=1), expected.norm(dim=1)
     if not misses.isfinite().all():
         raise WrongResult("the output holds NaN or infinity")
@@ -51,7 +55,7 @@ def check_output(
         fault = f"token {token.item()} is off by {worst.item():.1%}"
     else:
         return error
-    if unrounded is None or not _is_quantisation_noise(out, expected, unrounded()):
+    if unrounded is None or not _is_quantisation_noise(out, expected, unrounded()[:, :width]):
         raise WrongResult(fault)
     return error
 

@@ -22,14 +22,18 @@ ROUTER_ALPHA = 0.75
 SCALE_DTYPES = {"fp32": torch.float32, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
 # Most per-tensor FP8 checkpoints fix their activations' scale. Under this one, none of ours clip.
 STATIC_ACTIVATION_SCALE = 0.25
+# Inputs grow no further than this to reach a clamp, so that products stay within fp16's range.
+LARGEST_GAIN = 32.0
+BIAS_SIZE = 0.25
 
 
 class Routes(Enum):
-    """How a test case routes its tokens."""
+    """How a test case routes its tokens. `SATURATED` routes equally, and has large inputs."""
 
     EQUAL = "equal routing weights"  # No expert is light enough to be dropped unseen.
     UNEQUAL = "unequal routing weights"
     LOPSIDED = "lopsided routing"
+    SATURATED = "inputs that reach the activation's clamp"
 
 
 class RouterWeights(NamedTuple):
@@ -40,6 +44,17 @@ class RouterWeights(NamedTuple):
 class RouterInputs(NamedTuple):
     logits: Tensor
     hidden: Tensor | None
+
+
+def saturating_gain(shape: Shape) -> float | None:
+    """The size of inputs of which a third project beyond the activation's clamp, if it has one.
+
+    Inputs of size 1 never reach a limit such as 10, so they would pass a kernel that ignores it.
+    """
+    if not isinstance(shape, MoeShape):
+        return None
+    bounds = [each for each in (shape.act.limit, shape.act.gate_cap, shape.act.up_cap) if each]
+    return min(max(bounds), LARGEST_GAIN) if bounds else None
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -98,9 +113,21 @@ class MoeProblem(Problem):
         w2, w2_scale = self._weight(shape.model_dim, shape.inter_dim, stage=2)
         return MoeWeights(self.format.name, w1, w2, w1_scale, w2_scale)
 
+    def with_biases(self, weights: MoeWeights) -> MoeWeights:
+        """The weights with an fp32 bias for each projection, which is zero in the padding."""
+        shape, normal = self.shape, self._normal(seed=-3)
+        gate_up = normal(shape.expert, self.w1_rows // shape.inter_dim, shape.inter_dim)
+        gate_up[..., shape.inter_dim - shape.intermediate_pad :] = 0
+        down = normal(shape.expert, shape.model_dim)
+        down[:, shape.model_dim - shape.hidden_pad :] = 0
+        return weights._replace(w1_bias=BIAS_SIZE * gate_up.flatten(1), w2_bias=BIAS_SIZE * down)
+
     def inputs(self, token: int, routing: Routes, seed: int = 0) -> MoeInputs:
         normal = self._normal(seed)
-        x = normal(token, self.shape.model_dim).to(torch_dtype(self.shape.dtype))
+        x = normal(token, self.shape.model_dim)
+        if routing is Routes.SATURATED:
+            x, routing = x * (saturating_gain(self.shape) or 1), Routes.EQUAL
+        x = x.to(torch_dtype(self.shape.dtype))
         if self.shape.hidden_pad:
             x[:, -self.shape.hidden_pad :] = 0
         return MoeInputs(x, *self._routes(token, routing, normal), self._expert_map())
@@ -133,7 +160,12 @@ class MoeProblem(Problem):
             block=self.shape.quant_block,
         )
         expected, quantise = reference(inputs, numerics=numerics), numerics.quantise
-        check = partial(check_output, expected=expected, sum_error=numerics.sum_error)
+        check = partial(
+            check_output,
+            expected=expected,
+            sum_error=numerics.sum_error,
+            padding=self.shape.hidden_pad,
+        )
         if quantise is None:
             return check
 

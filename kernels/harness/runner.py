@@ -13,7 +13,13 @@ from moetune.kernels.errors import WrongResult
 from moetune.kernels.harness.accuracy import poisoned_allocations
 from moetune.kernels.harness.base import Runner, Settings
 from moetune.kernels.harness.gpu import foreign_gpu_load
-from moetune.kernels.harness.problems import Routes, copied, problem_for, torch_dtype
+from moetune.kernels.harness.problems import (
+    Routes,
+    copied,
+    problem_for,
+    saturating_gain,
+    torch_dtype,
+)
 from moetune.kernels.harness.timing import Clock, GraphClock, Stopwatch, WallClock
 from moetune.kernels.reference import Numerics
 from moetune.kernels.results import Timing
@@ -70,6 +76,10 @@ class TorchRunner(Runner):
     def launcher(self, shape: Shape, candidate: Candidate) -> AbstractContextManager[Launcher]:
         """Makes the engine run `candidate` until the context ends."""
 
+    def plain_weights(self, shape: Shape) -> Any:
+        """The layer's MoeWeights or RouterWeights, as the reference takes them."""
+        return problem_for(shape, self.torch_device).weights()
+
     def arrange(self, shape: Shape, weights: Any) -> Any:
         """A copy of the plain MoeWeights or RouterWeights in the engine's layout."""
         return copied(weights)
@@ -110,6 +120,8 @@ class TorchRunner(Runner):
     def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> float:
         self._load(shape)
         cases = [(shape.token, Routes.EQUAL)]
+        if saturating_gain(shape):
+            cases.append((shape.token, Routes.SATURATED))
         if thorough:
             cases += [(self.odd_token(shape), Routes.UNEQUAL), (shape.token, Routes.LOPSIDED)]
         errors = []
@@ -152,7 +164,7 @@ class TorchRunner(Runner):
 
     def _new_layer(self, shape: Shape) -> _LoadedLayer:
         problem = problem_for(shape, self.torch_device)
-        plain = problem.weights()
+        plain = self.plain_weights(shape)
         # Weights that fit in the cache are copied, so that a cycle's calls do not warm it.
         wanted = -(-3 * self._clock.cache_bytes // max(problem.weight_bytes(), 1))
         copies = min(max(wanted, 1), self._clock.cycle)
