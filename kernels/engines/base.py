@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from moetune.kernels.backends.engines import Peer
 from moetune.kernels.backends.json_configs.naming import Naming
-from moetune.kernels.engines.common.keys import Rule
+from moetune.kernels.engines.common.keys import Layer, Rule
 from moetune.kernels.engines.common.plugin import Plugin
 
 
@@ -36,6 +36,10 @@ class Engine(ABC):
     @abstractmethod
     def usual_backend(self, arch: str | None) -> str:
         """The backend whose keys to print where the user names none."""
+
+    def fuses_shared(self, layer: Layer) -> bool:
+        """Whether it would build this layer, whose shared experts are among the routed ones."""
+        return False
 
     def usual_tokens(self, backend: str) -> tuple[int, ...] | None:
         """The token counts to tune, where they are not the backend's usual ones."""

@@ -52,7 +52,8 @@ class Expansion:
                 self.notice("logged sizes are one rank's already, so --tp changes nothing")
             return
         given.update(
-            fuse_shared=options.fuse_shared, redundant_experts=bool(options.redundant_experts)
+            fuse_shared=bool(options.fuse_shared),
+            redundant_experts=bool(options.redundant_experts),
         )
         for name, is_given in given.items():
             if is_given:
@@ -99,7 +100,7 @@ class Expansion:
 
     def _modelled(self, model: Model, experts: Experts) -> Iterator[Row]:
         with blaming(model.source):
-            layers = model.layers(experts, self.options, self.notice, self.server.engine)
+            layers = model.layers(experts, self.options, self.notice, self.server)
         for layer in layers:
             row = Row(layer, model.source, checkpoint=model.checkpoint(self.options.quant))
             yield from self._with_routers(list(self._at_tokens(row)), experts)

@@ -69,7 +69,7 @@ class LogReading:
                 "a key has fewer experts than its top-k, so the server splits them over ranks; "
                 "give --ep, or the fewest ranks that fit are assumed"
             )
-        shared = int(self.options.fuse_shared)
+        shared = int(bool(self.options.fuse_shared))
         call = replace(key, ep=self.options.ep or key.ep, shared_experts=shared)
         possible = range(shared + 1, call.global_experts + 1)
         extras = [extra for extra in (1, -1) if call.ep > 1 and call.topk + extra in possible]

@@ -18,13 +18,13 @@ Tokens = tuple[int, ...] | Literal["all"] | None
 
 @dataclass(frozen=True)
 class ShapeOptions:
-    """The options, where None leaves one to the source. `ep` divides `tp`, the rank count."""
+    """The options, where None leaves one to the source or the engine. `ep` divides `tp`."""
 
     tp: int | None = None
     ep: int | None = None
     tokens: Tokens = None
     quant: str | None = None
-    fuse_shared: bool = False
+    fuse_shared: bool | None = None
     with_router: bool = False
     engine: str | None = None
     redundant_experts: int | None = None

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from moetune.kernels.backends.aiter.keys import with_gate_mode
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engines import ENGINES, Checkpoint, Engine, Layer
@@ -91,6 +92,12 @@ class Server:
         return self.engine.rule(self.backend) if self.engine and self.backend else None
 
     @property
+    def likely_arch(self) -> str | None:
+        """The architecture, or AITER's newest where only that backend tells the vendor."""
+        is_amd = (self.arch or "").startswith("gfx")
+        return "gfx950" if self.backend == "aiter" and not is_amd else self.arch
+
+    @property
     def usual_tokens(self) -> tuple[int, ...]:
         own = self.engine.usual_tokens(self.backend) if self.engine and self.backend else None
         return own or (self.dialect or Dialect).default_tokens
@@ -136,6 +143,8 @@ def as_loaded(key: MoeShape) -> list[MoeShape]:
     """The layers that a checkpoint may hold for a key. A server may pick MXFP4's activations."""
     if not key.format.mxfp4:
         return [key]
+    if key.q_dtype_a == key.dtype:  # A log omits the gates' layout, which 16 bits may imply.
+        key = with_gate_mode(key)
     return [key.with_quant(quant) for quant in ("mxfp4_w", "mxfp4", "mxfp4_a8")]
 
 

@@ -3,6 +3,7 @@
 An engine pads widths, picks block sizes and activation types, and may add a slot to top-k.
 """
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,10 +12,11 @@ from typing import NamedTuple
 
 from moetune.kernels.backends.aiter import keys
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import FP4, FP8, MoeShape
+from moetune.kernels.shapes import FP4, FP8, MoeShape, q_types_by_block
 
 # The `Checkpoint.method` of a 16-bit model that the server quantises as it loads it.
 ONLINE = "online"
+USE_ANOTHER_SPLIT = "use a smaller --tp, or split by --ep"
 _drops_ep_slot = cache(keys.drops_ep_slot)
 
 
@@ -22,13 +24,19 @@ _drops_ep_slot = cache(keys.drops_ep_slot)
 class Checkpoint:
     """What a model's config says beyond a layer's shape. For a listed shape, nothing is known.
 
-    `method` is the toolkit's `quant_method`. `reorders` is GPTQ's activation ordering.
+    `method` is the toolkit's `quant_method`. `names` are the model's types and classes, in lower
+    case and without punctuation. `reorders` is GPTQ's activation ordering. With `shared_differs`,
+    the shared experts are stored in another format than the routed ones.
     """
 
     method: str = ""
-    model_type: str = ""
-    has_clamp: bool = False
+    names: tuple[str, ...] = ()
     reorders: bool = False
+    shared_differs: bool = False
+
+    def is_of(self, *families: str) -> bool:
+        """Whether one of the model's names starts with one of these."""
+        return any(name.startswith(families) for name in self.names)
 
 
 class Layer(NamedTuple):
@@ -38,6 +46,14 @@ class Layer(NamedTuple):
     checkpoint: Checkpoint
     arch: str | None
     note: Callable[[str], None]
+
+    @property
+    def is_on_amd(self) -> bool:
+        return (self.arch or "").startswith("gfx")
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return (self.arch or "").startswith(("sm_", "gfx"))
 
 
 Rule = Callable[[Layer], MoeShape]
@@ -49,6 +65,18 @@ def require_whole_blocks(shape: MoeShape, why: str) -> MoeShape:
             reason = f"{width} is no multiple of the quant block, {shape.quant_block}; {why}"
             raise InputError(reason, name)
     return shape
+
+
+def with_halved_groups(shape: MoeShape) -> MoeShape:
+    """The layer after `MoeWNA16Method` has halved its group until that divides the shard."""
+    group = math.gcd(shape.quant_block, shape.inter_dim, shape.model_dim)
+    return replace(shape, q_type=q_types_by_block(str(shape.quant)).get(group, shape.q_type))
+
+
+def is_set(variable: str, *, default: bool = False) -> bool:
+    """Whether one of the server's switches is on. moetune is run with the server's variables."""
+    setting = os.environ.get(variable, "").strip().lower()
+    return setting in ("1", "true", "yes", "y") if setting else default
 
 
 def interleaved(layer: Layer, shape: MoeShape, *, always_fp8: bool = False) -> MoeShape:

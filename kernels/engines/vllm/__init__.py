@@ -4,9 +4,9 @@ import re
 
 from moetune.kernels.backends.engines import Peer
 from moetune.kernels.engines.base import Engine
-from moetune.kernels.engines.common.keys import Rule
+from moetune.kernels.engines.common.keys import Layer, Rule
 from moetune.kernels.engines.vllm.file_names import NAMING
-from moetune.kernels.engines.vllm.keys import aiter_key, own_key, plugin_key
+from moetune.kernels.engines.vllm.keys import aiter_key, fuses_shared, own_key, plugin_key
 from moetune.kernels.engines.vllm.plugin import PLUGIN
 
 # `max_num_batched_tokens` is at most this, unless the user raises it.
@@ -35,6 +35,9 @@ class Vllm(Engine):
 
     def usual_backend(self, arch: str | None) -> str:
         return "aiter" if (arch or "").startswith("gfx") else "vllm"
+
+    def fuses_shared(self, layer: Layer) -> bool:
+        return fuses_shared(layer)
 
     def usual_tokens(self, backend: str) -> tuple[int, ...] | None:
         powers = tuple(2**power for power in range(LARGEST_BATCH.bit_length()))

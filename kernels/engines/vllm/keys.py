@@ -11,11 +11,14 @@ from moetune.kernels.backends.json_configs.naming import QUANTS_OF_DTYPE
 from moetune.kernels.engines.common import refusals
 from moetune.kernels.engines.common.keys import (
     ONLINE,
+    USE_ANOTHER_SPLIT,
     Layer,
     interleaved,
+    is_set,
     require_whole_blocks,
     separated,
     with_ep_topk,
+    with_halved_groups,
 )
 from moetune.kernels.engines.vllm.allow_list import METHODS
 from moetune.kernels.engines.vllm.file_names import dtype_name, file_name, spelled
@@ -24,7 +27,6 @@ from moetune.kernels.shapes import (
     FP4,
     FP8,
     PER_1X32,
-    PER_1X64,
     PER_32X32,
     PER_64X64,
     MoeShape,
@@ -32,14 +34,28 @@ from moetune.kernels.shapes import (
 )
 
 SITU_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_SITUV2"
+A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
+FUSION_VARIABLE = "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
 # Kimi K3's model code widens its experts to this under tensor parallelism.
 NARROWEST_SITU_EXPERT = 256
 
 _FP8_BLOCKS = {64: PER_64X64, 32: PER_32X32}
-_INTEGER_GROUPS = {64: PER_1X64, 32: PER_1X32}
 # These toolkits' loaders neither pad a shard nor split its scales.
 _RIGID_METHODS = ("compressed-tensors", "quark", "modelopt")
-_USE_ANOTHER_SPLIT = "use a smaller --tp, or split by --ep"
+# The families whose code heeds FUSION_VARIABLE. Those of the second list do so only without EP.
+_FUSING = ("deepseekv2", "deepseekv3", "kimik2", "glm", "qwen3next", "qwen35", "qwen4", "alice")
+_FUSING_WITHOUT_EP = ("deepseekv4", "minimaxm3")
+# The activations that AITER is given, where they are not those of `AiterExperts`.
+_AITER_ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
+_FEWER_ACTIVATIONS = {"mxfp8": ("silu", "swiglu"), "int4_w": ("silu", "situv2")}
+
+
+def fuses_shared(layer: Layer) -> bool:
+    """`resolve_layer_fused_shared_expert`: vLLM fuses only for AITER, and only if told to."""
+    checkpoint = layer.checkpoint
+    families = _FUSING if layer.shape.ep > 1 else _FUSING + _FUSING_WITHOUT_EP
+    is_able = checkpoint.is_of(*families) and not checkpoint.shared_differs
+    return is_able and layer.is_on_amd and is_set(FUSION_VARIABLE)
 
 
 def own_key(layer: Layer) -> MoeShape:
@@ -66,9 +82,8 @@ def _with_fp8_blocks(layer: Layer, *, may_refine: bool) -> MoeShape:
         )
         return padded(shape, intermediate=block, hidden=block)
     if method in _RIGID_METHODS:
-        return require_whole_blocks(
-            shape, f"vLLM loads no such {method} shard: {_USE_ANOTHER_SPLIT}"
-        )
+        why = f"vLLM loads no such {method} shard: {USE_ANOTHER_SPLIT}"
+        return require_whole_blocks(shape, why)
     refined = math.gcd(block, shape.inter_dim, shape.model_dim)
     if may_refine and refined in _FP8_BLOCKS:
         return replace(shape, q_type=_FP8_BLOCKS[refined])
@@ -78,24 +93,26 @@ def _with_fp8_blocks(layer: Layer, *, may_refine: bool) -> MoeShape:
 
 
 def _with_integer_groups(layer: Layer) -> MoeShape:
-    """The shape after `MoeWNA16Method` has halved its group until that divides the shard."""
-    shape, method = layer.shape, layer.checkpoint.method
-    group = math.gcd(shape.quant_block, shape.inter_dim, shape.model_dim)
-    is_halved = group in _INTEGER_GROUPS and group < shape.quant_block
-    if is_halved and method not in _RIGID_METHODS:
-        shape = replace(shape, q_type=_INTEGER_GROUPS[group])
+    method, halved = layer.checkpoint.method, with_halved_groups(layer.shape)
+    is_halved = halved != layer.shape
+    shape = layer.shape if method in _RIGID_METHODS else halved
     if layer.checkpoint.reorders:
         layer.note("vLLM's Triton kernel lacks activation ordering, so this model reads no file")
     elif method == "awq" or (is_halved and method == "gptq"):
         layer.note("vLLM runs its Triton kernel on this model only with --quantization moe_wna16")
-    return require_whole_blocks(shape, f"vLLM loads no such shard: {_USE_ANOTHER_SPLIT}")
+    return require_whole_blocks(shape, f"vLLM loads no such shard: {USE_ANOTHER_SPLIT}")
 
 
 def aiter_key(layer: Layer) -> MoeShape:
     """The key that `rocm_aiter_fused_experts` asks for, after `maybe_roundup_sizes`."""
+    shape = layer.shape
+    # Only the buffer for fused shared experts has a dummy slot.
+    dummy_slots = int(shape.shared_experts > 0)
     if reason := _why_not_aiter(layer):
         layer.note(f"warning: vLLM reads no AITER row for this layer: {reason}")
-    shape = layer.shape
+        return with_ep_topk(layer, shape, dummy_slots)
+    if shape.format.fp8 and shape.activation == "silu" and shape.act.limit:
+        layer.note("vLLM gives AITER a clamped FP8 layer only from AITER v0.1.30 on")
     if shape.format.unquantised:
         shape = padded(shape, intermediate=64 if shape.inter_dim <= 192 else 128)
     elif shape.quant == "fp8_block":
@@ -107,8 +124,7 @@ def aiter_key(layer: Layer) -> MoeShape:
     if shape.activation != "situv2":  # `aiter_moe_pads` declares only whole tiles of padding.
         hidden, intermediate = shape.hidden_pad // 128 * 128, shape.intermediate_pad // 64 * 64
         shape = replace(shape, hidden_pad=hidden, intermediate_pad=intermediate)
-    # Only the buffer for fused shared experts has a dummy slot.
-    return with_ep_topk(layer, shape, dummy_slots=int(shape.shared_experts > 0))
+    return with_ep_topk(layer, shape, dummy_slots)
 
 
 def _why_not_aiter(layer: Layer) -> str | None:
@@ -123,6 +139,17 @@ def _why_not_aiter(layer: Layer) -> str | None:
         return "it runs Quark's W4A8 on AITER's Triton kernels, which have no table"
     if shape.quant == "fp8_token" and shape.doweight_stage1:
         return "it calls asm_moe_tkw1, which has no table"
+    if layer.checkpoint.is_of("gptoss") and not shape.format.mxfp4:
+        return "it gives AITER experts with biases only in MXFP4"
+    if shape.quant == "fp16" and shape.act.limit:
+        return "it gives AITER a 16-bit clamp only in bf16"
+    if shape.use_g1u1:
+        is_given = shape.activation in _FEWER_ACTIVATIONS.get(str(shape.quant), _AITER_ACTIVATIONS)
+    else:
+        is_given = shape.activation == "relu2" and shape.format.mxfp4
+    if not is_given:
+        activation = f"{'' if shape.use_g1u1 else 'ungated '}{shape.activation}"
+        return f"it gives AITER no {shape.quant} layer with {activation}"
     return None
 
 
@@ -131,15 +158,31 @@ def _mxfp4_key(layer: Layer) -> MoeShape:
     shape, checkpoint = layer.shape, layer.checkpoint
     if shape.quant == "mxfp4":
         return separated(padded(shape, intermediate=128, hidden=256))
-    # Any other model's `Mxfp4MoEMethod` sets AITER's bound for FP8 activations to 0.
-    is_gpt_oss = checkpoint.model_type in ("", "gpt_oss")
-    is_gpt_oss = is_gpt_oss and (shape.quant, shape.activation) == ("mxfp4_w", "swiglu")
-    keeps_bound = is_gpt_oss or checkpoint.method == "quark"
-    alignment = 128 if shape.activation == "silu" and not keeps_bound else 256
+    # Quark's method does not tell that function its activation.
+    alignment = 128 if shape.activation == "silu" and checkpoint.method != "quark" else 256
     shape = padded(shape, intermediate=alignment, hidden=alignment)
-    if not is_gpt_oss:  # Without biases, AITER is not told of this padding.
-        shape = replace(shape, intermediate_pad=0)
-    return interleaved(layer, shape, always_fp8=not keeps_bound)
+    if shape.quant == "mxfp4_w" and _is_gpt_oss(layer):  # `_uses_fixed_mxfp8` spares no other.
+        return interleaved(layer, shape)
+    shape = replace(shape, intermediate_pad=0)  # Without biases, AITER is not told of it.
+    if shape.activation == "relu2":
+        return replace(shape, q_dtype_a=shape.dtype, gate_mode="separated")
+    if is_set(A4W4_VARIABLE) and checkpoint.is_of("deepseekv41"):
+        return separated(shape)
+    if is_set(A4W4_VARIABLE) and checkpoint.names:
+        layer.note(f"warning: with {A4W4_VARIABLE}=1, vLLM loads no model but DeepSeek-V4.1")
+    is_pro_at_tp_8 = (shape.model_dim, shape.inter_dim, shape.expert) == (7168, 384, 384)
+    if is_set(FUSION_VARIABLE) and checkpoint.is_of("deepseekv4") and is_pro_at_tp_8:
+        layer.note(
+            f"warning: with {FUSION_VARIABLE}=1 and --moe-backend aiter, vLLM looks this layer "
+            "up in AITER's FHMoE table first, which no backend tunes"
+        )
+    return interleaved(layer, shape, always_fp8=True)
+
+
+def _is_gpt_oss(layer: Layer) -> bool:
+    """A list of shapes names no model, and there SwiGLU stands for gpt-oss."""
+    checkpoint = layer.checkpoint
+    return checkpoint.is_of("gptoss") if checkpoint.names else layer.shape.activation == "swiglu"
 
 
 def _situ_key(layer: Layer) -> MoeShape:
@@ -163,12 +206,10 @@ def plugin_key(layer: Layer) -> MoeShape:
     reason = _why_stock(layer)
     if reason is None:
         shape = _as_allocated(layer)
-        is_gpt_oss = layer.checkpoint.model_type == "gpt_oss"
-        reason = refusals.layer_refusal(shape, interleaved=is_gpt_oss)
+        reason = refusals.layer_refusal(shape, interleaved=layer.checkpoint.is_of("gptoss"))
     if reason is not None:
         raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
-    is_gpu = (layer.arch or "").startswith(("sm_", "gfx"))
-    if is_gpu and (reason := refusals.gpu_refusal(str(shape.quant), str(layer.arch))):
+    if layer.is_on_gpu and (reason := refusals.gpu_refusal(str(shape.quant), str(layer.arch))):
         layer.note(f"warning: the vLLM plug-in serves no such layer on {layer.arch}: {reason}")
     return shape
 
@@ -178,10 +219,8 @@ def _as_allocated(layer: Layer) -> MoeShape:
     # vLLM applies the routing weight to the input itself.
     shape = replace(layer.shape, doweight_stage1=0)
     is_before_hopper = (layer.arch or "").startswith("sm_8")
-    # A list of shapes names no model, and there SwiGLU stands for gpt-oss.
-    is_gpt_oss = shape.activation == "swiglu" and layer.checkpoint.model_type in ("", "gpt_oss")
     # FlashInfer's CuTe-DSL kernel pads. It needs Hopper, and gpt-oss's biases rule it out.
-    if shape.format.unquantised and not (is_gpt_oss or is_before_hopper):
+    if shape.format.unquantised and not (_is_gpt_oss(layer) or is_before_hopper):
         shape = padded(shape, intermediate=32)
     elif shape.quant == "fp8_block":
         if layer.checkpoint.method != ONLINE and math.gcd(shape.model_dim, shape.inter_dim) % 32:
@@ -205,9 +244,7 @@ def _why_stock(layer: Layer) -> str | None:
     shape, checkpoint, method = layer.shape, layer.checkpoint, layer.checkpoint.method
     if shape.shared_experts:
         return f"{refusals.FUSED_SHARED}, so leave --fuse-shared out"
-    if checkpoint.has_clamp and shape.activation != "swiglu":
-        return f"its {shape.activation} is clamped (swiglu_limit)"
-    if shape.format.mxfp4 and checkpoint.model_type.startswith("deepseek_v4"):
+    if shape.format.mxfp4 and checkpoint.is_of("deepseekv4"):
         return refusals.QUANTISED_INPUTS
     # vLLM hands other toolkits' checkpoints on to whichever method fits them.
     served = (shape.quant in each.quants for each in METHODS.values() if each.toolkit == method)

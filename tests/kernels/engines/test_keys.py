@@ -72,7 +72,7 @@ def installed(monkeypatch):
         (case("qwen3-30b-bf16"), "sglang", {"quant": "fp8_tensor"}, {"q_type": PER_TOKEN}),
         (case("kimi-k3"), "sglang", {"tp": 8}, {"inter_dim": 512, "q_dtype_a": BF16}),
         (case("gpt-oss"), "sglang", {"tokens": (512,)}, {"model_dim": 3072, "q_dtype_a": FP8}),
-        (case("deepseek-v4-flash"), "sglang", {"tp": 8}, {"q_dtype_a": FP8}),
+        (case("deepseek-v4-flash", model_type="mimo_v2"), "sglang", {}, {"q_dtype_a": FP8}),
         (case("deepseek-v4-flash", swiglu_limit=10), "sglang", {}, {"q_dtype_a": BF16}),
         (
             case("deepseek-fp8"),
@@ -137,7 +137,6 @@ def test_a_key_that_the_server_will_not_read_is_warned_of(model, engine, options
             "redundant ones included",
         ),
         (case("deepseek-fp8"), "vllm", {"redundant_experts": 8}, "only with --ep"),
-        (case("deepseek-fp8", swiglu_limit=10), "vllm", {"backend": "triton"}, "is clamped"),
     ],
 )
 def test_a_deployment_that_the_engine_refuses(model, engine, options, cause):

@@ -93,7 +93,7 @@ FAMILIES = {
                      num_experts_per_tok=2), (4096, 14336, 16, 2), "silu", 0),
     "Granite 4": (like_mixtral("granitemoehybrid", 4096, 768, 72, 10,
                                shared_intermediate_size=1536), (4096, 768, 72, 10), "silu", None),
-    "Gemma 4": (nested(GEMMA), (2816, 704, 128, 8), "gelu", 0),
+    "Gemma 4": (nested(GEMMA), (2816, 704, 128, 8), "gelu_tanh", 0),
     "Nemotron 3": (NEMOTRON, (1024, 2688, 512, 22), "relu2", None),
     "OLMoE": (config("olmoe", 2048, intermediate_size=1024, num_experts=64,
                      num_experts_per_tok=8), (2048, 1024, 64, 8), "silu", 0),

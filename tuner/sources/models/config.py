@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 from moetune.kernels.errors import InputError
@@ -55,6 +56,13 @@ class Config:
                     return family, str(level[key])
         return families.Family(), ""
 
+    def names(self) -> tuple[str, ...]:
+        """The types and classes that the model and its wrappers give themselves, folded."""
+        levels = (self.entries, *self.outer)
+        keys = ("model_type", "architectures")
+        found = (level[key].value for level in levels for key in keys if key in level)
+        return tuple(families.folded(str(name)) for name in found)
+
     def first(self, keys: Iterable[str]) -> Entry | None:
         return next((self.entries[key] for key in keys if key in self.entries), None)
 
@@ -86,6 +94,35 @@ class Config:
             overlays = self._listed_sizes()
         common = dict(self.entries)
         return [Config(ChainMap(overlay, common), self.outer) for overlay in overlays or [{}]]
+
+    def at_layer(self, index: int | None) -> "Config":
+        """The config with one layer's listed limits. Beyond a list's end, a layer has none."""
+        overlay = {
+            key: _item(entry, index)
+            if index is not None and index < len(entry.value)
+            else Entry(0, entry.path)
+            for key, entry in self.listed_limits().items()
+        }
+        return Config(ChainMap(overlay, self.entries), self.outer) if overlay else self  # type: ignore[arg-type]
+
+    def listed_limits(self) -> dict[str, Entry]:
+        keys = (*families.ACTIVATION_CONSTANTS["limit"], *families.SHARED_LIMIT)
+        found = {key: entry for key in keys if (entry := self.entries.get(key))}
+        lists = {key: entry for key, entry in found.items() if isinstance(entry.value, list)}
+        for entry in lists.values():
+            _require_few_layers(entry)
+        return lists
+
+    def draft(self) -> "Config | None":
+        """The config of the checkpoint's own draft model, if it has sizes of its own."""
+        entries = dict(self.entries)
+        for keys, prefix in product(
+            (*families.SIZES, ("block_configs",)), families.DRAFT_PREFIXES
+        ):
+            if (own := self.first(prefix + key for key in keys)) and own.value:
+                entries = {key: entry for key, entry in entries.items() if key not in keys}
+                entries[keys[0]] = own
+        return Config(entries, self.outer) if entries != self.entries else None
 
     def _listed_sizes(self) -> list[dict[str, Entry]]:
         lists = {key: entry for key in families.PER_LAYER if (entry := self.entries.get(key))}

@@ -1,11 +1,14 @@
 """A model's MoE layers, whole: before they are split over ranks or quantised."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import BF16, FP16, RELU2, SILU, SWIGLU, MoeShape
+from moetune.kernels.shapes import BF16, FP16, MoeShape
 from moetune.tuner.sources.models import families
+from moetune.tuner.sources.models.activation import read_activation, shared_limit_differs
 from moetune.tuner.sources.models.config import Config, Entry
 from moetune.tuner.sources.models.depth import moe_layers
 
@@ -33,18 +36,17 @@ def read_experts(config: Config) -> list[Experts]:
     switch = config.first(families.MOE_SWITCHES)
     if switch and switch.value is False:
         raise InputError(f"is a dense model, with no experts to tune: {switch}")
-    layers = config.per_layer()
-    counts = [layer.number(families.EXPERTS) for layer in layers]
-    found = {
-        index: _layer(layer, count)
-        for index, (layer, count) in enumerate(zip(layers, counts, strict=True))
-        if count and count.value > 1
-    }
+    places, is_counted = _places(config)
+    found: Counter[Experts] = Counter()
+    for layer, weight in places:
+        if (count := layer.number(families.EXPERTS)) and count.value > 1:
+            found[_layer(layer, count)] += weight
     if found:
-        kinds = dict.fromkeys(found.values())
-        return [replace(kind, layers=_count(kind, found, len(layers), config)) for kind in kinds]
-    if counts[0]:
-        raise InputError(f"is a dense model, with no experts to tune: {counts[0]}")
+        return [
+            replace(kind, layers=count if is_counted else None) for kind, count in found.items()
+        ]
+    if count := places[0][0].number(families.EXPERTS):
+        raise InputError(f"is a dense model, with no experts to tune: {count}")
     sign = config.first(families.TOPK + families.EXPERT_WIDTH[:-1])
     if sign and sign.value:
         raise InputError(f"has {sign}, but {_lacks('expert count', families.EXPERTS)}")
@@ -52,15 +54,34 @@ def read_experts(config: Config) -> list[Experts]:
     raise InputError(f"is {what}: it has {_lacks('expert count', families.EXPERTS)}")
 
 
-def _count(kind: Experts, found: Mapping[int, Experts], listed: int, config: Config) -> int | None:
-    """How many layers are of one kind. Sizes may be `listed` by MoE block, layer or modality."""
-    places = [place for place, each in found.items() if each == kind]
+def read_drafts(config: Config) -> list[Experts]:
+    """The MoE layers of the checkpoint's own draft model, where their sizes are their own."""
+    with suppress(InputError):  # A draft is optional, so its keys must not refuse the model.
+        return read_experts(draft) if (draft := config.draft()) else []
+    return []
+
+
+def _places(config: Config) -> tuple[list[tuple[Config, int]], bool]:
+    """Configs that stand for some layers each, with how many; and whether those counts are known.
+
+    Sizes may be listed by MoE block, layer or modality. Limits are listed by layer.
+    """
+    sized, indices = config.per_layer(), moe_layers(config)
     if config.first(["block_configs"]):
-        return len(places)
-    indices = moe_layers(config)
-    if indices and 2 < listed > max(indices):
-        return sum(place in indices for place in places)
-    return len(indices) if indices else None
+        return [(each.at_layer(None), 1) for each in sized], True
+    if indices and 2 < len(sized) > max(indices):
+        return [(sized[index].at_layer(index), 1) for index in sorted(indices)], True
+    limits = config.listed_limits().values()
+    if not limits:
+        return [(each, len(indices or ())) for each in sized], bool(indices)
+    layers = sorted(indices or range(max(len(entry.value) for entry in limits)))
+    return list(_at_each(sized, layers)), bool(indices)
+
+
+def _at_each(sized: list[Config], layers: list[int]) -> Iterator[tuple[Config, int]]:
+    if len(sized) > 2:
+        return ((each.at_layer(index), 1) for index, each in enumerate(sized))
+    return ((each.at_layer(index), 1) for each in sized for index in layers)
 
 
 def _layer(config: Config, experts: Entry) -> Experts:
@@ -74,9 +95,9 @@ def _layer(config: Config, experts: Entry) -> Experts:
         raise InputError(
             f"the keys {topk} and {experts} conflict: top-k is above the expert count"
         )
-    act_type, act_origin = _activation(config, family, family_key)
+    act, act_origin = read_activation(config)
     dtype, dtype_origin = _dtype(config)
-    is_gated = family.is_gated and act_type != RELU2
+    is_gated = family.is_gated and act.kind != "relu2"
     on_input = config.first(["moe_apply_router_weight_on_input"])
     weights_input = bool(on_input.value) if on_input else family.weights_input
     routed = MoeShape(
@@ -85,14 +106,15 @@ def _layer(config: Config, experts: Entry) -> Experts:
         inter_dim=width.value,
         expert=experts.value,
         topk=topk.value,
-        act_type=act_type,
         dtype=dtype,
         q_dtype_a=dtype,
         q_dtype_w=dtype,
         use_g1u1=int(is_gated),
         doweight_stage1=int(weights_input),
-    )
+    ).with_act(act)
     shared, shared_origin, unfusable = _shared(config, family, family_key, width)
+    if shared_limit_differs(config, act):
+        shared = 0  # Engines then keep it apart in this layer, and may fuse it in the others.
     if shared and model_dim.value != hidden.value:
         unfusable = f"it runs at {hidden}, and the routed experts at {model_dim}"
     sizes = {"model_dim": model_dim, "width": width, "experts": experts, "top-k": topk}
@@ -120,6 +142,11 @@ def _required(config: Config, what: str, keys: tuple[str, ...]) -> Entry:
 
 
 def _width(config: Config, family: families.Family) -> Entry:
+    if not config.first(families.EXPERT_WIDTH) and (both := config.first(family.gate_and_up)):
+        if isinstance(both.value, list):  # Layers without experts have 0 there.
+            both = Entry(next(filter(None, both.value), 0), both.path)
+        width = _required(Config({"width": both}), "experts' width", ("width",))
+        return Entry(width.value // 2, f"half of {both.path}")
     if config.first(families.EXPERT_WIDTH) or not (mlp := config.first(families.MLP_WIDTH)):
         return _required(config, "experts' width", families.EXPERT_WIDTH)
     sign = config.first(families.SIGNS_OF_DENSE_LAYERS)
@@ -128,23 +155,6 @@ def _width(config: Config, family: families.Family) -> Entry:
         lack = _lacks("experts' width", families.EXPERT_WIDTH)
         raise InputError(f"has {lack}; in this kind of model, {mlp} is the dense MLP's")
     return _required(config, "experts' width", families.MLP_WIDTH)
-
-
-def _activation(config: Config, family: families.Family, family_key: str) -> tuple[str, str]:
-    """The activation, and the key that names it."""
-    entry = config.first(families.ACTIVATION)
-    # The family goes first, since gpt-oss says `silu` and runs a clamped SwiGLU.
-    if family.act_type and not (entry and entry.path.endswith("mlp_hidden_act")):
-        return family.act_type, family_key
-    if sign := config.first(families.SIGNS_OF_SWIGLU):
-        return SWIGLU, sign.path
-    if entry is None:
-        return SILU, "no key names another"
-    name = entry.value.get("name", "silu") if isinstance(entry.value, Mapping) else entry.value
-    if str(name).lower() not in families.ACTIVATION_NAMES:
-        known = ", ".join(families.ACTIVATION_NAMES)
-        raise InputError(f"the activation {name!r:.40} is not one of {known}", entry.path)
-    return families.ACTIVATION_NAMES[str(name).lower()], entry.path
 
 
 def _dtype(config: Config) -> tuple[str, str]:

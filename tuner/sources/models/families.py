@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass
 
-from moetune.kernels.shapes import GELU, RELU2, SILU, SITUV2, SWIGLU
-
 # Where multimodal models keep their language model, and where some keep their MoE keys.
 LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 MOE_SECTIONS = ("ffn_config", "moe", "moe_config")
@@ -70,8 +68,11 @@ SHARED_WIDTH = (
     "share_expert_dim",
     "share_expert_dims",
 )
-# The sizes that may be listed layer by layer.
-PER_LAYER = (*EXPERTS, *TOPK, *EXPERT_WIDTH, *MLP_WIDTH, *SHARED_EXPERTS, *SHARED_WIDTH)
+# The sizes that may be listed layer by layer, each with its several keys.
+SIZES = (EXPERTS, TOPK, EXPERT_WIDTH, MLP_WIDTH, SHARED_EXPERTS, SHARED_WIDTH)
+PER_LAYER = tuple(key for keys in SIZES for key in keys)
+# The prefixes of the sizes that a checkpoint's own draft model, for speculation, has anew.
+DRAFT_PREFIXES = ("dspark_", "mtp_")
 MOE_SWITCHES = ("enable_moe_block", "use_moe", "is_moe")
 DTYPE = ("dtype", "torch_dtype")
 
@@ -82,48 +83,67 @@ ACTIVATION = (
     "ffn_act_fn",
     "hidden_act",
     "activation_function",
+    "activation_func",
 )
-# Only the clamped SwiGLU has a slope of its own. Some plain ones have a `swiglu_limit` too.
-SIGNS_OF_SWIGLU = ("swiglu_alpha",)
 ACTIVATION_NAMES = {
-    **dict.fromkeys(("silu", "swish", "swiglu"), SILU),
-    **dict.fromkeys(("gelu", "geglu", "gelu_new", "gelu_fast"), GELU),
-    **dict.fromkeys(("gelu_tanh", "gelu_pytorch_tanh"), GELU),
-    "swigluoai": SWIGLU,
-    "situ": SITUV2,
-    "relu2": RELU2,
+    **dict.fromkeys(("silu", "swish", "swiglu"), "silu"),
+    **dict.fromkeys(("gelu", "geglu"), "gelu"),
+    **dict.fromkeys(("gelu_tanh", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+    "swigluoai": "swiglu",
+    "situ": "situv2",
+    "relu2": "relu2",
+}
+# The clamps that are listed layer by layer: the routed experts', and the shared one's.
+LISTED_LIMIT = ("swiglu_limits", "expert_swiglu_limit_list")
+SHARED_LIMIT = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+# The keys for each field of an Activation.
+ACTIVATION_CONSTANTS = {
+    "limit": (*LISTED_LIMIT, "swiglu_limit"),
+    "alpha": ("swiglu_alpha",),
+    "up_offset": ("swiglu_beta",),
+    "gate_cap": ("activation_situ_beta",),
+    "up_cap": ("activation_situ_linear_beta",),
 }
 
 
 @dataclass(frozen=True)
 class Family:
-    """What a family's code fixes. `mlp_width` says whose width `intermediate_size` is."""
+    """What a family's code fixes.
 
-    act_type: str | None = None
+    `mlp_width` says whose width `intermediate_size` is. `gate_and_up` is the key that may give
+    the two projections' width together. With `clamps_last`, a limit applies after SiLU.
+    """
+
+    activation: str | None = None
     is_gated: bool = True
+    clamps_last: bool = False
     weights_input: bool = False
     shared_experts: int = 0
     shared_width: tuple[str, ...] = SHARED_WIDTH
     mlp_width: str | None = None
+    gate_and_up: tuple[str, ...] = ()
 
 
-_DENSE_MLP = Family(mlp_width="dense")
-# By the start of `model_type` or `architectures`, without case or punctuation.
+# By the start of `model_type` or `architectures`, as `folded` spells it.
 FAMILIES = {
-    "gptoss": Family(act_type=SWIGLU),
-    "minimaxm3": Family(act_type=SWIGLU),
-    "grok": Family(act_type=GELU),
-    "gemma": Family(act_type=GELU, mlp_width="dense"),
+    "gptoss": Family("swiglu"),
+    "minimaxm3": Family("swiglu"),
+    "grok": Family("gelu"),
     "llama4": Family(weights_input=True, shared_experts=1),
     "hunyuan": Family(shared_experts=1, shared_width=MLP_WIDTH),
-    "nemotron": Family(act_type=RELU2, is_gated=False, mlp_width="dense"),
-    "ergo": Family(act_type=RELU2, is_gated=False, mlp_width="dense"),
-    "cohere": Family(mlp_width="experts"),
-    "inkling": Family(mlp_width="experts"),
-    **dict.fromkeys(("deepseek", "kimi", "qwen", "glm", "ernie", "bailing", "step"), _DENSE_MLP),
+    "zaya": Family(gate_and_up=("ffn_hidden_size_list", "ffn_hidden_size")),
+    **dict.fromkeys(("gemma", "diffusiongemma"), Family("gelu_tanh", mlp_width="dense")),
+    **dict.fromkeys(("nemotron", "ergo"), Family("relu2", is_gated=False, mlp_width="dense")),
+    **dict.fromkeys(("bailing", "step"), Family(clamps_last=True, mlp_width="dense")),
+    **dict.fromkeys(("cohere", "inkling"), Family(mlp_width="experts")),
+    **dict.fromkeys(("deepseek", "kimi", "qwen", "glm", "ernie"), Family(mlp_width="dense")),
 }
 
 
+def folded(model: str) -> str:
+    """A model's type or class, without case or punctuation."""
+    return re.sub(r"[\W_]+", "", model[:100].lower())
+
+
 def family_of(model: str) -> Family | None:
-    folded = re.sub(r"[\W_]+", "", model[:100].lower())
-    return next((FAMILIES[name] for name in FAMILIES if folded.startswith(name)), None)
+    return next((FAMILIES[name] for name in FAMILIES if folded(model).startswith(name)), None)

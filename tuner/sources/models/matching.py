@@ -143,7 +143,7 @@ def _splits(
     shardings = [shards for shards in divisors if fits_width(whole.inter_dim // shards)]
     found = [
         Split(ep * shards, ep, held - shared, shared, surplus)
-        for shared in ({fusable} if given.fuse_shared else {0, fusable})
+        for shared in {True: {fusable}, False: {0}, None: {0, fusable}}[given.fuse_shared]
         for ep, surplus in _rank_counts(whole.expert, held - shared, given)
         for shards in shardings
         if given.tp in (None, ep * shards) and (both_ways or 1 in (ep, shards))
@@ -188,7 +188,7 @@ def _fit(model: Model, experts: Experts, split: Split, whole: MoeShape, quant: s
 
 
 def _kinds_of_layer(models: Sequence[Model]) -> Iterator[tuple[Model, Experts]]:
-    return ((model, experts) for model in models for experts in model.experts)
+    return ((model, experts) for model in models for experts in (*model.experts, *model.drafts))
 
 
 def _pads_to(padded: int, alignments: Sequence[int], width: int) -> bool:

@@ -34,6 +34,7 @@ class Quantisation(NamedTuple):
     scheme: Scheme
     method: str
     origin: str
+    shared_differs: bool = False
 
     @property
     def is_quantised(self) -> bool:

@@ -3,34 +3,44 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint, Engine
+from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint, Engine, Layer
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, counted
 from moetune.tuner.sources.models.config import Config
-from moetune.tuner.sources.models.experts import Experts, read_experts
+from moetune.tuner.sources.models.experts import Experts, read_drafts, read_experts
 from moetune.tuner.sources.models.quantisation import Quantisation, read_quantisation
 from moetune.tuner.sources.options import Notice, ShapeOptions
+from moetune.tuner.sources.rows import Server
 
 
 @dataclass(frozen=True)
 class Model:
+    """`drafts` are its draft model's layers, which only a server that speculates runs."""
+
     source: str
     config: Config
     experts: tuple[Experts, ...]
+    drafts: tuple[Experts, ...] = ()
 
     @classmethod
     def read(cls, document: object, source: str, notice: Notice) -> "Model":
         config = Config.of(document)
-        model = cls(source, config, tuple(read_experts(config)))
-        for experts in model.experts:
+        kinds = tuple(read_experts(config))
+        drafts = tuple(draft for draft in read_drafts(config) if draft not in kinds)
+        for experts in kinds:
             notice(f"{source}: {experts.evidence}")
-        return model
+        for draft in drafts:
+            notice(
+                f"{source}: its draft model has {described(draft.routed)}, "
+                "which are tuned only from a server's log"
+            )
+        return cls(source, config, kinds, drafts)
 
     def layers(
-        self, experts: Experts, options: ShapeOptions, notice: Notice, engine: Engine | None
+        self, experts: Experts, options: ShapeOptions, notice: Notice, server: Server
     ) -> list[MoeShape]:
         """The ranks' unpadded layers, at one token: two where some ranks hold an expert more."""
-        whole = self.quantised(experts.routed, options.quant, notice)
+        whole, engine = self.quantised(experts.routed, options.quant, notice), server.engine
         ep = options.ep or 1
         tp = options.tp or ep
         counts = _expert_counts(whole.expert, options, engine)
@@ -45,6 +55,16 @@ class Model:
                 f"it splits the experts over all ranks, which is --ep {tp}"
             )
         shared = self._fused(experts, notice) if options.fuse_shared else 0
+        if engine and options.fuse_shared is None and experts.shared and not experts.unfusable:
+            fused = share_of(whole, whole.expert // ep, tp, ep, experts.shared)
+            checkpoint = self.checkpoint(options.quant)
+            if engine.fuses_shared(Layer(fused, checkpoint, server.likely_arch, notice)):
+                shared = experts.shared
+                notice(
+                    f"{self.source}: {engine.title} runs its shared expert as one more routed "
+                    "expert. Give --no-fuse-shared if your server is told not to, or has an "
+                    "all-to-all backend"
+                )
         layers = [share_of(whole, count, tp, ep, shared) for count in counts]
         for layer in layers:
             notice(f"{self.source}: at tp {tp} and ep {ep}, a rank has {described(layer)}")
@@ -73,15 +93,16 @@ class Model:
 
     def checkpoint(self, quant: str | None) -> Checkpoint:
         """What an engine's rules must know, when the experts are served in `quant`."""
-        model_type = self.config.inherited(["model_type"])
-        facts = Checkpoint(
-            model_type=str(model_type.value) if model_type else "",
-            has_clamp=self.config.first(["swiglu_limit"]) is not None,
-        )
+        facts = Checkpoint(names=self.config.names())
         if self._stores_other_weights(quant):
             return facts
         if isinstance(stored := self._quantisation, Quantisation) and stored.is_quantised:
-            return replace(facts, method=stored.method, reorders=stored.scheme.reorders)
+            return replace(
+                facts,
+                method=stored.method,
+                reorders=stored.scheme.reorders,
+                shared_differs=stored.shared_differs,
+            )
         return replace(facts, method=ONLINE)
 
     @cached_property
@@ -103,7 +124,9 @@ class Model:
 
     def _fused(self, experts: Experts, notice: Notice) -> int:
         if not experts.shared:
-            notice(f"{self.source}: has no shared expert, so --fuse-shared changes nothing")
+            notice(
+                f"{self.source}: has no shared expert to fuse, so --fuse-shared changes nothing"
+            )
         elif experts.unfusable:
             reason = f"the shared expert cannot join the routed ones: {experts.unfusable}"
             raise InputError(reason, "fuse_shared")
