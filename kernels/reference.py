@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moetune.kernels.quant import Scales, dequantize_weight, round_activations
-from moetune.kernels.specs import ACTIVATIONS, FORMATS, Activation
+from moetune.kernels.specs import ACTIVATIONS, FORMATS, Activation, Routing
 
 
 def _swish(gate: Tensor, activation: Activation) -> Tensor:
@@ -34,6 +34,13 @@ _GATES: dict[str, Callable[[Tensor, Activation], Tensor]] = {
 }
 
 
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": partial(torch.softmax, dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: F.softplus(logits).sqrt(),
+}
+
+
 class MoeWeights(NamedTuple):
     """Plain weights: w1 `[E, 2N, K]` with the gate rows first, or `[E, N, K]`; w2 `[E, K, N]`."""
 
@@ -53,6 +60,15 @@ class MoeInputs(NamedTuple):
     topk_weights: Tensor
     topk_ids: Tensor
     expert_map: Tensor | None = None
+
+
+class RouterTerms(NamedTuple):
+    """The learnt tensors that a `Routing` reads: `[experts]`, or the table `[token ids, topk]`."""
+
+    bias: Tensor | None = None
+    expert_scales: Tensor | None = None
+    expert_table: Tensor | None = None
+    image_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +174,45 @@ def route_reference(scores: Tensor, topk: int) -> tuple[Tensor, Tensor]:
     """The softmax over the best scores, and their experts. The lower index wins a tie."""
     best, ids = scores.sort(dim=-1, descending=True, stable=True)
     return shares(best[:, :topk]), ids[:, :topk].int()
+
+
+def routing_reference(
+    logits: Tensor,
+    topk: int,
+    routing: Routing,
+    terms: RouterTerms | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The torch twin of `Routing`, in float64: the weights and the ids."""
+    bias, expert_scales, expert_table, image_bias = terms or RouterTerms()
+    scores = _SCORINGS[routing.scoring](logits.double())
+    merits = logits.double() if bias is None else scores + bias
+    is_image = logits.new_zeros((len(logits), 1), dtype=torch.bool)
+    if routing.image_ids is not None:
+        assert token_ids is not None
+        assert image_bias is not None
+        is_image = (token_ids.clamp(*routing.image_ids) == token_ids)[:, None]
+        merits = torch.where(is_image, scores + image_bias, merits)
+    if routing.is_grouped:
+        by_group = merits.unflatten(1, (routing.groups, -1))
+        worth = by_group.topk(2 if routing.biased else 1).values.sum(2)
+        dropped = _best_first(worth)[:, routing.topk_groups :, None]
+        merits = by_group.scatter(1, dropped.expand(-1, -1, by_group.size(2)), -torch.inf).flatten(
+            1
+        )
+    ids = _best_first(merits)[:, :topk]
+    if expert_table is not None:
+        ids = torch.where(is_image, ids, expert_table[token_ids])
+    weights = scores.gather(1, ids)
+    if routing.renormalise:
+        weights = F.normalize(weights, p=1, eps=torch.finfo(weights.dtype).tiny)
+    if expert_scales is not None:
+        weights = weights * expert_scales[ids]
+    return weights * routing.scale, ids.int()
+
+
+def _best_first(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)
 
 
 def shares(best: Tensor) -> Tensor:

@@ -53,6 +53,8 @@ def sort_slots(call: Call) -> Rows:
         routed_sort_kernel[grid](
             LOGITS=scores.logits,
             PADDING=scores.padding,
+            TERMS=scores.terms,
+            TOKEN_IDS=scores.token_ids,
             TOKENS=height,
             ROUTING=Constants(scores.routing),
             **inputs,

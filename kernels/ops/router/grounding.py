@@ -4,7 +4,8 @@ import triton.language as tl
 
 from moetune.kernels.ops.launch import await_previous_kernel, below, kernel, load_streamed
 from moetune.kernels.ops.router.products import exact_dot
-from moetune.kernels.ops.router.selection import Choices, store_choices, top_k
+from moetune.kernels.ops.router.scoring import choose
+from moetune.kernels.ops.router.selection import Choices, store_choices
 
 
 @kernel(do_not_specialize=["token_count"])
@@ -53,5 +54,5 @@ def grounding_kernel(
         tl.store(PARTIALS + part + offsets, acc, mask)
     else:
         scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
-        weights, ids = top_k(scores, EXPERTS, TOPK, ROUTING)
+        weights, ids = choose(scores, None, None, EXPERTS, TOPK, ROUTING)
         store_choices(OUT, weights, ids, tokens, live, TOPK)

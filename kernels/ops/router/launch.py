@@ -89,6 +89,8 @@ def select(
     select_kernel[(cdiv(tokens, tile.block_m),)](
         LOGITS=scores.logits,
         PADDING=scores.padding,
+        TERMS=scores.terms,
+        TOKEN_IDS=scores.token_ids,
         PARTIALS=partials,
         OUT=out,
         alpha=alpha,

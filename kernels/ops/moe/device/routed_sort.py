@@ -8,16 +8,20 @@ import triton.language as tl
 from moetune.kernels.ops.launch import await_previous_kernel, kernel, padded_size
 from moetune.kernels.ops.moe.device.activations import Rows, quantise_rows
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, cut_blocks, to_local
-from moetune.kernels.ops.router.selection import top_k, without_padding
+from moetune.kernels.ops.router.scoring import choose
+from moetune.kernels.ops.router.selection import load_token_ids, without_padding
+from moetune.kernels.reference import RouterTerms
 
 
 @kernel(
     do_not_specialize=["token_count", "block_m", "last_row"],
-    do_not_specialize_on_alignment=["PADDING"],
+    do_not_specialize_on_alignment=["PADDING", "TOKEN_IDS"],
 )
 def routed_sort_kernel(
     LOGITS: tl.tensor,
     PADDING: tl.tensor,
+    TERMS: RouterTerms,
+    TOKEN_IDS: tl.tensor,
     ROUTES: Routes,
     SORTED: Sorted,
     X: tl.tensor,
@@ -41,7 +45,8 @@ def routed_sort_kernel(
         columns = tl.arange(0, padded_size(GLOBAL))[None, :]
         live = tokens < token_count
         scores = tl.load(LOGITS + tokens * GLOBAL + columns, live & (columns < GLOBAL), 0.0)
-        weights, ids = top_k(scores, GLOBAL, LAYER.topk, ROUTING)
+        token_ids = load_token_ids(TOKEN_IDS, tokens, live)
+        weights, ids = choose(scores, TERMS, token_ids, GLOBAL, LAYER.topk, ROUTING)
         places = tl.arange(0, ids.shape[1])[None, :]
         slots, chosen = tokens * LAYER.topk + places, live & (places < LAYER.topk)
         ids = tl.where(chosen, without_padding(ids, PADDING, tokens, live), -1)
