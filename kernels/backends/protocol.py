@@ -86,6 +86,10 @@ class Dialect:
         """The shape of `shape`'s row once read back, without `columns_not_in_file_name`."""
         return shape
 
+    def row_variant(self, shape: Shape) -> str:
+        """What gives a shape a row of its own beside others of its key, such as a clamp."""
+        return ""
+
     def is_for(self, row: TableRow, device: Device) -> bool:
         """Whether the engine reads a row on this device."""
         return row.gfx in ("", device.arch) and row.cu_num == device.cu_num
@@ -142,6 +146,10 @@ class Dialect:
                 return f"the {self.name} backend lacks {shape.quant} with {name}"
         if not shape.quant_block and (shape.format.four_bit or shape.zero_points):
             return f"the {self.name} backend has {shape.quant} only in groups, not per channel"
+        return self.width_refusal(shape)
+
+    def width_refusal(self, shape: MoeShape) -> str | None:
+        """Why a layer's widths do not suit its quant block, if they do not."""
         block = shape.quant_block or 1
         for name, width in (("model_dim", shape.model_dim), ("inter_dim", shape.inter_dim)):
             if width % block:
