@@ -1,8 +1,21 @@
 """The errors that cross package boundaries."""
 
+import re
+
+# Users give URLs where moetune takes a path or an address, and its errors end up in CI logs.
+_CREDENTIALS = re.compile(r"(?<=:/)(/?)(?:[^\s/:@]{0,200}:\S{0,500}|(?<=//)[^\s/]{1,500})@")
+
+
+def without_credentials(text: str) -> str:
+    """The text, with dots for the user and password of any URL in it."""
+    return _CREDENTIALS.sub(r"\1...@", text)
+
 
 class MoetuneError(Exception):
     """The work failed for a reason that the message states. The command line exits with 1."""
+
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
 
 
 class InputError(MoetuneError, ValueError):
@@ -15,6 +28,7 @@ class InputError(MoetuneError, ValueError):
         line: int | None = None,
         source: str | None = None,
     ) -> None:
+        reason, source = without_credentials(reason), source and without_credentials(source)
         super().__init__(reason, field, line, source)
         self.reason, self.field, self.line, self.source = reason, field, line, source
 

@@ -1,4 +1,4 @@
-"""`best`, `export` and `backup`: what has been tuned, as an answer or as a file."""
+"""`best` and `export`: what has been tuned, as an answer or as a file."""
 
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path

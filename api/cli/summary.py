@@ -5,32 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from moetune.api.cli import terminal
 from moetune.api.cli.terminal import micros, notice, plain, print_table, shapes_tuned, times, when
+from moetune.kernels.results import BaselineKind
 from moetune.kernels.shapes import counted
 
 if TYPE_CHECKING:
     from moetune.api.schema.sweeps import SweepView
     from moetune.api.schema.winners import WinnerView
 
+_STAYS = {
+    BaselineKind.TABLE: "the baseline stays",
+    BaselineKind.SHIPPED: "the shipped row stays",
+    BaselineKind.DEFAULT: "the default stays",
+}
+
 
 def print_winners(winners: Sequence[WinnerView]) -> None:
-    """Each winner beside its baseline, and beside the engine's own kernels if they were timed."""
-    peers = ["peer us", "over peer"] if any(winner.peer for winner in winners) else []
+    """Each winner's gain over what the server would otherwise run, and then the two times."""
 
     def row(winner: WinnerView) -> list[str]:
-        # The first release stored no baseline, and only the default's time.
-        before, us = winner.baseline_us or winner.default_us, winner.us
-        kind = winner.baseline.value if winner.baseline else "default" if before else "-"
-        peer = [micros(winner.peer_us), terminal.speedup(winner.peer_us, us)][: len(peers)]
-        stays = " (the baseline stays)" if winner.is_baseline else ""
-        timed = [micros(before), micros(us), terminal.speedup(before, us)]
-        return [str(winner.shape), kind, *timed, *peer, f"{winner.candidate}{stays}"]
+        gain = "no gain" if winner.within_noise else times(winner.gain)
+        before = [winner.before_name or "-", micros(winner.before_us)]
+        stays = f" ({_STAYS[winner.baseline]})" if winner.baseline and winner.is_baseline else ""
+        return [str(winner.shape), gain, *before, micros(winner.us), f"{winner.candidate}{stays}"]
 
-    header = ("shape", "baseline", "baseline us", "best us", "gain", *peers, "config")
-    print_table(header, map(row, winners), numbers=range(2, len(header) - 1))
-    for peer in dict.fromkeys(winner.peer for winner in winners if winner.peer):
-        print(plain(f"The peer is {peer}, which the server runs by itself."))
+    header = ("shape", "gain", "over", "its us", "best us", "config")
+    print_table(header, map(row, winners), numbers=range(3, 5))
 
 
 def print_sweeps(sweeps: Sequence[SweepView]) -> None:
@@ -67,7 +67,7 @@ def print_details(sweep: SweepView) -> None:
         "ran": "; ".join(dict.fromkeys(targets)),
         "started": when(sweep.created_at),
         "came in": sweep.bundle,
-        "gain": sweep.gain and times(sweep.gain),
+        "gain": _overall_gain(sweep),
     }
     for name, text in details.items():
         if text:
@@ -79,10 +79,22 @@ def say_outcome(sweep: SweepView) -> None:
         if part.state == "failed":
             notice(f"failed: {part.shape}: {part.reason}")
     counts = f"{shapes_tuned(sweep)} in {counted(sweep.trials, 'trial')}"
-    notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or counts}")
+    outcome = "; ".join(filter(None, [counts, _overall_gain(sweep)]))
+    notice(f"sweep {sweep.id} {sweep.status.value}: {sweep.message or outcome}")
+
+
+def say_limits(sweep: SweepView) -> None:
+    """Print what limits a sweep's results: its own warnings, and noisy timings."""
+    say_warnings([*sweep.warnings, *filter(None, [sweep.noise_warning])])
 
 
 def say_warnings(warnings: Sequence[str]) -> None:
     """Print warnings in reverse, so that the first and gravest is nearest the prompt."""
     for warning in reversed(warnings):
         notice(f"warning: {warning}")
+
+
+def _overall_gain(sweep: SweepView) -> str | None:
+    if not sweep.gain:
+        return None
+    return f"{'no gain' if sweep.gain == 1 else times(sweep.gain)} over {sweep.gain_over}"

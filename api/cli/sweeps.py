@@ -26,7 +26,10 @@ That was the demo, on tiny shapes. Next, try your own model:
   moetune doctor                               # what this machine can tune
   moetune shapes MODEL --tp 8                  # its shapes, from a config.json or a model id
   moetune sweep MODEL --tp 8 -o tuned/         # tune them, on a machine with a GPU"""
-OUTPUT_HELP = f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}."
+OUTPUT_HELP = (
+    f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}. "
+    "Rows that are there for other keys stay."
+)
 
 NoWait = Annotated[bool, Option("--no-wait", help="Queue the sweep, and print its id.")]
 Output = Annotated[str | None, Option("-o", "--output", metavar="PATH", help=OUTPUT_HELP)]
@@ -72,7 +75,11 @@ def run_sweep(
         Option("--try", metavar="TABLE", help="Also try this table's rows. May be repeated."),
     ] = None,
     baseline: Annotated[
-        str | None, Option(metavar="TABLE", help="The table that runs today, for winners to beat.")
+        str | None,
+        Option(
+            metavar="TABLE",
+            help="What runs today: a table, or label:L. Its rows stay unless they are beaten.",
+        ),
     ] = None,
     min_gain: Annotated[
         float, Option(metavar="PERCENT", help="Keep what serves now unless it loses by this much.")
@@ -93,8 +100,8 @@ def run_sweep(
         str | None,
         Option(
             metavar="L",
-            help="Make this label serve the winners as soon as the sweep finishes. "
-            "To review them first, leave it out and use `promote`.",
+            help="Deploy the winners to this label as soon as the sweep finishes, unreviewed. "
+            "A label that has been promoted to is refused: leave this out, and use `promote`.",
         ),
     ] = None,
     patched: Annotated[
@@ -109,7 +116,7 @@ def run_sweep(
 ) -> None:
     """Tune shapes, and store every trial and each shape's winner."""
     given = locals() | vars(shapes)
-    from moetune.api.service.raw_request import Launch, RawRequest
+    from moetune.api.service.raw_request import Launch, RawRequest, read_baseline
     from moetune.tuner.sweep.options import SweepOptions
 
     place, wait = delivery.destination(connection.db), not delivery.no_wait
@@ -117,7 +124,7 @@ def run_sweep(
         sources,
         SweepOptions.parse({name: given[name] for name in SweepOptions.model_fields}),
         tries=[read_tables([name]) for name in tries or ()],
-        baseline=read_tables([] if baseline is None else [baseline]),
+        baseline=read_baseline([] if baseline is None else [baseline]),
         skip=place.unfit_backends if place else (),
     )
     check = partial(outputs.check_for_plan, place) if place else None
@@ -189,7 +196,7 @@ def show_sweep(
             print()
             summary.print_winners(sweep.winners)
     summary.say_outcome(sweep)
-    summary.say_warnings(sweep.warnings)
+    summary.say_limits(sweep)
 
 
 def print_report(
@@ -233,8 +240,9 @@ def _conclude(
         if output and sweep.status == "done":
             outputs.write_sweep(operations, sweep, output)
     finally:
-        summary.say_warnings(sweep.warnings)
-    if sweep.status != "done" or sweep.failed_shapes or sweep.left_out:
+        summary.say_limits(sweep)
+    # A sweep that is done has a message only if its label refused it.
+    if sweep.status != "done" or sweep.message or sweep.failed_shapes or sweep.left_out:
         raise Exit(1)
     if sweep.source == ["demo"]:
         notice(AFTER_DEMO)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from moetune.api.schema.uploads import MOST_UPLOADS, Unpacker, Upload
-from moetune.api.service.raw_request import RawRequest, Table
+from moetune.api.service.raw_request import LABEL_PREFIX, RawRequest, Table
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
@@ -44,7 +44,9 @@ class SweepBody(SweepOptions):
     tries: Text | Annotated[list[Uploads], Field(max_length=MOST_TRIED_TABLES)] = Field(
         [], alias="try", description=f"A table to try. {_FORMS} a list of files for each table."
     )
-    baseline: Text | Uploads = Field([], description=f"What runs today. {_FORMS} a list of files.")
+    baseline: Text | Uploads = Field(
+        [], description=f"What runs today: `label:L`, or a table. {_FORMS} a list of files."
+    )
     skip: list[str] = Field([], description="Backends that `auto` must pass over.")
     dry_run: bool = Field(False, description="Answer with the plan, and queue nothing.")
 
@@ -66,9 +68,15 @@ class SweepBody(SweepOptions):
             [each for name in given for each in self._documents(name, unpack)],
             self,
             tries=[_files(each, "try", unpack) for each in tries],
-            baseline=_files(self.baseline, "baseline", unpack),
+            baseline=self._baseline(unpack),
             skip=self.skip,
         )
+
+    def _baseline(self, unpack: Unpacker) -> Table | str:
+        given = self.baseline
+        if isinstance(given, str) and given.startswith(LABEL_PREFIX) and "\n" not in given:
+            return given
+        return _files(given, "baseline", unpack)
 
     def _documents(self, field: str, unpack: Unpacker) -> list[str | Document]:
         # A name that is no preset must be refused here, or it would be opened as a path.

@@ -7,13 +7,13 @@ from pathlib import PurePath
 from typing import Any
 
 from moetune.api.schema.sweeps import ModelLayers, PlanView, Provenance, SweepView
-from moetune.db import Sweep
+from moetune.db import Database, Sweep
 from moetune.db.values import storable
 from moetune.kernels.backends import dialect, read_tuned_files
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
-from moetune.tuner.formats.table_files import NamedContent
+from moetune.tuner.formats.table_files import NamedContent, read_tables
 from moetune.tuner.sources import Document, Notice, Sources, read_sources
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sweep import Plan
@@ -21,6 +21,7 @@ from moetune.tuner.sweep.options import AUTO, SweepOptions
 from moetune.tuner.sweep.request import SweepRequest
 
 MOST_NOTICES = 100
+LABEL_PREFIX = "label:"
 
 Table = Sequence[NamedContent]  # one file, or the files of a folder
 
@@ -30,23 +31,28 @@ class RawRequest:
     """A sweep's options, with its sources and tables still unparsed.
 
     A source is a path, a preset, a model id, or a document. `auto` passes over the backends in
-    `skip`.
+    `skip`. The `baseline` is a table, or `label:L`.
     """
 
     sources: Sequence[str | Document]
     options: SweepOptions
     tries: Sequence[Table] = ()
-    baseline: Table = ()
+    baseline: Table | str = ()
     skip: Sequence[str] = ()
 
-    def read(self, notice: Notice) -> SweepRequest:
-        """Parse the sources and the tables. Raises InputError."""
+    def read(self, notice: Notice, database: Database | None = None) -> SweepRequest:
+        """Parse the sources and the tables, and check the labels. Raises InputError."""
+        label = (
+            self.baseline.removeprefix(LABEL_PREFIX) if isinstance(self.baseline, str) else None
+        )
+        table = () if isinstance(self.baseline, str) else self.baseline
         named = None if self.options.backend == AUTO else dialect(self.options.backend)
         return SweepRequest(
             read_sources(self.sources, notice, named),
             self.options,
             tries=[_read(table) for table in self.tries if table],
-            baseline=_read(self.baseline) if self.baseline else None,
+            baseline=_read(table) if table else None,
+            baseline_label=label,
             skip=self.skip,
         )
 
@@ -84,7 +90,16 @@ class Launch:
     ray: str | None = None
 
 
-def _name(table: Table) -> str:
+def read_baseline(names: Sequence[str]) -> Table | str:
+    """The files of a baseline that a user names, or `label:L` as it is."""
+    return (
+        names[0] if len(names) == 1 and names[0].startswith(LABEL_PREFIX) else read_tables(names)
+    )
+
+
+def _name(table: Table | str) -> str:
+    if isinstance(table, str):
+        return storable(table)
     (first, _), *others = table
     return storable(str(PurePath(first).parent) if others else first)
 

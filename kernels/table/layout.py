@@ -1,7 +1,6 @@
 """Finds the headers and rows in a table's text, among titles, notes and empty lines."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ MAX_TABLE_CELLS = 4_000_000
 _DELIMITERS = (",", ";", "\t", "|", " ")
 # Empty rows, and the rules and fences that Markdown and SQL shells draw.
 _FILLER = re.compile(r"""[\s,;|"'+:=-]*|\s*```\w*\s*""")
+_REST_OF_LINE = re.compile(r"\S.*")
 _HEADER_WORD = re.compile(r"(?<![a-z_])token|dim|top.?k|hidden|expert")
 # A spreadsheet's error values, such as #REF!, are damage and not comments.
 _COMMENT = re.compile(r"""[ "]*(//|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))""")
@@ -77,15 +77,21 @@ def literal_section(content: bytes | str) -> Section:
         text = "\0"
     if "\0" in text:
         raise InputError("is not a CSV file in UTF-8")
-    reader, start = csv.reader(io.StringIO(text.replace("\r\r\n", "\n"), newline=None)), 1
+    numbers: list[int] = []  # of the lines in the row that is being read
+
+    def lines() -> Iterator[str]:
+        for number, line in _filled_lines(text):
+            numbers.append(number)
+            yield f"{line}\n"
+
     rows: list[Row] = []
     try:
-        for cells in reader:
+        for cells in csv.reader(lines()):
             if len(cells) > 1 or "".join(cells).strip():
-                rows.append((start, cells))
-            start = reader.line_num + 1
+                rows.append((numbers[0], cells))
+            numbers.clear()
     except csv.Error as error:
-        raise InputError(f"is not valid CSV: {error}", line=start) from None
+        raise InputError(f"is not valid CSV: {error}", line=numbers[0]) from None
     if not rows:
         raise InputError("is empty; is this a tuned table?")
     (line, header), *rows = rows
@@ -93,15 +99,22 @@ def literal_section(content: bytes | str) -> Section:
 
 
 def _lines(text: str) -> Iterator[_Line]:
+    filled = (each for each in _filled_lines(text) if not _FILLER.fullmatch(each[1]))
+    for count, line in enumerate(filled, 1):
+        if count > MAX_TABLE_ROWS:
+            raise InputError(f"has more than {MAX_TABLE_ROWS:,} rows, the limit for a table")
+        yield line
+
+
+def _filled_lines(text: str) -> Iterator[_Line]:
+    """Each line that is not blank. One search passes over any number of blank ones."""
     # Python's csv module doubles the carriage return on Windows, unless it is told not to.
-    lines = io.StringIO(text.replace("\r\r\n", "\n"), newline=None)
-    count = 0
-    for number, line in enumerate(lines, 1):
-        if line != "\n" and not _FILLER.fullmatch(line):
-            count += 1
-            if count > MAX_TABLE_ROWS:
-                raise InputError(f"has more than {MAX_TABLE_ROWS:,} rows, the limit for a table")
-            yield number, line.removesuffix("\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    number, counted = 1, 0
+    for match in _REST_OF_LINE.finditer(text):
+        start = text.rfind("\n", 0, match.start()) + 1
+        number, counted = number + text.count("\n", counted, start), start
+        yield number, text[start : match.end()]
 
 
 def _sections(lines: list[_Line]) -> list[Section]:

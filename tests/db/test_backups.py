@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from moetune.db import Database
-from moetune.db.backups import back_up
+from moetune.db import Database, StorageError
+from moetune.db.backups import back_up, new_backup
 from moetune.kernels.errors import InputError
 from tests.db.old_databases import WITH_LABELS, unpack
 from tests.tuner.stock import store_sweep
@@ -58,3 +58,22 @@ def test_a_backup_of_an_older_format_is_replaced(tmp_path):
     back_up(live, copy)
     with Database(live) as original, Database(copy) as backup:
         assert backup.sweeps.newest_first() == original.sweeps.newest_first()
+
+
+def test_another_database_is_kept_even_if_it_is_empty(tmp_path):
+    add_sweep(mine := tmp_path / "mine.db")
+    Database(theirs := tmp_path / "theirs.db").close()
+    with pytest.raises(InputError, match="it is another database"):
+        back_up(mine, theirs)
+
+
+@pytest.mark.parametrize("answer", [b"", b"<html>Sign in</html>", "half"])
+def test_what_is_no_sound_database_never_becomes_a_backup(tmp_path, answer):
+    add_sweep(live := tmp_path / "moetune.db")
+    content = live.read_bytes()
+    with (
+        pytest.raises(StorageError, match="no sound database"),
+        new_backup(tmp_path / "copy.db", "the server") as draft,
+    ):
+        draft.write_bytes(content[: len(content) // 2] if answer == "half" else answer)
+    assert {path.name for path in tmp_path.iterdir()} == {"moetune.db", "moetune.db-locks"}

@@ -4,12 +4,12 @@ import os
 import shutil
 import sqlite3
 import threading
-from contextlib import closing
-from types import SimpleNamespace
+from contextlib import ExitStack, closing
 
 import pytest
 
 from moetune.db import Database, Selection, StorageError, SweepStatus, watch
+from moetune.db.storage import Storage
 from tests.db.old_databases import unpack
 from tests.tuner.stock import H100, SHAPE, store_sweep
 
@@ -89,10 +89,27 @@ def test_a_read_only_database_is_read_and_left_as_it_is(tmp_path, monkeypatch, i
             store_sweep(database)
 
 
-@pytest.mark.parametrize(("kind", "warns"), [("nfs4", True), ("ext4", False)])
-def test_a_network_file_system_is_warned_of(tmp_path, monkeypatch, caplog, kind, warns):
-    kinds = {"/": "lustre", str(tmp_path): kind}
-    mounts = [SimpleNamespace(mountpoint=point, fstype=kinds[point]) for point in kinds]
-    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts if all else [])
-    Database(tmp_path / "db").close()
-    assert ("on a network file system" in caplog.text) == warns
+@pytest.mark.parametrize("writer_stays", [False, True])
+def test_a_reader_with_no_right_to_write_sees_each_later_change(tmp_path, writer_stays):
+    path = tmp_path / "db"
+    Database(path).close()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "access", lambda _, mode: mode != os.W_OK)
+        reader = Database(path)
+    with reader, ExitStack() as writers:
+        for count in range(3):
+            assert len(reader.sweeps.newest_first()) == count
+            store_sweep(writers.enter_context(Database(path)))
+            if not writer_stays:
+                writers.close()
+
+
+def test_a_read_without_locks_is_refused_if_the_file_changed_under_it(tmp_path):
+    Database(path := tmp_path / "db").close()
+    with (
+        closing(Storage(path, read_only=True)) as storage,
+        pytest.raises(StorageError, match="was changed while it was read"),
+        storage.reading(),
+        Database(path) as writer,
+    ):
+        store_sweep(writer)

@@ -1,8 +1,9 @@
 """The finals of one shape: which candidate wins, and on which timings.
 
 The fastest trials are re-timed to pick one challenger. It and the holder are then timed again,
-so that a lucky timing cannot win. The holder is the active stored winner, or else the baseline.
-A heat is one such interleaved timing. The winner must pass the thorough check.
+so that a lucky timing cannot win. The holder is the baseline if the user gave one, and otherwise
+the active stored winner, if any. A heat is one such interleaved timing. The winner must pass the
+thorough check.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -13,9 +14,10 @@ from typing import NamedTuple, TypeVar
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.results import Baseline, Decision, Outcome, TrialStatus
-from moetune.tuner.search.comparison import compare, pooled
+from moetune.tuner.search.comparison import Comparison, compare, pooled
 from moetune.tuner.search.protocol import ShapeTask
 
+MOST_NOISE = 0.5
 FINALISTS = 5
 FINALIST_RANGE = 0.03  # a trial further behind the best, beyond the noise, is no finalist
 SCREENING_ROUNDS = 3
@@ -56,12 +58,18 @@ Steps = Generator[Heat | Confirmation, Sequence[Outcome], _T]
 class Finals:
     """Decides one shape from its `trials`, to which the caller adds each failure that it sees.
 
-    The holder stays unless it is beaten by more than the noise, and by `min_gain`.
+    The holder stays unless it is beaten by more than the noise, and by `min_gain`. A candidate
+    that `is_barred` may be timed as a baseline, but never wins.
     """
 
     def __init__(
-        self, task: ShapeTask, trials: Mapping[Candidate, Outcome], min_gain: float = 0.0
+        self,
+        task: ShapeTask,
+        trials: Mapping[Candidate, Outcome],
+        min_gain: float = 0.0,
+        is_barred: Callable[[Candidate], object] = lambda _: False,
     ) -> None:
+        self._is_barred = is_barred
         self._task, self._trials, self._min_gain = task, trials, min_gain
         self._latest: Times = {}
         self._confirmed: list[Candidate] = []
@@ -76,10 +84,11 @@ class Finals:
         for candidate in task.baselines.values():
             if (yield from self._confirm(candidate)):
                 break
-        stock = yield from self._decide(is_stock, task.active)
+        deployed = list(task.baselines.values() if task.baseline_holds else task.active)
+        stock = yield from self._decide(is_stock, deployed)
         decisions = [stock] if stock else []
         if not all(group.stock for group in task.space.groups):
-            holders = [c for c in task.active if not is_stock(c)]
+            holders = [c for c in deployed if not is_stock(c)]
             holders += [decision.candidate for decision in decisions]
             if overall := (yield from self._decide(lambda _: True, holders)):
                 decisions.append(replace(overall, patched=True))
@@ -109,8 +118,7 @@ class Finals:
             # No threshold keeps a stored winner that is slower than what runs today.
             if baseline in field and compare(times[holder], times[baseline]).shows():
                 holder = baseline
-            outcome = compare(times[holder], times[challenger])
-            winner = challenger if outcome.shows(self._min_gain) else holder
+            winner = challenger if self._unseats(challenger, holder, times) else holder
             # Finalists that got there by luck may have kept a better candidate out.
             outsider = min((_us(o) for c, o in rivals.items() if c not in finalists), default=inf)
             if second_chances and outsider * (1 + FINALIST_RANGE) < _us(times[challenger]):
@@ -118,6 +126,22 @@ class Finals:
             elif (yield from self._is_safe(winner, holder, baseline)):
                 return self._decision(winner, times, baseline)
         return None
+
+    def _unseats(self, challenger: Candidate, holder: Candidate, times: Times) -> bool:
+        lead = compare(times[holder], times[challenger])
+        if lead.noise > MOST_NOISE or not lead.shows(self._min_gain):
+            return False
+        if not (self._task.baseline_holds or holder in self._task.active):
+            return True
+        # A row that may be deployed changes only if the stored times, which are medians, agree.
+        stored_gain = _us(times[holder]) / _us(times[challenger]) - 1
+        return Comparison(stored_gain, self._noise(challenger, holder, times)).shows(
+            self._min_gain
+        )
+
+    def _noise(self, winner: Candidate, rival: Candidate, times: Times) -> float:
+        """The widest gap that chance could open between a winner and what it is shown beside."""
+        return max(compare(times[c], times[winner]).noise for c in (rival, self._peer) if c)
 
     def _baseline(self) -> Candidate | None:
         """What runs today, if it can be timed. Raises NoWinner where it must not be replaced."""
@@ -221,7 +245,7 @@ class Finals:
             is_default=winner == default,
             stage_us=times[winner].stage_us,
             baseline=Baseline(kind, baseline, _us(times[baseline])) if kind and baseline else None,
-            noise=compare(times[baseline or winner], times[winner]).noise,
+            noise=self._noise(winner, baseline or winner, times),
             peer=peer.kernel_name1 if peer else None,
             peer_us=times[peer].us if peer else None,
         )
@@ -231,8 +255,10 @@ class Finals:
         return bool(outcome and outcome.ok and outcome.us)
 
     def _standing(self) -> Times:
-        """Each candidate that has not failed, with its newest timings."""
-        standing = filter(self._is_standing, list(self._trials))
+        """Each candidate that may still win, with its newest timings."""
+        standing = (
+            c for c in list(self._trials) if self._is_standing(c) and not self._is_barred(c)
+        )
         return {c: self._latest.get(c, self._trials[c]) for c in standing}
 
 

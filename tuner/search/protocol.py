@@ -19,6 +19,9 @@ class ShapeTask:
     `table_row` is the row of a `--baseline` table, and `active` are the stored winners, in
     order of precedence. `requested` candidates are always tried. `hints` are the winners of
     similar shapes, nearest first.
+
+    Where the user has said what is deployed, `baseline_holds`: the baseline then stays unless it
+    is beaten, and the stored winners are only challengers.
     """
 
     shape: Shape
@@ -29,6 +32,7 @@ class ShapeTask:
     hints: tuple[Candidate, ...] = ()
     table_row: Candidate | None = None
     active: tuple[Candidate, ...] = ()
+    baseline_holds: bool = False
 
     @property
     def baselines(self) -> dict[BaselineKind, Candidate]:

@@ -1,12 +1,16 @@
 """What stored trials and winners mean for a new search: what is reused, retried or defended."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from moetune.db import Database, Origin, Selection, Target, Trial
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InputError
+from moetune.kernels.matches import NothingFound
 from moetune.kernels.results import Outcome, TrialStatus
 from moetune.kernels.shapes import Shape
+from moetune.tuner.results.best import find_best
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.search.protocol import ShapeTask
 
@@ -83,3 +87,17 @@ def serving_candidates(
         same = [winner for winner in winners if winner.target == target]
         candidates += [winner.candidate for winner in winners[:1] + same[:1]]
     return tuple(dict.fromkeys(candidates))
+
+
+def label_row(
+    database: Database, label: str, target: Target, shape: Shape, *, patched: bool
+) -> Candidate | None:
+    """What a deployment of a label runs for a shape on this device, if the label has a row."""
+    device = target.device
+    # An imported CSV names no card, and a file that names one gives no CU count.
+    for name, cu_num in ((device.name, None), (device.arch, device.cu_num)):
+        rows = Selection(target.backend, name, cu_num, label=label, kind=shape.kind)
+        with suppress(NothingFound, InputError):
+            winner = find_best(database, rows, shape.key(), patched=patched)
+            return None if winner.origin is Origin.UNTUNED else winner.candidate
+    return None

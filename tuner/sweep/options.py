@@ -114,8 +114,8 @@ class SweepOptions(BaseModel):
     """True rules out the backends that cannot sum in a fixed order. False admits any order."""
     fresh: bool = _option(False, "Reuse no stored trial")
     """Measure every candidate anew."""
-    label: str | None = _option(None, "Label", blank="serves the winners")
-    """The label serves this sweep's winners as soon as it finishes, with no promotion."""
+    label: str | None = _option(None, "Label", blank="deploys nothing")
+    """Deploys the winners to this label, unreviewed. A label that was promoted to is refused."""
     patched: bool = _option(False, "Include what needs a patched engine")
     """Also sweep what only a patched engine can run."""
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 
@@ -13,12 +13,15 @@ from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import RouterShape, Shape, counted
 from moetune.tuner.pools import Pool
 from moetune.tuner.pools.probe import DeviceInfo, describe, on_device, probe, shortages
-from moetune.tuner.sources import PRESETS, Keys, Notice, ShapeOptions, Sources
+from moetune.tuner.sources import Keys, Notice, ShapeOptions, Sources
 from moetune.tuner.sources.options import once_each
+from moetune.tuner.sources.presets import preset_rows
 from moetune.tuner.sources.rows import Row
 from moetune.tuner.sweep import table_rows, upgrades
 from moetune.tuner.sweep.options import AUTO
 from moetune.tuner.sweep.request import StoredRequest, SweepRequest
+
+CPU_ON_REQUEST = "its winners are of no use on a GPU, so it runs only with --backend cpu"
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ def plan(request: SweepRequest, pool: Pool, notice: Notice, *, dry_run: bool = F
     backend = backends.dialect(first.target.backend)
     targets = {shape: placed.target for placed in placements for shape in placed.keys.shapes}
     baseline = table_rows.serving_rows(baseline_rows, targets)
+    if request.baseline:
+        table_rows.require_launchable(baseline, targets, request.baseline.source)
     if request.baseline and (without := len(targets) - len(baseline)):
         lack = f"has no row on this device for {without} of the {counted(len(targets), 'shape')}"
         notice(f"warning: {request.baseline.source} {lack}, so the engine's own is their baseline")
@@ -67,14 +72,15 @@ def plan(request: SweepRequest, pool: Pool, notice: Notice, *, dry_run: bool = F
         requested=table_rows.requested_rows(tries, targets, notice),
         baseline={shape: (each.candidate,) for shape, each in baseline.items()},
         baseline_cells=[dict(row.cells) for row, _ in baseline.values() if not row.backend],
+        has_baseline=bool(request.baseline or request.baseline_label),
+        baseline_label=request.baseline_label,
         left_out=[sentence for placed in placements for sentence in placed.keys.left_out],
         planned_by=upgrades.this_moetune(),
     )
     found = (info for placed in placements for info in placed.devices)
     devices = tuple(dict.fromkeys(f"{info.slot.name}: {describe(info.device)}" for info in found))
-    warnings = _cpu_warning(request, first.target.backend, targets)
     seconds = time.perf_counter() - start
-    return Plan(first.target.backend, targets, devices, stored, seconds, warnings)
+    return Plan(first.target.backend, targets, devices, stored, seconds)
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,14 @@ class _Planner:
         names = [n for n in backends.AUTO_ORDER if RouterShape.kind in backends.dialect(n).kinds]
         others, _ = self._choose(names, as_sources(routers), ShapeOptions(), what="the routers")
         return placed + others
+
+    def _admits_cpu(self) -> bool:
+        """Whether the CPU was asked for, or only the demo is tuned."""
+        sources, options = self.request.sources, self.request.options
+        if options.backend != AUTO and not backends.dialect(options.backend).needs_gpu:
+            return True
+        is_demo = all(part == preset_rows("demo") for part in sources.parts)
+        return is_demo or (options.device or "").lower() == "cpu"
 
     def _choose(
         self,
@@ -130,6 +144,8 @@ class _Planner:
                 if not preview.shapes:
                     return [], preview.routers
                 backend = backends.dialect(name)
+                if not (backend.needs_gpu or self._admits_cpu()):
+                    raise BackendUnavailable(CPU_ON_REQUEST)
                 placed = self._place(backend, sources, options, preview, remarks.append, named)
             except InputError as error:
                 if not named:
@@ -200,13 +216,6 @@ def _rank(name: str, preview: Keys | InputError) -> tuple[bool, int]:
     """A backend's sort key. A GPU backend that lacks some rows still comes before the CPU."""
     left_out = 0 if isinstance(preview, InputError) else len(preview.left_out)
     return not backends.dialect(name).needs_gpu, left_out
-
-
-def _cpu_warning(request: SweepRequest, name: str, shapes: Collection[Shape]) -> tuple[str, ...]:
-    chose_cpu = request.options.backend == AUTO and not backends.dialect(name).needs_gpu
-    is_demo = {shape.layer() for shape in shapes} <= {shape.layer() for shape in PRESETS["demo"]}
-    warning = "`auto` fell back to the CPU: these winners are for the CPU, and of no use on a GPU"
-    return (warning,) if chose_cpu and not is_demo else ()
 
 
 def as_sources(shapes: Sequence[Shape]) -> Sources:

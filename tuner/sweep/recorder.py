@@ -21,6 +21,10 @@ from moetune.tuner.sweep.request import StoredRequest
 # with the same reason.
 HOPELESS_FAILURES = 4
 REASONS_SHOWN = 3
+BASELINES_NAMED = 5
+NOT_IN_LABEL = (
+    "{label} has no row for some shapes on this device, so the engine's own is their baseline"
+)
 
 
 @dataclass
@@ -76,6 +80,7 @@ class Recorder:
         self.hints = Hints(target.device, winners, self._as_run)
         self._backend = dialect(target.backend)
         self._said: set[str] = set()
+        self._failed_baselines = 0
 
     def retarget(self, device: Device) -> None:
         """Move the sweep to the software that its workers have, before anything is measured."""
@@ -86,10 +91,20 @@ class Recorder:
     def task(self, shape: Shape, space: Space, hints: tuple[Candidate, ...]) -> ShapeTask:
         """The search's input for one shape, with its stored trials and winners."""
         request, options = self.request, self.options
-        table_row = next(iter(self._all_as_run(request.baseline.get(shape, ()))), None)
+        rows = request.baseline.get(shape) or self._label_rows(
+            request.baseline_label, shape, space
+        )
+        if request.baseline_label and not rows:
+            self.warn(NOT_IN_LABEL.format(label=request.baseline_label))
         requested = self._all_as_run(request.requested.get(shape, ()))
         task = ShapeTask(
-            shape, space, {}, {}, requested, hints, table_row, self.serving(shape, space)
+            shape,
+            space,
+            requested=requested,
+            hints=hints,
+            table_row=next(iter(self._all_as_run(rows)), None),
+            active=self.serving(shape, space),
+            baseline_holds=request.has_baseline or bool(rows),
         )
         stored = self.database.trials.of_shape(self.target, shape)
         trials = [trial for trial in stored if self._as_run(trial.candidate) == trial.candidate]
@@ -111,10 +126,10 @@ class Recorder:
         )
 
     def serving(self, shape: Shape, space: Space) -> tuple[Candidate, ...]:
-        patched = not all(group.stock for group in space.groups)
-        return self._all_as_run(
-            history.serving_candidates(self.database, self.target, shape, patched=patched)
-        )
+        """The stored winners that a new one would displace. The sweep's label comes first."""
+        patched = _has_patched_tier(space)
+        newest = history.serving_candidates(self.database, self.target, shape, patched=patched)
+        return self._all_as_run([*self._label_rows(self.options.label, shape, space), *newest])
 
     def add_trial(
         self, shape: Shape, candidate: Candidate, outcome: Outcome, *, reused: bool = False
@@ -156,9 +171,10 @@ class Recorder:
         for kind, candidate in task.baselines.items():
             if (outcome := record.outcomes.get(candidate)) is None or outcome.ok:
                 break
-            failure = f"{outcome.status.value}: {outcome.reason}"
-            self.notice(f"warning: the {kind.value} baseline of {task.shape} is {failure}")
-            self.warn("some baselines could not be timed, so their gains are over another or none")
+            self._warn_of_baseline(
+                f"the {kind.value} baseline of {task.shape} is {outcome.status.value} "
+                f"({outcome.reason}), so its gain is over another or none"
+            )
             if outcome.status is not TrialStatus.INVALID:
                 break
         errors = {each: record.errors.get(each.candidate) for each in decisions}
@@ -177,6 +193,21 @@ class Recorder:
         if text not in self._said:
             self._said.add(text)
             self.notice(text)
+
+    def _label_rows(self, label: str | None, shape: Shape, space: Space) -> list[Candidate]:
+        if label is None:
+            return []
+        patched = _has_patched_tier(space)
+        row = history.label_row(self.database, label, self.target, shape, patched=patched)
+        return [row] if row else []
+
+    def _warn_of_baseline(self, warning: str) -> None:
+        self._failed_baselines += 1
+        if self._failed_baselines <= BASELINES_NAMED:
+            self.warn(warning)
+        else:
+            self.notice(f"warning: {warning}")
+            self.warn("more baselines could not be timed; the sweep's log names them")
 
     def _as_run(self, candidate: Candidate) -> Candidate:
         """The candidate as it is launched: without atomics, if the sweep is in fixed order."""
@@ -202,3 +233,7 @@ class Recorder:
     def _require_running(self) -> None:
         if self.stopping.is_set():
             raise WorkerLost("the sweep was stopped")
+
+
+def _has_patched_tier(space: Space) -> bool:
+    return not all(group.stock for group in space.groups)

@@ -18,13 +18,17 @@ _ROWS = ("requested", "baseline")
 
 @dataclass(frozen=True)
 class SweepRequest:
-    """A sweep's options, parsed sources and tables. `auto` passes over the backends in `skip`."""
+    """A sweep's options, parsed sources and tables. `auto` passes over the backends in `skip`.
+
+    A `baseline_label` stands in place of a `baseline` table.
+    """
 
     sources: Sources
     options: SweepOptions
     tries: Sequence[TunedTable] = ()
     baseline: TunedTable | None = None
     skip: Sequence[str] = ()
+    baseline_label: str | None = None
 
     def runner_settings(self, backend: Dialect) -> Settings:
         in_fixed_order = backend.can_be_deterministic and self.options.deterministic is not False
@@ -39,7 +43,8 @@ class StoredRequest:
     The tables are reduced to the planned shapes' rows. `baseline_cells` are the baseline's rows
     as written, which an export keeps where a shape fails. `left_out` names each row of the
     sources that the backend lacks. `origin` is the provenance that `show` and `report` print.
-    `planned_by` is the digest of the moetune that planned it.
+    `planned_by` is the digest of the moetune that planned it. `has_baseline` holds even for a
+    baseline with no row for these shapes. The rows of a `baseline_label` are read as it runs.
     """
 
     options: SweepOptions
@@ -50,6 +55,8 @@ class StoredRequest:
     left_out: Sequence[str] = field(default_factory=list)
     origin: Mapping[str, Any] = field(default_factory=dict)
     planned_by: str = ""
+    has_baseline: bool = False
+    baseline_label: str | None = None
 
     @property
     def in_fixed_order(self) -> bool:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from moetune.db import Target
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TunedTable
+from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.table import TableRow
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.sources import Notice
@@ -71,9 +73,10 @@ def requested_rows(
             layers[_layer_key(shape)].setdefault(shape.token, []).append(candidate)
         for shape, target in targets.items():
             backend = backends.dialect(target.backend)
-            found = layers[_layer_key(shape)].get(shape.token, [])
+            key = shape if backend.columns_not_in_file_name else backend.table_key(shape)
+            found = layers[_sought_key(key, backend)].get(shape.token, [])
             if backend.columns_not_in_file_name:  # Such a file has an entry for every token count.
-                by_token = layers[_layer_key(backend.table_key(shape))]
+                by_token = layers[_sought_key(backend.table_key(shape), backend)]
                 found = found + by_token.get(
                     backend.serving_bucket(shape.token, by_token) or 0, []
                 )
@@ -92,7 +95,7 @@ def serving_rows(
     serving = {}
     for shape, target in targets.items():
         backend = backends.dialect(target.backend)
-        layer = by_layer[_layer_key(backend.table_key(shape))]
+        layer = by_layer[_sought_key(backend.table_key(shape), backend)]
         own = [each for each in layer if backend.is_for(each.row, target.device)]
         by_token = {each.row.shape.token: each for each in reversed(own)}  # The first row wins.
         if token := backend.serving_bucket(shape.token, by_token):
@@ -100,6 +103,23 @@ def serving_rows(
     return serving
 
 
+def require_launchable(
+    baseline: Mapping[Shape, NamedRow], targets: Mapping[Shape, Target], source: str | None
+) -> None:
+    """Refuse a baseline's row that cannot run, since that shape's gain would be over another."""
+    for shape, (row, _) in baseline.items():
+        for table_format in backends.dialect(targets[shape].backend).formats():
+            if table_format.kind == shape.kind and (reason := table_format.why_unlaunchable(row)):
+                raise InputError(f"cannot run: {reason}", "baseline", row.line, source)
+
+
 def _layer_key(shape: Shape) -> Hashable:
-    """A shape's table key, less its token count. Tables have no workload columns."""
-    return tuple({**shape.key(), "token": None}.items())
+    """A shape's table key, less its token count. Tables have no workload columns but a clamp."""
+    return *{**shape.key(), "token": None}.items(), getattr(shape, "swiglu_limit", 0)
+
+
+def _sought_key(shape: Shape, backend: Dialect) -> Hashable:
+    """The `_layer_key` of the rows that serve a shape. Few engines keep clamped layers apart."""
+    if isinstance(shape, MoeShape) and not any(f.second_file_name for f in backend.formats()):
+        shape = replace(shape, swiglu_limit=0)
+    return _layer_key(shape)

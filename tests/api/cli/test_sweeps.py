@@ -70,7 +70,7 @@ def test_a_sweep_writes_both_tables_which_verify_and_seed_another(moetune):
     assert "already ended" in moetune("cancel 1").out
 
     again = moetune(f"{SWEEP} --fresh --budget 2 --try out/table.csv")
-    assert again.out.split()[:7] == ["shape", "baseline", "baseline", "us", "best", "us", "gain"]
+    assert again.out.split()[:7] == ["shape", "gain", "over", "its", "us", "best", "us"]
     assert moe.candidate.kernel_name1 in moetune("export --format trials --sweep 2").out
 
     Path("dead.csv").write_text(Path("out/table.csv").read_text().replace("cpu,0,4,", "cpu,0,3,"))

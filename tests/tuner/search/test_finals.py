@@ -23,13 +23,14 @@ def runner_of(times, runner_type=TableRunner):
     return runner_type(Space((group("rivals", rivals),), named("default"), shipped), times)
 
 
-def decide(times, budget=None, runner_type=TableRunner, min_gain=0.0):
+def decide(times, budget=None, runner_type=TableRunner, min_gain=0.0, **task):
     run = tune(
         *(runner_of(times, runner_type), layer(8), budget),
         min_gain=min_gain,
         requested=(named("requested"),) * ("requested" in times),
         active=(named("serving"),) if "serving" in times else (),
         table_row=named("table") if "table" in times else None,
+        **task,
     )
     return run.decisions[0] if run.decisions else None
 
@@ -130,6 +131,38 @@ def test_the_baseline_is_the_first_row_that_the_engine_would_launch(times, kind,
 )
 def test_a_least_gain_keeps_the_holder_but_never_one_slower_than_today(times, winner):
     assert decide(times, min_gain=0.05).candidate == named(winner)
+
+
+@pytest.mark.parametrize(
+    ("times", "winner"),
+    [
+        ({"table": 100, "serving": 99}, "table"),
+        ({"table": 100, "serving": 96}, "table"),
+        ({"table": 100, "serving": 94}, "serving"),
+        ({"table": 100, "serving": 97, "rival": 94}, "rival"),
+        ({"table": [60, 100, 170], "serving": [70, 120, 200]}, "table"),
+        ({"table": [10, 100, 1000], "serving": 9}, "table"),
+        ({"shipped": 100, "serving": 97}, "shipped"),
+    ],
+)
+def test_a_given_baseline_is_the_holder_whatever_the_database_serves(times, winner):
+    decision = decide({"default": 2000, **times}, min_gain=0.05, baseline_holds=True)
+    assert decision.candidate == named(winner)
+
+
+def test_a_deployed_row_changes_only_for_a_gain_that_its_stored_times_show():
+    chance = random.Random(0)
+
+    class Noisy(TableRunner):
+        def time(self, shape, candidate, count):
+            us = super().time(shape, candidate, 1)[0].us
+            return [Timing(us * chance.lognormvariate(0, 0.3)) for _ in range(count)]
+
+    times = {"default": 300, "table": 100, "serving": 90, "rival": 85}
+    decisions = [decide(times, runner_type=Noisy, baseline_holds=True) for _ in range(60)]
+    changed = [each for each in decisions if each.candidate != named("table")]
+    assert 0 < len(changed) < len(decisions)
+    assert all(each.baseline.us > each.us * (1 + each.noise) for each in changed)
 
 
 @pytest.mark.parametrize("baseline", ["default", "shipped", "table"])

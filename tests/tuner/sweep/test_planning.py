@@ -7,7 +7,8 @@ from moetune.db import Database
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.tuner.sources import PRESETS
+from moetune.tuner import sweep
+from moetune.tuner.sources import PRESETS, read_sources
 from moetune.tuner.sweep.options import SweepOptions
 from moetune.tuner.sweep.planning import as_sources
 from moetune.tuner.sweep.request import StoredRequest, SweepRequest
@@ -15,6 +16,11 @@ from tests.db.old_databases import FIRST_RELEASE, WITH_LABELS, unpack
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.workbench import layer
 from tests.tuner.sweep.tables import table_of
+
+
+def demo_plan(pool, notice=print, **options):
+    request = SweepRequest(read_sources(["demo"], notice), SweepOptions(**options))
+    return sweep.plan(request, pool, notice)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +66,11 @@ def test_a_named_backend_is_never_swapped_for_another(rig, machine):
 def test_auto_says_what_it_passed_over_and_routers_get_their_own_backend(rig, pool, monkeypatch):
     monkeypatch.setattr("moetune.kernels.backends.AUTO_ORDER", ("aiter", "simulated", "cpu"))
     router = RouterShape(4, 32, 8)
-    ended = rig.sweep(pool, (*layer(1), router), backend="auto", budget=3)
+    with pytest.raises(InputError, match=r"no backend can tune the routers.*--backend cpu"):
+        rig.plan(pool, (*layer(1), router), backend="auto")
+    rig.notices.clear()
+    monkeypatch.setitem(PRESETS, "demo", (*layer(1), router))
+    ended = rig.run(pool, demo_plan(pool, rig.notices.append, budget=3))
 
     assert rig.notices[0].startswith("using the simulated backend on Simulated GPU")
     assert "aiter: " in rig.notices[0]
@@ -104,16 +114,16 @@ def test_the_options_that_earlier_releases_stored_keep_their_meaning():
 
 
 def test_an_unknown_backend_lists_the_installed_ones(rig):
-    with pytest.raises(InputError, match="aiter, vllm, triton, cpu, replay, simulated"):
+    with pytest.raises(InputError, match=r"aiter, vllm, .*triton, cpu, replay, simulated"):
         dialect("tpu")
 
 
-def test_only_a_fall_to_the_cpu_for_more_than_the_demo_is_warned_of(rig, machine):
+def test_auto_falls_to_the_cpu_only_for_the_demo_or_on_request(rig, machine):
     pool = machine(0)
-    (warning,) = rig.plan(pool, layer(1), backend="auto").warnings
-    assert "fell back to the CPU" in warning
-    assert rig.plan(pool, PRESETS["demo"], backend="auto").warnings == ()
-    assert rig.plan(pool, layer(1), backend="cpu").warnings == ()
+    with pytest.raises(InputError, match=r"no GPU is visible.*only with --backend cpu"):
+        rig.plan(pool, layer(1), backend="auto")
+    assert demo_plan(pool, tokens=[32], with_router=True).backend == "cpu"
+    assert rig.plan(pool, layer(1), backend="auto", device="cpu").backend == "cpu"
 
 
 def test_fixed_order_is_the_default_where_a_backend_has_it_and_is_no_software(rig, pool):
