@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engines import Checkpoint
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.tuner.sources.logged import LogReading
+from moetune.tuner.sources.logs import ServerLog
 from moetune.tuner.sources.models import matching
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions
 from moetune.tuner.sources.rows import Row, Server, blaming
 
-Part = list[Row] | Model | Log
+Part = list[Row] | Model | ServerLog
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Expansion:
 
     def rows(self) -> Iterator[Row | InputError]:
         """Every source's rows, and an error for each log line whose format no backend tunes."""
-        logs = [part for part in self.parts if isinstance(part, Log)]
+        logs = [part for part in self.parts if isinstance(part, ServerLog)]
         if not self._models:
             self._refuse_model_options(logs)
         for part in self.parts:
-            if isinstance(part, Log):
+            if isinstance(part, ServerLog):
                 yield from self._logged(part)
             elif not isinstance(part, Model):
                 yield from self._listed(part)
@@ -43,7 +43,7 @@ class Expansion:
     def _models(self) -> list[Model]:
         return [part for part in self.parts if isinstance(part, Model)]
 
-    def _refuse_model_options(self, logs: Sequence[Log]) -> None:
+    def _refuse_model_options(self, logs: Sequence[ServerLog]) -> None:
         """Refuses options that split a model. Ignoring them for a list would tune a wrong key."""
         options = self.options
         given = {"tp": (options.tp or 1) > 1, "ep": (options.ep or 1) > 1}
@@ -59,12 +59,12 @@ class Expansion:
             if is_given:
                 raise InputError("applies to models; listed shapes are one rank's already", name)
 
-    def _completes_a_log(self, model: Model, logs: Sequence[Log]) -> bool:
+    def _completes_a_log(self, model: Model, logs: Sequence[ServerLog]) -> bool:
         """Whether a log is of this model, which then only fills in what the log's lines lack."""
         if any(log.missing_files for log in logs):
             return True
-        logged = {(key.layer(), log.engine) for log in logs for _, key in log.misses}
-        if any(matching.for_key(key, [model], self.options, engine) for key, engine in logged):
+        logged = [(layer, log) for log in logs for layer in {key.layer() for _, key in log.misses}]
+        if any(matching.for_key(layer, log, [model], self.options) for layer, log in logged):
             return True
         if logged:
             self.notice(f"{model.source}: matches no logged key, so it is tuned beside them")
@@ -121,7 +121,7 @@ class Expansion:
                 raise InputError(reason, "with_router", source=row.source) from None
             yield row._replace(shape=router)
 
-    def _logged(self, log: Log) -> Iterator[Row | InputError]:
+    def _logged(self, log: ServerLog) -> Iterator[Row | InputError]:
         """A log's rows. A model or `--tokens` adds token counts beyond those that were logged."""
         reading = LogReading(log, self._models, self.options, self.server, self.notice)
         for layer in reading.layers():

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moetune.kernels import backends
-from moetune.kernels.backends.logs import Log, MissingFile
+from moetune.kernels.backends.logs import MissingFile
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.engines import ENGINES, NO_ENGINE
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape, counted
 from moetune.tuner.sources.expansion import Expansion, Part
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
+from moetune.tuner.sources.logs import ServerLog
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions, once_each, silent
 from moetune.tuner.sources.rows import Row, Server
@@ -49,7 +50,9 @@ class Sources:
     @property
     def logged_backend(self) -> str | None:
         """The backend whose keys a log holds, which `auto` should try first."""
-        return next((p.backend for p in self.parts if isinstance(p, Log) and p.backend), None)
+        return next(
+            (p.backend for p in self.parts if isinstance(p, ServerLog) and p.backend), None
+        )
 
     def shapes(
         self,
@@ -93,6 +96,7 @@ class Sources:
         if server.engine is None:
             _report_other_engines([row for row, _ in kept], shapes, server, notice)
         settings = dict(self.own_inputs()[1]) if self.own_inputs else {}
+        settings.update((doubt, True) for row, _ in kept for doubt in row.doubts)
         if server.engine:
             settings["engine"] = server.engine.name
         return Keys(distinct(shapes), distinct(routers), left_out, settings)
@@ -111,13 +115,13 @@ class Sources:
         file = MissingFile(
             engine, key.expert, key.inter_dim, quants, quants[0], block, dialect.name
         )
-        log = Log("the table", missing_files={file: None})
+        log = ServerLog("the table", missing_files={file: None})
         return Sources((log, *models)).shapes(ShapeOptions(tokens=(1,)), dialect, notice)[0]
 
     def _rows(
         self, options: ShapeOptions, dialect: Dialect | None, arch: str | None, notice: Notice
     ) -> tuple[Server, Iterable[Row | InputError]]:
-        logs = [part for part in self.parts if isinstance(part, Log)]
+        logs = [part for part in self.parts if isinstance(part, ServerLog)]
         # A list's rows are often keys already, so only a named engine changes them.
         may_guess = not all(isinstance(part, list) for part in self.parts)
         arch = arch and arch.lower()

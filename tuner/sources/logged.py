@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moetune.kernels.backends.logs import Log
 from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP8_FNUZ, MoeShape, counted
+from moetune.tuner.sources.logs import ServerLog
 from moetune.tuner.sources.models import matching
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions
-from moetune.tuner.sources.rows import Row, Server, as_loaded
+from moetune.tuner.sources.rows import MAY_BE_CLAMPED, MAY_BE_MASKED, Row, Server, as_loaded
 
 
 class LoggedLayer(NamedTuple):
@@ -25,7 +25,7 @@ class LoggedLayer(NamedTuple):
 
 @dataclass(frozen=True)
 class LogReading:
-    log: Log
+    log: ServerLog
     models: Sequence[Model]
     options: ShapeOptions
     server: Server
@@ -41,39 +41,91 @@ class LogReading:
         layers: dict[MoeShape, dict[MoeShape, int | None]] = {}
         for (_, key), line in log.misses.items():
             layers.setdefault(key.layer(), {}).setdefault(key, line)
-        yield from (self._keyed_layer(layer, lines) for layer, lines in layers.items())
+        if self.options.ep and self.options.ep < log.ranks.least_ep:
+            reason = (
+                f"{self.options.ep} contradicts the log, which has EP{max(log.ranks.ep_ranks)}"
+            )
+            raise InputError(reason, "ep", source=log.source)
+        for layer, lines in layers.items():
+            fits = matching.for_key(layer, log, self.models, self.options)
+            yield from (self._keyed_layer(layer, lines, fit) for fit in fits or [None])
         yield from self._missing_files()
 
-    def _keyed_layer(self, layer: MoeShape, lines: Mapping[MoeShape, int | None]) -> LoggedLayer:
-        source, first_line = self.log.source, next(iter(lines.values()))
-        fit = matching.for_key(layer, self.models, self.options, self.log.engine)
-        calls = [matching.as_called(layer, fit)] if fit else self._possible_calls(layer)
-        origins = [Row(shape, source, first_line) for call in calls for shape in as_loaded(call)]
+    def _keyed_layer(
+        self, layer: MoeShape, lines: Mapping[MoeShape, int | None], fit: matching.Fit | None
+    ) -> LoggedLayer:
+        first = Row(layer, self.log.source, next(iter(lines.values())))
         if fit:
             self._say(str(fit))
+            calls = [matching.as_called(layer, fit)]
+        else:
+            calls, first = self._possible_calls(layer), first._replace(doubts=self._doubts(layer))
+        origins = [first._replace(shape=shape) for call in calls for shape in as_loaded(call)]
+        if fit:
             modelled = fit.layer.with_fp8_of("gfx942" if layer.q_dtype_w == FP8_FNUZ else "")
-            origins.insert(0, Row(modelled, source, first_line, fit.checkpoint))
+            if modelled.act_type == layer.act_type:
+                modelled = modelled.with_act(calls[0].act)
+            origins.insert(0, first._replace(shape=modelled, checkpoint=fit.checkpoint))
         # Where the engine's rules explain none of these, the key stays as it is at every count.
-        origins.append(Row(calls[0], source, first_line, checkpoint=None))
+        origins.append(first._replace(shape=calls[0], checkpoint=None))
         for origin in origins:
             found = {self.server.call_behind(key, origin): line for key, line in lines.items()}
-            keys = [Row(key, source, line, checkpoint=None) for key, line in found.items() if key]
             if None not in found:
                 break
+        logged = first._replace(checkpoint=None)
+        keys = [logged._replace(shape=key, line=line) for key, line in found.items() if key]
         return LoggedLayer(origin, keys, fit.experts if fit else None)
 
     def _possible_calls(self, key: MoeShape) -> list[MoeShape]:
         """The calls that may lie behind a key, which omits `ep`, shared experts and routes."""
-        if key.expert < key.topk and not self.options.ep:
+        shared = key.shared_experts or int(bool(self.options.fuse_shared))
+        call = replace(key, ep=self.options.ep or self._logged_ep(key), shared_experts=shared)
+        possible = range(shared + 1, call.global_experts + 1)
+        extras = [extra for extra in (1, -1) if call.ep > 1 and call.topk + extra in possible]
+        return [call, *(replace(call, extra_routes=extra) for extra in extras)]
+
+    def _logged_ep(self, key: MoeShape) -> int:
+        ranks = self.log.ranks
+        if not self._has_bare_keys:
+            return key.ep
+        if key.ep > (ranks.likely_ep or 1):
             self._say(
                 "a key has fewer experts than its top-k, so the server splits them over ranks; "
                 "give --ep, or the fewest ranks that fit are assumed"
             )
-        shared = int(bool(self.options.fuse_shared))
-        call = replace(key, ep=self.options.ep or key.ep, shared_experts=shared)
-        possible = range(shared + 1, call.global_experts + 1)
-        extras = [extra for extra in (1, -1) if call.ep > 1 and call.topk + extra in possible]
-        return [call, *(replace(call, extra_routes=extra) for extra in extras)]
+        elif ranks.certain_ep and ranks.certain_ep > 1:
+            self._say(f"the server splits its experts over {ranks.certain_ep} ranks")
+        elif ranks.ep_ranks:
+            self._say(
+                f"has lines from expert-parallel ranks up to EP{max(ranks.ep_ranks)}, so ep "
+                f"{ranks.likely_ep} is assumed; if the server has another, give --ep"
+            )
+        return max(key.ep, ranks.likely_ep or 1)
+
+    def _doubts(self, key: MoeShape) -> tuple[str, ...]:
+        """Warns of what neither a key's line nor an option tells, and names it for the backend."""
+        if not self._has_bare_keys:
+            return ()
+        doubts = {}
+        if not (self.options.ep or self.log.ranks.likely_ep or key.ep > 1):
+            doubts[MAY_BE_MASKED] = (
+                "whether the server splits its experts over ranks, so ep 1 is timed; "
+                "give --ep, or name the model beside the log"
+            )
+        # AITER logs the clamps of FP8 layers alone.
+        if key.activation == "silu" and not (key.act.limit or key.format.fp8):
+            doubts[MAY_BE_CLAMPED] = (
+                "whether the model clamps SiLU (swiglu_limit), as DeepSeek-V4 does; "
+                "name the model beside the log"
+            )
+        for doubt in doubts.values():
+            self.notice(f"warning: {self.log.source}: does not show {doubt}")
+        return tuple(doubts)
+
+    @property
+    def _has_bare_keys(self) -> bool:
+        """Whether the lines are AITER's. The plug-ins' give the whole workload."""
+        return self.log.backend == "aiter"
 
     def _missing_files(self) -> Iterator[LoggedLayer | InputError]:
         log, unmatched = self.log, []
@@ -85,7 +137,7 @@ class LogReading:
                 reason = f"{file} is for {file.quant_words}, which no backend tunes"
                 yield InputError(reason, line=line, source=log.source)
                 continue
-            fits = matching.for_file(file, self.models, self.options, self.notice)
+            fits = matching.for_file(file, log, self.models, self.options, self.notice)
             if not fits:
                 unmatched.append(file)
             for fit in fits:

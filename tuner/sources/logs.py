@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from moetune.kernels import backends
 from moetune.kernels.backends.logs import Log, LogLines
@@ -9,6 +10,7 @@ from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
+from moetune.tuner.sources.logged_ranks import LoggedRanks
 
 # Dropping these removes stray bytes, and turns UTF-16 into ASCII too.
 _NOT_ASCII = bytes(byte for byte in range(256) if not (32 <= byte < 127 or byte in b"\n\x1b"))
@@ -21,14 +23,21 @@ _OVERLAP = 4096
 _SIGNED_BYTES = 2**22
 
 
+@dataclass
+class ServerLog(Log):
+    """A log, with what its other lines show of the server's ranks."""
+
+    ranks: LoggedRanks = field(default_factory=LoggedRanks)
+
+
 def has_moe_line(content: bytes) -> bool:
     text = _plain(content)
     return any(lines.occur_in(text) for lines in _known_lines().values())
 
 
-def read_log(chunks: Iterable[bytes], source: str) -> Log:
+def read_log(chunks: Iterable[bytes], source: str) -> ServerLog:
     """A log's missed lookups. Raises InputError if it leaves nothing to tune."""
-    log, known = Log(source), _known_lines()
+    log, known = ServerLog(source), _known_lines()
     lines_before = read = 0
     for text, end in _windows(chunks):
         for backend, lines in known.items():
@@ -36,6 +45,8 @@ def read_log(chunks: Iterable[bytes], source: str) -> Log:
             log.backend = (log.backend or backend) if log.misses else None
         if not log.engine and read < _SIGNED_BYTES:
             log.engine = _engine_of(text)
+        if read < _SIGNED_BYTES or not log.ranks.likely_ep:
+            log.ranks.read(text)
         read += end
         lines_before += text.count(b"\n", 0, end)
         if len(log.misses) + len(log.missing_files) > MAX_SHAPES:

@@ -14,6 +14,9 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.tuner.sources.options import Notice, silent
 
+# A row's doubts. Each is a setting that keeps a backend to the kernels that are right either way.
+MAY_BE_MASKED = "may_be_masked"
+MAY_BE_CLAMPED = "may_be_clamped"
 _NAME_THE_ENGINE = f"servers differ on such a layer, so give --engine {' or '.join(ENGINES)}"
 
 
@@ -32,6 +35,7 @@ class Row(NamedTuple):
     With no `checkpoint` it is a key that a server has used, so no engine's rules apply to it.
     With `fills_bucket`, its token count stands for every count that rounds up to it.
     One that `is_listed` comes from a list of shapes, so it may be a key already.
+    `doubts` are the facts about its call that its source does not give.
     """
 
     shape: Shape
@@ -40,6 +44,7 @@ class Row(NamedTuple):
     checkpoint: Checkpoint | None = Checkpoint()
     fills_bucket: bool = False
     is_listed: bool = False
+    doubts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ class Server:
             files = [file for log in logs for file in log.missing_files]
             if files and not given:
                 return cls(ENGINES.get(files[0].engine.lower()), files[0].backend, arch)
-            return cls(engine, engine.usual_backend(arch) if engine else None, arch)
+            logged = next((log.backend for log in logs if log.backend), None)
+            return cls(engine, (logged or engine.usual_backend(arch)) if engine else None, arch)
         if engine and dialect.name in engine.refusals:
             raise InputError(engine.refusals[dialect.name], "engine")
         callers, guess = [ENGINES[name] for name in dialect.engines], None

@@ -16,7 +16,7 @@ _MOE_KINDS = ("sparse", "moe", "E", 1)
 
 
 def moe_layers(config: Config) -> Collection[int] | None:
-    """The MoE layers' indices, or None if the config does not say. No key depends on them."""
+    """The MoE layers' indices, or None if the config does not say."""
     for key in _KINDS:
         kinds = _value(config, key)
         if isinstance(kinds, list | str) and any(kind in _MOE_KINDS for kind in kinds):
@@ -24,8 +24,8 @@ def moe_layers(config: Config) -> Collection[int] | None:
     listed = _value(config, "moe_layers", "moe_layers_enum")
     if isinstance(listed, list | str):
         return {int(index) for index in re.findall(r"\d{1,4}", str(listed))}
-    count = _number(config, *_LAYER_COUNTS)
-    if not 0 < count <= MAX_LAYERS:
+    count = layer_count(config)
+    if count is None:
         return None
     last = _number(config, "moe_layer_end_index") or count - 1
     step = _number(config, *_STEPS) or 1
@@ -38,6 +38,11 @@ def moe_layers(config: Config) -> Collection[int] | None:
         if (index + 1) % step == 0 and index % period == offset
         if not (isinstance(dense, list) and index in dense)
     ]
+
+
+def layer_count(config: Config) -> int | None:
+    count = _number(config, *_LAYER_COUNTS)
+    return count if 0 < count <= MAX_LAYERS else None
 
 
 def _value(config: Config, *keys: str) -> object:

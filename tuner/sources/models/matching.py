@@ -8,8 +8,9 @@ from typing import NamedTuple
 from moetune.kernels.backends.logs import MissingFile
 from moetune.kernels.engines import ENGINES, ONLINE, Checkpoint
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, counted, q_types_by_block
+from moetune.kernels.shapes import ACTIVATION_COLUMNS, MoeShape, counted, q_types_by_block
 from moetune.kernels.specs import FORMATS
+from moetune.tuner.sources.logs import ServerLog
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model, described, share_of
 from moetune.tuner.sources.options import Notice, ShapeOptions, silent
@@ -50,31 +51,42 @@ class Fit(NamedTuple):
 
 
 def for_key(
-    key: MoeShape, models: Sequence[Model], given: ShapeOptions, engine: str | None
-) -> Fit | None:
-    """The first layer of the models that can lead to a whole key."""
-    both_ways = engine is None or ENGINES[engine].splits_both_ways
+    key: MoeShape, log: ServerLog, models: Sequence[Model], given: ShapeOptions
+) -> list[Fit]:
+    """The layers that lead to a whole key: one model's, which differ only in their clamps."""
+    both_ways = log.engine is None or ENGINES[log.engine].splits_both_ways
+    fits_width = partial(_pads_to, key.inter_dim, ALIGNMENTS)
+    fits = []
     for model, experts in _kinds_of_layer(models):
         whole = experts.routed
         if not _pads_to(key.model_dim, ALIGNMENTS, whole.model_dim):
             continue
-        fits_width = partial(_pads_to, key.inter_dim, ALIGNMENTS)
-        for split in _splits(experts, key.expert, fits_width, given, both_ways=both_ways):
-            # Under expert parallelism, a dummy slot may have been added or taken away.
-            if abs(whole.topk + split.shared - key.topk) <= (split.ep > 1):
-                quant = _quant_behind(key, model, experts)
-                return _fit(model, experts, split, model.quantised(whole, quant, silent), quant)
-    return None
+        splits = _splits(experts, key.expert, fits_width, given, both_ways=both_ways)
+        # Under expert parallelism, a dummy slot may have been added or taken away.
+        splits = [s for s in splits if abs(whole.topk + s.shared - key.topk) <= (s.ep > 1)]
+        if splits:
+            quant = _quant_behind(key, model, experts)
+            quantised = model.quantised(whole, quant, silent)
+            fits.append(_fit(model, experts, _likeliest(splits, log), quantised, quant))
+    fits = [fit for fit in fits if fit.layer.act_type == key.act_type] or fits
+    if _states_constants(key):
+        fits = [fit for fit in fits if fit.layer.act == key.act] or fits
+    return [fit for fit in fits if fit.model is fits[0].model and fit.split == fits[0].split]
 
 
 def as_called(key: MoeShape, fit: Fit) -> MoeShape:
-    """A logged key, with the workload that the model gives it."""
+    """A logged key, with the workload and the clamp that the model gives it."""
     layer, extra = fit.layer, fit.layer.topk - key.topk
-    return replace(key, ep=layer.ep, shared_experts=layer.shared_experts, extra_routes=extra)
+    call = replace(key, ep=layer.ep, shared_experts=layer.shared_experts, extra_routes=extra)
+    if _states_constants(key):
+        return call
+    if layer.act_type == key.act_type:
+        return call.with_act(layer.act)
+    return replace(call, swiglu_limit=layer.act.limit or 0.0)
 
 
 def for_file(
-    file: MissingFile, models: Sequence[Model], given: ShapeOptions, notice: Notice
+    file: MissingFile, log: ServerLog, models: Sequence[Model], given: ShapeOptions, notice: Notice
 ) -> list[Fit]:
     """Each layer of the models for which the engine looks for `file`."""
     engine = ENGINES.get(file.engine.lower())
@@ -101,7 +113,7 @@ def for_file(
                 f"{model.source}: is in {own}, but the log has {file.quant_words}; tuning {quant}"
             )
         whole = _in_blocks(model.quantised(experts.routed, quant, silent), file.block)
-        fits.append(_fit(model, experts, splits[0], whole, quant))
+        fits.append(_fit(model, experts, _likeliest(splits, log), whole, quant))
     return fits
 
 
@@ -161,6 +173,14 @@ def _splits(
         return not is_exact, not is_usual, shards, *oddities
 
     return sorted(found, key=strangeness)
+
+
+def _likeliest(splits: Sequence[Split], log: ServerLog) -> Split:
+    return next((split for split in splits if log.ranks.allows(split.ep)), splits[0])
+
+
+def _states_constants(key: MoeShape) -> bool:
+    return any(getattr(key, column) for column in ACTIVATION_COLUMNS)
 
 
 def _rank_counts(experts: int, routed: int, given: ShapeOptions) -> Iterator[tuple[int, int]]:

@@ -77,19 +77,26 @@ class Model:
         stored = self._quantisation
         if isinstance(stored, InputError) and not override:
             raise stored
-        own = stored.applied_to(layer) if isinstance(stored, Quantisation) else layer
+        if not isinstance(stored, Quantisation):
+            own, others = layer, []
+        else:
+            own, *others = (each.applied_to(layer) for each in (stored.scheme, *stored.others))
         if not override:
             if isinstance(stored, Quantisation):
                 notice(f"{self.source}: the experts are in {own.quant} ({stored.origin})")
+            for other in others:
+                notice(
+                    f"warning: {self.source}: some layers' experts are in {other.quant}, and are "
+                    f"left out; --quant {other.quant} tunes those"
+                )
             return own
-        layer = own.with_quant(override)
         if self._stores_other_weights(override):
             held = own.quant if isinstance(stored, Quantisation) else "another format"
             notice(
                 f"warning: {self.source}: its experts are in {held}, so a server that loads this "
                 f"checkpoint reads no table for {override}"
             )
-        return layer
+        return next((each for each in others if each.quant == override), own.with_quant(override))
 
     def checkpoint(self, quant: str | None) -> Checkpoint:
         """What an engine's rules must know, when the experts are served in `quant`."""
@@ -117,9 +124,11 @@ class Model:
         stored = self._quantisation
         if quant is None or stored is None or isinstance(stored, InputError):
             return quant is not None and stored is not None
-        own = stored.applied_to(self.experts[0].routed)
-        wanted = own.with_quant(quant)
-        differs = (own.q_dtype_w, own.q_type) != (wanted.q_dtype_w, wanted.q_type)
+        held = (
+            each.applied_to(self.experts[0].routed) for each in (stored.scheme, *stored.others)
+        )
+        pairs = ((own, own.with_quant(quant)) for own in held)
+        differs = all((a.q_dtype_w, a.q_type) != (b.q_dtype_w, b.q_type) for a, b in pairs)
         return stored.is_quantised and differs
 
     def _fused(self, experts: Experts, notice: Notice) -> int:
