@@ -4,19 +4,23 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from moetune.kernels.backends.engines import serving_engines
 from moetune.kernels.backends.logs import Log, LogLines
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, quant_columns
-from moetune.kernels.specs import KERNEL_ACTIVATIONS
+from moetune.kernels.shapes import ACTIVATION_COLUMNS, MoeShape, quant_columns
+from moetune.kernels.specs import ACTIVATIONS
 
 _START = re.compile(rb"moetune: serving \d+ of \d+ MoE layers")
 _LINE = re.compile(
     _START.pattern + rb" \(model_dim=(\d{1,9}) inter_dim=(\d{1,9}) expert=(\d{1,9}) "
     rb"topk=(\d{1,9}) ep=(\d{1,9}) gated=([01]) quant=(\w+) dtype=(\w+) activation=(\w+)"
-    rb"(?: block=(\d{1,3}))?( zero_points=1)?\); token counts ([a-z0-9,= ]{1,400});"
+    rb"(?: block=(\d{1,3}))?((?: \w{1,30}=-?\d{1,30}(?:\.\d{1,30})?(?:e[-+]\d{1,3})?){0,9})"
+    rb"\); token counts ([a-z0-9,= ]{1,400});"
 )
+# The columns that a summary names only where they are not 0.
+_OPTIONAL_COLUMNS = ("zero_points", "shared_experts", *ACTIVATION_COLUMNS)
 
 
 def summary_line(
@@ -34,8 +38,9 @@ def summary_line(
     )
     if layer.quant_block != layer.format.usual_block:
         kind += f" block={layer.quant_block}"
-    if layer.zero_points:
-        kind += " zero_points=1"
+    for name in _OPTIONAL_COLUMNS:
+        if value := getattr(layer, name):
+            kind += f" {name}={value}"
     tokens = " ".join(f"{name}={','.join(map(str, of)) or 'none'}" for name, of in rows.items())
     return (
         f"moetune: serving {count} of {total} MoE layers ({sizes} {kind}); "
@@ -76,19 +81,25 @@ def _shapes(match: re.Match[bytes] | None) -> list[MoeShape]:
     if match is None:
         raise InputError("the plug-in's summary is cut short or changed")
     model_dim, inter_dim, expert, topk, ep, gated = map(int, match.groups()[:6])
-    quant, dtype, activation, block, zero_points, tokens = (
+    quant, dtype, activation, block, optional, tokens = (
         word.decode() for word in match.groups(b"")[6:]
     )
+    others: dict[str, Any] = {
+        name: int(value) if value.isdecimal() else float(value)
+        for name, value in (pair.split("=") for pair in optional.split())
+    }
+    if not others.keys() <= {*_OPTIONAL_COLUMNS}:
+        raise InputError("the plug-in's summary is from a newer moetune")
     layer = MoeShape(
         token=1,
         model_dim=model_dim,
         inter_dim=inter_dim,
         expert=expert,
         topk=topk,
-        act_type=known.act_type if (known := KERNEL_ACTIVATIONS.get(activation)) else activation,
+        act_type=known.act_type if (known := ACTIVATIONS.get(activation)) else activation,
         use_g1u1=gated,
         ep=ep,
-        zero_points=int(bool(zero_points)),
+        **others,
         **quant_columns(quant, f"torch.{dtype}", int(block) if block else None),  # type: ignore[arg-type]
     )
     return [layer.with_token(token) for token in sorted(map(int, re.findall(r"\d+", tokens)))]

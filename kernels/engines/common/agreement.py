@@ -1,5 +1,6 @@
 """The batches on which our kernels run beside an engine's own, and how far the two may differ."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.engines.common.layer import PluginLayer
+from moetune.kernels.engines.common.plugin import Plugin, Unsupported
 from moetune.kernels.ops.router.selection import Choices
 
 # Each batch's tokens, and the root mean square that they give the activation's input. At 2 the
@@ -19,6 +21,8 @@ WORST_ROW_FACTOR = 3
 ROUTING_LIMIT = 1e-3
 # Logits this far apart never tie among a token's best, even in bf16.
 LOGIT_STEP = 1 / 8
+# How many experts' weights are read to estimate the layer's gain.
+SAMPLED_EXPERTS = 4
 
 
 class Batch(NamedTuple):
@@ -45,6 +49,51 @@ class Errors(NamedTuple):
             f"mean error {self.mean:.2%} (limit {self.limit:.0%}), "
             f"worst row {self.worst:.2%} (limit {WORST_ROW_FACTOR * self.limit:.0%})"
         )
+
+
+class Outcome(NamedTuple):
+    """What the self-check of `layer` found beside the engine's `stock` kernels.
+
+    `routing_gap` is None where the engine routes. The seconds are the whole check's, the
+    engine's part of those, and our warm-up's.
+    """
+
+    layer: str
+    stock: str
+    errors: Errors | None
+    routing_gap: float | None
+    seconds: tuple[float, float, float]
+
+    def conclude(self, plugin: Plugin) -> None:
+        """Logs the outcome, and raises Unsupported unless the two sides agree."""
+        if self.errors is None:
+            reason = f"{self.stock} gives only zeros, NaN or inf"
+            raise Unsupported(f"the self-check cannot tell, as {reason}")
+        found, gap = str(self.errors), self.routing_gap
+        if gap is not None:
+            found += (
+                f", routing weights within {gap:.1e}"
+                if gap < math.inf
+                else ", other experts chosen"
+            )
+        agrees = self.errors.are_small and (gap is None or gap <= ROUTING_LIMIT)
+        whole_s, stock_s, warm_up_s = self.seconds
+        plugin.log.info(
+            "%s",
+            f"moetune: self-check of {self.layer} beside {self.stock} "
+            f"{'passed' if agrees else 'failed'}: {found}; took {whole_s:.1f} s "
+            f"({plugin.title}'s side {stock_s:.1f} s), and our warm-up {warm_up_s:.1f} s",
+        )
+        if not agrees:
+            raise Unsupported(f"the self-check disagrees with {self.stock}: {found}")
+
+
+def gain_of(factors: Sequence[Tensor], width: int) -> float:
+    """About how much a GEMM enlarges rows of `width` values. `factors` multiply to its weights."""
+    gain = math.sqrt(width * math.prod(each.float().square().mean().item() for each in factors))
+    if not 0 < gain < math.inf:
+        raise Unsupported("the self-check cannot tell, as the weights are zeros, NaN or inf")
+    return gain
 
 
 def batches(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moetune.kernels.backends.triton.logs import summary_line, table_note
 from moetune.kernels.buckets import LARGEST_BUCKET, round_up
+from moetune.kernels.engines.common.plugin import Untuned
 from moetune.kernels.ops.launch import compiling_only
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import Operand
@@ -18,7 +19,7 @@ from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.sorting import ROUTED_TILES
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.selection import Scores
-from moetune.kernels.reference import MoeInputs
+from moetune.kernels.reference import MoeInputs, RouterTerms
 from moetune.kernels.runtime import tensors
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for
 from moetune.kernels.runtime.tables import SHIPPED, find_row
@@ -30,7 +31,8 @@ from moetune.kernels.specs import Routing
 class PluginLayer:
     """A layer that a plug-in serves, as fixed at load time. Equal ones run the same kernels.
 
-    `routing` is None where the engine routes the tokens itself.
+    `routing` is None where the engine routes the tokens itself. `scale` multiplies the output.
+    Fused `shared_experts` are ordinary experts to the kernels, but not to a sweep.
     """
 
     spec: LayerSpec
@@ -40,10 +42,15 @@ class PluginLayer:
     table: str
     deterministic: bool
     zero_points: bool = False
+    shared_experts: int = 0
+    scale: float = 1.0
 
     def shape(self, token: int) -> MoeShape:
         """The shape that a sweep should tune for calls of `token` tokens."""
-        shape = self.spec.shape(token, self.global_experts)
+        shape, shared = self.spec.shape(token, self.global_experts), self.shared_experts
+        if shared:
+            ep = (self.global_experts - shared) // (self.spec.experts - shared)
+            shape = replace(shape, shared_experts=shared, ep=ep)
         return replace(shape, zero_points=int(self.zero_points))
 
     def run(
@@ -63,7 +70,7 @@ class PluginLayer:
         )
         plan = plan_for(key)
         assert isinstance(plan, MoePlan)  # only a CPU's rows name other kernels
-        MoeLaunch(self.spec, plan, chip, w1, w2, inputs, out, scores).run()
+        MoeLaunch(self.spec, plan, chip, w1, w2, inputs, out, scores, self.scale).run()
 
     def buckets(self) -> list[int]:
         """The token counts whose rows a call of this layer can reach."""
@@ -80,13 +87,23 @@ class PluginLayer:
             sources[source if row else "untuned"].append(bucket)
         return sources
 
-    def warm_up(self, w1: Operand, w2: Operand, expert_map: Tensor | None) -> None:
+    def require_rows(self, engine: str, device: torch.device, arch: str) -> None:
+        """Refuses a layer that would run the default off Hopper, or a table that is unreadable."""
+        untuned = self.row_sources(device)["untuned"]
+        if untuned and arch != "sm_90":
+            raise Untuned.of(engine, untuned)
+
+    def warm_up(
+        self, w1: Operand, w2: Operand, expert_map: Tensor | None, terms: RouterTerms | None = None
+    ) -> None:
         """Compiles and loads every kernel that a call can launch."""
         with compiling_only():
-            self._run_every_kind_of_call(w1, w2, expert_map)
-        self._run_every_kind_of_call(w1, w2, expert_map)
+            self._run_every_kind_of_call(w1, w2, expert_map, terms)
+        self._run_every_kind_of_call(w1, w2, expert_map, terms)
 
-    def _run_every_kind_of_call(self, w1: Operand, w2: Operand, expert_map: Tensor | None) -> None:
+    def _run_every_kind_of_call(
+        self, w1: Operand, w2: Operand, expert_map: Tensor | None, terms: RouterTerms | None
+    ) -> None:
         dtype, buckets = torch.float16 if self.spec.fp16 else torch.bfloat16, self.buckets()
         # Both ends of each bucket, since the sort changes kernels inside some of them.
         firsts = [bucket + 1 for bucket in buckets[:-1]]
@@ -95,16 +112,19 @@ class PluginLayer:
             weights = x.new_zeros((tokens, self.spec.topk), dtype=torch.float32)
             ids = torch.full_like(weights, -1, dtype=torch.int32)
             inputs, out = MoeInputs(x, weights, ids, expert_map), torch.empty_like(x)
-            for scores in (None, *self._kinds_of_scores(x)):
+            for scores in (None, *self._kinds_of_scores(x, terms)):
                 self.run(w1, w2, inputs, out, scores)
 
-    def _kinds_of_scores(self, x: Tensor) -> Iterator[Scores]:
+    def _kinds_of_scores(self, x: Tensor, terms: RouterTerms | None) -> Iterator[Scores]:
         # All larger calls share one routing kernel.
-        if self.routing is not None and len(x) <= 2 * ROUTED_TILES[-1]:
-            paddings = None, x.new_ones(len(x), dtype=torch.bool)
-            for dtype, padding in product((x.dtype, torch.float32), paddings):
-                logits = x.new_zeros((len(x), self.global_experts), dtype=dtype)
-                yield Scores(logits, padding, self.routing)
+        if self.routing is None or len(x) > 2 * ROUTED_TILES[-1]:
+            return
+        paddings = None, x.new_ones(len(x), dtype=torch.bool)
+        zeros = [x.new_zeros(len(x), dtype=dtype) for dtype in tensors.INTEGERS]
+        token_ids = zeros if self.routing.reads_token_ids else [None]
+        for dtype, padding, ids in product((x.dtype, torch.float32), paddings, token_ids):
+            logits = x.new_zeros((len(x), self.global_experts), dtype=dtype)
+            yield Scores(logits, padding, self.routing, terms, ids)
 
 
 def summary_lines(

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any
 
 from moetune.kernels.env import is_on
 from moetune.kernels.errors import MoetuneError
@@ -61,3 +63,42 @@ class Plugin:
             unforeseen = None if isinstance(error, MoetuneError) else error
             message = "moetune: leaving MoE layers to %s's own kernels: %s"
             self.log.warning(message, self.title, reason, exc_info=unforeseen)
+
+
+def error_of(step: Callable[[], object]) -> Exception | None:
+    """The error that a step raises, if any. An unknown version of an engine can raise anything."""
+    try:
+        step()
+    except Exception as error:
+        # The error outlives the step, whose variables may hold a copy of the weights.
+        traceback.clear_frames(error.__traceback__)
+        return error
+    return None
+
+
+def refuse(reason: str | None) -> None:
+    if reason is not None:
+        raise Unsupported(reason)
+
+
+def refuse_any(reasons: Mapping[str, object]) -> None:
+    """Raises Unsupported with the first reason whose value is true."""
+    refuse(next((reason for reason, applies in reasons.items() if applies), None))
+
+
+def require_defaults(config: Any, known: Collection[str]) -> None:
+    """Refuses an engine's dataclass if a field that we do not know is not at its default."""
+    for each in fields(config):
+        if each.name in known:
+            continue
+        value = getattr(config, each.name, None)
+        # Engines turn some options off with None, where their default is False.
+        if (value or None) != (_default(each) or None):
+            option = f"{type(config).__name__}.{each.name}"
+            raise Unsupported(f"moetune does not follow {option}={value!r:.80}")
+
+
+def _default(option: Field[Any]) -> object:
+    if get_default := getattr(option.default, "get_default", None):  # as pydantic keeps it
+        return get_default(call_default_factory=True)
+    return option.default if option.default_factory is MISSING else option.default_factory()

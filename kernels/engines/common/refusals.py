@@ -4,7 +4,7 @@ Each function gives the reason why a layer stays on the engine's kernels, or Non
 """
 
 from moetune.kernels.shapes import MoeShape
-from moetune.kernels.specs import FORMATS, KERNEL_ACTIVATIONS, UNNAMED_FORMAT
+from moetune.kernels.specs import FORMATS, UNNAMED_FORMAT
 
 # The block sizes that the kernels take, where a quantisation has a choice.
 BLOCKS = {"fp8_block": (128, 64, 32), "int4_w": (32, 64, 128)}
@@ -23,8 +23,6 @@ def gpu_refusal(quant: str, arch: str) -> str | None:
 def layer_refusal(shape: MoeShape, *, interleaved: bool) -> str | None:
     """`shape` is a layer as the plug-in would look it up."""
     quant, block = str(shape.quant), shape.quant_block or 1
-    if shape.activation not in KERNEL_ACTIVATIONS:
-        return f"the kernels lack the activation {shape.activation}"
     if interleaved and not (shape.format.unquantised or quant == "mxfp4_w"):
         return f"its {quant} weights have interleaved gate and up rows"
     if quant in BLOCKS and block not in BLOCKS[quant]:

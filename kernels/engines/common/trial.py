@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import NamedTuple
 
 import torch
 
 from moetune.kernels.backends.triton.logs import table_note
 from moetune.kernels.engines.common.plugin import Plugin, Unsupported, Untuned
+from moetune.kernels.errors import InputError
 from moetune.kernels.runtime.tables import SHIPPED, VARIABLES, table_path
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import MoeShape
@@ -24,10 +26,14 @@ class Findings(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """An engine's two steps. Each raises if the plug-in would not serve."""
+    """The engine finds plug-ins in `entry_point_group`, and `list_variable` may name a subset.
+
+    `serve_sample` raises if the plug-in would not serve.
+    """
 
     plugin: Plugin
-    require_entry_point: Callable[[], None]
+    entry_point_group: str
+    list_variable: str
     serve_sample: Callable[[torch.device], None]
 
     def main(self) -> None:
@@ -40,7 +46,7 @@ class Trial(NamedTuple):
         details = []
         try:
             details.append(_table(device))
-            self.require_entry_point()
+            self._require_entry_point()
             if device is None:
                 raise Unsupported("no GPU is visible")
             os.environ[self.plugin.variable] = "strict"
@@ -53,6 +59,13 @@ class Trial(NamedTuple):
             return Findings(False, f"would not serve: {reason}", details)
         passed = "a small bf16 layer passed the self-check; a server checks its own layers too"
         return Findings(True, "would serve", [*details, passed])
+
+    def _require_entry_point(self) -> None:
+        if "moetune" not in entry_points(group=self.entry_point_group).names:
+            engine = self.plugin.title
+            raise Unsupported(f"{engine} finds no entry point, as moetune is not installed by pip")
+        if "moetune" not in os.environ.get(self.list_variable, "moetune").split(","):
+            raise InputError("leaves moetune out", self.list_variable)
 
 
 def _table(device: torch.device | None) -> str:

@@ -1,22 +1,10 @@
 """`doctor`'s trial of the vLLM plug-in, which it runs as a module."""
 
-import os
-from importlib.metadata import entry_points
-
 import torch
 
-from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.common.trial import SAMPLE, Trial
 from moetune.kernels.engines.vllm.plugin import PLUGIN, register
-from moetune.kernels.errors import InputError
 from moetune.kernels.harness.problems import MoeProblem
-
-
-def _require_found_by_vllm() -> None:
-    if "moetune" not in entry_points(group="vllm.general_plugins").names:
-        raise Unsupported("vLLM finds no entry point, as moetune is not installed by pip")
-    if "moetune" not in os.environ.get("VLLM_PLUGINS", "moetune").split(","):
-        raise InputError("leaves moetune out", "VLLM_PLUGINS")
 
 
 def _serve_sample(device: torch.device) -> None:
@@ -37,7 +25,7 @@ def _serve_sample(device: torch.device) -> None:
         stock.load_weights(runner.routed_experts, MoeProblem(SAMPLE, device.type).weights())
 
 
-TRIAL = Trial(PLUGIN, _require_found_by_vllm, _serve_sample)
+TRIAL = Trial(PLUGIN, "vllm.general_plugins", "VLLM_PLUGINS", _serve_sample)
 
 if __name__ == "__main__":
     TRIAL.main()

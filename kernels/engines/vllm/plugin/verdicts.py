@@ -3,8 +3,6 @@
 Until the second verdict, the layer is vLLM's own. So falling back is to do nothing.
 """
 
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +16,7 @@ from vllm.model_executor.utils import is_weights_pre_processed
 
 from moetune.kernels.engines.common import ranks
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.engines.common.plugin import Unsupported
+from moetune.kernels.engines.common.plugin import Unsupported, error_of
 from moetune.kernels.engines.vllm.allow_list import INTERLEAVED
 from moetune.kernels.engines.vllm.plugin import PLUGIN, self_check
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
@@ -47,7 +45,7 @@ kinds: dict[tuple[object, ...], Kind] = {}
 
 def consider(runner: MoERunner) -> None:
     """Arranges for a new layer to be checked once it is loaded, unless a rank objects now."""
-    objection = _error_of(partial(_await_weights, runner))
+    objection = error_of(partial(_await_weights, runner))
     objection = _agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
     if objection is not None:
         with suppress(Exception):  # Stop awaiting the weights, if this rank had begun to.
@@ -84,9 +82,9 @@ def _decide(
 ) -> None:
     """Gives the second verdict, in place of the method's first layout of the loaded weights."""
     del vars(method)["process_weights_after_loading"]
-    objection = _error_of(partial(_require_unchanged, runner, method, kind, server))
+    objection = error_of(partial(_require_unchanged, runner, method, kind, server))
     if objection is None and not kind.is_checked:
-        found = _error_of(partial(self_check.require_agreement, runner, kind.plugin_layer, server))
+        found = error_of(partial(self_check.require_agreement, runner, kind.plugin_layer, server))
         kind.objection = _agreed(runner, "checked", found, ranks.LOAD_PATIENCE_S, kind.name)
         kind.is_checked = True
     if objection := objection or kind.objection:
@@ -125,14 +123,3 @@ def _agreed(
         return ranks.agree(PLUGIN, voters, subject, objection, patience_s)
     except Exception as error:  # The other ranks then time out, and so decline too.
         return objection or error
-
-
-def _error_of(step: Callable[[], None]) -> Exception | None:
-    """The error that a step raises, if any. An unknown vLLM can raise anything."""
-    try:
-        step()
-    except Exception as error:
-        # The error outlives the step, whose variables may hold a copy of the weights.
-        traceback.clear_frames(error.__traceback__)
-        return error
-    return None
