@@ -33,8 +33,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_itemcollected(item):
-    if "stock_vllm" in getattr(item, "fixturenames", ()):
-        item.add_marker("engines")
+    for fixture, marker in (("stock_vllm", "engines"), ("stock_sglang", "sglang")):
+        if fixture in getattr(item, "fixturenames", ()):
+            item.add_marker(marker)
 
 
 def pytest_runtest_setup(item):
@@ -43,6 +44,8 @@ def pytest_runtest_setup(item):
         (package,) = marker.args or ["vllm"]
         if find_spec(package) is None:
             pytest.skip(f"{package} is not installed")
+    if item.get_closest_marker("sglang") and find_spec("sglang") is None:
+        pytest.skip("sglang is not installed")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
 
@@ -69,3 +72,12 @@ def stock_vllm(device):
 
     with running_vllm(device) as lines:
         yield lines
+
+
+@pytest.fixture
+def stock_sglang(device):
+    """Sets the real SGLang up to build and run MoE layers, as a server's only rank."""
+    from tests.kernels.engines.sglang.fake_gpu import running_sglang
+
+    with running_sglang(device):
+        yield
