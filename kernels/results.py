@@ -7,6 +7,9 @@ from statistics import median
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import Shape
 
+# Timings that scatter more than this measure the machine's other load, so they prove no gain.
+MOST_NOISE = 0.5
+
 
 @dataclass(frozen=True)
 class Device:
