@@ -93,6 +93,8 @@ MODELS = {
         **QWEN3_30B,
         "quantization_config": {**BLOCK_FP8, "modules_to_not_convert": QWEN3_GATES},
     },
+    # Half its layers, so that two servers fit on one GPU.
+    "qwen3-30b-half": {**QWEN3_30B, "num_hidden_layers": 24},
     "deepseek-v3-rank": DEEPSEEK_V3_RANK,
 }
 # The root mean square of MXFP4's sixteen values.

@@ -18,6 +18,8 @@ from tests.bench.ladder_cases import gpt_oss, layer_shape, qwen3_30b, r1
 LAYERS = {
     "qwen3-30b-fp8": qwen3_30b("fp8_block"),
     "deepseek-v3-tp8": layer_shape(7168, 256, 256, 8, "fp8_block"),
+    # SGLang fuses the shared expert.
+    "deepseek-v3-tp8-shared": layer_shape(7168, 256, 257, 9, "fp8_block", shared_experts=1),
     "gpt-oss-20b": gpt_oss(2880, 32),
     "qwen3-30b": qwen3_30b(),
     "mixtral-tp2": layer_shape(4096, 7168, 8, 2),
@@ -47,20 +49,27 @@ LAYERS = {
 }
 
 
+def _plans_of(spec, rows):
+    return {
+        row.shape.token: MoePlan.of(row.candidate).in_fixed_order()
+        for row in rows
+        if LayerSpec.of(row.shape) == spec
+    }
+
+
 class KernelPool:
     """The kernels that are compiled for one layer, which any of its buckets may pair up.
 
     They are those of the present `rows` in a fixed order, those of the default's shortlists, and
     for each of the former's second stages, so many `neighbours` in the search space.
+    A layer that has no rows yet starts from those that it would have without its shared experts.
     """
 
     def __init__(self, layer, chip, rows, neighbours):
         self.layer, self._chip, self._spec = layer, chip, LayerSpec.of(layer)
-        self._present = {
-            row.shape.token: MoePlan.of(row.candidate).in_fixed_order()
-            for row in rows
-            if LayerSpec.of(row.shape) == self._spec
-        }
+        shared = layer.shared_experts
+        unfused = replace(self._spec, experts=layer.expert - shared, topk=layer.topk - shared)
+        self._present = _plans_of(self._spec, rows) or _plans_of(unfused, rows)
         self.buckets = sorted(self._present)
         self.plans = [plan for bucket in self.buckets for plan in self.starts(bucket)]
         for plan in dict.fromkeys(self._present.values()):
