@@ -1,26 +1,20 @@
-"""`import`, `imports`, `check` and `verify`: tuned tables that exist already."""
+"""`import`, `imports` and `check`: tuned tables that exist already."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit
 
 from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
-from moetune.tuner.formats.table_files import files_of, read_file, read_tables
-
-Model = Annotated[
-    str | None,
-    Option(metavar="SOURCE", help="The model, for files that name no hidden size or top-k."),
-]
+from moetune.tuner.formats.table_files import files_of, read_file
 
 
 def import_tables(tables: options.Tables, connection: Connection) -> None:
-    """Store engines' tuned tables, or bundles from another database."""
+    """Store tuned tables, or bundles from another database."""
     from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
 
     def store(name: str) -> None:
@@ -89,51 +83,6 @@ def check_tables(
         raise Exit(2 if refused else 1)
 
 
-def verify_table(
-    table: Annotated[
-        str, Argument(metavar="TABLE", help="A tuned table or folder (- for stdin).")
-    ],
-    model: Model = None,
-    device: options.Device = None,
-    patched: Annotated[
-        bool, Option("--patched", help="Run the rows on an engine with moetune's patches.")
-    ] = False,
-    json: options.Json = False,
-    db: options.Db = options.DEFAULT_DB,
-) -> None:
-    """Dispatch, check and re-time each row of a table on this machine."""
-    from moetune.db import Database
-    from moetune.kernels.backends import read_tuned_files
-    from moetune.tuner.pools import open_pool
-    from moetune.tuner.sources import read_sources
-    from moetune.tuner.verify.tables import Setup, verify
-
-    rows = read_tuned_files(dict(read_tables([table])), table)
-    layers = read_sources([model], notice) if model else None
-    with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
-        verdicts = verify(rows, Setup(pool, notice, device, patched, database, layers))
-    if json:
-        print_json([{**vars(row), "shape": row.shape and row.shape.columns()} for row in verdicts])
-    else:
-        header = ("line", "shape", "default us", "row us", "verdict", "reason")
-        cells = (
-            (
-                row.line,
-                row.shape or row.file or "-",
-                terminal.micros(row.default_us),
-                terminal.micros(row.us),
-                row.verdict.value,
-                row.reason,
-            )
-            for row in verdicts
-        )
-        terminal.print_table(header, cells, numbers=range(2, 4))
-    counts = Counter(row.verdict.value for row in verdicts)
-    notice(", ".join(f"{verdict}: {count}" for verdict, count in counts.items()))
-    if any(row.is_fault for row in verdicts):
-        raise Exit(1)
-
-
 def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
     """Call `use` on each file, and count the refusals. One bad file stops no other."""
     refused, waiting = 0, list(names)
@@ -146,3 +95,6 @@ def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
             notice(f"error: {error}")
             refused += 1
     return refused
+
+
+from moetune.api.cli.verify import Model, verify_table  # noqa

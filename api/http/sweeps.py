@@ -117,7 +117,7 @@ async def launch_sweep(
     async with service.parsing:
         body = await run_in_threadpool(parsed, SweepBody, content, INLINE_SOURCES)
         raw = await run_in_threadpool(body.raw_request)
-        request = await run_in_threadpool(raw.read, notices.append)
+        request = await run_in_threadpool(raw.read, notices.append, service.database)
     async with service.planning[any(dialect(name).needs_gpu for name in body.backend_names())]:
         if body.dry_run:
             return await run_in_threadpool(_plan, request, notices, service)

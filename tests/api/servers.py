@@ -37,37 +37,42 @@ def until(condition):
 
 
 @contextmanager
-def served(path, *, token=None, pool=None, measuring=False):
-    """The URL of a server in a thread. Unless it is `measuring`, its sweeps stay queued."""
-    with (
-        socket.socket(proto=socket.IPPROTO_TCP) as listener,
-        Database(path) as database,
-        open_pool() as own_pool,
-    ):
+def listening(app):
+    """The URL of an application that is served from a thread."""
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen()
-        queue = SweepQueue(database, pool or own_pool, logging.getLogger(__name__).info)
-        app = create_app(Service(database, pool or own_pool, queue), token)
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()
         try:
-            if measuring:
-                queue.start()
             until(lambda: server.started)
             yield url
         finally:
             server.should_exit = True
-            queue.stop()
             thread.join()
+
+
+@contextmanager
+def served(path, *, token=None, read_token=None, pool=None, measuring=False):
+    """The URL of a server in a thread. Unless it is `measuring`, its sweeps stay queued."""
+    with Database(path) as database, open_pool() as own_pool:
+        queue = SweepQueue(database, pool or own_pool, logging.getLogger(__name__).info)
+        with listening(create_app(Service(database, pool or own_pool, queue), token)) as url:
+            try:
+                if measuring:
+                    queue.start()
+                yield url
+            finally:
+                queue.stop()
 
 
 @contextmanager
 def serve_command(path, **variables):
     """The process of `moetune serve`, and its URL."""
     command = [*MOETUNE, "serve", "--port", "0", "--db", path]
-    environment = {**os.environ, "MOETUNE_TOKEN": "", **variables}
+    environment = {**os.environ, "MOETUNE_TOKEN": "", "MOETUNE_READ_TOKEN": "", **variables}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             greeting = process.stderr.readline()

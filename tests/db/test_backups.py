@@ -1,5 +1,6 @@
 """What a backup may replace."""
 
+import resource
 import sqlite3
 from contextlib import closing
 
@@ -77,3 +78,19 @@ def test_what_is_no_sound_database_never_becomes_a_backup(tmp_path, answer):
     ):
         draft.write_bytes(content[: len(content) // 2] if answer == "half" else answer)
     assert {path.name for path in tmp_path.iterdir()} == {"moetune.db", "moetune.db-locks"}
+
+
+def test_a_full_disk_keeps_the_old_backup_and_blocks_no_later_one(tmp_path):
+    live, copy = tmp_path / "moetune.db", tmp_path / "copy.db"
+    add_sweep(live)
+    back_up(live, copy)
+    before = copy.read_bytes(), set(tmp_path.iterdir())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[0]) // 2, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="is the disk full"):
+            back_up(live, copy)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (copy.read_bytes(), set(tmp_path.iterdir())) == before
+    back_up(live, copy)

@@ -5,7 +5,7 @@ import pytest
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP8, FP16, MoeShape, RouterShape
-from moetune.kernels.table import ROUTER_HEADER, parse_row, parse_shape, read_rows
+from moetune.kernels.table import ROUTER_HEADER, parse_row, parse_shape, read_rows, read_table
 
 SHAPE = MoeShape(16, 256, 128, 8, 2)
 SIZES = {name: str(size) for name, size in SHAPE.sizes().items()}
@@ -84,3 +84,12 @@ def test_a_file_that_cannot_serve_is_refused(content, cause, tmp_path):
         path.write_bytes(content)
     with pytest.raises(InputError, match=f"tuned.csv: .*{cause}"):
         read_rows(path)
+
+
+@pytest.mark.parametrize("literal", [False, True])
+@pytest.mark.parametrize("blank", ["\n", "\r\n", "\r", " \t\n"])
+def test_a_million_blank_lines_are_counted_and_are_no_rows(literal, blank):
+    gap = blank * 10**6
+    text = f'token,model_dim,note\n{gap}1,64,"two\nlines"\n{gap} 2,64,\n{gap}'
+    lines = [record.line for record in read_table(text, literal=literal).records]
+    assert lines == [10**6 + 2, 2 * 10**6 + 4]

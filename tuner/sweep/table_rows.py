@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from moetune.db import Target
@@ -11,7 +11,7 @@ from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape, Shape
+from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.sources import Notice
@@ -67,19 +67,16 @@ def requested_rows(
 ) -> Rows:
     """Each planned shape's rows to try, whatever device they are for."""
     requested: defaultdict[Shape, dict[Candidate, None]] = defaultdict(dict)
-    for pairs in tries:
+    for pairs, (backend, shapes) in product(tries, _by_backend(targets).items()):
         layers: defaultdict[Hashable, dict[int, list[Candidate]]] = defaultdict(dict)
         for shape, candidate in pairs:
-            layers[_layer_key(shape)].setdefault(shape.token, []).append(candidate)
-        for shape, target in targets.items():
-            backend = backends.dialect(target.backend)
-            key = shape if backend.columns_not_in_file_name else backend.table_key(shape)
-            found = layers[_sought_key(key, backend)].get(shape.token, [])
+            layers[_layer_key(shape, backend)].setdefault(shape.token, []).append(candidate)
+        for shape in shapes:
+            found = layers[_layer_key(shape, backend)].get(shape.token, [])
             if backend.columns_not_in_file_name:  # Such a file has an entry for every token count.
-                by_token = layers[_sought_key(backend.table_key(shape), backend)]
-                found = found + by_token.get(
-                    backend.serving_bucket(shape.token, by_token) or 0, []
-                )
+                by_token = layers[_layer_key(backend.table_key(shape), backend)]
+                nearest = backend.serving_bucket(shape.token, by_token)
+                found = found + by_token.get(nearest or 0, [])
             for candidate in found:
                 requested[shape][candidate] = None
     if tries and not requested:
@@ -91,15 +88,17 @@ def serving_rows(
     named: Sequence[NamedRow], targets: Mapping[Shape, Target]
 ) -> dict[Shape, NamedRow]:
     """For each planned shape, the row that its engine would look up in a table."""
-    by_layer = grouped(named, lambda each: _layer_key(each.row.shape))
     serving = {}
-    for shape, target in targets.items():
-        backend = backends.dialect(target.backend)
-        layer = by_layer[_sought_key(backend.table_key(shape), backend)]
-        own = [each for each in layer if backend.is_for(each.row, target.device)]
-        by_token = {each.row.shape.token: each for each in reversed(own)}  # The first row wins.
-        if token := backend.serving_bucket(shape.token, by_token):
-            serving[shape] = by_token[token]
+    for backend, shapes in _by_backend(targets).items():
+        device = targets[shapes[0]].device
+        layers: defaultdict[Hashable, dict[int, NamedRow]] = defaultdict(dict)
+        for each in named:
+            if backend.is_for(each.row, device):  # The first row of a key wins.
+                layers[_layer_key(each.row.shape, backend)].setdefault(each.row.shape.token, each)
+        for shape in shapes:
+            by_token = layers[_layer_key(backend.table_key(shape), backend)]
+            if token := backend.serving_bucket(shape.token, by_token):
+                serving[shape] = by_token[token]
     return serving
 
 
@@ -113,13 +112,11 @@ def require_launchable(
                 raise InputError(f"cannot run: {reason}", "baseline", row.line, source)
 
 
-def _layer_key(shape: Shape) -> Hashable:
-    """A shape's table key, less its token count. Tables have no workload columns but a clamp."""
-    return *{**shape.key(), "token": None}.items(), getattr(shape, "swiglu_limit", 0)
+def _layer_key(shape: Shape, backend: Dialect) -> Hashable:
+    """What a backend's tables tell a shape's row apart by, less its token count."""
+    variant = backend.row_variant(backend.table_key(shape))
+    return *{**shape.key(), "token": None}.items(), variant
 
 
-def _sought_key(shape: Shape, backend: Dialect) -> Hashable:
-    """The `_layer_key` of the rows that serve a shape. Few engines keep clamped layers apart."""
-    if isinstance(shape, MoeShape) and not any(f.second_file_name for f in backend.formats()):
-        shape = replace(shape, swiglu_limit=0)
-    return _layer_key(shape)
+def _by_backend(targets: Mapping[Shape, Target]) -> dict[Dialect, list[Shape]]:
+    return grouped(targets, lambda shape: backends.dialect(targets[shape].backend))

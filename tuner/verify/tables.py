@@ -1,11 +1,11 @@
 """Checks and re-times a table's rows, or a diff's, on this machine, with its present software."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 from pathlib import PurePath
 
-from moetune.db import Database
 from moetune.kernels.backends import dialect_of
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect
@@ -95,23 +95,24 @@ class Entry:
 class Setup:
     """Where and how rows are verified. Each distinct message reaches `notice` once.
 
-    A table holds no workloads, so a row that `database` has tuned is given the one it had.
-    A `model` gives the sizes that some backends' files leave out.
-    Without `patched`, a row that needs a patched engine counts as ignored.
+    A table holds no workloads, so a row is given the one that it was tuned on: `tuned` gives a
+    backend's measured shapes, newest first. A `model` gives the sizes that some backends' files
+    leave out. Without `patched`, a row that needs a patched engine counts as ignored.
     """
 
     pool: Pool
     notice: Notice
     device: str | None = None
     patched: bool = False
-    database: Database | None = None
+    tuned: Callable[[str], Sequence[Shape]] = lambda _: ()
     model: Sources | None = None
 
     def __post_init__(self) -> None:
-        self.notice = once_each(self.notice)
+        self.notice, self.tuned = once_each(self.notice), cache(self.tuned)
 
     def workload(self, row: TableRow) -> Shape:
-        return workload(row.shape, dialect_of(row), self.database, self.model, self.notice)
+        backend = dialect_of(row)
+        return workload(row.shape, backend, self.tuned(backend.name), self.model, self.notice)
 
 
 def verify(table: TunedTable, setup: Setup) -> list[RowVerdict]:
@@ -200,7 +201,8 @@ def _sift(
     verdicts, device = [], info.device
     live: dict[tuple[object, ...], Entry] = {}
     for entry in entries:
-        row, key = entry.row, tuple(entry.shape.key().values())
+        variant = backend.row_variant(backend.table_key(entry.shape))
+        row, key = entry.row, (*entry.shape.key().values(), variant)
         if not backend.is_for(row, device):
             theirs = f"{row.gfx or 'a device'} with {counted(row.cu_num, 'CU')}"
             ours = device.name if row.device_name else f"{device.arch} with {device.cu_num}"

@@ -54,10 +54,11 @@ def test_each_row_gets_its_verdict(pool, monkeypatch):
 
 
 @pytest.mark.usefixtures("simulated")
-def test_a_row_is_timed_on_the_workload_that_it_was_tuned_on(rig, pool):
+def test_a_row_is_timed_on_the_workload_that_it_was_tuned_on(pool):
     shared = replace(layer(1)[0], shared_experts=1)
-    rig.sweep(pool, (shared,))
-    (verdict,) = verify(table(row(1, "k0")), Setup(pool, print, database=rig.database))
+    (verdict,) = verify(
+        table(row(1, "k0")), Setup(pool, print, tuned=lambda _: [*layer(2), shared, *layer(1)])
+    )
     assert verdict.shape == shared
 
 
