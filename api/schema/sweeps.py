@@ -6,12 +6,15 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from moetune import db
+from moetune.api.schema.benches import BenchView
 from moetune.api.schema.shapes import CandidateColumns, ShapeView, View
 from moetune.api.schema.winners import WinnerView
+from moetune.tuner.bench.results import Verdict
 
 
 class SweepWinner(WinnerView):
-    served_by: int | None = Field(description="The sweep whose winner serves this key now.")
+    served_by: int | None = Field(description="The sweep that serves this key with no label.")
+    labels: list[str] = Field(description="The labels that serve this row now.")
     baseline_config: CandidateColumns | None = Field(description="The baseline's own settings.")
 
 
@@ -74,7 +77,9 @@ class SweepView(Provenance, View):
     noise_warning: str | None = Field(
         default=None, description="Set if its timings scattered widely. Comes with `winners`."
     )
-    labels: list[str] = Field(description="The labels that serve it now.")
+    labels: list[str] = Field(description="The labels that serve any of its rows now.")
+    bench_verdict: Verdict | None = Field(default=None, description="That of its latest bench.")
+    bench: BenchView | None = Field(default=None, description="Its latest. Comes with `winners`.")
     withdrawn: bool
     bundle: str | None = Field(description="The bundle that it came in, if any.")
     left_out: list[str] = Field(

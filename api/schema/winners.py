@@ -36,6 +36,7 @@ class WinnerView(CandidateColumns, ShapeView):
     peer: str | None = Field(description="The serving engine's own kernels, if they were timed.")
     peer_us: float | None = Field(description="From the same re-timing.")
     failure: str | None = Field(description="Why it no longer serves, if a later check failed.")
+    withdrawn: bool = Field(description="This row is, or all of its sweep or import.")
     patched: bool = Field(description="The best for an engine with moetune's patches.")
     sweep: int | None
     import_id: int | None

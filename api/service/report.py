@@ -6,10 +6,11 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from moetune import db
+from moetune.api.schema.benches import BenchView
 from moetune.api.schema.shapes import View
 from moetune.api.schema.sweeps import SweepView
 from moetune.api.schema.winners import WinnerView, name_of
-from moetune.api.service import sweep_views
+from moetune.api.service import bench_report, sweep_views
 from moetune.api.service.markdown import code, table, text
 from moetune.db.gains import Reference, gain_of, gain_over_baseline, gain_over_peer, mean_gain
 from moetune.kernels.candidates import Candidate
@@ -54,6 +55,7 @@ class Report(View):
     software: str
     gain: float | None = Field(description="The geometric mean of the rows' gains.")
     gain_over: str | None = Field(description="What the gains are over, in words.")
+    bench: BenchView | None = Field(description="The sweep's latest, on the real server.")
     rows: list[ReportRow]
     steps: list[Step]
     warnings: list[str]
@@ -140,6 +142,9 @@ def _slowest(rows: Iterable[ReportRow | None]) -> dict[int, tuple[float, float]]
 
 def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> Iterator[str]:
     yield f"## moetune sweep {found.id}{text(f': {found.label}') if found.label else ''}\n"
+    if found.bench:
+        yield from bench_report.markdown(found.bench, level=3)
+        yield "### The layer alone\n"
     yield " ".join(_summary(found, sweep, winners)) + "\n"
     if found.warnings:
         yield "".join(f"- **Warning:** {text(warning)}\n" for warning in found.warnings)

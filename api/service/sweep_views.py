@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from moetune import db
+from moetune.api.schema.benches import BenchView
 from moetune.api.schema.shapes import ShapeView
 from moetune.api.schema.sweeps import PlanView, ProgressView, Provenance, SweepView, SweepWinner
 from moetune.kernels.shapes import counted
@@ -19,8 +20,9 @@ WIDE_NOISE = 0.1
 def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[SweepView]:
     """The sweeps as a list shows them: without progress, winners or provenance."""
     ids = [sweep.id for sweep in sweeps]
-    overviews = database.sweeps.overviews(min(ids, default=0), max(ids, default=0))
-    labels = database.history.labels()
+    span = min(ids, default=0), max(ids, default=0)
+    overviews, labels = database.sweeps.overviews(*span), database.labels.serving(*span)
+    verdicts = database.benches.latest_verdicts()
     views = []
     for sweep in sweeps:
         target, gain = overviews[sweep.id]
@@ -31,7 +33,8 @@ def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[Sweep
                 device=target.device.arch,
                 device_name=target.device.name,
                 gain=gain,
-                labels=[label for label, served in labels.items() if sweep.id in served],
+                labels=labels.get(sweep.id, []),
+                bench_verdict=verdicts.get(sweep.id),
             )
         )
     return views
@@ -55,11 +58,13 @@ def whole_sweep_view(database: db.Database, sweep_id: int) -> SweepView:
     for name, value in provenance:
         setattr(view, name, value)
     view.left_out = options.get("left_out", [])
-    winners = sweep_winners(database, sweep_id)
+    view.bench = next(map(BenchView.of, database.benches.of_sweep(sweep_id)), None)
+    winners, labels = sweep_winners(database, sweep_id), database.labels.serving_rows(sweep_id)
     view.winners = [
         SweepWinner.of_winner(
             winner,
             served_by=serving.sweep_id if serving else None,
+            labels=labels.get(winner.id, []),
             baseline_config=winner.baseline and winner.baseline.candidate.columns(),
         )
         for winner, serving in zip(winners, successors(database, winners), strict=True)
