@@ -131,7 +131,7 @@ class LogReading:
         log, unmatched = self.log, []
         for file, line in log.missing_files.items():
             engine = ENGINES.get(file.engine.lower())
-            if engine and (unread := engine.refusals.get(file.backend)):
+            if engine and (unread := engine.refusals.get(self.server.backend or "")):
                 self.notice(f"warning: {log.source} is {engine.title}'s, and {unread}")
             if not file.quants:
                 reason = f"{file} is for {file.quant_words}, which no backend tunes"

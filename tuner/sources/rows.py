@@ -9,7 +9,7 @@ from moetune.kernels.backends.aiter.keys import with_gate_mode
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engines import ENGINES, Checkpoint, Engine, Layer
-from moetune.kernels.engines.common.keys import Rule, require_whole_blocks
+from moetune.kernels.engines.common.keys import USE_ANOTHER_SPLIT, Rule, require_whole_blocks
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.tuner.sources.options import Notice, silent
@@ -115,7 +115,8 @@ class Server:
             return [shape]
         if rule is None:
             is_rigid = shape.format.scaling == "tile"  # A backend may pad other formats.
-            return [require_whole_blocks(shape, _NAME_THE_ENGINE) if is_rigid else shape]
+            advice = USE_ANOTHER_SPLIT if self.engine else _NAME_THE_ENGINE
+            return [require_whole_blocks(shape, advice) if is_rigid else shape]
         if row.is_listed and (self.guess or self._is_asked_for(row, shape)):
             return [shape]
         # The activation type may change within a bucket, which then has two keys.

@@ -19,12 +19,12 @@ from moetune.kernels.engines.common.keys import (
     with_ep_topk,
     with_halved_groups,
 )
+from moetune.kernels.engines.sglang.file_names import file_name, spelled
 from moetune.kernels.engines.sglang.served import plugin_refusal
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP4, GELU, MoeShape, padded, q_types_by_block
 from moetune.kernels.specs import ACTIVATIONS
 
-NO_TRITON_FILES = "SGLang does not read vLLM's files; use --backend sglang"
 # `get_moe_weight_sizes` pads the stored width to this, and MXFP4 stores two values in a byte.
 STORED_ALIGNMENT = 128
 # The FP8 matrix instructions take no fewer values along K.
@@ -51,6 +51,8 @@ def own_key(layer: Layer) -> MoeShape:
     elif shape.format.mxfp4 and method in _GPT_OSS_LOADERS:
         layer.note("SGLang's Triton runner expands MXFP4 weights to bf16")
         shape = replace(padded(shape, intermediate=64), intermediate_pad=0).with_quant("bf16")
+    if shape.quant in (name := file_name(shape, "<card>")).quants:
+        layer.note(f"SGLang asks for {spelled(name)}")
     return shape
 
 

@@ -1,6 +1,7 @@
 """vLLM: the keys that it asks for, the tuner of its Triton kernel, and our plug-in."""
 
 import re
+from typing import ClassVar
 
 from moetune.kernels.backends.engines import Peer
 from moetune.kernels.engines.base import Engine
@@ -27,6 +28,7 @@ class Vllm(Engine):
     other_tuned_files = re.compile(
         r"(headdim=\d+,dstate=.*|.*_(SHRINK|EXPAND(_TRUE|_FALSE|_NONE)?))\.json"
     )
+    refusals: ClassVar = {"sglang": "vLLM does not read SGLang's files; use --backend vllm"}
     naming = NAMING
     plugin = PLUGIN
 

@@ -20,7 +20,7 @@ from moetune.kernels.engines.common.keys import (
     with_ep_topk,
     with_halved_groups,
 )
-from moetune.kernels.engines.vllm.allow_list import METHODS
+from moetune.kernels.engines.vllm.allow_list import METHODS, planned_refusal
 from moetune.kernels.engines.vllm.file_names import dtype_name, file_name, spelled
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import (
@@ -244,10 +244,11 @@ def _why_stock(layer: Layer) -> str | None:
     shape, checkpoint, method = layer.shape, layer.checkpoint, layer.checkpoint.method
     if shape.shared_experts:
         return f"{refusals.FUSED_SHARED}, so leave --fuse-shared out"
-    if shape.format.mxfp4 and checkpoint.is_of("deepseekv4"):
-        return refusals.QUANTISED_INPUTS
+    if reason := planned_refusal(shape, checkpoint):
+        return reason
     # vLLM hands other toolkits' checkpoints on to whichever method fits them.
-    served = (shape.quant in each.quants for each in METHODS.values() if each.toolkit == method)
+    quant = "mxfp4_w" if shape.format.mxfp4 else shape.quant  # Hopper has no FP4 activations.
+    served = (quant in each.quants for each in METHODS.values() if each.toolkit == method)
     if method in _RIGID_METHODS and not any(served):
         return f"it is in {method}'s {shape.quant}"
     if shape.quant != "int4_w":

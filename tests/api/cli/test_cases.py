@@ -3,15 +3,31 @@
 import csv
 import io
 import shutil
+from importlib.metadata import distribution
 
 import pytest
 
 from moetune.kernels.engines import Engine
-from moetune.kernels.shapes import BF16, FP4, FP8, FP8_FNUZ, INT4, INT8, PER_1X16, PER_64X64
+from moetune.kernels.shapes import (
+    BF16,
+    FP4,
+    FP8,
+    FP8_FNUZ,
+    INT4,
+    INT8,
+    PER_1X16,
+    PER_1X128,
+    PER_64X64,
+    RELU2,
+    SILU,
+)
 from tests.tuner.sources.samples import CASES
 
 VLLM_ON_AITER = "--backend aiter --engine vllm --device gfx950"
 VLLM_ON_MI300 = "--backend aiter --engine vllm --device gfx942"
+SGLANG_ON_AITER = "--backend aiter --engine sglang --device gfx950"
+SGLANG = "--backend sglang --device sm_90"
+SGLANGS_PLUGIN = "--backend triton --engine sglang --device sm_90"
 VLLM = "--backend vllm --device sm_90"
 PLUGIN = "--backend triton --engine vllm --device sm_90"
 BLOCKS_64 = "E=128,N=192,device_name=<card>,dtype=fp8_w8a8,block_shape=[64,64].json"
@@ -34,7 +50,8 @@ def sizes(model_dim, inter_dim, expert, topk, **others):
     }
 
 
-# The arguments of `shapes`, each row's columns, and words that stderr must hold.
+# The arguments of `shapes`, each row's columns, and words that stderr must hold. A case
+# whose name sets a variable runs with it.
 KEYS = {
     "AITER takes one from top-k under EP": (
         f"glm47-fp8-token.json --ep 4 {VLLM_ON_AITER}",
@@ -148,7 +165,7 @@ KEYS = {
     "SGLang's log": (
         f"sglang-miss.log deepseek-fp8.json {VLLM}",
         [sizes(7168, 256, 257, 9)],
-        "no backend writes SGLang's Triton files yet",
+        "use --backend sglang",
     ),
     "EP below TP": (
         "sglang-tp8-ep2.log qwen3-235b-fp8.json",
@@ -171,11 +188,121 @@ KEYS = {
         [sizes(2048, 96, 128, 8)],
         "vLLM would ask for other keys (inter_dim 96 to 128)",
     ),
+    **{
+        f"SGLang fuses DeepSeek-V3's shared expert: {server}": (
+            f"deepseek-fp8.json --tp 8 {server}",
+            [sizes(7168, 256, 257, 9, shared_experts=1)],
+            "Give --no-fuse-shared",
+        )
+        for server in (SGLANG, SGLANGS_PLUGIN, SGLANG_ON_AITER)
+    },
+    "unless told not to": (
+        f"deepseek-fp8.json --tp 8 --no-fuse-shared {SGLANG}",
+        [sizes(7168, 256, 256, 8)],
+        "",
+    ),
+    "or under EP on NVIDIA": (
+        f"deepseek-fp8.json --ep 8 {SGLANG}",
+        [sizes(7168, 2048, 32, 8)],
+        "",
+    ),
+    "SGLang pads no block on Hopper": (
+        "qwen3-235b-fp8.json --tp 8 --engine sglang",
+        [sizes(4096, 192, 128, 8, q_type=PER_1X128)],
+        "block_shape=[64, 128].json",
+    ),
+    "and its plug-in makes the narrow ones square": (
+        f"qwen3-235b-fp8.json --tp 8 {SGLANGS_PLUGIN}",
+        [sizes(4096, 192, 128, 8, q_type=PER_64X64)],
+        "",
+    ),
+    "SGLang's Triton runner expands MXFP4": (
+        f"gpt-oss.json --tp 4 {SGLANG}",
+        [sizes(2880, 768, 128, 4, q_dtype_w=BF16)],
+        "only under --moe-runner-backend triton",
+    ),
+    "a target is a regular expression": (
+        "deepseek-v4-flash-nvfp4-ct.json --tp 4",
+        [sizes(4096, 512, 256, 6, q_type=PER_1X16, swiglu_limit=10.0)],
+        "the experts are in nvfp4_w",
+    ),
+    "and so is an exclusion": (
+        f"qwen3-30b-attention-only-fp8.json {VLLM}",
+        [sizes(2048, 768, 128, 8, q_dtype_w=BF16)],
+        "E=128,N=768,device_name=<card>.json",
+    ),
+    "a draft layer in another format": (
+        "qwen38-next-nvfp4-mtp-fp8.json --backend triton",
+        [sizes(2560, 640, 512, 10, q_type=PER_1X16)],
+        "the MTP layer's",
+    ),
+    "ModelOpt's other name for block FP8": (
+        f"qwen38-next-block-scales.json {VLLM}",
+        [sizes(2560, 640, 512, 10, q_dtype_w=FP8, q_type=PER_1X128)],
+        "",
+    ),
+    "SGLang pins DeepSeek-V4.1 to FP8": (
+        f"deepseek-v41-flash.json --tp 4 {SGLANG_ON_AITER} --tokens 16,512",
+        [sizes(5120, 640, 384, 6, q_dtype_a=FP8, swiglu_limit=10.0)] * 2,
+        "",
+    ),
+    "vLLM pins Quark's weights to FP8": (
+        f"qwen3-30b-quark-mxfp4-w.json --tp 2 {VLLM_ON_AITER} --tokens 16,512",
+        [sizes(2048, 512, 128, 8, q_dtype_a=FP8)] * 2,
+        "",
+    ),
+    "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4=1": (
+        f"deepseek-v41-flash.json --tp 4 {VLLM_ON_AITER}",
+        [sizes(5120, 640, 384, 6, q_dtype_a=FP4, gate_mode="separated")],
+        "",
+    ),
+    "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=1": (
+        f"deepseek-fp8.json --tp 8 {VLLM_ON_AITER}",
+        [sizes(7168, 256, 257, 9)],
+        "",
+    ),
+    "SGLANG_USE_AITER_MOE_GU_ITLV=0": (
+        f"gpt-oss-120b.json --tp 8 {SGLANG_ON_AITER} --tokens 16,512",
+        [sizes(3072, 512, 128, 4, q_dtype_a=a, gate_mode="separated") for a in (BF16, FP4)],
+        "",
+    ),
+    "SGLANG_DSV4_FP4_DEQUANT=1": (
+        f"deepseek-v4-flash.json --tp 4 {SGLANG_ON_AITER}",
+        [sizes(4096, 512, 256, 6, q_dtype_w=FP8, q_type=PER_1X128)],
+        "",
+    ),
+    "SGLang keeps SiLU in MXFP8 from AITER": (
+        f"glm5-mxfp8.json --tp 8 {SGLANG_ON_AITER}",
+        [{"act_type": SILU}],
+        "warning: SGLang reads no AITER row",
+    ),
+    "and SiTU in 16 bits": (
+        f"ernie55-bf16.json --tp 4 {SGLANG_ON_AITER}",
+        [sizes(2048, 512, 512, 10)],
+        "warning: SGLang reads no AITER row",
+    ),
+    "Ergo's code fixes its activation": (
+        f"ergo.json {VLLM}",
+        [sizes(2048, 1024, 128, 8, act_type=RELU2, use_g1u1=0)],
+        "",
+    ),
+    "ZAYA1 gives gate and up together": (
+        f"zaya1-74b-megatron.json --tp 8 {SGLANG_ON_AITER}",
+        [sizes(4096, 512, 24, 1)],
+        "",
+    ),
+    "a log of the draft model alone": (
+        "v41-draft-only.log deepseek-v41-flash.json --backend aiter --device gfx950",
+        [sizes(5120, 640, 128, 3, q_dtype_a=FP8, swiglu_limit=10.0)],
+        "is deepseek-v41-flash.json at tp 4",
+    ),
 }
 
 
 @pytest.mark.parametrize("name", KEYS)
-def test_the_key_is_the_one_that_the_server_asks_for(moetune, name):
+def test_the_key_is_the_one_that_the_server_asks_for(moetune, monkeypatch, name):
+    if "=" in name:
+        monkeypatch.setenv(*name.split("="))
     arguments, expected, words = KEYS[name]
     ran = moetune(f"shapes --tokens 16 {arguments}")
     assert ran.status == 0, ran.err
@@ -190,12 +317,15 @@ def test_the_key_is_the_one_that_the_server_asks_for(moetune, name):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (f"deepseek-v4-flash.json --tp 2 {VLLM}", ["lacks mxfp4_a8", "--backend aiter takes it"]),
+        (f"deepseek-v4-flash.json --tp 2 {VLLM}", ["lacks mxfp4_a8", "aiter or triton takes it"]),
         (f"glm5-nvfp4.json {VLLM}", ["lacks nvfp4_w", "--backend triton takes it"]),
-        ("qwen3-30b-int8.json --backend triton", ["lacks int8_token", "vllm takes it"]),
+        ("qwen3-30b-int8.json --backend triton", ["lacks int8_token", "vllm or sglang takes it"]),
         ("qwen3-235b-fp8.json --tp 8 --backend aiter", ["give --engine vllm or sglang"]),
         (f"qwen35-awq.json --tp 8 {PLUGIN}", ["--backend vllm tunes"]),
-        ("deepseek-fp8.json --backend vllm --engine sglang", ["SGLang's Triton files yet"]),
+        ("deepseek-fp8.json --backend vllm --engine sglang", ["use --backend sglang"]),
+        ("deepseek-fp8.json --backend sglang --engine vllm", ["use --backend vllm"]),
+        (f"gpt-oss.json {SGLANGS_PLUGIN}", ["only 16-bit and FP8 experts"]),
+        (f"gemma4-26b.json {VLLM_ON_AITER}", ["vLLM reads no AITER row", "gelu_tanh"]),
         ("deepseek-fp8.json --engine atom", ["engine: 'atom' is not one of vllm, sglang, none"]),
     ],
 )
@@ -218,12 +348,30 @@ def test_a_refusal_names_the_format_and_who_takes_it(moetune, arguments, words):
         ("import all-candidates.csv", 0, "the earlier row is slower"),
         ("check pair-a.csv pair-b.csv", 0, "pair-a.csv"),
         ("import bad-time-cell.csv", 0, "#DIV/0!"),
+        ("check nvfp4", 0, "so it is not audited\nerrors: 0, warnings: 1"),
+        ("import nvfp4", 2, "only vLLM's NVFP4 emulation kernel reads this file"),
+        ("check tuned-folder", 0, "skipped: tuned-folder/NVIDIA_H200_SHRINK.json"),
+        ("import tuned-folder", 0, "skipped: tuned-folder/headdim=64"),
+        ("check rocm-options", 1, "so the launch raises"),
+        ("check old-card-name", 0, "vLLM knows this card as AMD_Instinct_MI300X"),
+        ("check old-card-name", 0, "vLLM knows this card as AMD_Instinct_MI308X"),
     ],
 )
 def test_a_tables_fault_is_named(moetune, command, status, words):
     ran = moetune(command)
     assert ran.status == status
     assert words in ran.out + ran.err
+
+
+@pytest.mark.engines
+def test_ten_of_the_files_that_vllm_ships_have_errors_and_all_in_their_names(moetune):
+    vllm = distribution("vllm")
+    if not vllm.version.startswith("0.36."):
+        pytest.skip("these counts are vLLM 0.36's")
+    folder = vllm.locate_file("vllm/model_executor/layers/fused_moe/configs")
+    errors = [line for line in moetune("check", folder).out.splitlines() if ": error: " in line]
+    assert (len(list(folder.glob("*.json"))), len(errors)) == (383, 10)
+    assert all(".json:1: error: vLLM never asks for" in line for line in errors)
 
 
 def test_a_sweep_tunes_the_rest_of_a_list_and_exits_with_1(moetune, tmp_path):

@@ -1,7 +1,5 @@
 """Each engine's rules, and which engine is taken. vLLM's own code is asked in the file beside."""
 
-import json
-
 import pytest
 
 from moetune.kernels.backends import dialect
@@ -10,17 +8,14 @@ from moetune.kernels.engines.common import keys as shared_keys
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import BF16, FP4, FP8, PER_1X64, PER_TOKEN
 from moetune.tuner.sources import ShapeOptions, shapes_csv
-from tests.tuner.sources.samples import CASES, aiter_miss, read_content
+from tests.tuner.sources.samples import aiter_miss, case, read_content
 
+MODELOPT_FP8 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}
 LLAMA4 = {
     "model_type": "llama4_text",
     **{"hidden_size": 5120, "intermediate_size": 8192},
     **{"num_local_experts": 16, "num_experts_per_tok": 1},
 }
-
-
-def case(name, **changes):
-    return {**json.loads((CASES / f"{name}.json").read_text()), **changes}
 
 
 def keys(backend="aiter", arch="gfx950", *, notices=None, model=None, text=None, **options):
@@ -71,6 +66,14 @@ def installed(monkeypatch):
         (case("qwen3-30b-mxfp4"), "sglang", {"tp": 8}, {"inter_dim": 256, "q_dtype_a": FP4}),
         (case("qwen3-30b-bf16"), "sglang", {"quant": "fp8_tensor"}, {"q_type": PER_TOKEN}),
         (case("kimi-k3"), "sglang", {"tp": 8}, {"inter_dim": 512, "q_dtype_a": BF16}),
+        (case("kimi-k3"), "sglang", {"tp": 8}, {"gate_mode": "interleave"}),
+        (
+            case("gemma4-26b"),
+            "sglang",
+            {"backend": "sglang", "arch": None},
+            {"activation": "gelu"},
+        ),
+        (case("gemma4-26b"), "vllm", {"backend": "vllm"}, {"activation": "gelu_tanh"}),
         (case("gpt-oss"), "sglang", {"tokens": (512,)}, {"model_dim": 3072, "q_dtype_a": FP8}),
         (case("deepseek-v4-flash", model_type="mimo_v2"), "sglang", {}, {"q_dtype_a": FP8}),
         (case("deepseek-v4-flash", swiglu_limit=10), "sglang", {}, {"q_dtype_a": BF16}),
@@ -115,6 +118,12 @@ def test_a_rule(model, engine, options, columns):
         (case("qwen3-30b-bf16"), "sglang", {"tp": 8}, "a 16-bit width of 96 on its Triton kernel"),
         (case("qwen3-30b-int8"), "vllm", {}, "reads no AITER row"),
         (case("gpt-oss"), "vllm", {"arch": "gfx942"}, "only on gfx950"),
+        (case("gpt-oss", quantization_config=None), "vllm", {}, "with biases only in MXFP4"),
+        (case("qwen3-30b-bf16", **MODELOPT_FP8), "sglang", {}, "modelopt's fp8_tensor on its"),
+        (case("qwen3-30b-attention-only-fp8", ignore=[]), "sglang", {}, "reads no AITER row"),
+        (case("minimax-m3-mxfp8"), "sglang", {}, "only under --moe-runner-backend aiter"),
+        (case("qwen3-30b-quark-mxfp4-w"), "sglang", {}, "loads no Quark checkpoint"),
+        (case("glm47-fp8-token", swiglu_limit=10), "sglang", {}, "does not give AITER the clamp"),
         (case("deepseek-fp8"), "vllm", {"tp": 8, "ep": 2}, "never asks for these keys"),
         (case("deepseek-fp8"), "vllm", {"quant": "bf16"}, "reads no table for bf16"),
     ],
@@ -209,7 +218,7 @@ def test_aiter_takes_the_logs_engine_and_else_the_installed_one(
 ):
     installed.update(present)
     assert keys(text=prefix + aiter_miss()).settings.get("engine") == engine
-    assert keys(text=prefix + aiter_miss(), engine="none").settings == {}
+    assert keys(text=prefix + aiter_miss(), engine="none").settings.get("engine") is None
 
 
 def test_an_installed_engine_changes_a_model_and_leaves_a_list_alone(installed):

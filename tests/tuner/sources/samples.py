@@ -1,5 +1,6 @@
 """Small inputs, and short ways to read them, for the tests of every kind of source."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,14 @@ CASES = Path(__file__).parents[2] / "data" / "cases"
 
 def needs_shared(folder):
     return pytest.mark.skipif(not (SHARED / folder).is_dir(), reason=f"no {SHARED / folder}")
+
+
+def case(name, ignore=None, **changes):
+    """One of the configs in CASES, with some keys, or its list of ignored modules, changed."""
+    model = json.loads((CASES / f"{name}.json").read_text()) | changes
+    if ignore is not None:
+        model["quantization_config"]["ignore"] = ignore
+    return model
 
 
 def read_content(notice, *, model=None, text=None):

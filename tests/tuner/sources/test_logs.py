@@ -69,7 +69,7 @@ def test_a_key_that_found_its_row_after_a_restart_is_left_out():
 def test_a_log_says_that_it_is_partial_and_tokens_widen_it():
     notices = []
     read(MISS, notices=notices)
-    assert "only the token buckets hit so far" in notices[0]
+    assert "only the token buckets hit so far" in notices[-1]
     assert [shape.token for shape in read(MISS, tokens=(1, 64))] == [1, 16, 64]
     widened = read(aiter_miss(16384), tokens="all")
     assert [shape.token for shape in widened] == [2**power for power in range(15)]
@@ -247,8 +247,12 @@ def test_a_model_that_fits_no_logged_key_is_tuned_beside_them():
     assert "model: matches no logged key, so it is tuned beside them" in notices
 
 
-def test_the_plug_ins_line_implies_its_backend_and_engine():
-    layer = MoeShape(1, 2880, 1472, 32, 4, SWIGLU).with_quant("mxfp4_w")
-    sources = read_content(print, text=summary_line(layer, 24, 24, {"tuned": [1, 2]}, ["eager"]))
+@pytest.mark.parametrize(
+    ("prefix", "engine"), [("(Worker pid=7) ", "vllm"), ("[2026-12-01 09:14:51 TP0] ", "sglang")]
+)
+def test_the_plug_ins_line_implies_its_backend_and_engine(prefix, engine):
+    layer = MoeShape(1, 2880, 1472, 32, 4, SWIGLU, swiglu_limit=5).with_quant("mxfp4_w")
+    line = summary_line(layer, 24, 24, {"tuned": [1, 2]}, ["eager"])
+    sources = read_content(print, text=prefix + line)
     keys = sources.keys(ShapeOptions(), dialect(sources.logged_backend), "sm_90", print)
-    assert (keys.shapes, keys.settings) == ([layer, layer.with_token(2)], {"engine": "vllm"})
+    assert (keys.shapes, keys.settings) == ([layer, layer.with_token(2)], {"engine": engine})

@@ -13,6 +13,7 @@ from tests.tuner.sources.samples import (
     DEEPSEEK,
     FP8_BLOCKS,
     SHARED,
+    aiter_miss,
     layer,
     needs_shared,
     read,
@@ -257,3 +258,31 @@ def test_ergo_is_ungated_though_its_config_names_no_activation():
     sizes = {"moe_intermediate_size": 1024, "num_experts": 128, "num_experts_per_tok": 8}
     shape = layer(config("ergo", 2048, **sizes))
     assert (shape.activation, shape.use_g1u1) == ("relu2", 0)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"ffn_hidden_size": 8192},
+        {"ffn_hidden_size_list": [0, 8192, 0, 8192]},
+        {"ffn_hidden_size": 2, "moe_intermediate_size": 4096},
+    ],
+)
+def test_zayas_width_may_be_that_of_gate_and_up_together(keys):
+    model = config("zaya", 2048, num_experts=24, moe_router_topk=1, **keys)
+    assert sizes(layer(model)) == (2048, 4096, 24, 1)
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        {"dspark_n_routed_experts": 60, "dspark_num_experts_per_tok": 3},
+        {"mtp_num_experts": 60, "mtp_num_experts_per_tok": 3},
+    ],
+)
+def test_a_draft_models_experts_are_tuned_only_from_a_log(draft):
+    notices = []
+    assert layer(DEEPSEEK | draft, notices=notices).expert == 256
+    assert any("its draft model has 60 experts" in notice for notice in notices)
+    (shape,) = read(aiter_miss(16, 60, 3), model=DEEPSEEK | draft, tokens=(16,))
+    assert sizes(shape) == (7168, 512, 60, 3)

@@ -178,3 +178,81 @@ def test_a_pattern_that_cannot_be_judged_is_no_answer(monkeypatch, pattern, reas
     model = {**DEEPSEEK, "quantization_config": compressed(group(MX, MX, [pattern]))}
     assert reason in refusal(model=model)
     assert layer(model, quant="mxfp4").quant == "mxfp4"
+
+
+DEEP = DEEPSEEK | {"num_hidden_layers": 12, "first_k_dense_replace": 2}
+EXPERTS = "model.layers.{}.mlp.experts"
+EACH_WEIGHT = [f"{EXPERTS.format(n)}.{e}.down_proj" for n in range(2, 12) for e in range(64)]
+
+
+def targeting(scheme, *layers):
+    return {**scheme, "targets": [f"re:.*layers\\.{layer}\\.mlp\\.experts.*" for layer in layers]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "quant", "other"),
+    [
+        (compressed(CHANNELS, ignore=[r"re:.*layers\.([2-9]|1[01])\.mlp\.exp.*"]), "bf16", None),
+        (compressed(CHANNELS, ignore=[r"re:.*\.\d\.mlp.*", r"re:.*\.1\d\.mlp.*"]), "bf16", None),
+        (compressed(CHANNELS, ignore=EACH_WEIGHT), "bf16", None),
+        (compressed(CHANNELS, ignore=[f"re:{name}$" for name in EACH_WEIGHT]), "bf16", None),
+        (compressed(CHANNELS, ignore=EACH_WEIGHT[64:]), "fp8_token", "bf16"),
+        (compressed(CHANNELS, ignore=[r"re:.*layers\.(0|1|12)\..*"]), "fp8_token", None),
+        (quark(QUARK_MX, QUARK_MX, exclude=[f"*.{n}.mlp.*" for n in range(12)]), "bf16", None),
+        ({"quant_method": "awq", "modules_to_not_convert": ["mlp.experts"]}, "bf16", None),
+        ({"quant_method": "awq", "modules_to_not_convert": ["shared_expert"]}, "int4_w", None),
+        ({"quant_method": "gptq", "dynamic": {r"-:.*\.([2-9]|1[01])\.mlp": {}}}, "bf16", None),
+        (
+            quark(QUARK_MX, QUARK_MX, layer_quant_config={"*.5.*": QUARK_FP8_LAYER}),
+            "mxfp4",
+            "fp8_token",
+        ),
+        # DeepSeek and GLM number their draft layer after the others.
+        (mixed({EXPERTS.format(2): "NVFP4", EXPERTS.format(12): "FP8"}), "nvfp4_w", None),
+        (compressed(targeting(CHANNELS, 2, 3), targeting(BLOCKS, 12)), "fp8_token", None),
+        (compressed(CHANNELS, {**BLOCKS, "targets": ["re:mtp.*experts.*"]}), "fp8_token", None),
+        (
+            compressed(targeting(CHANNELS, 2), targeting(BLOCKS, "([3-9]|1.)")),
+            "fp8_block",
+            "fp8_token",
+        ),
+        (
+            mixed({EXPERTS.format(n): "NVFP4" if n > 2 else "FP8" for n in range(2, 12)}),
+            "nvfp4_w",
+            "fp8_tensor",
+        ),
+    ],
+)
+def test_patterns_are_judged_on_the_models_own_layers(settings, quant, other):
+    model, notices = DEEP | {"quantization_config": settings}, []
+    assert layer(model, notices=notices).quant == quant
+    warnings = [notice for notice in notices if notice.startswith("warning")]
+    assert [f"--quant {other} tunes those" in each for each in warnings] == [True] * bool(other)
+    if other:
+        notices.clear()
+        assert layer(model, quant=other, notices=notices).quant == other
+        assert not any(notice.startswith("warning") for notice in notices)
+
+
+def test_a_target_that_spells_no_known_module_is_not_taken_for_16_bits():
+    model = DEEP | {"quantization_config": compressed(group(MX, MX, [r"re:.*bank\.w[123]"]))}
+    assert "cannot tell whether the target" in refusal(model=model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shared"),
+    [
+        (compressed(CHANNELS, ignore=["re:.*shared_expert_gate$", "re:.*mlp.gate$"]), 1),
+        (compressed(CHANNELS, ignore=["re:.*shared_experts.*"]), 0),
+        (compressed(BLOCKS, group(MX, MX, [r"re:.*mlp\.experts\..*"])), 0),
+        (quark(QUARK_MX, QUARK_MX, exclude=["model.layers.12.mlp.shared_experts.down_proj"]), 1),
+        (quark(QUARK_MX, QUARK_MX, exclude=["model.layers.2.mlp.shared_experts.down_proj"]), 0),
+        (quark(QUARK_MX, QUARK_MX, layer_quant_config={"*shared_experts*": QUARK_FP8_LAYER}), 0),
+        (mixed({EXPERTS.format(2): "FP8", "model.layers.2.mlp.shared_experts.up_proj": "FP8"}), 1),
+        (mixed({EXPERTS.format(2): "FP8"}), 0),
+        ({"quant_method": "fp8", "expert_dtype": "fp4", "weight_block_size": [128, 128]}, 0),
+    ],
+)
+def test_a_shared_expert_in_another_format_is_not_fused_by_default(settings, shared):
+    model = DEEP | {"quantization_config": settings}
+    assert layer(model, engine="sglang").shared_experts == shared

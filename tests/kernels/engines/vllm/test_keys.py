@@ -17,7 +17,7 @@ from moetune.kernels.errors import InputError
 from moetune.tuner.sources import ShapeOptions
 from tests.kernels.engines.vllm.fake_gpu import CARDS, pretend_gpu
 from tests.kernels.engines.vllm.layers import running_vllm
-from tests.tuner.sources.samples import CASES, SHARED, layer, read_content
+from tests.tuner.sources.samples import CASES, SHARED, case, layer, read_content
 
 pytestmark = pytest.mark.engines
 
@@ -201,6 +201,7 @@ def test_redundant_experts(moe):
         ("qwen3-30b-bf16", "unquantized", "AITER"),
         ("qwen3-30b-mxfp4", "mxfp4", "AITER_MXFP4_MXFP4"),
         ("gpt-oss", "mxfp4", "AITER_MXFP4_BF16"),
+        ("qwen3-30b-quark-mxfp4-w", "mxfp4", "AITER_MXFP4_MXFP8"),
         ("deepseek-v4-flash", "mxfp4", "AITER_MXFP4_BF16"),
     ],
 )
@@ -218,3 +219,46 @@ def test_aiters_widths_are_padded_as_vllm_pads_them(moe, name, oracle, backend):
             (key,) = sources.keys(options, dialect("aiter"), "gfx950", print).shapes
             expected = pad(chosen, whole.model_dim, whole.inter_dim // tp, **told)
             assert (key.model_dim, key.inter_dim) == expected
+
+
+def asked_of_aiter(model, arch="gfx950", **options):
+    """Our key for AITER, or None if we say that vLLM reads no row for the layer."""
+    notices, wanted = [], ShapeOptions(tokens=(16,), engine="vllm", **options)
+    (shape,) = read_content(print, model=model).shapes(wanted, None, notices.append, arch)
+    return None if any("reads no AITER row" in notice for notice in notices) else shape
+
+
+@pytest.mark.parametrize(
+    ("quant", "experts"),
+    [
+        ("bf16", "AiterUnquantizedExperts"),
+        ("fp8_block", "AiterFp8BlockExperts"),
+        ("fp8_token", "AiterFp8ChannelExperts"),
+        ("mxfp4_w", "AiterMxfp4Experts"),
+    ],
+)
+def test_aiter_is_given_the_activations_that_vllm_gives_it(moe, quant, experts):
+    theirs = getattr(import_module(f"{PACKAGE}.experts.rocm_aiter_moe"), experts)
+    for name, keys in {
+        "silu": {},
+        "gelu": {"hidden_act": "gelu"},
+        "gelu_tanh": {"hidden_act": "gelu_pytorch_tanh"},
+        "situ": {"hidden_act": "situ"},
+        "relu2_no_mul": {"hidden_act": "relu2"},
+        "swigluoai_uninterleave": {"swiglu_alpha": 1.702},
+        "swiglustep": {"model_type": "step3p5", "swiglu_limits": [7]},
+    }.items():
+        key = asked_of_aiter(case("qwen3-30b-bf16", **keys), quant=quant)
+        assert bool(key) == theirs._supports_activation(moe.MoEActivation(name)), name
+
+
+@pytest.mark.parametrize("a4w4", [False, True])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-30b-quark-mxfp4-w", "deepseek-v41-flash"])
+def test_small_mxfp4_calls_get_fp8_activations_where_vllm_fixes_them(moe, monkeypatch, name, a4w4):
+    model, module = case(name), import_module(f"{PACKAGE}.experts.rocm_aiter_moe")
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4", str(int(a4w4)))
+    server = Mock(**{"model_config.hf_config.model_type": model["model_type"]})
+    monkeypatch.setattr(module, "get_current_vllm_config_or_none", lambda: server)
+    config = Mock(use_mxfp4_w4a4_dsv4=a4w4 and name == "deepseek-v41-flash")
+    is_fixed = module.AiterMxfp4Experts._uses_fixed_mxfp8(config)
+    assert (asked_of_aiter(model).quant == "mxfp4_a8") == is_fixed
