@@ -8,27 +8,38 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
 
 import pandas as pd
 from pydantic import BaseModel
 
+from moetune.api.schema.benches import BenchView
 from moetune.api.schema.changes import ChangeView, change_view
 from moetune.api.schema.filters import Filters
+from moetune.api.schema.releases import (
+    Outcome,
+    Promotion,
+    Rollback,
+    Withdrawal,
+    WithdrawalView,
+    checked,
+)
 from moetune.api.schema.shapes import as_json
 from moetune.api.schema.sweeps import PlanView, SweepView
 from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import MOST_WINNERS, WinnerView
 from moetune.api.service.comparing import compare
-from moetune.api.service.connecting import connect, set_withdrawn
-from moetune.api.service.raw_request import Launch, RawRequest
+from moetune.api.service.connecting import connect
+from moetune.api.service.raw_request import Launch, RawRequest, read_baseline
 from moetune.api.service.report import Report
-from moetune.db import EventView, Selection, StoredImport
+from moetune.api.service.saving import export_to
+from moetune.db import HistoryEntry, LabelView, Selection, StoredImport
 from moetune.kernels.errors import InputError
 from moetune.tuner.formats import files
 from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
-from moetune.tuner.formats.table_files import read_file, read_tables
+from moetune.tuner.formats.table_files import read_table, read_tables
 from moetune.tuner.sources import Document
 from moetune.tuner.sweep.options import SweepOptions
 
@@ -92,6 +103,10 @@ class Client(AbstractContextManager["Client"]):
     def report(self, sweep_id: int) -> Report:
         return self._operations.report(sweep_id)
 
+    def benches(self, sweep_id: int) -> list[BenchView]:
+        """A sweep's benches, newest first."""
+        return self._operations.benches(sweep_id)
+
     def best(self, *, router: bool = False, patched: bool = False, **columns: Any) -> WinnerView:
         """The winner that serves a call. `columns` are its sizes, any other columns, and filters.
 
@@ -147,19 +162,18 @@ class Client(AbstractContextManager["Client"]):
 
         With no path, a CSV format comes back as a frame.
         """
-        tables = read_tables(_paths(merge))
-        written = self._operations.export(
-            format, _selection(filters), merge=tables, patched=patched, shipped=shipped
-        )
-        for warning in written.warnings:
-            log.warning("%s", warning)
+        asked = self._operations, format, _selection(filters)
+        options = {"merge": read_tables(_paths(merge)), "patched": patched, "shipped": shipped}
         if path is not None:
-            in_folder = os.fspath(path).endswith("/")
-            place = files.save(
-                written, Path(path).expanduser(), in_folder=in_folder, notice=log.warning
+            where, in_folder = Path(path).expanduser(), os.fspath(path).endswith("/")
+            written, place = export_to(
+                *asked, where, in_folder=in_folder, notice=log.warning, **options
             )
             log.info("%s", written.install_line(str(place.absolute())))
             return place
+        written = self._operations.export(*asked[1:], **options)  # type: ignore[arg-type]
+        for warning in written.warnings:
+            log.warning("%s", warning)
         if written.folder or not next(iter(written.files)).endswith(".csv"):
             raise InputError("is needed, since this format is no CSV", "path")
         return pd.read_csv(io.BytesIO(b"".join(files.pieces(files.as_one_file(written)))))
@@ -173,27 +187,83 @@ class Client(AbstractContextManager["Client"]):
         device: str | None = None,
         patched: bool = False,
     ) -> pd.DataFrame:
-        """One row for each key that differs. A side is a path, `sweep:ID` or `label:L`."""
+        """One row for each key that differs. A side is a path, or as `diff` spells stored rows."""
         sides, filters = (os.fspath(old), os.fspath(new)), Selection(backend, device)
         changes = compare(lambda: nullcontext(self._operations), *sides, filters, _say, patched)
         return _frame(map(change_view, changes), ChangeView)
 
-    def promote(self, sweep_id: int, to: str) -> SweepView:
-        return self._operations.promote(sweep_id, to)
+    @overload
+    def promote(  # type: ignore[overload-overlap]
+        self, ids: int, to: str, *, replace: bool = ..., force: bool = ..., note: str = ...
+    ) -> SweepView: ...
 
-    def withdraw(self, subject: int | str) -> None:
-        """Stop a sweep or an import from serving. `subject` is a sweep's id, or `import:N`."""
-        set_withdrawn(self._operations, str(subject), True)
+    @overload
+    def promote(
+        self,
+        ids: int | str | Sequence[int | str],
+        to: str,
+        *,
+        replace: bool = ...,
+        force: bool = ...,
+        note: str = ...,
+        dry_run: bool = ...,
+    ) -> Outcome: ...
 
-    def restore(self, subject: int | str) -> None:
-        set_withdrawn(self._operations, str(subject), False)
+    def promote(
+        self,
+        ids: int | str | Sequence[int | str],
+        to: str,
+        *,
+        replace: bool = False,
+        force: bool = False,
+        note: str = "",
+        dry_run: bool | None = None,
+    ) -> SweepView | Outcome:
+        """Put the rows of sweeps, or of `import:N`, into a label. Raises `moetune.db.Refused`.
 
-    def history(self) -> pd.DataFrame:
-        return _frame(self._operations.history(), EventView)
+        It returns what changed. For a bare sweep id with no `dry_run`, it returns that sweep.
+        """
+        is_bare = isinstance(ids, Integral)
+        listed = [str(each) for each in ([ids] if is_bare or isinstance(ids, str) else ids)]  # type: ignore[union-attr]
+        options = {"replace": replace, "force": force, "note": note, "dry_run": bool(dry_run)}
+        outcome = self._operations.promote(checked(Promotion, ids=listed, to=to, **options))
+        for warning in outcome.warnings:
+            log.warning("%s", warning)
+        return self.show(int(listed[0])) if is_bare and dry_run is None else outcome
+
+    def rollback(
+        self, label: str, to: int | None = None, *, note: str = "", dry_run: bool = False
+    ) -> Outcome:
+        """Undo a label's latest promotion, or go `to` a release. Raises Refused for no change."""
+        asked = checked(Rollback, label=label, to=to, note=note, dry_run=dry_run)
+        return self._operations.roll_back(asked)
+
+    def withdraw(
+        self, subject: int | str, *, note: str = "", dry_run: bool = False, **shape: Any
+    ) -> WithdrawalView:
+        """Stop the rows of a sweep or of `import:N` from serving: all, or those of a `shape`."""
+        asked = checked(Withdrawal, id=str(subject), shape=shape, note=note, dry_run=dry_run)
+        return self._operations.set_withdrawn(asked, True)
+
+    def restore(
+        self, subject: int | str, *, note: str = "", dry_run: bool = False, **shape: Any
+    ) -> WithdrawalView:
+        asked = checked(Withdrawal, id=str(subject), shape=shape, note=note, dry_run=dry_run)
+        return self._operations.set_withdrawn(asked, False)
+
+    def labels(self) -> pd.DataFrame:
+        return _frame(self._operations.labels(), LabelView)
+
+    def delete_label(self, label: str, *, note: str = "") -> Outcome:
+        return self._operations.delete_label(label, note)
+
+    def history(self, label: str | None = None) -> pd.DataFrame:
+        """One row for each release, and each withdrawal that moved no label, oldest first."""
+        return _frame(self._operations.history(label), HistoryEntry)
 
     def import_file(self, path: PathLike) -> ImportView:
         """Store a tuned table or a bundle."""
-        return self._operations.store(*read_file(os.fspath(path), MAX_BUNDLE_BYTES))
+        return self._operations.store(*read_table(os.fspath(path), MAX_BUNDLE_BYTES))
 
     def imports(self) -> pd.DataFrame:
         return _frame(self._operations.imports(), StoredImport)
@@ -205,7 +275,7 @@ def _raw_request(sources: Sequence[Source], options: dict[str, Any]) -> RawReque
         [each for source in sources for each in _named(source)],
         SweepOptions.parse(options),
         tries=[read_tables([name]) for name in _paths(tries)],
-        baseline=read_tables(_paths(baseline or ())),
+        baseline=read_baseline(_paths(baseline or ())),
     )
 
 

@@ -1,16 +1,24 @@
-"""The store of sweeps, trials and winners: the only place with SQL."""
+"""The store of sweeps, trials, winners and releases: the only place with SQL."""
 
 from moetune.db.claims import Claim
 from moetune.db.database import Database
 from moetune.db.records import (
     Action,
-    EventView,
+    Author,
+    Cause,
+    Check,
+    HistoryEntry,
+    LabelView,
+    Move,
     Origin,
+    Refused,
+    RowChange,
     Selection,
     ShapeProgress,
     ShapeState,
     StorageError,
     StoredImport,
+    Subject,
     Sweep,
     SweepBusy,
     SweepStatus,
@@ -19,19 +27,28 @@ from moetune.db.records import (
     UnknownSweep,
     Winner,
     WritesStopped,
+    local_user,
 )
 
 __all__ = [
     "Action",
+    "Author",
+    "Cause",
+    "Check",
     "Claim",
     "Database",
-    "EventView",
+    "HistoryEntry",
+    "LabelView",
+    "Move",
     "Origin",
+    "Refused",
+    "RowChange",
     "Selection",
     "ShapeProgress",
     "ShapeState",
     "StorageError",
     "StoredImport",
+    "Subject",
     "Sweep",
     "SweepBusy",
     "SweepStatus",
@@ -40,4 +57,5 @@ __all__ = [
     "UnknownSweep",
     "Winner",
     "WritesStopped",
+    "local_user",
 ]

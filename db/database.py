@@ -4,9 +4,12 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from moetune.db.bars import Bars
+from moetune.db.benches import Benches
 from moetune.db.bundles import Bundles
 from moetune.db.history import History
 from moetune.db.imports import Imports
+from moetune.db.labels import Labels
 from moetune.db.storage import Storage
 from moetune.db.sweeps import Sweeps
 from moetune.db.trials import Trials
@@ -29,7 +32,15 @@ class Database(AbstractContextManager["Database"]):
         self.winners = Winners(self._storage)
         self.imports = Imports(self._storage)
         self.bundles = Bundles(self._storage)
+        self.labels = Labels(self._storage)
+        self.bars = Bars(self._storage)
         self.history = History(self._storage)
+        self.benches = Benches(self._storage)
+
+    @property
+    def identity(self) -> int:
+        """A random number that only this database and its copies have."""
+        return self._storage.identity
 
     @property
     def is_stored(self) -> bool:
@@ -40,6 +51,10 @@ class Database(AbstractContextManager["Database"]):
     def trouble(self) -> str | None:
         """Why it can no longer be used, such as that its file was deleted or replaced."""
         return self._storage.trouble
+
+    def copy_to(self, path: Path) -> None:
+        """Write one snapshot into an empty file."""
+        self._storage.copy_to(path)
 
     def stop_writes(self) -> None:
         """Make every uncommitted or waiting write raise WritesStopped."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, func, select
 
-from moetune.db import values
+from moetune.db import bars, values
 from moetune.db.records import StoredImport, Target
 from moetune.db.schema import candidates, decisions, imports, shapes, targets
 from moetune.db.storage import Store
@@ -61,7 +61,9 @@ class Imports(Store):
             backwards = entries[::-1]
             for start in range(0, len(rows), ROWS_PER_TRANSACTION):
                 self._add_rows(backend, import_id, backwards[start : start + ROWS_PER_TRANSACTION])
-            self._write(imports.update().filter_by(id=import_id).values(complete=True))
+            with self._storage.writing() as connection:
+                bars.mark(connection, only=decisions.c.import_id == import_id)
+                connection.execute(imports.update().filter_by(id=import_id).values(complete=True))
         return self._stored(imports.c.id == import_id)[0], True
 
     def newest_first(self) -> list[StoredImport]:
@@ -97,6 +99,7 @@ class Imports(Store):
         backend = own.with_only_columns(targets.c.backend).select_from(decisions.join(targets))
         query = (
             select(imports, own.label("rows"), backend.limit(1).label("backend"))
+            .add_columns(own.where(decisions.c.withdrawn).label("withdrawn_rows"))
             .where(imports.c.complete, *conditions)
             .order_by(imports.c.id.desc())
         )

@@ -1,10 +1,13 @@
 """The values that go into the database and come out of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import getpass
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +15,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.results import Baseline, Device, Outcome, Timing
 from moetune.kernels.shapes import Shape
+from moetune.kernels.table import TableRow
 
 
 class StorageError(MoetuneError):
@@ -23,11 +27,15 @@ class WritesStopped(StorageError):
 
 
 class UnknownSweep(InputError):
-    """No sweep, or no import, has this id."""
+    """No sweep, import, label or release has this id or name."""
 
 
 class SweepBusy(MoetuneError):
     """Another process, or another thread, is running this sweep."""
+
+
+class Refused(MoetuneError):
+    """A label does not take this change, and is as it was."""
 
 
 class SweepStatus(str, Enum):
@@ -60,6 +68,22 @@ class Target:
 
     backend: str
     device: Device
+
+    def row(self, shape: Shape, candidate: Candidate) -> TableRow:
+        """A table's row for this backend and card."""
+        card = self.device
+        return TableRow(
+            shape, candidate, card.arch, card.cu_num, None, 0, {}, self.backend, card.name
+        )
+
+
+class Check(NamedTuple):
+    """A check of a candidate's output. `failure` is None for a pass of a winner's checks."""
+
+    target: Target
+    shape: Shape
+    candidate: Candidate
+    failure: str | None
 
 
 @dataclass(frozen=True)
@@ -122,8 +146,9 @@ class Winner:
     """A stored decision. A measured one has a `sweep_id`.
 
     An imported one has an `import_id`, its `line` and its `cells`, and its device has no
-    name and no software. With a `failure`, the candidate's latest check has failed: such a
-    winner is not active, and only a selection of its own sweep finds it.
+    software. One that is `kept_for` a sweep is that sweep's baseline row for a failed shape.
+    One with a `failure` is barred. `withdrawn` holds if the row is, or all of its sweep or import.
+    A row that never `serves`, such as a duplicate, is only written to exports.
     """
 
     id: int
@@ -147,6 +172,23 @@ class Winner:
     peer_us: float | None = None
     failure: str | None = None
     layer_notes: str | None = field(default=None, repr=False)
+    kept_for: int | None = None
+    withdrawn: bool = False
+    serves: bool = True
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.failure or self.withdrawn)
+
+    @property
+    def source(self) -> tuple[int | None, ...]:
+        """A value that is equal for the rows that came together."""
+        return self.sweep_id, self.import_id, self.kept_for
+
+    @property
+    def row(self) -> TableRow:
+        row = self.target.row(self.shape, self.candidate)
+        return replace(row, us=self.us, line=self.line or 0, cells=self.cells)
 
     @property
     def is_baseline(self) -> bool:
@@ -154,12 +196,12 @@ class Winner:
 
     @property
     def origin(self) -> Origin:
-        if self.import_id is not None:
+        if self.import_id is not None or self.kept_for is not None:
             return Origin.IMPORTED
         return Origin.UNTUNED if self.sweep_id is None and self.us is None else Origin.MEASURED
 
 
-# This and `EventView` are sent as JSON unchanged, so their names and docstrings are the API's.
+# The models here are sent as JSON unchanged, so their names and docstrings are the API's.
 class StoredImport(BaseModel):
     id: int
     name: str
@@ -167,22 +209,128 @@ class StoredImport(BaseModel):
     rows: int
     created_at: datetime
     withdrawn: bool  # If so, its rows are neither looked up nor exported.
+    withdrawn_rows: int  # those that are withdrawn one by one
+
+
+class Subject(NamedTuple):
+    """A sweep, an import or a run of `verify`. As text it reads `import:2`."""
+
+    kind: str
+    number: int
+
+    @classmethod
+    def parse(cls, named: int | str) -> "Subject":
+        """From a sweep's id, or `sweep:ID`, `import:N` or `verify:N`."""
+        if not (match := re.fullmatch(r"(?:(sweep|import|verify):)?([0-9]{1,30})", str(named))):
+            raise InputError(f"must be a sweep's id or import:N, not {str(named)[:40]!r}", "ID")
+        return cls(match[1] or "sweep", int(match[2]))
+
+    @classmethod
+    def of(cls, sweep_id: int | None, import_id: int | None) -> "Subject":
+        return cls("sweep", sweep_id) if sweep_id else cls("import", import_id or 0)
+
+    @property
+    def name(self) -> str:
+        return str(self) if self.kind == "verify" else f"{self.kind} {self.number}"
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.number}"
+
+
+def local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"
+
+
+class Author(NamedTuple):
+    """Who makes a change, and why."""
+
+    user: str
+    note: str = ""
+
+    @classmethod
+    def here(cls, note: str = "") -> "Author":
+        return cls(local_user(), note)
 
 
 class Action(str, Enum):
     PROMOTE = "promote"
+    SWEEP = "sweep"  # one that ran under the label ended
+    ROLLBACK = "rollback"
     WITHDRAW = "withdraw"
     RESTORE = "restore"
+    BAR = "bar"
+    LIFT = "lift"
+    BUNDLE = "bundle"
+    DELETE = "delete"
+    UPGRADE = "upgrade"  # of a database from before releases
 
 
-class EventView(BaseModel):
-    """A promotion, withdrawal or restoration, of a sweep or of an import."""
+class Cause(NamedTuple):
+    """Why a label moves. `text` says it in a phrase."""
 
     action: Action
+    text: str
+    author: Author
+    subject: Subject | None = None
+    event_id: int | None = None
+
+
+class RowChange(NamedTuple):
+    """A row that takes another's place. A side is None where the label has no row for the key."""
+
+    old: Winner | None
+    new: Winner | None
+
+    @property
+    def kind(self) -> Literal["added", "dropped", "changed", "retimed"]:
+        if self.old is None or self.new is None:
+            return "dropped" if self.old else "added"
+        return "retimed" if self.old.candidate == self.new.candidate else "changed"
+
+
+class Move(NamedTuple):
+    """A label's step from its `previous` release. `release` is None unless it was stored."""
+
+    label: str
+    previous: int
+    release: int | None
+    rows: Sequence[Winner]
+    changes: Sequence[RowChange]
+    is_same: bool
+
+    @property
+    def row_count(self) -> int:
+        return sum(row.serves and not row.patched for row in self.rows)
+
+
+class HistoryEntry(BaseModel):
+    """A label's release, or a withdrawal or a restoration that moved no label."""
+
+    label: str | None
+    release: int | None = Field(description="Its number. Each label counts from 1.")
+    created_at: datetime
+    user: str = Field(description="Who made the change. Over HTTP, as the client named them.")
+    note: str
+    action: Action
+    cause: str = Field(examples=["promoted sweep 3"])
     sweep_id: int | None
     import_id: int | None
-    label: str | None = Field(description="The label that a promotion moved.")
-    created_at: datetime
+    rows: int = Field(description="How many it serves.")
+    added: int
+    changed: int = Field(description="The keys that got another config. New times do not count.")
+    dropped: int
+
+
+class LabelView(BaseModel):
+    label: str
+    release: int
+    rows: int
+    reviewed: bool = Field(description="If so, only `promote` puts new rows into it.")
+    sources: dict[str, int] = Field(examples=[{"sweep:3": 12, "import:1": 300}])
+    last_change: HistoryEntry
 
 
 @dataclass(frozen=True)
@@ -190,8 +338,8 @@ class Selection:
     """Which winners or trials are meant. None matches anything.
 
     `device` is an architecture or a device name, in any case. `columns` are values that
-    the shape must have, and go with a `kind`. A `label` stands for the sweep that was last
-    promoted to it, and for those that have finished under that label since.
+    the shape must have, and go with a `kind`. A `label` stands for its release's rows, and
+    for the trials of the sweeps that measured them.
     """
 
     backend: str | None = None
@@ -202,3 +350,7 @@ class Selection:
     label: str | None = None
     kind: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    import_id: int | None = None
+
+    def without_label(self) -> "Selection":
+        return replace(self, label=None)

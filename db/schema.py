@@ -16,7 +16,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 APPLICATION_ID = 0x4D6F4554  # "MoET", in the file's header
 
 metadata = MetaData()
@@ -147,16 +147,19 @@ rechecks = _table(
     Index("rechecks_by_trial", "trial_id"),
 )
 
-# Whether a candidate may be used for a table key: the newest row says. `failure` is null where the
-# candidate passed the checks of a winner.
+# Each failed check, and each pass that may lift one, in the order in which they count. `run` is
+# the start time of the sweep or the `verify` that made it. A check that has no sweep here is
+# `withdrawn` by itself.
 verdicts = _table(
     "verdicts",
-    _reference("sweep"),
+    _reference("sweep", nullable=True),
+    _required("run", Float),
     _reference("target"),
+    _reference("shape"),
     _reference("candidate"),
-    _required("key", Text),
     Column("failure", Text),
-    Index("verdicts_by_candidate", "candidate_id", "key"),
+    _defaulted("withdrawn", Boolean, "0"),
+    Index("verdicts_by_shape", "shape_id"),
 )
 
 # Ids order imports and decisions by age, so AUTOINCREMENT keeps them from being reused.
@@ -176,6 +179,8 @@ imports = _table(
 # `baseline` is an object with `kind`, `candidate` and `us`.
 # `decided_at` orders measured decisions, since those of a bundle may arrive late.
 # `layer_notes` is a copy, since a later sweep's notes must not change this one's export.
+# A row that is `kept_for` a sweep comes from its baseline, for a shape that has no winner.
+# `failure` says why the row is barred; `bars.mark` keeps it in step with `verdicts`.
 decisions = _table(
     "decisions",
     _reference("shape"),
@@ -198,6 +203,10 @@ decisions = _table(
     Column("peer_us", Float),
     _defaulted("decided_at", Float, "0"),
     Column("layer_notes", Text),
+    Column("kept_for", Integer, ForeignKey("sweeps.id")),
+    Column("failure", Text),
+    _defaulted("withdrawn", Boolean, "0"),
+    Index("decisions_by_keeper", "kept_for"),
     Index("decisions_by_shape", "shape_id"),
     Index("decisions_by_time", "decided_at"),
     UniqueConstraint("sweep_id", "shape_id", "patched"),
@@ -205,7 +214,8 @@ decisions = _table(
     sqlite_autoincrement=True,
 )
 
-# Each promotion, withdrawal and restoration, of a sweep or an import. Rows are only ever added.
+# Each withdrawal and restoration, and the promotions from before releases, which have a `label`.
+# Rows are only ever added.
 events = _table(
     "events",
     _required("action", Text),
@@ -213,4 +223,49 @@ events = _table(
     _reference("import", nullable=True),
     Column("label", Text),
     _required("created_at", Float),
+    *(_defaulted(name, Text, "") for name in ("cause", "user", "note")),
+)
+
+# Each state that a label has had. Rows are only ever added. `rollback_id` is the release from
+# before the latest promotion that is not yet undone, or null if the label had none.
+releases = _table(
+    "releases",
+    _required("label", Text),
+    _required("number", Integer),
+    Column("rollback_id", Integer, ForeignKey("releases.id")),
+    *(_required(name, Text) for name in ("action", "cause", "user", "note")),
+    *(_reference(name, nullable=True) for name in ("sweep", "import", "event")),
+    _required("created_at", Float),
+    *(_required(name, Integer) for name in ("rows", "added", "changed", "dropped")),
+    UniqueConstraint("label", "number"),
+)
+
+# A release's line-up, in the order of the ids. Its table is the rows that serve.
+release_rows = _table(
+    "release_rows",
+    _reference("release"),
+    _reference("decision"),
+    _required("serves", Boolean),
+    UniqueConstraint("decision_id", "release_id"),
+    Index("release_rows_by_release", "release_id"),
+)
+
+# A label is `reviewed` once someone has promoted to it by hand.
+labels = _table(
+    "labels",
+    _required("name", Text),
+    _reference("release"),
+    _required("reviewed", Boolean),
+    UniqueConstraint("name"),
+    UniqueConstraint("release_id"),
+)
+
+# A sweep's latest bench is the one with the highest id.
+benches = _table(
+    "benches",
+    _reference("sweep"),
+    _required("created_at", Float),
+    _required("verdict", Text),
+    _required("content", JSON),
+    Index("benches_by_sweep", "sweep_id"),
 )

@@ -1,16 +1,18 @@
 """Sweeps and their progress."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from math import exp
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Update, func, select
 
-from moetune.db import claims, schema, values
+from moetune.db import bars, claims, schema, values
 from moetune.db.claims import Claim
+from moetune.db.decisions import keep_baselines
+from moetune.db.gains import gain_from, mean_gain
 from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Target
 from moetune.db.schema import decisions, layer_notes, shapes, sweep_shapes, sweeps, targets
 from moetune.db.storage import Store
@@ -20,13 +22,11 @@ from moetune.kernels.shapes import Shape
 UNFINISHED = (SweepStatus.QUEUED.value, SweepStatus.RUNNING.value)
 INTERRUPTED = "its process ended; `moetune resume` or a server carries on with it"
 
-# Decisions from the first schema have no baseline, only the default's time.
-_BEFORE_US = func.coalesce(func.json_extract(decisions.c.baseline, "$.us"), decisions.c.default_us)
-_LOG_GAINS = (
-    select(decisions.c.sweep_id, func.avg(func.ln(_BEFORE_US / decisions.c.us)))
-    .where(~decisions.c.patched, decisions.c.us > 0, _BEFORE_US > 0)
-    .group_by(decisions.c.sweep_id)
-)
+_TIMES = select(
+    *decisions.c["sweep_id", "us", "noise"],
+    *(func.json_extract(decisions.c.baseline, path) for path in ("$.kind", "$.us")),
+    *decisions.c["peer_us", "default_us"],
+).where(~decisions.c.patched)
 
 
 class Sweeps(Store):
@@ -69,8 +69,22 @@ class Sweeps(Store):
         self._column(sweep_id, "id")
         return self._with_true_status(self._stored(sweeps.c.id == sweep_id)[0])
 
-    def newest_first(self) -> list[Sweep]:
-        return [self._with_true_status(sweep) for sweep in self._stored()]
+    def newest_first(
+        self,
+        label: str | None = None,
+        *,
+        own_label: bool = False,
+        before: int | None = None,
+        limit: int | None = None,
+    ) -> list[Sweep]:
+        """A `label` keeps the sweeps run under it and, unless `own_label`, those it serves."""
+        wanted = select(sweeps.c.id).order_by(sweeps.c.id.desc()).limit(limit).correlate(None)
+        if before:
+            wanted = wanted.where(sweeps.c.id < before)
+        if label is not None:
+            own, served = sweeps.c.label == label, sweeps.c.id.in_(values.sweeps_of_label(label))
+            wanted = wanted.where(own if own_label else own | served)
+        return [self._with_true_status(sweep) for sweep in self._stored(sweeps.c.id.in_(wanted))]
 
     def unfinished(self) -> list[Sweep]:
         """The queued and running sweeps, oldest first."""
@@ -86,10 +100,13 @@ class Sweeps(Store):
         own = sweep_shapes.c.sweep_id
         firsts = select(func.min(sweep_shapes.c.id)).where(own.between(oldest, newest))
         is_first = sweep_shapes.c.id.in_(firsts.group_by(own).correlate(None))
-        logs = self._rows(_LOG_GAINS.where(decisions.c.sweep_id.between(oldest, newest)))
-        gains = {sweep_id: exp(mean) for sweep_id, mean in logs}
+        gains = defaultdict(list)
+        for sweep_id, *times in self._rows(
+            _TIMES.where(decisions.c.sweep_id.between(oldest, newest))
+        ):
+            gains[sweep_id].append(gain_from(*times))
         rows = self._rows(select(own, *values.TARGET_COLUMNS).join(targets).where(is_first))
-        return {row.sweep_id: (values.read_target(row), gains.get(row.sweep_id)) for row in rows}
+        return {r.sweep_id: (values.read_target(r), mean_gain(gains[r.sweep_id])) for r in rows}
 
     def launched_by(self, request_key: str) -> int | None:
         return self._scalar(select(sweeps.c.id).filter_by(request_key=request_key))
@@ -173,6 +190,8 @@ class Sweeps(Store):
             own = sweep_shapes.update().filter_by(sweep_id=sweep_id, shape_id=shape_id)
             failed = own.values(state=ShapeState.FAILED.value, reason=values.storable(reason))
             connection.execute(failed)
+            if keep_baselines(connection, sweep_id):
+                bars.mark(connection, only=decisions.c.kept_for == sweep_id)
 
     def keep_shipped_table(self, sweep_id: int, content: str) -> None:
         """Store the table that came with the engine which a sweep measures."""
@@ -183,6 +202,11 @@ class Sweeps(Store):
     def shipped_table(self, sweep_id: int) -> str | None:
         contents = select(schema.shipped_tables.c.content).join(sweeps)
         return self._scalar(contents.where(sweeps.c.id == sweep_id))
+
+    def newest_shipped_table(self, backend: str) -> str | None:
+        contents = select(schema.shipped_tables.c.content).join(sweeps).join(sweep_shapes)
+        of_backend = contents.join(targets).where(targets.c.backend == backend)
+        return self._scalar(of_backend.order_by(sweeps.c.id.desc()).limit(1))
 
     def keep_layer_notes(self, target: Target, layer: Shape, content: str) -> None:
         """Store a backend's notes on how its engine runs a layer, replacing earlier ones."""

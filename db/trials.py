@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Row, Text, bindparam, case, func, select, type_coerce
 
-from moetune.db import values, verdicts
-from moetune.db.records import Selection, Target, Trial
+from moetune.db import bars, values
+from moetune.db.records import Author, Check, Selection, Subject, Target, Trial
 from moetune.db.schema import candidates, rechecks, shapes, sweep_shapes, targets, trials
 from moetune.db.storage import Storage, Store
 from moetune.kernels.candidates import Candidate
@@ -93,7 +93,7 @@ class Trials(Store):
         """Store what a sweep found of a candidate, and return the id of its trial.
 
         A sweep has one trial for a candidate on a shape: a second outcome is added to it as a
-        re-check. An unsafe outcome also stops the candidate from serving the shape's key.
+        re-check. An unsafe outcome also bars the candidate for the shape's key.
         """
         shape_id, target_id = self._ids(shape, target)
         result = {
@@ -126,7 +126,8 @@ class Trials(Store):
             counts = {"more": more, "more_failed": more_failed, "more_reused": more_reused}
             connection.execute(_COUNT, {"sweep": sweep_id, "shape": shape_id, **counts})
             if outcome.unsafe:
-                verdicts.add(connection, ids, f"{result['status']}: {result['reason']}")
+                check = Check(target, shape, candidate, f"{result['status']}: {result['reason']}")
+                bars.add(connection, [check], Subject("sweep", sweep_id), Author.here())
         return trial_id
 
     def add_retimings(self, timings_by_trial: Mapping[int, Sequence[Timing]]) -> None:
@@ -141,6 +142,17 @@ class Trials(Store):
         counts = trials.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS)
         query = _TRIALS.where(*values.is_shape(shape), *values.is_target(target), counts)
         return [_read_trial(row) for row in self._rows(query)]
+
+    def final_timings(self, sweep_id: int, shape: Shape) -> dict[Candidate, list[float]]:
+        """The times of the candidates that a sweep timed in turns, to pick a shape's winner."""
+        query = _TRIALS.where(trials.c.sweep_id == sweep_id, *values.is_shape(shape))
+        is_final = trials.c.reused | (func.json_array_length(trials.c.retimings) > 0)
+        finalists = map(_read_trial, self._rows(query.where(is_final)))
+        return {
+            each.candidate: [timing.us for timing in each.retimings or each.outcome.timings]
+            for each in finalists
+            if each.outcome.ok and (each.retimings or each.outcome.timings)
+        }
 
     def page(
         self, selection: Selection, *, limit: int, after: int = 0, offset: int = 0

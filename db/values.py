@@ -11,8 +11,11 @@ from typing import Any, TypeVar
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, bindparam, func, or_, select
 
 from moetune.db import schema
-from moetune.db.records import Selection, Target, UnknownSweep
+from moetune.db.records import Cause, HistoryEntry, Selection, Subject, Target, UnknownSweep
+from moetune.kernels import backends
+from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.results import Device, Timing
 from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
 
@@ -32,7 +35,9 @@ FIXED_ORDER_SWEEPS = select(_sweeps.c.id).where(
     func.json_extract(_sweeps.c.options, "$.settings.deterministic") == 1
 )
 WITHDRAWN_SWEEPS = select(_sweeps.c.id).where(_sweeps.c.withdrawn).correlate(None)
-LABELS = select(_sweeps.c.label).union(select(schema.events.c.label))
+_imports = schema.imports.alias("any_import")
+LIVE_IMPORTS = select(_imports.c.id).where(_imports.c.complete, ~_imports.c.withdrawn)
+_NO_RULES = Dialect()
 
 
 def shape_id(connection: Connection, shape: Shape) -> int:
@@ -80,28 +85,64 @@ def storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def selected(selection: Selection, table: Table) -> list[ColumnElement[bool]]:
+def rules_of(backend: str) -> Dialect:
+    """A backend's dialect, or the plain one if it is not installed, as a bundle's may not be."""
+    try:
+        return backends.dialect(backend)
+    except (InputError, BackendUnavailable):
+        return _NO_RULES
+
+
+def row_key(rules: Dialect, shape: Shape) -> tuple[Any, ...]:
+    """What tells apart the rows that one backend has for one card."""
+    return (*shape.key().values(), rules.row_variant(shape))
+
+
+def among(column: ColumnElement[Any], wanted: Iterable[int | str]) -> ColumnElement[bool]:
+    """`IN`, for more values than SQLite takes as parameters."""
+    return column.in_(select(func.json_each(json.dumps(list(wanted))).table_valued("value")))
+
+
+def selected(
+    selection: Selection, table: Table, *, with_sweep: bool = True
+) -> list[ColumnElement[bool]]:
     """The conditions on `table`, once it is joined to its shapes and targets."""
     target = schema.targets.c
     wanted = [
         (target.backend, selection.backend),
         (target.cu_num, selection.cu_num),
-        (table.c.sweep_id, selection.sweep_id),
+        (table.c.sweep_id, selection.sweep_id if with_sweep else None),
+        (schema.decisions.c.import_id, selection.import_id),
         (schema.shapes.c.kind, selection.kind),
     ]
     conditions = [column == value for column, value in wanted if value is not None]
     if selection.software is not None:
         conditions.append(_has_software(table, selection.software))
     if selection.device is not None:
-        device = func.lower(selection.device)
-        # File names spell a card with underscores.
-        name, wanted_name = (func.replace(n, "_", " ") for n in (func.lower(target.name), device))
-        conditions.append(or_(func.lower(target.arch) == device, name == wanted_name))
+        conditions.append(_is_on(selection.device))
     if selection.label is not None:
         conditions.append(table.c.sweep_id.in_(sweeps_of_label(selection.label)))
     if selection.columns:
         conditions.append(table.c.shape_id.in_(_shapes_with(selection.kind, selection.columns)))
     return conditions
+
+
+def _is_on(device: str) -> ColumnElement[bool]:
+    """An architecture or a card. A card also takes the imports that name only its kind."""
+    target, card = schema.targets.c, schema.targets.alias("card")
+
+    def is_named(name: ColumnElement[str]) -> ColumnElement[bool]:
+        # File names spell a card with underscores.
+        ours, wanted = (func.replace(func.lower(each), "_", " ") for each in (name, device))
+        return ours == wanted
+
+    of_its_kind = select(card.c.id).where(
+        is_named(card.c.name),
+        card.c.cu_num == target.cu_num,
+        target.arch.in_([card.c.arch, ""]),
+    )
+    is_arch = func.lower(target.arch) == func.lower(device)
+    return or_(is_arch, is_named(target.name), (target.name == "") & of_its_kind.exists())
 
 
 def _has_software(table: Table, software: str) -> ColumnElement[bool]:
@@ -114,20 +155,11 @@ def _has_software(table: Table, software: str) -> ColumnElement[bool]:
 
 
 def sweeps_of_label(label: str) -> Select[Any]:
-    """The sweep last promoted to a label, and those that have finished under that label since.
-
-    Withdrawn sweeps do not count, so withdrawing a promoted one brings back its predecessor.
-    """
-    events, sweep = schema.events.c, _sweeps.c
-    promotion = (
-        select(events.sweep_id)
-        .where(events.label == label, events.sweep_id.not_in(WITHDRAWN_SWEEPS))
-        .order_by(events.id.desc())
-        .limit(1)
-    )
-    since = func.coalesce(promotion.with_only_columns(events.created_at).scalar_subquery(), 0)
-    labelled = (sweep.label == label) & (sweep.finished_at > since) & ~sweep.withdrawn
-    return select(sweep.id).where((sweep.id == promotion.scalar_subquery()) | labelled)
+    """The sweeps that measured the rows of a label's release."""
+    rows, decided = schema.release_rows.alias(), schema.decisions.alias()
+    release_id = select(schema.labels.c.release_id).filter_by(name=label).scalar_subquery()
+    served = select(decided.c.sweep_id).join(rows, rows.c.decision_id == decided.c.id)
+    return served.where(rows.c.release_id == release_id, rows.c.serves)
 
 
 def _shapes_with(kind: str | None, columns: Mapping[str, Any]) -> Select[Any]:
@@ -206,6 +238,28 @@ def numbered(connection: Connection, table: Table, number: int, *names: str) -> 
     if 0 < number <= LARGEST_INTEGER and (row := connection.execute(query).first()):
         return row
     raise UnknownSweep(f"there is no {table.name.removesuffix('s')} {number}")
+
+
+def cause_row(cause: Cause) -> dict[str, Any]:
+    """The columns that a release and an event share."""
+    texts = {"cause": cause.text, **cause.author._asdict()}
+    kind, number = cause.subject or ("", 0)
+    return {
+        "action": cause.action.value,
+        **{name: storable(text) for name, text in texts.items()},
+        **{f"{name}_id": number if kind == name else None for name in ("sweep", "import")},
+    }
+
+
+def read_release(row: Row[Any]) -> HistoryEntry:
+    return read_record(HistoryEntry, row, release=row.number)
+
+
+def read_event(row: Row[Any]) -> HistoryEntry:
+    # An event from before releases has no cause in words.
+    cause = row.cause or f"{row.action} {Subject.of(row.sweep_id, row.import_id)}"
+    counts = dict.fromkeys(("rows", "added", "changed", "dropped"), 0)
+    return read_record(HistoryEntry, row, release=None, cause=cause, **counts)
 
 
 def read_record(kind: type[_Record], row: Row[Any], **converted: Any) -> _Record:

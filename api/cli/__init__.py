@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from moetune.api import installed_version
-from moetune.api.cli import diff, machine, promotions, results, shapes, streams, sweeps, tables
+from moetune.api.cli import (
+    bench,
+    diff,
+    machine,
+    promotions,
+    results,
+    shapes,
+    streams,
+    sweeps,
+    tables,
+    verify,
+)
 from moetune.api.cli.help import Commands, GroupedOptions, examples
 from moetune.api.cli.options import flattened
 from moetune.api.cli.terminal import notice
@@ -42,19 +53,22 @@ COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "diff": diff.print_diff,
     },
     "Deploy": {
+        "bench": bench.run_bench,
         "export": results.export_results,
-        "promote": promotions.promote_sweep,
+        "promote": promotions.promote,
+        "rollback": promotions.roll_back,
         "withdraw": promotions.withdraw,
         "restore": promotions.restore,
+        "labels": promotions.list_labels,
         "history": promotions.print_history,
     },
     "Work with existing tables": {
         "import": tables.import_tables,
         "imports": tables.list_imports,
         "check": tables.check_tables,
-        "verify": tables.verify_table,
+        "verify": verify.verify_table,
     },
-    "Run a service": {"serve": machine.serve, "backup": results.back_up_database},
+    "Run a service": {"serve": machine.serve, "backup": machine.back_up_database},
 }
 EXAMPLES = {
     "shapes": examples("shapes Qwen/Qwen3-30B-A3B --tp 2 --engine vllm", "shapes server.log"),
@@ -66,7 +80,16 @@ EXAMPLES = {
     "best": examples("best --token 16 --model-dim 256 --inter-dim 128 --expert 8 --topk 2"),
     "diff": examples("diff label:prod sweep:2", "diff old.csv new.csv --measure"),
     "export": examples("export --label prod -o tuned_fmoe.csv", "export --format trials"),
-    "promote": examples("promote 2 --to prod"),
+    "bench": examples(
+        "bench MODEL --engine vllm",
+        "bench MODEL sweep:2 --engine sglang -- --tp 8",
+        'bench MODEL --engine vllm --against "--moe-backend humming"',
+    ),
+    "promote": examples(
+        "promote 2 --to prod --dry-run", "promote import:1 2 --to prod --note 'week 1'"
+    ),
+    "rollback": examples("rollback prod", "rollback prod --to 3"),
+    "withdraw": examples("withdraw 2", "withdraw import:1 --token 16 --expert 256"),
 }
 for title, commands in COMMANDS.items():
     for name, command in commands.items():

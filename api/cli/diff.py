@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import starmap, zip_longest
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -13,14 +12,16 @@ from typer import Argument, Exit, Option
 from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Connection
 from moetune.api.cli.results import Patched
-from moetune.api.cli.tables import Model
 from moetune.api.cli.terminal import notice, print_json
+from moetune.api.cli.verify import Model, verifying
 
 if TYPE_CHECKING:
     from moetune.tuner.results.diff import Change
     from moetune.tuner.verify.tables import RowVerdict
 
-Side = Annotated[str, Argument(help="A tuned table, a folder of them, sweep:ID or label:L.")]
+Side = Annotated[
+    str, Argument(help="A tuned table, a folder of them, sweep:ID, import:N or label:L.")
+]
 
 
 def print_diff(
@@ -37,7 +38,7 @@ def print_diff(
     *,
     connection: Connection,
 ) -> None:
-    """Show the rows that differ between two tables, sweeps or labels."""
+    """Show the rows that differ between two tables, sweeps, imports or labels."""
     from moetune.api.schema.changes import change_view
     from moetune.api.service.comparing import compare
     from moetune.db import Selection
@@ -45,7 +46,10 @@ def print_diff(
     changes = compare(connection.open, old, new, Selection(backend, device), notice, patched)
     verdicts = []
     if measure and changes:
-        verdicts = _measured(changes, connection.db, model, device, patched)
+        from moetune.tuner.verify.tables import verify_changes
+
+        with verifying(connection, model, device, patched) as setup:
+            verdicts = verify_changes(changes, setup)
     if json:
         listed = [change_view(change).model_dump(mode="json") for change in changes]
         for entry, found in zip(listed, verdicts, strict=False):
@@ -53,27 +57,14 @@ def print_diff(
             entry.update(verdict=found.verdict, reason=found.reason)
         print_json(listed)
     elif changes:
-        _print_changes(changes, verdicts)
+        print_changes(changes, verdicts)
     counts = Counter([change.kind for change in changes] + [v.verdict.value for v in verdicts])
     notice(", ".join(f"{count} {kind}" for kind, count in counts.items()) or "No row differs.")
     if any(found.is_fault for found in verdicts):
         raise Exit(1)
 
 
-def _measured(
-    changes: Sequence[Change], db: Path, model: str | None, device: str | None, patched: bool
-) -> list[RowVerdict]:
-    from moetune.db import Database
-    from moetune.tuner.pools import open_pool
-    from moetune.tuner.sources import read_sources
-    from moetune.tuner.verify.tables import Setup, verify_changes
-
-    layers = read_sources([model], notice) if model else None
-    with terminal.stoppable(), Database(db, create=False) as database, open_pool() as pool:
-        return verify_changes(changes, Setup(pool, notice, device, patched, database, layers))
-
-
-def _print_changes(changes: Sequence[Change], verdicts: Sequence[RowVerdict]) -> None:
+def print_changes(changes: Sequence[Change], verdicts: Sequence[RowVerdict] = ()) -> None:
     def row(change: Change, found: RowVerdict | None) -> list[object]:
         where = change.row.device_name or f"{change.row.gfx or 'any'}/{change.row.cu_num}"
         timed = _timed(found) if found else []

@@ -10,8 +10,19 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from moetune.api import installed_version, web
-from moetune.api.http import examples, exports, metrics, promotions, results, sweeps
+from moetune.api.http import (
+    benches,
+    checks,
+    database,
+    examples,
+    exports,
+    metrics,
+    promotions,
+    results,
+    sweeps,
+)
 from moetune.api.http.errors import documented, handle_errors
+from moetune.api.http.escaped_labels import EscapedLabels
 from moetune.api.http.guards import MAX_BODY_BYTES, Guard, known_parameters
 from moetune.api.http.service import MAX_UNFINISHED_SWEEPS, Service
 
@@ -19,23 +30,28 @@ STATIC = Path(web.__file__).with_name("static")
 DESCRIPTION = (
     "Tunes fused Mixture-of-Experts kernels, and serves the winners. "
     "With `MOETUNE_TOKEN` set, all of `/v1` needs `Authorization: Bearer TOKEN`. "
+    "`MOETUNE_READ_TOKEN` in its place only reads. "
     f"A body may have {MAX_BODY_BYTES // 2**20} MB, and {MAX_UNFINISHED_SWEEPS} sweeps may be "
     "queued or running. The commands below run in order on any database. They make a small CPU "
     f"sweep under the label `{examples.LABEL}`, act on that alone, and withdraw it at the end."
 )
 
 
-def create_app(service: Service, token: str | None = None) -> FastAPI:
+def create_app(
+    service: Service, token: str | None = None, read_token: str | None = None
+) -> FastAPI:
     # FastAPI's own /docs loads from a CDN, which GPU clusters often cannot reach.
     app = FastAPI(
         docs_url=None, redoc_url=None, generate_unique_id_function=lambda route: route.name
     )
     app.state.service = service
     registry = metrics.new_registry(service.database)
-    app.add_middleware(Guard, token=token)
+    app.add_middleware(EscapedLabels)
+    app.add_middleware(Guard, token=token, read_token=read_token)
     app.add_middleware(metrics.RequestTimer, registry=registry)
     handle_errors(app)
-    for router in (sweeps.router, results.router, exports.export_routes(), promotions.router):
+    routers = (sweeps.router, benches.router, results.router, exports.export_routes())
+    for router in (*routers, checks.router, database.router, promotions.router):
         app.include_router(router, dependencies=[Depends(known_parameters)])
     app.mount("/static", StaticFiles(directory=STATIC))
 

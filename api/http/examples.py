@@ -1,10 +1,12 @@
 """The examples on `/docs`. They run in order on any database, and change no real result.
 
 The first queues a small CPU sweep under a label of its own. The others act on that sweep alone,
-and the last withdraws it.
+and the last withdraws it. It is promoted to a second label, since a sweep cannot run under a
+reviewed one.
 """
 
 LABEL = "docs-example"
+PROMOTED_LABEL = "docs-example-reviewed"
 SWEEP = f"label:{LABEL}"
 
 _LAYER = {"model_dim": 256, "inter_dim": 128, "expert": 8, "topk": 2}
@@ -12,11 +14,20 @@ SWEEP_EXAMPLES = {
     "preset": {"preset": "demo", "backend": "cpu", "budget": 2, "label": LABEL},
     "shapes": {
         "shapes": [{"token": 16, **_LAYER}, {"token": 128, **_LAYER}],
+        "backend": "cpu",
         "budget": 10,
         "dry_run": True,
     },
-    "routers": {"routers": [{"token": 16, "model_dim": 512, "expert": 32}], "dry_run": True},
-    "text": {"text": "token,model_dim,inter_dim,expert,topk\n16,256,128,8,2\n", "dry_run": True},
+    "routers": {
+        "routers": [{"token": 16, "model_dim": 512, "expert": 32}],
+        "backend": "cpu",
+        "dry_run": True,
+    },
+    "text": {
+        "text": "token,model_dim,inter_dim,expert,topk\n16,256,128,8,2\n",
+        "backend": "cpu",
+        "dry_run": True,
+    },
     "model": {
         "model": {
             "model_type": "qwen3_moe",
@@ -25,6 +36,7 @@ SWEEP_EXAMPLES = {
             "num_experts": 128,
             "num_experts_per_tok": 8,
         },
+        "backend": "cpu",
         "tp": 2,
         "tokens": [1, 16, 128],
         "dry_run": True,
@@ -41,6 +53,7 @@ TABLE_EXAMPLE = (
 _PINNED: dict[str, object] = {"label": LABEL}
 _WITHOUT_QUERY = """
     launch_sweep cancel_sweep resume_sweep get_report promote_sweep restore_sweep withdraw_sweep
+    roll_back list_labels identify_database list_benches
     list_history list_filters list_imports decode_file liveness prometheus_metrics
 """.split()  # noqa: SIM905
 _FILTERED = """
@@ -57,5 +70,6 @@ QUERIES: dict[str, dict[str, object]] = {
     "best_moe": {"token": 16, **_LAYER, **_PINNED},
     "best_router": {"token": 128, "model_dim": 256, "expert": 8, **_PINNED},
     "diff": {"old": SWEEP, "new": SWEEP},
+    "delete_label": {"label": PROMOTED_LABEL},
     "import_file": {"dry_run": "true"},
 }

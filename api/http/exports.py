@@ -133,7 +133,7 @@ def export_with_notes(
     written = query.export(service, query.format, merge)
     spool = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the response closes it)
     export_archive.pack(written, spool)
-    return StreamingResponse(_read(spool), media_type="application/zip")
+    return StreamingResponse(read_and_close(spool), media_type="application/zip")
 
 
 def _answers(name: str) -> dict[int | str, Any]:
@@ -153,7 +153,16 @@ def _download_route(format_name: str, name: str) -> Callable[..., Response]:
     def table(
         query: Annotated[TableQuery, Query()], service: ServiceOf, request: Request
     ) -> Response:
-        return _download(request, name, query.export(service, format_name))
+        def release() -> int | None:
+            return service.database.labels.release_of(query.label) if query.label else None
+
+        key = (format_name, *dict(query).values(), number := release())
+        if (etag := service.tags.get(key)) and _is_known(request, etag):
+            return Response(status_code=304, headers={"ETag": etag})
+        answer = _download(request, name, query.export(service, format_name))
+        if number and number == release():  # The label may have moved while it was exported.
+            service.tags.put(key, answer.headers["ETag"])
+        return answer
 
     def records(
         query: Annotated[Filters, Query()], service: ServiceOf, request: Request
@@ -172,8 +181,7 @@ def _download(request: Request, name: str, written: Export) -> Response:
         spool.write(piece)
     etag = f'"{digest.hexdigest()}"'
 
-    known = request.headers.get("if-none-match", "").replace("W/", "").replace(",", " ").split()
-    if etag in known or "*" in known:
+    if _is_known(request, etag):
         spool.close()
         return Response(status_code=304, headers={"ETag": etag})
     headers = {
@@ -184,7 +192,12 @@ def _download(request: Request, name: str, written: Export) -> Response:
     }
     if written.warnings:
         headers["Moetune-Warnings"] = _encoded("\n".join(written.warnings)[:MAX_WARNINGS_CHARS])
-    return StreamingResponse(_read(spool), headers=headers, media_type=_media_type(name))
+    return StreamingResponse(read_and_close(spool), headers=headers, media_type=_media_type(name))
+
+
+def _is_known(request: Request, etag: str) -> bool:
+    known = request.headers.get("if-none-match", "").replace("W/", "").replace(",", " ").split()
+    return etag in known or "*" in known
 
 
 def _install_line(written: Export, name: str) -> str:
@@ -198,7 +211,7 @@ def _encoded(text: str) -> str:
     return quote(text.strip(), safe=" $/=:,;()`'-", errors="replace")
 
 
-def _read(spool: IO[bytes]) -> Iterator[bytes]:
+def read_and_close(spool: IO[bytes]) -> Iterator[bytes]:
     with spool:
         spool.seek(0)
         while piece := spool.read(export_archive.PIECE_BYTES):

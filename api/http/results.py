@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field, create_model
 from moetune.api.http.bodies import request_body
 from moetune.api.http.errors import documented
 from moetune.api.http.examples import TABLE_EXAMPLE
-from moetune.api.http.service import RawBody, ServiceOf
+from moetune.api.http.service import OperationsOf, RawBody, ServiceOf
 from moetune.api.schema.changes import ChangeView
-from moetune.api.schema.filters import FilterChoices, Filters, Patched
+from moetune.api.schema.filters import Count, FilterChoices, Filters, Patched
 from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import MOST_WINNERS, WinnerList, WinnerView
 from moetune.db import Selection, StoredImport
@@ -60,10 +60,16 @@ class WinnersQuery(Filters):
 
 
 class DiffQuery(BaseModel):
-    old: str = Field(description="`sweep:ID` or `label:L`.", examples=["label:prod"])
-    new: str = Field(description="`sweep:ID` or `label:L`.", examples=["sweep:1"])
+    old: str | None = Field(
+        None, description="As `new`. Without it, all rows are listed.", examples=["label:prod"]
+    )
+    new: str = Field(
+        description="`sweep:ID`, `import:N`, `label:L`, or `label:L@N` for release N.",
+        examples=["sweep:1"],
+    )
     backend: str | None = None
     device: str | None = None
+    cu_num: Count | None = None
     patched: Patched = False
 
 
@@ -102,8 +108,8 @@ def list_filters(service: ServiceOf) -> FilterChoices:
 
 @router.get("/diff")
 def diff(query: Annotated[DiffQuery, Query()], service: ServiceOf) -> list[ChangeView]:
-    """The keys whose winners differ between two sweeps or labels."""
-    filters = Selection(query.backend, query.device)
+    """The keys whose winners differ between two sweeps, imports or labels."""
+    filters = Selection(query.backend, query.device, query.cu_num)
     return service.operations.diff(query.old, query.new, filters, query.patched)
 
 
@@ -114,13 +120,13 @@ def diff(query: Annotated[DiffQuery, Query()], service: ServiceOf) -> list[Chang
     openapi_extra=request_body("text/csv", {"type": "string"}, {"table": TABLE_EXAMPLE}),
 )
 def import_file(
-    query: Annotated[ImportQuery, Query()], content: RawBody, service: ServiceOf
+    query: Annotated[ImportQuery, Query()], content: RawBody, operations: OperationsOf
 ) -> ImportView:
     """Store the tuned table or the bundle that is the body, which may be gzipped.
 
     A table's damaged rows are skipped, and the rest load. A damaged bundle is refused whole.
     """
-    return service.operations.store(query.name, content, query.dry_run)
+    return operations.store(query.name, content, query.dry_run)
 
 
 @router.get("/imports")

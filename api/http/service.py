@@ -7,10 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated
+from urllib.parse import unquote
 
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, Header, HTTPException, Request
 
 from moetune.api.http.guards import limited_body
+from moetune.api.http.table_tags import TableTags
+from moetune.api.schema.releases import USER_HEADER
 from moetune.api.service.local import LocalOperations
 from moetune.db import Database
 from moetune.tuner.pools import Pool
@@ -18,6 +21,7 @@ from moetune.tuner.sweep import SweepQueue
 
 MAX_UNFINISHED_SWEEPS = 32
 RETRY_AFTER_S = 60
+LONGEST_USER = 200
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Service:
     planning: Mapping[bool, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
+    tags: TableTags = field(default_factory=TableTags)
     _admission: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -60,3 +65,19 @@ async def _service(request: Request) -> Service:
 
 ServiceOf = Annotated[Service, Depends(_service)]
 RawBody = Annotated[bytes, Depends(limited_body)]
+_NAMED_USER = Header(alias=USER_HEADER, description="Who asks, for the history. Percent-encoded.")
+
+
+async def _user(request: Request, named: Annotated[str, _NAMED_USER] = "") -> str:
+    address = request.client.host if request.client else "an unknown address"
+    return unquote(named).strip()[:LONGEST_USER] or f"someone at {address}"
+
+
+UserOf = Annotated[str, Depends(_user)]
+
+
+async def _operations(service: ServiceOf, user: UserOf) -> LocalOperations:
+    return LocalOperations(service.database, user)
+
+
+OperationsOf = Annotated[LocalOperations, Depends(_operations)]

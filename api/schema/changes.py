@@ -57,16 +57,19 @@ def change_view(change: Change) -> ChangeView:
 def change_of(view: ChangeView) -> Change:
     """The inverse of `change_view`, but for the rows' lines and cells."""
 
+    # A row that is read from a layer's file holds 1 for the sizes that the file does not say.
+    unstated = {name: 1 for name in ("model_dim", "topk") if getattr(view, name) is None}
+
     def row(side: RowView | None) -> TableRow | None:
         if side is None:
             return None
         return TableRow(
-            shape_in(view),
+            shape_in(view.model_copy(update=unstated)),
             side.candidate,
             gfx=view.device,
             cu_num=view.cu_num,
             us=side.us,
-            line=0,
+            line=int(bool(unstated)),
             cells={},
             backend=side.backend,
             device_name=view.device_name,

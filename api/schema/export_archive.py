@@ -41,6 +41,5 @@ def unpack(stream: IO[bytes]) -> Export:
             content = archive.read(entry) if is_small else in_pieces(entry)
             files[entry.filename.removeprefix(_FOLDER)] = content
     about = json.loads(archive.read(_ABOUT))
-    return Export(
-        files, about["install"], tuple(about["warnings"]), about["folder"], about["is_table"]
-    )
+    said = about["install"], tuple(about["warnings"])
+    return Export(files, *said, about["folder"], about["is_table"], about["spare_files"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from moetune.db import SweepBusy, UnknownSweep
+from moetune.db import Refused, SweepBusy, UnknownSweep
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 
@@ -15,6 +15,7 @@ _KINDS: tuple[type[MoetuneError], ...] = (
     UnknownSweep,
     InputError,
     SweepBusy,
+    Refused,
     MoetuneError,
 )
 

@@ -44,6 +44,10 @@ class Unpacker:
         return upload.name, content
 
 
+class DatabaseView(BaseModel):
+    identity: int = Field(description="A random number that only it and its backups have.")
+
+
 class ImportView(BaseModel):
     """What became of a table or a bundle."""
 

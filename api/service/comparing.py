@@ -1,4 +1,4 @@
-"""`diff` between any two sides: files on this machine, or sweeps and labels wherever they are."""
+"""`diff` between any two sides: files on this machine, or stored rows wherever they are."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def compare(
     notice: Callable[[str], None],
     patched: bool,
 ) -> list[diff.Change]:
-    """The changes between two sides, each a table, a folder of them, `sweep:ID` or `label:L`.
+    """The changes between two sides, each a table, a folder of them, or stored rows.
 
     Beside a file, a sweep or a label stands for the file that exporting it would give. Two
     files need no database, so `connect` is then never called.
@@ -41,10 +41,24 @@ def compare(
             return [change_of(view) for view in operations.diff(old, new, filters, patched)]
         (like,) = rows.values()
         for side, selection in stored.items():
-            if selection:
+            if selection and (selection.import_id is not None or _is_release(operations, side)):
+                rows[side] = _listed(operations, side, filters, patched)
+            elif selection:
                 operations.diff(side, side, filters, patched)  # Refuses one that does not exist.
                 rows[side] = _exported(operations, selection, like, patched, notice)
     return diff.changes(rows[old], rows[new])
+
+
+def _is_release(operations: Operations, side: str) -> bool:
+    """Whether a side is `label:L@N`, as opposed to a label with such a name."""
+    return "@" in side and all(side != f"label:{each.label}" for each in operations.labels())
+
+
+def _listed(
+    operations: Operations, side: str, filters: Selection, patched: bool
+) -> list[TableRow]:
+    """The rows of a side that has no export."""
+    return [change_of(view).row for view in operations.diff(None, side, filters, patched)]
 
 
 def _exported(

@@ -1,11 +1,13 @@
 """The front ends' operations on a database of this machine. The HTTP routes call these too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import inf
+from pathlib import Path
 from typing import Any
 
+from moetune.api.schema.benches import BenchView
 from moetune.api.schema.changes import ChangeView, change_view
+from moetune.api.schema.checks import sentences
 from moetune.api.schema.filters import FilterChoices
 from moetune.api.schema.problems import Problem
 from moetune.api.schema.sweeps import PlanView, SweepView
@@ -13,11 +15,14 @@ from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service import sweep_views
 from moetune.api.service.raw_request import Launch, RawRequest
+from moetune.api.service.releasing import Releasing
 from moetune.api.service.report import Report, report
-from moetune.db import Database, EventView, Selection, StoredImport, Sweep
+from moetune.db import Check, Database, Selection, StoredImport, Sweep
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError
+from moetune.kernels.table import TableRow
 from moetune.kernels.table.text import unpacked
+from moetune.tuner.bench.results import Bench
 from moetune.tuner.formats import bundle
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
@@ -26,12 +31,12 @@ from moetune.tuner.results import diff
 from moetune.tuner.results.active import active_winners, check_filters
 from moetune.tuner.results.best import find_best
 from moetune.tuner.sweep import Plan, lifecycle, planning
-from moetune.tuner.sweep.options import LONGEST_LABEL
 from moetune.tuner.sweep.request import SweepRequest
 
 
-class LocalOperations:
-    def __init__(self, database: Database) -> None:
+class LocalOperations(Releasing):
+    def __init__(self, database: Database, user: str | None = None) -> None:
+        super().__init__(user)
         self._database = database
 
     @property
@@ -51,7 +56,7 @@ class LocalOperations:
         self._database.close()
 
     def plan(self, raw: RawRequest, launch: Launch) -> PlanView:
-        request = raw.read(launch.notice)
+        request = raw.read(launch.notice, self.database)
         with open_pool(launch.ray) as pool:
             return sweep_views.plan_view(_checked_plan(request, pool, replace(launch, wait=False)))
 
@@ -62,7 +67,7 @@ class LocalOperations:
             said.append(text)
             launch.notice(text)
 
-        request = raw.read(notice)
+        request = raw.read(notice, self.database)
         with open_pool(launch.ray) as pool:
             plan = _checked_plan(request, pool, replace(launch, notice=notice))
             plan, database = raw.with_provenance(plan, request, said), self.created()
@@ -90,13 +95,8 @@ class LocalOperations:
         self, label: str | None = None, before: int | None = None, limit: int | None = None
     ) -> list[SweepView]:
         """The sweeps, newest first. A `label` keeps those run under it, and those it serves."""
-        served = self.database.history.labels().get(label, []) if label else []
-        found = [
-            sweep
-            for sweep in self.database.sweeps.newest_first()
-            if (label in (None, sweep.label) or sweep.id in served) and sweep.id < (before or inf)
-        ]
-        return sweep_views.sweep_views(self.database, found[:limit])
+        found = self.database.sweeps.newest_first(label, before=before, limit=limit)
+        return sweep_views.sweep_views(self.database, found)
 
     def sweep(self, sweep_id: int) -> SweepView:
         return sweep_views.whole_sweep_view(self.database, sweep_id)
@@ -108,13 +108,20 @@ class LocalOperations:
     def report(self, sweep_id: int) -> Report:
         return report(self.database, sweep_id)
 
+    def add_bench(self, sweep_id: int, bench: Bench) -> BenchView:
+        content = bench.model_dump(mode="json", include=set(Bench.model_fields))
+        return BenchView.of(self.database.benches.add(sweep_id, bench.verdict.value, content))
+
+    def benches(self, sweep_id: int) -> list[BenchView]:
+        return [BenchView.of(stored) for stored in self.database.benches.of_sweep(sweep_id)]
+
     def best(self, filters: Selection, call: Mapping[str, Any], patched: bool) -> WinnerView:
         return WinnerView.of_winner(find_best(self.database, filters, call, patched=patched))
 
     def winners(self, filters: Selection, limit: int, patched: bool) -> WinnerList:
         """The winners in force: measured ones, newest first, and then imported ones."""
         check_filters(filters)
-        found = self.database.winners.find(filters, patched=patched, limit=limit + 1)
+        found = self.database.winners.usable(filters, patched=patched, limit=limit + 1)
         listed = [WinnerView.of_winner(winner) for winner in active_winners(found[:limit])]
         return WinnerList(winners=listed, more=len(found) > limit)
 
@@ -126,19 +133,27 @@ class LocalOperations:
             device=sorted({name for d in devices for name in (d.arch, d.name) if name}),
             cu_num=sorted({device.cu_num for device in devices}),
             software=sorted({device.software for device in devices} - {""}),
-            label=self.database.history.labels(),
+            label=self.database.labels.sweeps(),
         )
 
     def export(self, format_name: str | None, filters: Selection, **options: Any) -> Export:
         return export(self.database, format_name, filters, **options)
 
-    def diff(self, old: str, new: str, filters: Selection, patched: bool) -> list[ChangeView]:
-        """The keys that differ between two stored sides, each `sweep:ID` or `label:L`."""
-        sides = []
+    def diff(
+        self, old: str | None, new: str, filters: Selection, patched: bool
+    ) -> list[ChangeView]:
+        """The keys that differ between two stored sides, such as `sweep:ID` and `label:L`.
+
+        With no `old` side, every row of the new one is added.
+        """
+        sides: list[list[TableRow]] = []
         for field, reference in (("old", old), ("new", new)):
-            if (selection := diff.stored_selection(reference, filters)) is None:
-                raise InputError("must be sweep:ID or label:L", field)
-            sides.append(diff.stored_rows(self.database, selection, patched=patched))
+            if reference is None:
+                sides.append([])
+            elif selection := diff.stored_selection(reference, filters):
+                sides.append(diff.stored_rows(self.database, selection, patched=patched))
+            else:
+                raise InputError("must be sweep:ID, import:N or label:L", field)
         return [change_view(change) for change in diff.changes(*sides)]
 
     def store(self, name: str, content: bytes, dry_run: bool = False) -> ImportView:
@@ -164,34 +179,33 @@ class LocalOperations:
     def imports(self) -> list[StoredImport]:
         return self.database.imports.newest_first()
 
-    def promote(self, sweep_id: int, label: str) -> SweepView:
-        if not (0 < len(label) <= LONGEST_LABEL and label.strip() and label.isprintable()):
-            raise InputError(f"must be 1 to {LONGEST_LABEL} printable characters", "to")
-        self.database.history.promote(sweep_id, label)
-        return self.sweep(sweep_id)
+    def record_checks(
+        self, checks: Sequence[Check], started_at: float, user: str | None = None
+    ) -> list[str]:
+        """Store what `verify` found, and say what that changed."""
+        # A failure must outlast this run, even where there is no database yet.
+        database = self.created() if any(check.failure for check in checks) else self.database
+        if not database.is_stored:
+            return []
+        return sentences(database.bars.record(checks, started_at, user or self.user))
 
-    def withdraw_sweep(self, sweep_id: int, withdrawn: bool) -> SweepView:
-        self.database.history.set_withdrawn(sweep_id, withdrawn)
-        return self.sweep(sweep_id)
+    def identity(self) -> int:
+        return self.database.identity
 
-    def withdraw_import(self, import_id: int, withdrawn: bool) -> StoredImport:
-        self.database.history.set_withdrawn(import_id, withdrawn, is_import=True)
-        return next(stored for stored in self.imports() if stored.id == import_id)
-
-    def history(self) -> list[EventView]:
-        return self.database.history.events()
+    def copy_database(self, path: Path) -> None:
+        self.database.copy_to(path)
 
     def _store_bundle(self, name: str, content: bytes) -> ImportView:
-        arrival = bundle.import_bundle(self.created(), name, content)
+        arrival = bundle.import_bundle(self.created(), name, content, self.user)
         return ImportView(
             summary=f"{name}: {bundle.describe(arrival)}",
             id=None,
             rows=0,
             sweeps=list(arrival.sweeps.values()),
-            is_new=bool(arrival.sweeps or arrival.imports),
+            is_new=bool(bundle.news(arrival)),
             devices=[],
             skipped=[],
-            warnings=[],
+            warnings=list(bundle.warnings(arrival)),
         )
 
 

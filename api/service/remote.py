@@ -6,29 +6,51 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 from zipfile import BadZipFile
 
 import httpx
 from pydantic import TypeAdapter
 
 from moetune.api.schema import export_archive
+from moetune.api.schema.benches import BenchView
 from moetune.api.schema.changes import ChangeView
+from moetune.api.schema.checks import ChecksBody
 from moetune.api.schema.filters import FilterChoices
 from moetune.api.schema.problems import Problem
+from moetune.api.schema.releases import (
+    USER_HEADER,
+    Outcome,
+    Promotion,
+    Rollback,
+    Withdrawal,
+    WithdrawalView,
+)
+from moetune.api.schema.shapes import as_json
 from moetune.api.schema.sweeps import DryRunView, PlanView, SweepView
-from moetune.api.schema.uploads import ImportView, Upload
+from moetune.api.schema.uploads import DatabaseView, ImportView, Upload
 from moetune.api.schema.winners import WinnerList, WinnerView
 from moetune.api.service.hosts import is_loopback
 from moetune.api.service.raw_request import Launch, RawRequest, Table
 from moetune.api.service.report import Report
-from moetune.db import EventView, Selection, StoredImport, SweepBusy
+from moetune.db import (
+    Check,
+    HistoryEntry,
+    LabelView,
+    Selection,
+    StoredImport,
+    SweepBusy,
+    local_user,
+)
 from moetune.db.values import storable
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, is_gzipped
+from moetune.tuner.bench.results import Bench
 from moetune.tuner.formats.bundle import is_bundle
 from moetune.tuner.results.active import named_filters
 from moetune.tuner.sources.documents import as_document
@@ -51,20 +73,24 @@ class ServerUnreachable(MoetuneError):
 
 
 class RemoteOperations:
-    """Every request may be repeated without harm, so one that gets no answer is sent again."""
+    """A request that gets no answer is sent again, unless repeating it could do harm."""
 
     def __init__(self, url: str, token: str | None = None) -> None:
         address = _address(url)
         self.url = str(address.copy_with(username=None, password=None))
-        token = (token or os.environ.get("MOETUNE_TOKEN", "")).strip()
+        token = token or os.environ.get("MOETUNE_TOKEN") or os.environ.get("MOETUNE_READ_TOKEN")
+        token = (token or "").strip()
         if not token.isprintable():
             raise InputError("holds a character that no header can carry", "MOETUNE_TOKEN")
         if token and address.userinfo:
             reason = "has a user or a password, which would be sent in place of the token"
             raise InputError(reason, "server")
+        headers = {USER_HEADER.encode(): quote(local_user(), errors="replace").encode()}
+        if token:
+            headers[b"Authorization"] = os.fsencode(f"Bearer {token}")
         self._http = httpx.Client(
             base_url=address,
-            headers={b"Authorization": os.fsencode(f"Bearer {token}")} if token else {},
+            headers=headers,
             timeout=TIMEOUT,
             trust_env=not is_loopback(address.host),  # A proxy cannot reach our loopback.
         )
@@ -109,6 +135,13 @@ class RemoteOperations:
     def report(self, sweep_id: int) -> Report:
         return self._ask(Report, "GET", f"sweeps/{sweep_id}/report")
 
+    def add_bench(self, sweep_id: int, bench: Bench) -> BenchView:
+        body = bench.model_dump(mode="json")
+        return self._ask(BenchView, "POST", f"sweeps/{sweep_id}/benches", json=body)
+
+    def benches(self, sweep_id: int) -> list[BenchView]:
+        return self._ask(list[BenchView], "GET", f"sweeps/{sweep_id}/benches")
+
     def best(self, filters: Selection, call: Mapping[str, Any], patched: bool) -> WinnerView:
         route = "routers/best" if filters.kind == "router" else "best"
         query = {**named_filters(filters), **call, "patched": patched and route == "best"}
@@ -139,7 +172,9 @@ class RemoteOperations:
         except (BadZipFile, KeyError, ValueError):
             raise self._unexpected() from None
 
-    def diff(self, old: str, new: str, filters: Selection, patched: bool) -> list[ChangeView]:
+    def diff(
+        self, old: str | None, new: str, filters: Selection, patched: bool
+    ) -> list[ChangeView]:
         query = {"old": old, "new": new, "patched": patched, **named_filters(filters)}
         return self._ask(list[ChangeView], "GET", "diff", query)
 
@@ -151,20 +186,42 @@ class RemoteOperations:
     def imports(self) -> list[StoredImport]:
         return self._ask(list[StoredImport], "GET", "imports")
 
-    def promote(self, sweep_id: int, label: str) -> SweepView:
-        body = {"to": storable(label)}
-        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/promote", json=body)
+    def promote(self, asked: Promotion) -> Outcome:
+        return self._ask(Outcome, "POST", "promote", json=dict(asked))
 
-    def withdraw_sweep(self, sweep_id: int, withdrawn: bool) -> SweepView:
-        action = "withdraw" if withdrawn else "restore"
-        return self._ask(SweepView, "POST", f"sweeps/{sweep_id}/{action}")
+    def roll_back(self, asked: Rollback) -> Outcome:
+        # Sent twice, it would go two promotions back.
+        return self._ask(Outcome, "POST", "rollback", pauses=(), json=dict(asked))
 
-    def withdraw_import(self, import_id: int, withdrawn: bool) -> StoredImport:
-        action = "withdraw" if withdrawn else "restore"
-        return self._ask(StoredImport, "POST", f"imports/{import_id}/{action}")
+    def set_withdrawn(self, asked: Withdrawal, withdrawn: bool) -> WithdrawalView:
+        route = "withdraw" if withdrawn else "restore"
+        return self._ask(WithdrawalView, "POST", route, json=dict(asked))
 
-    def history(self) -> list[EventView]:
-        return self._ask(list[EventView], "GET", "history")
+    def labels(self) -> list[LabelView]:
+        return self._ask(list[LabelView], "GET", "labels")
+
+    def delete_label(self, label: str, note: str = "") -> Outcome:
+        return self._ask(Outcome, "DELETE", "labels", {"label": label, "note": note}, pauses=())
+
+    def history(self, label: str | None = None, limit: int | None = None) -> list[HistoryEntry]:
+        return self._ask(list[HistoryEntry], "GET", "history", {"label": label, "limit": limit})
+
+    def record_checks(self, checks: Sequence[Check], started_at: float) -> list[str]:
+        body = as_json(ChecksBody.of(checks, started_at))
+        return self._ask(list[str], "POST", "checks", json=body)
+
+    def identity(self) -> int:
+        return self._ask(DatabaseView, "GET", "database").identity
+
+    def copy_database(self, path: Path) -> None:
+        try:
+            with self._http.stream("GET", "v1/backup") as answer, path.open("wb") as file:
+                if not answer.is_success:
+                    answer.read()
+                    raise self._error(answer)
+                file.writelines(answer.iter_bytes())
+        except httpx.RequestError as error:
+            raise self._unreachable(str(error) or type(error).__name__) from None
 
     def _dry_run(self, body: dict[str, Any], launch: Launch) -> DryRunView:
         plan = self._ask(DryRunView, "POST", "sweeps", json={**body, "dry_run": True})
@@ -205,8 +262,16 @@ class RemoteOperations:
     def _unexpected(self) -> MoetuneError:
         return MoetuneError(f"{self.url}: its answer is not what this version of moetune expects")
 
+    def _unreachable(self, cause: str) -> ServerUnreachable:
+        return ServerUnreachable(f"{self.url} does not answer: {cause}")
+
     def _send(
-        self, method: str, route: str, query: Mapping[str, Any], **body: Any
+        self,
+        method: str,
+        route: str,
+        query: Mapping[str, Any],
+        pauses: Sequence[float] | None = None,
+        **body: Any,
     ) -> httpx.Response:
         params = {
             name: storable(str(value))
@@ -215,7 +280,7 @@ class RemoteOperations:
         }
         if "json" in body:  # Escaped, since an argument may hold what UTF-8 cannot.
             body["content"] = json.dumps(body.pop("json"))
-        for pause in (*RETRY_PAUSES_S, 0):
+        for pause in (*(RETRY_PAUSES_S if pauses is None else pauses), 0):
             try:
                 answer = self._http.request(method, f"v1/{route}", params=params, **body)
             except httpx.RequestError as error:
@@ -227,7 +292,7 @@ class RemoteOperations:
                     raise self._error(answer)
                 cause = f"{answer.status_code} {answer.reason_phrase}"
             time.sleep(pause)
-        raise ServerUnreachable(f"{self.url} does not answer: {cause}")
+        raise self._unreachable(cause)
 
     def _error(self, answer: httpx.Response) -> MoetuneError:
         status = answer.status_code
@@ -237,7 +302,7 @@ class RemoteOperations:
             return MoetuneError(f"{self.url} answered {status}; is it a moetune server?")
         if status == 401:
             return InputError(f"{self.url} needs its token; set MOETUNE_TOKEN to the server's")
-        return problem.error()
+        return InputError(problem.detail) if status == 403 else problem.error()
 
 
 def _refuse_ray(launch: Launch) -> None:
@@ -252,7 +317,7 @@ def _body(raw: RawRequest) -> dict[str, Any]:
         **raw.options.changed(),
         "sources": [each if isinstance(each, str) else vars(Upload.of(*each)) for each in sources],
         "try": [_uploads(table) for table in raw.tries],
-        "baseline": _uploads(raw.baseline),
+        "baseline": raw.baseline if isinstance(raw.baseline, str) else _uploads(raw.baseline),
         "skip": list(raw.skip),
     }
 

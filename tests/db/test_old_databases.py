@@ -7,18 +7,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from moetune.db import Database, Selection
+from moetune.db import Action, Author, Database, Selection
 from moetune.kernels.matches import NothingFound
 from moetune.tuner.formats import files
-from moetune.tuner.formats.bundle import import_bundle
+from moetune.tuner.formats.bundle import import_bundle, news
 from moetune.tuner.formats.export import export
 from tests.db.old_databases import FIRST_RELEASE, WITH_LABELS, unpack
 from tests.tuner.simulated.workbench import PLUGIN_FOLDER
+from tests.tuner.stock import withdraw
 
+ADDED_ACTIONS = (Action.SWEEP, Action.UPGRADE)
 LABELS = {
+    "canary": [],
     "nightly": [2, 1],
     "prod": [9, 5],
-    "sim": [3],
+    "sim": [],
     "stable": [1],
     "staging": [6],
     "vllm": [8],
@@ -40,7 +43,7 @@ def labelled(request, tmp_path, monkeypatch):
     """954a2c9's database, or a new one into which its bundle is imported."""
     monkeypatch.syspath_prepend(PLUGIN_FOLDER)
     # An import moves future times back to the present, so the clock must not be behind them.
-    monkeypatch.setattr("moetune.db.bundles.time", SimpleNamespace(time=lambda: 4e9))
+    monkeypatch.setattr("moetune.db.arrivals.time", SimpleNamespace(time=lambda: 4e9))
     if request.param == "database":
         unpack(tmp_path / "moetune.db", WITH_LABELS)
     with Database(tmp_path / "moetune.db") as database:
@@ -66,6 +69,7 @@ def test_migration_keeps_every_stored_value(path, release):
         columns = connection.execute(
             "SELECT t.name, group_concat(c.name) FROM sqlite_master t, pragma_table_info(t.name) c"
             " WHERE t.type = 'table' AND t.name NOT IN ('alembic_version', 'sqlite_sequence')"
+            " AND c.name != 'key'"  # A check now names a shape with that key.
             " GROUP BY t.name"
         ).fetchall()
     before = rows_of(path, dict(columns))
@@ -103,18 +107,64 @@ def test_each_label_exports_the_bytes_that_it_did(labelled, name):
     assert exported(labelled, label=pinned.stem) == pinned.read_bytes()
 
 
-@pytest.mark.parametrize("label", ["sim", "canary", "unfinished"])
-def test_a_label_whose_sweep_is_wrong_withdrawn_or_unfinished_exports_nothing(labelled, label):
+@pytest.mark.parametrize("label", ["sim", "canary"])
+def test_a_label_whose_sweep_is_wrong_or_withdrawn_exports_a_header(labelled, label):
+    assert exported(labelled, label=label).count(b"\n") == 1
+
+
+def test_an_unfinished_sweep_makes_no_label(labelled):
     with pytest.raises(NothingFound):
-        exported(labelled, label=label)
+        exported(labelled, label="unfinished")
+
+
+def test_the_first_releases_label_gives_the_bytes_that_it_did(tmp_path):
+    with Database(unpack(tmp_path / "moetune.db")) as database:
+        assert exported(database, label="prod") == (FIRST_RELEASE / "tuned_fmoe.csv").read_bytes()
+        assert not database.labels.is_reviewed("prod")
 
 
 def test_labels_and_their_history_are_as_they_were(labelled):
     listed = json.loads((WITH_LABELS / "history.json").read_text())
     names = ("action", "sweep_id", "import_id", "label")
-    for event, expected in zip(labelled.history.events(), listed, strict=True):
-        assert [getattr(event, name) for name in names] == [expected[name] for name in names]
-    assert labelled.history.labels() == LABELS
+    entries = [each for each in labelled.history.entries() if each.action not in ADDED_ACTIONS]
+    for entry, expected in zip(entries, listed, strict=True):
+        assert [getattr(entry, name) for name in names] == [expected[name] for name in names]
+    assert labelled.labels.sweeps() == LABELS
+
+
+def test_an_old_label_rolls_back_through_its_old_promotions(labelled):
+    for sweep_id in (5, 6):
+        labelled.labels.roll_back("prod", Author("ada"))
+        assert exported(labelled, label="prod") == exported(labelled, sweep_id=sweep_id)
+
+
+def test_restoring_a_sweep_that_was_withdrawn_before_the_upgrade_brings_its_rows_back(labelled):
+    withdraw(labelled, 7, False)
+    assert exported(labelled, label="canary") == exported(labelled, sweep_id=7)
+
+
+def test_the_old_bundle_adds_nothing_to_the_database_that_it_came_from(tmp_path):
+    with Database(unpack(tmp_path / "moetune.db", WITH_LABELS)) as database:
+        history = database.history.entries()
+        arrival = import_bundle(database, "b", (WITH_LABELS / "bundle.jsonl.gz").read_bytes())
+        assert (news(arrival), arrival.failures) == ([], 0)
+        assert database.history.entries() == history
+
+
+def test_an_old_label_keeps_the_baseline_row_of_a_shape_that_failed(tmp_path):
+    path = unpack(tmp_path / "moetune.db", WITH_LABELS)
+    header, *rows = (WITH_LABELS / "labels/staging.csv").read_text().splitlines()
+    cells = dict(zip(header.split(","), rows[-1].split(","), strict=True))
+    with closing(sqlite3.connect(path)) as connection, connection:
+        last = (
+            "sweep_id = 6 AND shape_id = (SELECT max(shape_id) FROM decisions WHERE sweep_id = 6)"
+        )
+        connection.execute(f"UPDATE sweep_shapes SET state = 'failed' WHERE {last}")
+        connection.execute(f"DELETE FROM decisions WHERE {last}")
+        options = json.dumps({"baseline_cells": [cells]})
+        connection.execute("UPDATE sweeps SET options = ? WHERE id = 6", [options])
+    with Database(path) as database:
+        assert exported(database, label="staging").decode().splitlines() == [header, *rows]
 
 
 def test_only_the_import_that_is_not_withdrawn_is_exported(labelled):

@@ -14,6 +14,7 @@ from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Decision, Device, Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import TableRow
+from tests.tuner.stock import finish
 
 MOE, ROUTER = MoeShape(16, 64, 32, 8, 2), RouterShape(16, 64, 8)
 TARGET = Target("aiter", Device("gfx950", 256, "MI355X", "aiter=1"))
@@ -77,13 +78,13 @@ def test_trials_are_paged_in_order(database):
 def test_the_newest_measured_decision_serves_however_slow(database):
     first, second = new_sweep(database, "old"), new_sweep(database)
     decide(database, first, A, 1.0)
-    database.sweeps.set_status(first, SweepStatus.DONE)
+    finish(database, first)
     decide(database, second, B, 5.0)
     database.imports.add("aiter", "table.csv", imported(C))
 
     assert candidates(database) == [B, C]
     assert candidates(database, label="old") == candidates(database, sweep_id=first) == [A]
-    assert candidates(database, device="mi355x", kind="moe", columns=MOE.key()) == [B]
+    assert candidates(database, device="mi355x", kind="moe", columns=MOE.key()) == [B, C]
     assert candidates(database, kind="moe", columns={"model_dim": 6}) == []
 
 
@@ -186,11 +187,11 @@ def test_a_candidate_serves_no_workload_of_a_key_while_its_latest_check_there_fa
 @pytest.mark.parametrize(
     ("target", "shape", "outcome"),
     [
-        (replace(TARGET, device=replace(TARGET.device, software="aiter=2")), MOE, WRONG),
+        (replace(TARGET, device=replace(TARGET.device, name="MI350X")), MOE, WRONG),
         (TARGET, MOE.with_token(32), WRONG),
         (TARGET, MOE, Outcome(TrialStatus.CRASHED, transient=True)),
     ],
-    ids=["other software", "another key", "the machine's fault"],
+    ids=["another card", "another key", "the machine's fault"],
 )
 def test_a_failure_that_says_nothing_of_a_winner_leaves_it_serving(
     database, target, shape, outcome

@@ -1,11 +1,12 @@
 """Stocks a database with results, for tests of what reads them. Nothing is measured."""
 
-from moetune.db import SweepStatus, Target
+from moetune.db import Author, Subject, SweepStatus, Target
 from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.results import Decision, Device, Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.tuner.results import promotion
 
 H100 = Target("triton", Device("sm_90", 132, "NVIDIA H100", "triton=3.6.0"))
 MI355 = Target("triton", Device("gfx950", 256, "AMD Instinct MI355X", "triton=3.6.0"))
@@ -45,8 +46,23 @@ def store_sweep(database, shapes=(SHAPE,), target=H100, *, us=40.0, label=None, 
                 database.trials.add(claim.sweep_id, target, shape, candidate, outcome)
             decision = Decision(shape, winner, us, 50.0, winner == DEFAULT)
             database.winners.add(claim.sweep_id, target, decision, 0.002)
-        database.sweeps.set_status(claim.sweep_id, SweepStatus.DONE)
+        finish(database, claim.sweep_id)
     return claim.sweep_id
+
+
+def finish(database, sweep_id):
+    """End a sweep as its coordinator does."""
+    refusal = promotion.release_sweep(database, sweep_id)
+    database.sweeps.set_status(sweep_id, SweepStatus.DONE, refusal)
+
+
+def promote(database, *ids, to="prod", **options):
+    """Promote sweeps, or `import:N`, and return the review."""
+    return promotion.promote(database, list(map(Subject.parse, ids)), to, Author("ada"), **options)
+
+
+def withdraw(database, subject, withdrawn=True):
+    return database.history.set_withdrawn(Subject.parse(subject), withdrawn)
 
 
 def store_vllm_sweep(database):

@@ -12,20 +12,27 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from moetune.db import Database, Selection
-from moetune.db.bundles import ImportedIds, Row, Section
+from moetune.db import Database, Selection, local_user
+from moetune.db.arrivals import Arrival, Row, Section
+from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.shapes import counted
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES, READ_ERRORS, gunzipping, parse_json
+from moetune.tuner.formats import old_bundles
 from moetune.tuner.formats.bundle_rows import TABLES
 from moetune.tuner.formats.catalog import BUNDLE
+from moetune.tuner.formats.private_paths import without_folders
 from moetune.tuner.results.active import none_selected
 
-VERSION = 1
+VERSION = 2
 MAX_BUNDLE_BYTES = 128 * 2**20
 LINES_PER_PIECE = 2000
 
+_TABLES = {1: old_bundles.TABLES, VERSION: TABLES}
+# The columns that may quote a path. A target's `name` is no path, and must stay as it is.
+_WITH_PATHS = {"options", "message", "warnings", "reason", "failure", "cause", "note"}
+_WITH_PATHS_BY_TABLE = {"imports": {"name"}, "benches": {"content"}}
 _START = b'{"moetune_bundle":'
 _TOO_LARGE = f"is larger than {MAX_BUNDLE_BYTES // 2**20} MB unpacked, the limit for a bundle"
 
@@ -44,30 +51,57 @@ def is_bundle(content: bytes) -> bool:
         return False
 
 
-def import_bundle(database: Database, name: str, content: bytes) -> ImportedIds:
+def import_bundle(database: Database, name: str, content: bytes, user: str = "") -> Arrival:
     """Store all that is new in a bundle. Raises InputError for a bad one, and stores nothing."""
     reader = _Reader(content)
     try:
-        reader.verify()
-        return database.bundles.add(name, reader.sections())
+        is_first = (version := reader.verify()) == 1
+        sections = reader.sections(_TABLES[version])
+        if is_first:
+            sections = old_bundles.upgraded(sections)
+        return database.bundles.add(
+            name, sections, user or local_user(), has_releases=not is_first
+        )
     except InputError as error:
         raise InputError(error.reason, error.field, reader.line or None, name) from None
     except (TypeError, UnicodeError) as error:  # A shape with other columns; a lone surrogate.
         raise InputError(f"is damaged: {error}", line=reader.line, source=name) from None
 
 
-def describe(imported: ImportedIds) -> str:
-    """A summary of an import, with the ids that the bundle's sweeps and imports now have."""
+def news(arrival: Arrival) -> list[str]:
+    """What a bundle brought, with the ids that its sweeps and imports now have."""
     new = [
         f"{noun} {old}" if here == old else f"{noun} {old} as {noun} {here}"
-        for noun, ids in (("sweep", imported.sweeps), ("import", imported.imports))
+        for noun, ids in (("sweep", arrival.sweeps), ("import", arrival.imports))
         for old, here in ids.items()
     ]
-    known = len(imported.known_sweeps) + len(imported.known_imports)
-    if not new:
+    new += [f"the rest of sweep {sweep_id}" for sweep_id in arrival.grown]
+    new += [f"a withdrawal from {subject.name}" for subject in arrival.withdrawn]
+    new += [f"the label {label}" for label in arrival.labels]
+    if not (arrival.sweeps or arrival.grown):
+        counts = {"failed check": arrival.failures, "bench result": arrival.benches}
+        new += [counted(count, noun) for noun, count in counts.items() if count]
+    return new
+
+
+def describe(arrival: Arrival) -> str:
+    if not (new := news(arrival)):
         return "all that it holds had been imported before"
-    more = f"; {known} more had been imported before" if known else ""
+    more = f"; {arrival.known} more had been imported before" if arrival.known else ""
     return f"imported {', '.join(new)}{more}"
+
+
+def warnings(arrival: Arrival) -> Iterator[str]:
+    for move in arrival.moves:
+        yield (
+            f"its withdrawals or failed checks moved {move.label} to release {move.release}; "
+            "see `moetune history`"
+        )
+    if arrival.sweeps or arrival.imports or arrival.grown:
+        for label in arrival.unmoved:
+            yield f"{label} exists here, so it takes the bundle's rows only if you promote them"
+    for name in sorted(arrival.backends - {each.name for each in backends.dialects()}):
+        yield f"the backend {name} is not installed here, so `best` and `export` skip its rows"
 
 
 def _pieces(database: Database, filters: Selection) -> Iterator[bytes]:
@@ -83,13 +117,11 @@ def _pieces(database: Database, filters: Selection) -> Iterator[bytes]:
 def _values(database: Database, filters: Selection) -> Iterator[object]:
     yield {"moetune_bundle": VERSION}
     for table, rows in database.bundles.read(filters):
-        columns = _columns(table)
+        columns = list(TABLES[table].__annotations__)
+        private = _WITH_PATHS | _WITH_PATHS_BY_TABLE.get(table, set())
         yield {"table": table, "columns": columns}
-        yield from ([row[name] for name in columns] for row in rows)
-
-
-def _columns(table: str) -> list[str]:
-    return list(TABLES[table].__annotations__)
+        for row in rows:
+            yield [without_folders(row[n]) if n in private else row[n] for n in columns]
 
 
 def _line(value: object) -> bytes:
@@ -104,12 +136,14 @@ class _Reader:
         self._heading: object = None
         self.line = 0
 
-    def verify(self) -> None:
+    def verify(self) -> int:
+        """Check the checksum, and return the bundle's version."""
         stream, digest, size, last = gunzipping(self._content), hashlib.sha256(), 0, b""
         ending = len(_line({"sha256": digest.hexdigest()}))
         try:
-            if (first := stream.readline(100)) != _line({"moetune_bundle": VERSION}):
-                raise InputError(f"is no bundle of version {VERSION}; is it a newer moetune's?")
+            versions = {_line({"moetune_bundle": version}): version for version in _TABLES}
+            if (first := stream.readline(100)) not in versions:
+                raise InputError(f"is no bundle up to version {VERSION}; is it a newer moetune's?")
             digest.update(first)
             while piece := stream.read(2**20):
                 if (size := size + len(piece)) > MAX_BUNDLE_BYTES:
@@ -120,15 +154,17 @@ class _Reader:
             raise InputError(f"is damaged: {error}") from None
         if last != _line({"sha256": digest.hexdigest()}):
             raise InputError("is damaged or cut short: its checksum is wrong")
+        return versions[first]
 
-    def sections(self) -> Iterator[Section]:
+    def sections(self, tables: dict[str, type]) -> Iterator[Section]:
         values = self._values()
         next(values)
         self._heading = next(values)
-        for table, kind in TABLES.items():
-            if self._heading != {"table": table, "columns": _columns(table)}:
+        for table, kind in tables.items():
+            columns = list(kind.__annotations__)
+            if self._heading != {"table": table, "columns": columns}:
                 raise InputError(f"is damaged: the table {table} should start here")
-            yield table, self._rows(values, _columns(table), TypeAdapter(kind))
+            yield table, self._rows(values, columns, TypeAdapter(kind))
         self.line = 0
 
     def _rows(

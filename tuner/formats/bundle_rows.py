@@ -1,12 +1,13 @@
-"""Version 1 of a bundle's tables: their columns, and the values that each column admits."""
+"""A bundle's tables: their columns, and the values that each column admits."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from moetune.kernels.candidates import ParamValue
+from moetune.tuner.bench.results import Bench
 
 LAST_SECOND = 2.5e11  # Python's dates end with the year 9999.
 
@@ -63,7 +64,7 @@ class _Target(_Row):
 
 class _Shape(_Row):
     kind: Literal["moe", "router"]
-    fields: Annotated[dict[str, int | str], BeforeValidator(_parsed)]
+    fields: Annotated[dict[str, int | float | str], BeforeValidator(_parsed)]
 
 
 class _StoredCandidate(_Row):
@@ -138,7 +139,14 @@ class _Recheck(_Outcome):
     trial_id: Id
 
 
-class _Verdict(_Strict):
+class _Verdict(_OfShape):
+    candidate_id: Id
+    run: Moment
+    failure: str | None
+    withdrawn: bool
+
+
+class FirstVerdict(_Strict):
     sweep_id: Id
     target_id: Id
     candidate_id: Id
@@ -146,7 +154,7 @@ class _Verdict(_Strict):
     failure: str | None
 
 
-class _Decision(_OfShape):
+class FirstDecision(_OfShape):
     candidate_id: Id
     sweep_id: Id | None
     import_id: Id | None
@@ -167,12 +175,41 @@ class _Decision(_OfShape):
     layer_notes: str | None
 
 
-class _Event(_Strict):
+class _Decision(_Row, FirstDecision):
+    kept_for: Id | None
+    withdrawn: bool
+
+
+class FirstEvent(_Strict):
     action: Literal["promote", "withdraw", "restore"]
     sweep_id: Id | None
     import_id: Id | None
     label: str | None
     created_at: Moment
+
+
+class _Event(FirstEvent):
+    cause: str
+    user: str
+    note: str
+
+
+def _readable(bench: dict[str, Any]) -> dict[str, Any]:
+    Bench.model_validate(bench)
+    return bench
+
+
+class _Bench(_Strict):
+    sweep_id: Id
+    created_at: Moment
+    verdict: str
+    content: Annotated[dict[str, Any], AfterValidator(_readable)]
+
+
+class _Label(_Strict):
+    name: Annotated[str, Field(min_length=1)]
+    reviewed: bool
+    lineup: list[Id]
 
 
 TABLES: dict[str, type] = {
@@ -188,4 +225,6 @@ TABLES: dict[str, type] = {
     "verdicts": _Verdict,
     "decisions": _Decision,
     "events": _Event,
+    "benches": _Bench,
+    "labels": _Label,
 }

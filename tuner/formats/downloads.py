@@ -11,8 +11,9 @@ from moetune.kernels import backends
 from moetune.kernels.backends.formats import Export
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
-from moetune.tuner.formats.export import export, format_of, kind_of
+from moetune.tuner.formats.export import export
 from moetune.tuner.results.active import check_filters
+from moetune.tuner.results.ambiguity import format_of, kind_of
 
 PREVIEWED_ROWS = 2000
 
@@ -43,7 +44,11 @@ def offered(
     check_filters(filters)
     offers = {Offer(TRIALS.name, target.backend) for target in database.trials.targets(filters)}
     installed = {dialect.name: dialect for dialect in backends.dialects()}
-    for target, kind, patched, _ in tallies or database.winners.tallies(filters):
+    tallies = tallies or database.winners.tallies(filters)
+    if not tallies and filters.label is not None and database.labels.release_of(filters.label):
+        former = database.winners.former_rows(filters)[:1]  # An emptied label has a table too.
+        tallies = [Tally(row.target, row.shape.kind, False, 0) for row in former]
+    for target, kind, patched, _ in tallies:
         backend = target.backend
         for each in installed[backend].formats() if backend in installed else ():
             if each.kind == kind:
@@ -59,19 +64,24 @@ def previews(
     rows: Counter[tuple[str, str]] = Counter()
     for target, kind, _, count in (tallies := database.winners.tallies(filters)):
         rows[target.backend, kind] += count
-    left = PREVIEWED_ROWS
+    left, unneeded = PREVIEWED_ROWS, set()
     for offer in offered(database, filters, tallies):
         kind = kind_of(offer.format_name)
         table_format = format_of(offer.backend, kind, offer.format_name)
         if table_format is None:
             for each in DATABASE_FORMATS.values() if every_format else [TRIALS]:
                 yield Preview(Offer(each.name, offer.backend), Export({}, each.install))
+        elif (table_format.file_name, offer.backend, offer.patched) in unneeded:
+            continue
         elif rows[offer.backend, kind] > left:
             general = Export({}, table_format.install, folder=table_format.writes_folder)
             yield Preview(offer, general, is_whole=False)
         else:
             left -= rows[offer.backend, kind]
-            yield Preview(offer, _built(database, replace(filters, backend=offer.backend), offer))
+            built = _built(database, replace(filters, backend=offer.backend), offer)
+            if table_format.second_file_name not in built.files:
+                unneeded.add((table_format.second_file_name, offer.backend, offer.patched))
+            yield Preview(offer, built)
 
 
 def _built(database: Database, filters: Selection, offer: Offer) -> Export:

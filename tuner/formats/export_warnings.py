@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from moetune.db import Database, Origin, SweepStatus, Winner
+from moetune.db import Database, SweepStatus, Winner
 from moetune.kernels.backends import dialect
-from moetune.kernels.backends.formats import Export, Format, TableFile
+from moetune.kernels.backends.formats import Export, Format, TableFile, own_files
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import spelled
 from moetune.kernels.table.text import MAX_DOCUMENT_BYTES
@@ -32,17 +32,18 @@ def of_sweep(database: Database, sweep_id: int | None) -> Iterator[str]:
         yield f"sweep {sweep_id} is {sweep.status.value}, so these are only its winners so far"
 
 
-def failed_checks(winners: Sequence[Winner], imported: Sequence[Winner]) -> Iterator[str]:
-    for winner in winners:
-        if winner.failure and winner.origin is Origin.MEASURED:
-            yield (
-                f"do not deploy the row for {winner.shape}: it has since failed its check "
-                f"({winner.failure}). It is written only because its sweep was asked for by id"
-            )
-    for row in imported:
-        if row.failure:
-            reason = f"it failed its check ({row.failure})"
-            yield f"the imported row for {row.shape} is left out: {reason}"
+def failed_checks(rows: Sequence[Winner], *, patched: bool) -> Iterator[str]:
+    """A warning for each barred row that would have served, from rows in order of precedence."""
+    if not any(row.failure for row in rows):
+        return
+    served = set()
+    for row in rows:
+        if row.serves and (patched or not row.patched) and row_key(row) not in served:
+            if row.failure:
+                reason = f"its kernel has failed a check ({row.failure})"
+                yield f"the {row.origin.value} row for {row.shape} is left out: {reason}"
+            else:
+                served.add(row_key(row))
 
 
 def lost_to_peers(winners: Sequence[Winner]) -> Iterator[str]:
@@ -86,37 +87,26 @@ def _loses(winner: Winner) -> bool:
     return winner.us > winner.peer_us * (1 + (winner.noise or 0))
 
 
-def displaced(
-    found: Sequence[Winner], written: Sequence[Winner], table_format: Format
-) -> Iterator[str]:
-    """A warning for each row that also stands for another card, or another workload."""
+def displaced(found: Sequence[Winner], written: Sequence[Winner]) -> Iterator[str]:
+    """A warning for each row that also stands for another workload."""
     if len(found) == len(written):
         return
-
-    def place(winner: Winner) -> tuple[object, ...]:
-        return row_key(winner), table_format.names_cards and winner.target.device.name
-
-    holders = {place(winner): winner for winner in written}
+    holders = {(row_key(winner), winner.target.device.name): winner for winner in written}
     for winner in found:
-        holder = holders.get(place(winner), winner)
-        kept, card = holder.target.device.name, winner.target.device.name
-        if card == kept and holder.shape != winner.shape:
+        holder = holders.get((row_key(winner), winner.target.device.name), winner)
+        if holder.shape != winner.shape:
             ours, theirs = vars(holder.shape), vars(winner.shape)
             differing = {name: value for name, value in ours.items() if value != theirs[name]}
             yield (
                 f"two workloads share the key of {holder.shape}; "
                 f"the newest is written ({spelled(differing)})"
             )
-        elif card and card != kept:
-            yield (
-                f"the table cannot tell {kept} from {card}; where both are tuned, the newest is "
-                "written. Choose one with the device filter"
-            )
 
 
 def audit_errors(written: Export, table_format: Format) -> Iterator[str]:
     """The rows that `check` calls errors, which imported, merged and shipped ones can be."""
-    for name, content in written.files.items():
+    for name in own_files(written.files):
+        content = written.files[name]
         if not isinstance(content, bytes) or len(content) > MAX_DOCUMENT_BYTES:
             yield f"{name} is too large for `moetune check`, so its rows were not audited"
             continue

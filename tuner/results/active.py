@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from moetune.db import Database, Origin, Selection, Winner
-from moetune.kernels.backends import dialect
+from moetune.db import Database, Origin, Selection, Winner, values
+from moetune.kernels.backends import dialect, dialects
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 
 
-def active_winners(winners: Iterable[Winner], *, by_card: bool = True) -> list[Winner]:
-    """The first winner of each backend, device and key, from winners in order of precedence.
+def active_winners(winners: Iterable[Winner]) -> list[Winner]:
+    """The first winner of each backend, card and key, from winners in order of precedence.
 
-    That order, measured before imported and then newest first, is the one that `Winners.find`
-    gives. Two cards of one architecture and CU count are one device unless `by_card`. An import
-    that names no card gives way to a measurement on any card of its kind.
+    An import that names no card gives way to a measurement on any card of its kind.
     """
     chosen: dict[tuple[Any, ...], Winner] = {}
     measured = set()
@@ -23,7 +21,7 @@ def active_winners(winners: Iterable[Winner], *, by_card: bool = True) -> list[W
             measured.add(key)
         elif not card and key in measured:
             continue
-        chosen.setdefault((key, by_card and card), winner)
+        chosen.setdefault((key, card), winner)
     return list(chosen.values())
 
 
@@ -40,7 +38,14 @@ def successors(database: Database, winners: Sequence[Winner]) -> list[Winner | N
 def row_key(winner: Winner) -> tuple[Any, ...]:
     """The key of a winner's row in a table, which omits the workload and the card's name."""
     device = winner.target.device
-    return (winner.target.backend, device.arch, device.cu_num, *winner.shape.key().values())
+    key = values.row_key(values.rules_of(winner.target.backend), winner.shape)
+    return (winner.target.backend, device.arch, device.cu_num, *key)
+
+
+def installed(winners: Iterable[Winner]) -> list[Winner]:
+    """The winners whose backend is installed here. A bundle may have brought others."""
+    names = {each.name for each in dialects()}
+    return [winner for winner in winners if winner.target.backend in names]
 
 
 def check_filters(filters: Selection) -> None:

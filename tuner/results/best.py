@@ -14,7 +14,13 @@ from moetune.kernels.shapes import LARGEST_SIZE, MoeShape, RouterShape, Shape, q
 from moetune.kernels.specs import FORMATS
 from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
 from moetune.kernels.table.spelling import respell
-from moetune.tuner.results.active import active_winners, check_filters, named_filters
+from moetune.tuner.results.active import (
+    active_winners,
+    check_filters,
+    installed,
+    named_filters,
+    row_key,
+)
 from moetune.tuner.results.file_lookup import fitting_imports, through_files
 from moetune.tuner.results.grouping import grouped
 
@@ -35,8 +41,8 @@ def find_best(
     columns, quant = _wanted(kind, call, ep=LARGEST_SIZE)
     token = columns.pop("token")
     check_filters(filters)
-    found = database.winners.find(
-        replace(filters, kind=kind.kind, columns=columns), patched=patched
+    found = installed(
+        database.winners.usable(replace(filters, kind=kind.kind, columns=columns), patched=patched)
     )
     if quant:
         found = [w for w in found if isinstance(w.shape, MoeShape) and w.shape.quant == quant]
@@ -46,7 +52,7 @@ def find_best(
     in_files = [w for w in found if dialect(w.target.backend).columns_not_in_file_name]
     in_tables = [w for w in found if not dialect(w.target.backend).columns_not_in_file_name]
     matches = [
-        *through_files(database, in_files, token),
+        *through_files(database, filters, in_files, token),
         *active_winners(_in_bucket(in_tables, token)),
     ]
     if len(matches) > 1:
@@ -89,9 +95,7 @@ def _in_bucket(winners: Sequence[Winner], token: int) -> list[Winner]:
 
 
 def _layer_key(winner: Winner) -> tuple[Any, ...]:
-    device = winner.target.device
-    key = {**winner.shape.key(), "token": None}
-    return (winner.target.backend, device.arch, device.cu_num, device.name, *key.values())
+    return (*row_key(replace(winner, shape=winner.shape.layer())), winner.target.device.name)
 
 
 def _telling_apart(matches: Sequence[Winner]) -> list[dict[str, Any]]:
@@ -102,15 +106,19 @@ def _telling_apart(matches: Sequence[Winner]) -> list[dict[str, Any]]:
     for winner in matches:
         device, key = winner.target.device, winner.shape.key()
         del key["token"]
+        if variant := dialect(winner.target.backend).row_variant(winner.shape):
+            key.update(word.split("=") for word in variant.split())
         if by_quant and isinstance(winner.shape, MoeShape):
             key = {name: key[name] for name in key if name not in _QUANT_COLUMNS[1:]}
             key["quant"] = winner.shape.quant
         where = {"device": (named and device.name) or device.arch, "cu_num": device.cu_num}
         choices.append({"backend": winner.target.backend, **where, **key})
-    differing = [name for name in choices[0] if len({choice[name] for choice in choices}) > 1]
+    names = dict.fromkeys(name for choice in choices for name in choice)
+    # A column that is left out is 0.
+    differing = [name for name in names if len({choice.get(name, 0) for choice in choices}) > 1]
     if not differing:  # One quantisation in both fp8 flavours.
         return [{name: getattr(w.shape, name) for name in _QUANT_COLUMNS} for w in matches]
-    return [{name: choice[name] for name in differing} for choice in choices]
+    return [{name: choice.get(name, 0) for name in differing} for choice in choices]
 
 
 def _nearby(database: Database, kind: type[Shape], columns: Mapping[str, Any]) -> list[str]:
@@ -121,7 +129,8 @@ def _nearby(database: Database, kind: type[Shape], columns: Mapping[str, Any]) -
 
     nearest = nsmallest(NEARBY_LAYERS, database.winners.layer_sizes(kind.kind), distance)
     wanted = (Selection(kind=kind.kind, columns=sizes) for sizes in nearest)
-    layers = grouped((w for each in wanted for w in database.winners.find(each)), _layer_key)
+    found = installed(w for each in wanted for w in database.winners.find(each))
+    layers = grouped(found, _layer_key)
     return [_describe(layer) for layer in list(layers.values())[:NEARBY_LAYERS]]
 
 

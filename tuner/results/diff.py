@@ -1,18 +1,26 @@
-"""The rows that differ between two tables, sweeps or labels."""
+"""The rows that differ between two tables, sweeps, imports or labels."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from moetune.db import Database, Selection, UnknownSweep
+from moetune.db import Database, Move, Selection, UnknownSweep, Winner
+from moetune.db.labels import unknown_label
+from moetune.db.values import rules_of
+from moetune.db.winners import top_rows
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import spelled
 from moetune.kernels.table import TableRow
-from moetune.tuner.results.active import active_winners, check_filters, require_one_backend
-from moetune.tuner.results.rows import table_row
+from moetune.tuner.results.active import (
+    active_winners,
+    check_filters,
+    installed,
+    require_one_backend,
+)
+from moetune.tuner.results.ambiguity import require_distinct_cards
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class Change:
     @property
     def unstated(self) -> tuple[str, ...]:
         """The shape's columns that the row's file leaves out. A stored winner has no line."""
-        return backends.dialect(self.row.backend).columns_not_in_file_name if self.row.line else ()
+        return rules_of(self.row.backend).columns_not_in_file_name if self.row.line else ()
 
     def describe(self) -> str:
         shape = self.row.shape
@@ -54,34 +62,55 @@ def changes(old: Iterable[TableRow], new: Iterable[TableRow]) -> list[Change]:
     return sorted(differing, key=_order)
 
 
+def of_move(move: Move) -> list[Change]:
+    """The keys whose candidates a label's move changes."""
+    pairs = (change for change in move.changes if change.kind != "retimed")
+    return sorted((Change(old and old.row, new and new.row) for old, new in pairs), key=_order)
+
+
 def stored_selection(reference: str, filters: Selection) -> Selection | None:
-    """What `sweep:ID` or `label:L` selects. None for anything else, such as a path."""
+    """What `sweep:ID`, `import:N` or `label:L` selects. None for anything else, such as a path."""
     kind, _, name = reference.partition(":")
     if kind == "label" and name:
         return replace(filters, label=name)
-    if kind == "sweep" and name:
+    if kind in ("sweep", "import") and name:
         if not re.fullmatch(r"[0-9]{1,18}", name):
-            raise InputError(f"{reference[:40]!r} names no sweep; ids are whole numbers")
+            raise InputError(f"{reference[:40]!r} names no {kind}; ids are whole numbers")
+        if kind == "import":
+            return replace(filters, import_id=int(name))
         return replace(filters, sweep_id=int(name))
     return None
 
 
 def stored_rows(database: Database, selection: Selection, *, patched: bool) -> list[TableRow]:
-    """The winners of a sweep or a label, as rows."""
+    """The usable rows of a sweep, an import or a label. `L@N` is release N of the label L."""
     check_filters(selection)
-    if selection.sweep_id is not None:
-        database.sweeps.get(selection.sweep_id)
-    elif selection.label not in database.history.labels():
-        raise UnknownSweep(f"the label {selection.label!r} serves no sweep")
-    found = database.winners.find(selection, patched=patched)
-    rows = [table_row(winner) for winner in active_winners(found)]
+    found = installed(_stored(database, selection, patched))
+    rows = [winner.row for winner in active_winners(found)]
     owners = [row.backend for row in rows if row.shape.kind == "moe"]
     require_one_backend(owners, "a side of a diff holds one backend's winners")
     by_card = {
         name: any(each.names_cards for each in backends.dialect(name).formats())
         for name in {row.backend for row in rows}
     }
+    for table_format in backends.dialect(owners[0]).formats()[:1] if owners else ():
+        require_distinct_cards(found, table_format)
     return [row if by_card[row.backend] else replace(row, device_name="") for row in rows]
+
+
+def _stored(database: Database, selection: Selection, patched: bool) -> list[Winner]:
+    label = selection.label
+    if selection.sweep_id is not None:
+        database.sweeps.get(selection.sweep_id)
+    elif selection.import_id is not None:
+        if all(each.id != selection.import_id for each in database.imports.newest_first()):
+            raise UnknownSweep(f"there is no import {selection.import_id}")
+    elif label is not None and database.labels.release_of(label) is None:
+        if not (earlier := re.fullmatch(r"(.+)@([0-9]{1,18})", label)):
+            raise unknown_label(label)
+        rows = database.labels.rows(earlier[1], int(earlier[2]), selection.without_label())
+        return top_rows(rows, patched=patched)
+    return database.winners.usable(selection, patched=patched)
 
 
 def file_rows(files: Sequence[TableFile], notice: Callable[[str], None]) -> list[TableRow]:
@@ -113,4 +142,5 @@ def _by_key(rows: Iterable[TableRow]) -> dict[tuple[Any, ...], TableRow]:
 def _order(change: Change) -> tuple[Any, ...]:
     row = change.row
     token, *layer = row.shape.key().values()
-    return row.gfx, row.cu_num, row.device_name, row.shape.kind, layer, token
+    variant = rules_of(row.backend).row_variant(row.shape)
+    return row.gfx, row.cu_num, row.device_name, row.shape.kind, layer, variant, token

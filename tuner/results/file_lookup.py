@@ -14,8 +14,9 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP16, UNQUANTISED, MoeShape, Shape
 from moetune.tuner.results.active import active_winners
+from moetune.tuner.results.ambiguity import file_of
 from moetune.tuner.results.grouping import grouped
-from moetune.tuner.results.rows import export_request, table_row
+from moetune.tuner.results.rows import export_request
 
 
 def fitting_imports(
@@ -31,12 +32,14 @@ def fitting_imports(
             wanted = replace(filters, backend=dialect.name, kind=MoeShape.kind, columns=stated)
             for row in database.winners.imported_rows(wanted):
                 shape = _as_called(row.shape, columns, quant)
-                is_sound = not row.failure and dialect.candidate_of(table_row(row))
+                is_sound = dialect.candidate_of(row.row)
                 if shape and is_sound and dialect.table_key(shape) == row.shape:
                     yield replace(row, shape=shape)
 
 
-def through_files(database: Database, winners: Sequence[Winner], token: int) -> Iterator[Winner]:
+def through_files(
+    database: Database, filters: Selection, winners: Sequence[Winner], token: int
+) -> Iterator[Winner]:
     """One answer for each layer and card, from winners in order of precedence."""
     layers = grouped(active_winners(w for w in winners if w.origin is Origin.MEASURED), _place)
     measured = list(layers.values())
@@ -44,7 +47,23 @@ def through_files(database: Database, winners: Sequence[Winner], token: int) -> 
         own = [layer for layer in measured if _is_for(row, layer[0])]
         for layer in own or [layers[_place(row)]]:
             layer.append(row)
-    return (_answer(database, layer, token) for layer in layers.values())
+    for layer in layers.values():
+        answer = _answer(database, _file_holder(database, filters, layer), token)
+        yield replace(answer, shape=layer[0].shape.with_token(answer.shape.token))
+
+
+def _file_holder(database: Database, filters: Selection, layer: list[Winner]) -> list[Winner]:
+    """The winners that fill a layer's file: its own, unless a newer layer has the same name."""
+    if not (file := file_of(layer[0])):
+        return layer
+    unstated = ("token", *_dialect(layer[0]).columns_not_in_file_name)
+    sizes = {name: size for name, size in layer[0].shape.sizes().items() if name not in unstated}
+    alike = replace(filters, backend=layer[0].target.backend, kind=MoeShape.kind, columns=sizes)
+    sharing = [w for w in active_winners(database.winners.usable(alike)) if file_of(w) == file]
+    if not sharing or _place(sharing[0]) == _place(layer[0]):
+        return layer
+    newest = [winner for winner in sharing if _place(winner) == _place(sharing[0])]
+    return [*newest, *(winner for winner in layer if winner.origin is Origin.IMPORTED)]
 
 
 def _answer(database: Database, layer: Sequence[Winner], token: int) -> Winner:
@@ -78,7 +97,7 @@ def _is_for(row: Winner, measured: Winner) -> bool:
     dialect = _dialect(row)
     return (
         row.target.backend == measured.target.backend
-        and dialect.is_for(table_row(row), measured.target.device)
+        and dialect.is_for(row.row, measured.target.device)
         and dialect.table_key(row.shape.layer()) == dialect.table_key(measured.shape.layer())
     )
 

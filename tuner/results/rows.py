@@ -5,7 +5,6 @@ from itertools import groupby
 
 from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends.formats import ExportRequest, Measured
-from moetune.kernels.table import TableRow
 
 
 def export_request(
@@ -13,25 +12,24 @@ def export_request(
     filters: Selection,
     winners: Sequence[Winner],
     imported: Sequence[Winner],
-    *,
     shipped: bool,
 ) -> ExportRequest:
     """The winners, with the imported rows and the engine's shipped table to write beside them."""
-    measured = [winner for winner in winners if winner.origin is Origin.MEASURED]
-    tables = groupby((row for row in imported if not row.failure), lambda row: row.import_id)
-    sweeps = sorted({w.sweep_id for w in measured if w.sweep_id is not None}, reverse=True)
+    own = [winner for winner in winners if winner.origin is Origin.MEASURED]
+    tables = groupby(imported, lambda row: row.import_id)
+    sweeps = sorted({w.sweep_id for w in own if w.sweep_id is not None}, reverse=True)
     shipped_tables = filter(None, map(database.sweeps.shipped_table, sweeps if shipped else ()))
-    architectures = frozenset(winner.target.device.arch for winner in measured)
+    architectures = frozenset(winner.target.device.arch for winner in own)
     return ExportRequest(
-        winners=list(map(_measured, measured)),
-        imports=[[table_row(row) for row in table] for _, table in tables],
+        winners=list(map(measured, own)),
+        imports=[[row.row for row in table] for _, table in tables],
         shipped_table=next(shipped_tables, None),
         cu_num=filters.cu_num,
         architectures=architectures if filters.device else None,
     )
 
 
-def _measured(winner: Winner) -> Measured:
+def measured(winner: Winner) -> Measured:
     return Measured(
         winner.shape,
         winner.candidate,
@@ -41,19 +39,4 @@ def _measured(winner: Winner) -> Measured:
         winner.error,
         winner.is_default,
         winner.layer_notes,
-    )
-
-
-def table_row(winner: Winner) -> TableRow:
-    device = winner.target.device
-    return TableRow(
-        winner.shape,
-        winner.candidate,
-        device.arch,
-        device.cu_num,
-        winner.us,
-        winner.line or 0,
-        winner.cells,
-        winner.target.backend,
-        device.name,
     )

@@ -37,7 +37,7 @@ def content(database, format_name="bundle", filters=EVERYTHING):
 
 def every_export(database):
     pins = [{}, *({"sweep_id": sweep.id} for sweep in database.sweeps.newest_first())]
-    pins += [{"label": label} for label in database.history.labels()]
+    pins += [{"label": label} for label in database.labels.sweeps()]
     found = {}
     for pin in pins:
         for name, backend, _ in offered(database, Selection(**pin)):
@@ -62,11 +62,11 @@ def stock_everything(database):
     import_table(database, "table.csv", stock.AITER_TABLE)
     stock.store_vllm_sweep(database)
     database.sweeps.keep_shipped_table(store_sweep(database, label="nightly"), "shipped")
-    database.history.promote(2, "prod")
+    stock.promote(database, 2)
     with database.sweeps.add({SHAPE: H100}, {"budget": 5}):
         for status in (TrialStatus.OK, TrialStatus.WRONG):
             database.trials.add(3, H100, SHAPE, stock.DEFAULT, Outcome(status))
-    database.history.set_withdrawn(store_sweep(database, us=10.0), True)
+    stock.withdraw(database, store_sweep(database, us=10.0))
 
 
 def test_an_old_database_gives_the_same_exports_from_its_bundle(database, tmp_path, monkeypatch):
@@ -82,7 +82,9 @@ def test_everything_arrives_and_twice_is_the_same_as_once(database, away):
     imported = import_bundle(database, "b", gzip.compress(content(away)))
     assert (list(imported.sweeps), list(imported.imports)) == ([1, 2, 3, 4], [1])
     assert every_export(database) == every_export(away)
-    assert database.history.events() == away.history.events()
+    assert database.labels.sweeps() == away.labels.sweeps() == {"nightly": [2], "prod": [2]}
+    assert [each.reviewed for each in database.labels.all()] == [False, True]
+    assert database.history.entries()[0] == away.history.entries()[-1]
     assert database.sweeps.get(3).status is SweepStatus.CANCELLED
     for target, source in ((database, away), (away, database)):
         before = dump(target)
@@ -91,11 +93,11 @@ def test_everything_arrives_and_twice_is_the_same_as_once(database, away):
 
 
 def test_an_older_sweep_arrives_under_a_new_id_and_displaces_nothing(database, away):
-    away.history.promote(store_sweep(away, [SHAPE, SHAPE.with_token(64)], us=10.0), "prod")
-    database.history.promote(store_sweep(database, us=30.0), "prod")
+    stock.promote(away, store_sweep(away, [SHAPE, SHAPE.with_token(64)], us=10.0))
+    stock.promote(database, store_sweep(database, us=30.0))
     assert import_bundle(database, "b", content(away)).sweeps == {1: 2}
     assert {w.shape.token: w.us for w in database.winners.find(EVERYTHING)} == {16: 30, 64: 10}
-    assert database.history.labels() == {"prod": [1]}
+    assert database.labels.sweeps() == {"prod": [1]}
     assert content(database, None, Selection(sweep_id=2)) == content(away, None)
 
 
@@ -119,7 +121,7 @@ def test_filters_choose_whole_sweeps(database, away):
         (lambda whole: whole[:-200], "checksum is wrong"),
         (lambda whole: whole.replace(b"40.0", b"41.0"), "checksum is wrong"),
         (lambda whole: gzip.compress(whole)[:-20], "is damaged"),
-        (lambda whole: whole.replace(b":1}", b":2}", 1), "newer moetune"),
+        (lambda whole: whole.replace(b":2}", b":3}", 1), "newer moetune"),
         (lambda whole: gzip.compress(whole + b" " * 2**20), "the limit for a bundle"),
         (lambda whole: sealed(whole.splitlines(True)[:-5]), "should start here"),
     ],
@@ -171,6 +173,10 @@ def test_a_forged_value_is_refused_or_leaves_a_readable_database(lines, tmp_path
 
 def test_a_bundle_has_every_column_that_is_not_local_to_a_database():
     local = {"id", "layer", "digest", "complete", "cancel_requested", "bundle", "request_key"}
-    assert schema.metadata.tables.keys() - TABLES.keys() == {"layer_notes"}  # Decisions have them.
+    derived = {"decisions": {"failure"}, "verdicts": {"sweep_id"}, "labels": {"release_id"}}
+    # Decisions have their layers' notes, and a label has its present rows.
+    others = {"layer_notes", "releases", "release_rows"}
+    assert schema.metadata.tables.keys() - TABLES.keys() == others
     for name, row in TABLES.items():
-        assert set(schema.metadata.tables[name].c.keys()) - local <= set(row.__annotations__)
+        columns = set(schema.metadata.tables[name].c.keys()) - local - derived.get(name, set())
+        assert columns <= set(row.__annotations__)

@@ -8,10 +8,10 @@ import pytest
 from moetune.db import Database, Selection, Target
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches
-from moetune.kernels.results import Decision, Outcome, TrialStatus
+from moetune.kernels.results import Decision
 from moetune.kernels.table import read_rows
 from moetune.tuner.formats import files
-from moetune.tuner.formats.downloads import Offer, offered
+from moetune.tuner.formats.downloads import Offer, previews
 from moetune.tuner.formats.export import export
 from tests.db.old_databases import FIRST_RELEASE, unpack
 from tests.tuner import stock
@@ -70,12 +70,16 @@ def test_of_two_workloads_with_one_key_the_newest_is_written_with_a_warning(data
     assert "the newest is written (shared_experts=1)" in written.warnings[0]
 
 
-def test_of_two_cards_that_a_table_cannot_tell_apart_the_newest_is_written(database):
+@pytest.mark.parametrize("token", [16, 64])
+def test_two_cards_that_a_table_cannot_tell_apart_never_share_one(database, token):
     store_sweep(database, us=10.0)
-    store_sweep(database, target=Target("triton", replace(H100.device, name="H200")), us=30.0)
-    written = export(database, None, EVERYTHING)
-    assert [row["us"] for row in rows_of(written)] == ["30.0"]
-    assert "cannot tell H200 from NVIDIA H100" in written.warnings[0]
+    h200 = Target("triton", replace(H100.device, name="H200"))
+    store_sweep(database, [SHAPE.with_token(token)], h200, us=30.0)
+    with pytest.raises(SeveralMatches) as several:
+        export(database, None, EVERYTHING)
+    assert several.value.choices == ({"device": "H200"}, {"device": "NVIDIA H100"})
+    tables = [export(database, None, Selection(**each)) for each in several.value.choices]
+    assert [[row["us"] for row in rows_of(table)] for table in tables] == [["30.0"], ["10.0"]]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +139,7 @@ def test_each_backend_offers_its_own_files(database):
     sweep = store_sweep(database, target=aiter)
     database.winners.add(sweep, aiter, Decision(SHAPE, TUNED, 30.0, 50.0, False, patched=True))
     store_sweep(database, [ROUTER])
-    assert offered(database, EVERYTHING) == [
+    assert [preview.offer for preview in previews(database, EVERYTHING)] == [
         Offer("tuned_fmoe", "aiter"),
         Offer("tuned_fmoe", "aiter", patched=True),
         Offer("router", "triton"),
@@ -159,18 +163,6 @@ def test_the_first_releases_database_exports_the_bytes_that_it_did(
     with Database(unpack(tmp_path / "released.db")) as database:
         written = export(database, format_name, Selection(backend))
         assert content_of(written) == (FIRST_RELEASE / name).read_bytes()
-
-
-def test_a_winner_that_has_since_failed_stays_only_in_its_sweeps_export(database):
-    pinned = Selection(sweep_id=store_sweep(database))
-    before = content_of(export(database, None, pinned))
-    with database.sweeps.add({SHAPE: H100}, {}):
-        database.trials.add(2, H100, SHAPE, TUNED, Outcome(TrialStatus.WRONG, reason="NaN"))
-    written = export(database, None, pinned)
-    assert content_of(written) == before
-    assert "has since failed its check (wrong: NaN)" in written.warnings[0]
-    with pytest.raises(NothingFound):
-        export(database, None, EVERYTHING)
 
 
 @pytest.mark.parametrize(
