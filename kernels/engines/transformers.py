@@ -23,6 +23,7 @@ ACTIVATIONS: dict[object, str] = {
     nn.SiLU: "silu",
     F.silu: "silu",
     activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
     activations.ReLUSquaredActivation: "relu2",
 }
 

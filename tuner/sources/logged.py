@@ -48,7 +48,9 @@ class LogReading:
             raise InputError(reason, "ep", source=log.source)
         for layer, lines in layers.items():
             fits = matching.for_key(layer, log, self.models, self.options)
-            yield from (self._keyed_layer(layer, lines, fit) for fit in fits or [None])
+            yield from (self._keyed_layer(layer, lines, fit) for fit in fits)
+            if not fits:
+                yield self._keyed_layer(layer, lines, None)
         yield from self._missing_files()
 
     def _keyed_layer(

@@ -46,19 +46,24 @@ def outputs(device, kind, dtype=torch.bfloat16, **settings):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("qwen3_moe", QWEN), ("mixtral", {"num_local_experts": 4, "hidden_act": "gelu"})],
+    [
+        ("qwen3_moe", QWEN),
+        ("qwen3_moe", {**QWEN, "hidden_act": "gelu_pytorch_tanh"}),
+        ("mixtral", {"num_local_experts": 4, "hidden_act": "gelu"}),
+    ],
 )
 @torch.inference_mode()
 def test_inference_runs_our_kernels(device, calls, kind, settings):
     assert outputs(device, kind, **settings)[2] < 0.02
-    assert [call["activation"] for call in calls] == [settings.get("hidden_act", "silu")]
+    activation = settings.get("hidden_act", "silu").replace("pytorch_", "")
+    assert [call["activation"] for call in calls] == [activation]
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
     [
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 32}, "transposed or interleaved"),
-        ("qwen3_moe", {**QWEN, "hidden_act": "gelu_pytorch_tanh"}, "lack its activation"),
+        ("qwen3_moe", {**QWEN, "hidden_act": "mish"}, "lack its activation"),
         ("qwen3_moe", {**QWEN, "dtype": torch.float32}, "not both bfloat16"),
     ],
 )

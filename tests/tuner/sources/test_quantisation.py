@@ -209,7 +209,10 @@ def targeting(scheme, *layers):
         ),
         # DeepSeek and GLM number their draft layer after the others.
         (mixed({EXPERTS.format(2): "NVFP4", EXPERTS.format(12): "FP8"}), "nvfp4_w", None),
-        (compressed(targeting(CHANNELS, 2, 3), targeting(BLOCKS, 12)), "fp8_token", None),
+        (compressed(targeting(CHANNELS, *range(12)), targeting(BLOCKS, 12)), "fp8_token", None),
+        (compressed(targeting(BLOCKS, 2, 3)), "fp8_block", "bf16"),
+        (compressed(CHANNELS, targeting(BLOCKS, 2, 3)), "fp8_token", "fp8_block"),
+        (compressed(CHANNELS, ignore=["re:.*layers.1.*"]), "fp8_token", "bf16"),
         (compressed(CHANNELS, {**BLOCKS, "targets": ["re:mtp.*experts.*"]}), "fp8_token", None),
         (
             compressed(targeting(CHANNELS, 2), targeting(BLOCKS, "([3-9]|1.)")),

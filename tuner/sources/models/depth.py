@@ -20,7 +20,7 @@ def moe_layers(config: Config) -> Collection[int] | None:
     for key in _KINDS:
         kinds = _value(config, key)
         if isinstance(kinds, list | str) and any(kind in _MOE_KINDS for kind in kinds):
-            return [index for index, kind in enumerate(kinds) if kind in _MOE_KINDS]
+            return [index for index, kind in enumerate(kinds[:MAX_LAYERS]) if kind in _MOE_KINDS]
     listed = _value(config, "moe_layers", "moe_layers_enum")
     if isinstance(listed, list | str):
         return {int(index) for index in re.findall(r"\d{1,4}", str(listed))}

@@ -115,7 +115,12 @@ def is_understood(pattern: str) -> bool:
 
 def _one_layer(pattern: str) -> int | None:
     found = _ONE_LAYER.match(pattern) if len(pattern) <= _LONGEST_PATTERN else None
-    return int(found[1]) if found else None
+    # In a regular expression, `layers.1.*` is for the layers 10 to 19 too.
+    if found is None or (
+        pattern.startswith("re:") and pattern[found.end(1) :][:2] in (".*", ".+")
+    ):
+        return None
+    return int(found[1])
 
 
 @lru_cache(maxsize=1024)

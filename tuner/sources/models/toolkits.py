@@ -84,6 +84,9 @@ def _compressed_tensors(settings: Settings, modules: Modules) -> list[Scheme]:
             layers.setdefault(_compressed_group(group), set()).update(covered or modules.layers)
     if not layers:
         layers = {_compressed_group(each): set(modules.layers) for each in _general_groups(groups)}
+    elif rest := set(modules.moe_layers).difference(*layers.values()):
+        linear = (group for group in groups if "Linear" in texts(group.get("targets")))
+        layers.setdefault(_compressed_group(next(linear, {})), set()).update(rest)
     if sum(map(len, layers.values())) > len(set().union(*layers.values())):
         raise Unnamed("several schemes in one layer")
     return sorted(layers, key=lambda scheme: -len(layers[scheme]))
