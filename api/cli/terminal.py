@@ -89,7 +89,14 @@ def stoppable() -> Iterator[None]:
 
 @contextmanager
 def progress_display() -> Iterator[ShowProgress]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """A `status_display` of a sweep."""
+    with status_display() as show:
+        yield lambda sweep, share: show(_status_line(sweep), share)
+
+
+@contextmanager
+def status_display() -> Iterator[Callable[[str, float], None]]:
+    """Shows a status and the share that is done: a bar on a terminal, and lines in a log."""
     if not sys.stderr.isatty():
         yield _progress_lines()
         return
@@ -106,23 +113,23 @@ def progress_display() -> Iterator[ShowProgress]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("starting", total=None)
 
-        def show(sweep: Sweep | SweepView, share: float) -> None:
+        def show(status: str, share: float) -> None:
             # With no total, the bar pulses.
             bar.update(
-                task, description=_status_line(sweep), total=1 if share else None, completed=share
+                task, description=plain(status), total=1 if share else None, completed=share
             )
 
         yield show
 
 
-def _progress_lines() -> ShowProgress:
+def _progress_lines() -> Callable[[str, float], None]:
     due = time.monotonic() + LOG_EVERY_S
 
-    def show(sweep: Sweep | SweepView, _: float) -> None:
+    def show(status: str, _: float) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + LOG_EVERY_S
-            notice(_status_line(sweep))
+            notice(status)
 
     return show
 
@@ -133,4 +140,4 @@ def shapes_tuned(sweep: Sweep | SweepView) -> str:
 
 def _status_line(sweep: Sweep | SweepView) -> str:
     counts = f"{shapes_tuned(sweep)}, {counted(sweep.trials, 'trial')}"
-    return plain(f"sweep {sweep.id}: {counts}{f' ({sweep.message})' if sweep.message else ''}")
+    return f"sweep {sweep.id}: {counts}{f' ({sweep.message})' if sweep.message else ''}"

@@ -1,1 +1,1 @@
-"""`moetune bench`: times an engine's real server with and without a table, and compares answers."""
+"""`moetune bench`: times a real server with and without a table, and compares its answers."""

@@ -117,6 +117,11 @@ class Worker:
             name = (self._device.uuid or self._gpu.place) + self._gpu.partition
             return None if self._gpu_lock.try_acquire(name, self._device) else ANOTHER_SWEEP
 
+    def vacate(self) -> None:
+        """End the worker and its compilers, so that their memory is free. The lock stays."""
+        self._retire()
+        self._use_compile_pool(False)
+
     def release(self) -> None:
         """Let another sweep time on the device."""
         with self._state:
@@ -171,8 +176,7 @@ class Worker:
             if self.closed:
                 return
             self._closing.set_result(CompileResult())
-        self._retire()
-        self._use_compile_pool(False)
+        self.vacate()
         self.release()
 
     def _ask(

@@ -1,0 +1,1 @@
+"""Stands in for SGLang: only its server exists."""

@@ -1,0 +1,3 @@
+from stand_in_server import SglangHandler, serve
+
+serve(SglangHandler)

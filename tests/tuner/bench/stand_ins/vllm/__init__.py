@@ -1,0 +1,1 @@
+"""Stands in for vLLM: only its server exists."""

@@ -1,0 +1,3 @@
+from stand_in_server import VllmHandler, serve
+
+serve(VllmHandler)
