@@ -21,7 +21,9 @@ class Registration(NamedTuple):
 # An engine's backend has the engine's name.
 REGISTRY = {
     "vllm": Registration("moetune.kernels.engines.vllm", "moetune.kernels.engines.vllm.backend"),
-    "sglang": Registration("moetune.kernels.engines.sglang"),
+    "sglang": Registration(
+        "moetune.kernels.engines.sglang", "moetune.kernels.engines.sglang.backend"
+    ),
 }
 ENGINE_BACKENDS = {name: each.backend for name, each in REGISTRY.items() if each.backend}
 

@@ -3,6 +3,7 @@
 Everything here is a plain value. A format never sees the database, and imports no torch.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,10 @@ from moetune.kernels.table.faults import Fault
 
 # A file that can outgrow memory comes in pieces, which can be read once.
 Content = bytes | Iterable[bytes]
+# Joins the files that are one table, so that they travel as one. No text file holds it.
+PART_BREAK = b"\0\x1e\0\x1e\0\x1e"
+# In an exported folder, this lists the copies of the engine's own files, as `sha256sum` would.
+COPIES = "configs/shipped.sha256"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,11 @@ class TableFile:
 
     name: str
     content: bytes | str
+
+    @cached_property
+    def parts(self) -> Sequence[bytes | str]:
+        """The contents of the files that were joined: see `Format.parts`."""
+        return [self.content] if isinstance(self.content, str) else self.content.split(PART_BREAK)
 
     @cached_property
     def csv(self) -> Table:
@@ -129,6 +139,27 @@ def place_beside(path: str, first_name: str, name: str) -> str:
     return f"{path.removesuffix('.csv')}_{name}"
 
 
+def list_of_copies(copies: Mapping[str, bytes]) -> bytes:
+    """The content of COPIES for these files."""
+    return b"".join(_copy_line(name, copies[name]) + b"\n" for name in sorted(copies))
+
+
+def own_files(files: Mapping[str, Content]) -> list[str]:
+    """The names of a folder's files, less COPIES and the copies in it that are unchanged."""
+    listing = files.get(COPIES)
+    lines = set(listing.splitlines()) if isinstance(listing, bytes) else set()
+    return [
+        name
+        for name, content in files.items()
+        if name != COPIES
+        and not (lines and isinstance(content, bytes) and _copy_line(name, content) in lines)
+    ]
+
+
+def _copy_line(name: str, content: bytes) -> bytes:
+    return f"{hashlib.sha256(content).hexdigest()}  {name}".encode(errors="replace")
+
+
 class FileEntry(NamedTuple):
     """What a file runs for a call: the row of that `token`, or with `is_default` no tuned row."""
 
@@ -146,6 +177,7 @@ class Format(ABC):
     install: str  # who reads such a file and how to install it, with `{path}`
     kind: str = MoeShape.kind
     writes_folder: bool = False
+    subfolders: tuple[str, ...] = ()  # glob patterns of where its files lie, within a folder
     # Whether its files tell apart two cards of one architecture and CU count.
     names_cards: bool = False
     takes_merge: bool = False
@@ -162,6 +194,13 @@ class Format(ABC):
     def recognises(self, file: TableFile) -> bool:
         """Whether a file is in this format, however damaged. It must not raise."""
         return False
+
+    def parts(self, name: str) -> Sequence[str]:
+        """The paths that are one table with this one, itself included, if there may be several.
+
+        Those that exist are joined by PART_BREAK for `read`, under the first one's name.
+        """
+        return ()
 
     def read(self, file: TableFile) -> TunedTable:
         """A recognised file's rows, for `--try`, `--baseline`, `verify` and `diff`."""

@@ -279,7 +279,7 @@ def seconds_to_try(engine, shape, config):
     """
     import torch
 
-    from moetune.kernels.engines.vllm.weights import VllmWeights
+    from moetune.kernels.backends.json_configs.weights import LoadedWeights
     from moetune.kernels.errors import InvalidCandidate
     from moetune.kernels.harness.compiling import invalid_if_triton_refuses
     from moetune.kernels.reference import MoeInputs
@@ -290,7 +290,7 @@ def seconds_to_try(engine, shape, config):
     w2 = draw(shape.expert, shape.model_dim, shape.inter_dim)
     scores, ids = draw(PEER_REPLAYS, shape.token, shape.expert).float().topk(shape.topk)
     inputs = MoeInputs(draw(shape.token, shape.model_dim), scores[0].softmax(-1), ids[0].int())
-    call = partial(engine.fused_experts, shape, VllmWeights(w1, w2), inputs)
+    call = partial(engine.fused_experts, shape, LoadedWeights(w1, w2), inputs)
     try:
         with engine.forcing(config), invalid_if_triton_refuses():
             call()

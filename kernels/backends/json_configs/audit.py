@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.table import ConfigFile, Entry
@@ -23,6 +24,8 @@ def audit(file: ConfigFile) -> Iterator[Fault]:
         yield error(1, reason)
     elif name and (reason := file.loader.name_warning(name)):
         yield warning(1, reason)
+    elif misplaced := file.loader.place_fault(PurePath(file.source)):
+        yield misplaced
     try:
         entries = file.entries
     except InputError as fault:
@@ -53,12 +56,9 @@ def _entry_faults(file: ConfigFile, entries: list[Entry]) -> Iterator[Fault]:
 
 def _overflow(file: ConfigFile, entry: Entry) -> str | None:
     """Why an entry's tiles overflow shared memory, if they do. Only Hopper's bound is tested."""
-    name = file.name
-    if name is None or file.name_fault() or not (name.quants and name.drives_both_gemms):
+    name, layer = file.name, file.layer
+    if not (name and layer and name.drives_both_gemms and name.arch == "sm_90"):
         return None
-    if name.arch != "sm_90":
-        return None
-    layer = name.layer()
     config = configs.as_read(entry.config, layer)
     if not config.keys() >= {*configs.TILE_KEYS, "num_stages"}:
         return None

@@ -1,7 +1,8 @@
 """The configs of the engines' Triton kernel, as candidates and as a grid. Imports no torch.
 
-vLLM has two Triton kernels. Integer weights with a scale for each group of columns run the
-grouped kernel, and everything else runs the main one.
+Each engine has two Triton kernels. Integer weights with a scale for each group of columns run the
+grouped kernel, and everything else runs the main one. A candidate here is one config for both
+GEMMs, as vLLM's files and the recorded landscapes have it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from moetune.kernels.shapes import PER_1X32, MoeShape
 
 Config = dict[str, int]
 
-# The token counts of vLLM's own tuner, and so of most files that it ships.
+# The token counts of the engines' own tuners, and so of most files that they ship.
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 KERNEL = "fused_moe_kernel"
 GROUPED_KERNEL = "fused_moe_kernel_gptq_awq"
@@ -56,7 +57,7 @@ def is_grouped(shape: MoeShape) -> bool:
 
 
 def block_shape(shape: MoeShape) -> list[int] | None:
-    """The rows and columns that share a scale, as vLLM spells them."""
+    """The rows and columns that share a scale, as the engines spell them."""
     block = shape.quant_block
     return [0 if is_grouped(shape) else block, block] if block else None
 
@@ -124,11 +125,13 @@ def config_of(candidate: Candidate) -> Config:
     return leading | config
 
 
-def grid(shape: MoeShape, arch: str, block_m: int, shared_memory: int) -> Iterator[Config]:
-    """The configs of one BLOCK_SIZE_M, less those that repeat another or cannot fit."""
-    axes = {"BLOCK_SIZE_M": (block_m,), **_axes(shape, arch)}
+def grid(
+    shape: MoeShape, arch: str, block_m: int, shared_memory: int, **own_axes: Sequence[int]
+) -> Iterator[Config]:
+    """The configs of one BLOCK_SIZE_M that can fit. `own_axes` replace usual ones, or add some."""
+    axes = {"BLOCK_SIZE_M": (block_m,), **_axes(shape, arch), **own_axes}
     for values in product(*axes.values()):
-        config = as_launched(dict(zip(axes, values, strict=True)), shape)
+        config = dict(zip(axes, values, strict=True))
         per_warp = config["BLOCK_SIZE_N"] * config["BLOCK_SIZE_K"] // config["num_warps"]
         spills = is_grouped(shape) and per_warp > MOST_WEIGHTS_PER_WARP
         if not spills and least_shared_memory(config, shape, arch) <= shared_memory:
@@ -168,6 +171,6 @@ def _axes(shape: MoeShape, arch: str) -> dict[str, tuple[int, ...]]:
         depths = (32, 64, 128, 256)
         axes["BLOCK_SIZE_K"] = tuple(k for k in depths if not any(w % k for w in widths))
     elif block := shape.quant_block:
-        # vLLM lowers a deeper tile to the block.
+        # A tile reads one scale. vLLM lowers a deeper one, and SGLang computes wrong results.
         axes["BLOCK_SIZE_K"] = tuple(sorted({min(k, block) for k in axes["BLOCK_SIZE_K"]}))
     return axes

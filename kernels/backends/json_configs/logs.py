@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from moetune.kernels.backends.json_configs.naming import FileName, Naming
+from moetune.kernels.backends.json_configs.naming import Naming
 from moetune.kernels.backends.logs import Log, LogLines, MissingFile
 
 # The dense GEMM's warning has the same words, and a name that starts with N. A log that was
@@ -22,7 +22,8 @@ class ConfigLines(LogLines):
     """Engines word a miss alike. It is `own`'s, unless another of the `namings` spells it."""
 
     def __init__(self, own: Naming, namings: Sequence[Naming]) -> None:
-        self.example = f"{own.title}'s `Config file not found`"
+        whose = " or ".join(f"{each.title}'s" for each in namings)
+        self.example = f"{whose} `Config file not found`"
         self._own, self._namings = own, namings
         self._hit = re.compile(_HIT % b"|".join(re.escape(each.hit_line) for each in namings))
         self._missing_file = lru_cache(maxsize=4096)(self._read_path)
@@ -39,6 +40,6 @@ class ConfigLines(LogLines):
 
     def _read_path(self, written: bytes) -> MissingFile | None:
         path = _WRAP.sub("", written.decode())
-        name = FileName.parse(path[path.rfind("E=", 0, path.find(",N=")) :])
         naming = next((each for each in self._namings if each.spells(path)), self._own)
+        name = naming.name_type.parse(path[path.rfind("E=", 0, path.find(",N=")) :])
         return naming.missing_file(name) if name else None

@@ -1,7 +1,9 @@
 """The names of JSON config files, and what they say about a layer. Imports no torch."""
 
+import math
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from moetune.kernels.backends.logs import MissingFile
 from moetune.kernels.shapes import PER_1X128, PER_32X32, PER_64X64, MoeShape
@@ -16,7 +18,7 @@ QUANTS_OF_DTYPE = {
 }
 # These run on emulated kernels, which ask for a 16-bit layer's file.
 _EMULATED = tuple(f.name for f in FORMATS.values() if f.microscaled or f.weights == "fp4")
-_FP8_BLOCKS = {(128, 128): PER_1X128, (64, 64): PER_64X64, (32, 32): PER_32X32}
+FP8_BLOCKS = {(128, 128): PER_1X128, (64, 64): PER_64X64, (32, 32): PER_32X32}
 # The words of a card's name that tell its architecture.
 _ARCHITECTURES = {
     "sm_80": r"A100|A800|A30",
@@ -59,11 +61,16 @@ class FileName:
         return cls(*sizes, parts["device"], parts["dtype"], block, rest, is_down)
 
     @property
+    def width(self) -> int:
+        """The experts' width, which `inter_dim` need not count in values."""
+        return self.inter_dim
+
+    @property
     def quants(self) -> tuple[str, ...]:
         """The quantisations that read this file, the likeliest first."""
         if self.block is None:
             return QUANTS_OF_DTYPE.get(self.dtype, ())
-        return ("fp8_block",) if self.dtype == "fp8_w8a8" and self.block in _FP8_BLOCKS else ()
+        return ("fp8_block",) if self.dtype == "fp8_w8a8" and self.block in FP8_BLOCKS else ()
 
     @property
     def drives_both_gemms(self) -> bool:
@@ -72,15 +79,20 @@ class FileName:
 
     def layer(self) -> MoeShape:
         """The likeliest layer of a name that has `quants`, with 1 for the sizes that it lacks."""
-        layer = MoeShape(1, 1, self.inter_dim, self.expert, 1).with_quant(self.quants[0])
-        return replace(layer, q_type=_FP8_BLOCKS[self.block]) if self.block else layer
+        layer = MoeShape(1, 1, self.width, self.expert, 1).with_quant(self.quants[0])
+        return replace(layer, q_type=FP8_BLOCKS[self.block]) if self.block else layer
 
-    @property
+    def distance(self, other: "FileName") -> float:
+        """How unlike two files' layers are in size."""
+        ratios = self.expert / other.expert, self.inter_dim / other.inter_dim
+        return sum(abs(math.log(ratio)) for ratio in ratios)
+
+    @cached_property
     def is_nvidia(self) -> bool:
         brands = ("NVIDIA", "Tesla", "Quadro", "GeForce", "GRID")
         return self.device.startswith(brands) or self.arch.startswith("sm_")
 
-    @property
+    @cached_property
     def arch(self) -> str:
         """The card's architecture, or "" if it is not known."""
         words = re.split(r"[_-]", self.device)
@@ -99,6 +111,7 @@ class Naming:
     hit_line: bytes  # the words before the path of a file that was found
     # What only this engine has in a file's name or path.
     own_spelling: re.Pattern[str] | None = None
+    name_type: type[FileName] = FileName
 
     def spells(self, path: str) -> bool:
         return bool(self.own_spelling and self.own_spelling.search(path))
@@ -109,7 +122,7 @@ class Naming:
         return MissingFile(
             engine=self.title,
             expert=name.expert,
-            inter_dim=name.inter_dim,
+            inter_dim=name.width,
             quants=name.quants if name.dtype else name.quants + _EMULATED,
             quant_words=(name.dtype or "no dtype") + (f" in blocks of {block}" if block else ""),
             block=block,

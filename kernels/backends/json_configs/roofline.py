@@ -4,9 +4,11 @@ The constants are round figures for an H100, and none is fitted to a landscape. 
 between configs are used, and the search learns from its trials how far to trust them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from heapq import nsmallest
+from itertools import product
 from math import ceil, floor, sqrt
 
 import numpy as np
@@ -22,6 +24,7 @@ from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.kernels.shapes import MoeShape
 
 Floats = NDArray[np.floating]
+Gemms = Sequence[tuple[int, int]]  # the depth and the columns of each
 
 SMS = 132
 HBM_BYTES_PER_US = 3e6
@@ -45,25 +48,44 @@ STARTS = 2
 
 def with_estimates(shape: MoeShape, groups: Iterable[Group]) -> tuple[Group, ...]:
     """The groups, with the feature `estimate_us` added to options whose features are a config."""
-    return tuple(replace(g, stages=(_estimated(shape, g.stages[0]),)) for g in groups if len(g))
+    gemms = (
+        (shape.model_dim, shape.inter_dim * (1 + shape.use_g1u1)),
+        (shape.inter_dim, shape.model_dim),
+    )
+
+    def estimated(group: Group) -> Group:
+        own_gemms = [gemms] if len(group.stages) == 1 else [gemms[:1], gemms[1:]]
+        return replace(
+            group, stages=tuple(map(partial(_estimated, shape), group.stages, own_gemms))
+        )
+
+    return tuple(map(estimated, filter(len, groups)))
 
 
-def fastest(groups: Iterable[Group]) -> tuple[Candidate, ...]:
+def fastest(groups: Iterable[Group], count: int = STARTS) -> tuple[Candidate, ...]:
     """The candidates with the lowest estimates, as starts for a search."""
-    options = ((group, option) for group in groups for option in group.stages[0])
-    best = nsmallest(STARTS, options, key=lambda pair: pair[1].features["estimate_us"])
-    return tuple(group.candidate(option) for group, option in best)
+    choices = (
+        (group, options)
+        for group in groups
+        for options in product(*(nsmallest(count, stage, _estimate) for stage in group.stages))
+    )
+    best = nsmallest(count, choices, key=lambda choice: sum(map(_estimate, choice[1])))
+    return tuple(group.candidate(*options) for group, options in best)
 
 
-def _estimated(shape: MoeShape, options: tuple[Option, ...]) -> tuple[Option, ...]:
+def _estimate(option: Option) -> float:
+    return option.features["estimate_us"]
+
+
+def _estimated(shape: MoeShape, options: tuple[Option, ...], gemms: Gemms) -> tuple[Option, ...]:
     axes = np.array([[option.features[name] for name in _AXES] for option in options], float)
     return tuple(
         Option(each.name, {**each.features, "estimate_us": us}, each.compile_key, each.params)
-        for each, us in zip(options, _layer_us(shape, axes).tolist(), strict=True)
+        for each, us in zip(options, _gemms_us(shape, axes, gemms).tolist(), strict=True)
     )
 
 
-def _layer_us(shape: MoeShape, axes: Floats) -> Floats:
+def _gemms_us(shape: MoeShape, axes: Floats, gemms: Gemms) -> Floats:
     m, n, k, warps, stages = axes.T
     width, weight_width = activation_bytes(shape), shape.format.bits / 8
     rows, chance = _rows_per_expert(shape)
@@ -91,9 +113,8 @@ def _layer_us(shape: MoeShape, axes: Floats) -> Floats:
         # A soft maximum, since no two limits overlap perfectly.
         return np.cbrt(sum(bound**3 for bound in bounds))
 
-    gate_up = gemm_us(shape.model_dim, shape.inter_dim * (1 + shape.use_g1u1))
     spilling = np.maximum(registers / THREAD_REGISTERS, 1) ** 4
-    return (gate_up + gemm_us(shape.inter_dim, shape.model_dim)) * spilling
+    return sum(gemm_us(*gemm) for gemm in gemms) * spilling
 
 
 def _waves(mean: Floats) -> Floats:

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
@@ -14,20 +14,19 @@ from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.naming import FileName, Naming
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import LARGEST_SIZE
+from moetune.kernels.shapes import LARGEST_SIZE, MoeShape
 from moetune.kernels.table import TableRow
+from moetune.kernels.table.faults import Fault
 from moetune.kernels.table.text import decode, parse_json
 
-# A loader drops this key unread. Any other must be a token count.
-VERSION_KEY = "triton_version"
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?|[{}\[\]]')
 
 
 class Loader(ABC):
-    """Which files and entries one engine accepts. `namings` are those of all engines."""
+    """Which files and entries one engine accepts."""
 
     naming: Naming
-    namings: Sequence[Naming]
+    unread_keys: tuple[str, ...] = ()  # Any other key of a file must be a token count.
 
     @abstractmethod
     def why_unasked(self, name: FileName, written: str) -> str | None:
@@ -35,7 +34,7 @@ class Loader(ABC):
 
     @abstractmethod
     def launch_fault(self, entry: Mapping[str, Any], name: FileName | None) -> str | None:
-        """Why the kernel's launch raises on an entry of the named file, if it does."""
+        """Why the kernel raises or errs on an entry of the named file, if it does."""
 
     def why_unaudited(self, name: FileName) -> str | None:
         """Why `check` skips this file, if it does."""
@@ -43,6 +42,10 @@ class Loader(ABC):
 
     def name_warning(self, name: FileName) -> str | None:
         """Why the engine may overlook a file whose name is well formed, if it may."""
+        return None
+
+    def place_fault(self, path: PurePath) -> Fault | None:
+        """What is wrong with the folder that a file lies in, if anything."""
         return None
 
 
@@ -80,7 +83,7 @@ class ConfigFile:
 
     @cached_property
     def name(self) -> FileName | None:
-        return FileName.parse(self.file_name)
+        return self.loader.naming.name_type.parse(self.file_name)
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -92,7 +95,15 @@ class ConfigFile:
         if not isinstance(document, dict):
             raise InputError("is not a JSON object of token counts", source=self.source)
         keys = _top_level_keys(decode(self.file.content))
-        return [Entry(key, document[key], line) for key, line in keys if key != VERSION_KEY]
+        unread = self.loader.unread_keys
+        return [Entry(key, document[key], line) for key, line in keys if key not in unread]
+
+    @cached_property
+    def layer(self) -> MoeShape | None:
+        """The layer that the name stands for, if the engine asks for it and a backend tunes it."""
+        return (
+            self.name.layer() if self.name and self.name.quants and not self.name_fault() else None
+        )
 
     def name_fault(self) -> str | None:
         """Why the engine never asks for a file of this name, if it never does."""
@@ -101,10 +112,6 @@ class ConfigFile:
                 f"{self.engine} finds a file by its name, and asks only for names such as "
                 "E=128,N=768,device_name=NVIDIA_H200.json"
             )
-        for other in self.loader.namings:
-            if other is not self.loader.naming and other.spells(self.file_name):
-                spelling = f"which is spelled as {other.title}'s files are"
-                return f"{self.engine} never asks for this name, {spelling}"
         return self.loader.why_unasked(self.name, self.file_name)
 
     def entry_fault(self, entry: Entry) -> str | None:
@@ -117,15 +124,13 @@ class ConfigFile:
             return None
         return self.loader.launch_fault(entry.config, self.name)
 
-    def tuned_rows(self) -> tuple[list[TableRow], list[InputError]]:
-        """The sound rows, whose cells hold the file's name and the entry, and the errors."""
-        entries, name = self.entries, self.name
-        if name is None or self.name_fault() or not name.quants:
+    def sound_entries(self) -> tuple[dict[int, Entry], list[InputError]]:
+        """The entries that can serve, by token count, and an error for each other one."""
+        entries = self.entries
+        if self.layer is None:
             unusable = self.name_fault() or "no backend tunes the kernel that reads this file"
-            return [], [InputError(unusable, line=1, source=self.source)]
-        layer, card = name.layer(), name.device.replace("_", " ")
-        rows: dict[int, TableRow] = {}
-        faults = []
+            return {}, [InputError(unusable, line=1, source=self.source)]
+        sound, faults = {}, []
         for entry in entries:
             token, reason = entry.token or 0, self.entry_fault(entry)
             if reason or not 1 <= token <= LARGEST_SIZE:
@@ -133,24 +138,44 @@ class ConfigFile:
                 faults.append(
                     InputError(reason, f"key {entry.key!r:.40}", entry.line, self.source)
                 )
-                continue
+            else:
+                sound[token] = entry
+        return sound, faults
+
+    def tuned_rows(self) -> tuple[list[TableRow], list[InputError]]:
+        """The sound rows, with one config for both GEMMs, and the errors."""
+        entries, faults = self.sound_entries()
+        rows = []
+        for token, (_, config, line) in entries.items():
             # Any other file's entries are kept for export and comparison, and are never run.
-            candidate = Candidate(params=(("entry", json.dumps(entry.config, sort_keys=True)),))
-            if name.drives_both_gemms:
-                candidate = configs.candidate_of(configs.as_read(entry.config, layer))
-            cells = {"file": self.file_name, "entry": json.dumps(entry.config)}
-            rows[token] = TableRow(
-                layer.with_token(token),
-                candidate,
-                gfx=name.arch,
-                cu_num=0,
-                us=None,
-                line=entry.line,
-                cells=cells,
-                backend=self.loader.naming.backend,
-                device_name=card,
-            )
-        return list(rows.values()), faults
+            candidate = Candidate(params=(("entry", json.dumps(config, sort_keys=True)),))
+            if self.name and self.layer and self.name.drives_both_gemms:
+                candidate = configs.candidate_of(configs.as_read(config, self.layer))
+            rows.append(self.row(token, line, config, candidate))
+        return rows, faults
+
+    def row(
+        self, token: int, line: int, config: Any, candidate: Candidate, **cells: str
+    ) -> TableRow:
+        """A row whose cells hold the file's name and the config, for an export to write again."""
+        assert self.name is not None
+        assert self.layer is not None
+        return TableRow(
+            self.layer.with_token(token),
+            candidate,
+            gfx=self.name.arch,
+            cu_num=0,
+            us=None,
+            line=line,
+            cells={"file": self.file_name, "entry": json.dumps(config), **cells},
+            backend=self.loader.naming.backend,
+            device_name=self.name.device.replace("_", " "),
+        )
+
+
+def nearest_key(keys: Iterable[int], token: int) -> int:
+    """The key that an engine picks: the nearest, and on a tie the one that comes first."""
+    return min(keys, key=lambda key: abs(key - token))
 
 
 def _top_level_keys(text: str) -> Iterator[tuple[str, int]]:

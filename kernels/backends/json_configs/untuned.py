@@ -5,11 +5,12 @@ A sweep records this, since an export may run on a machine without the engine.
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 
-from moetune.kernels.backends.json_configs.configs import Config
+from moetune.kernels.backends.json_configs.configs import TOKENS, Config
+from moetune.kernels.buckets import nearest_bucket
 
 # An eighth of an octave apart, up to a million tokens.
 PROBES = frozenset(round(2 ** (step / 8)) for step in range(161))
@@ -22,6 +23,7 @@ class Untuned:
     `configs[i]` runs from `starts[i]` tokens up. `shipped_tokens` are the keys of its own file.
     With a `_down` file, a server may run the second GEMM in a way that was not measured.
     Calls below `sorts_from` tokens skip the sort, and run another variant of the kernel.
+    A winner serves no call across one of the `borders`, where another config was the one to beat.
     """
 
     file_name: str
@@ -30,6 +32,7 @@ class Untuned:
     shipped_tokens: list[int]
     has_down_file: bool = False
     sorts_from: int = 1
+    borders: list[int] = field(default_factory=list)
 
     @classmethod
     def probe(
@@ -50,9 +53,37 @@ class Untuned:
     def at(self, token: int) -> Config:
         return self.configs[max(bisect_right(self.starts, token) - 1, 0)]
 
+    def serving_count(self, token: int, counts: Collection[int]) -> int | None:
+        """Which of the `counts` may serve a call with its winner, if any may."""
+        nearest = nearest_bucket(token, _within_borders(token, counts, self.borders))
+        is_alike = nearest and (token < self.sorts_from) == (nearest < self.sorts_from)
+        return nearest if is_alike else None
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "Untuned":
         return cls(**json.loads(text))
+
+
+def bucket(
+    token: int, largest: int, counts: Collection[int] = TOKENS, borders: Sequence[int] = ()
+) -> range:
+    """The calls that are nearer to `token` than to the other `counts` within its `borders`.
+
+    Where no count or border lies above, they end at `largest`.
+    """
+    others = _within_borders(token, counts, borders)
+    below = max((count for count in others if count < token), default=None)
+    above = min((count for count in others if count > token), default=None)
+    first = max((border for border in borders if border <= token), default=1)
+    last = min((border - 1 for border in borders if border > token), default=max(token, largest))
+    return range(
+        (below + token) // 2 + 1 if below else first, ((token + above) // 2 if above else last) + 1
+    )
+
+
+def _within_borders(token: int, counts: Collection[int], borders: Sequence[int]) -> list[int]:
+    side = bisect_right(borders, token)
+    return [count for count in counts if bisect_right(borders, count) == side]

@@ -10,7 +10,6 @@ from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.export import ConfigFormat
 from moetune.kernels.backends.json_configs.naming import QUANTS_OF_DTYPE, FileName
 from moetune.kernels.backends.json_configs.table import Loader
-from moetune.kernels.engines import NAMINGS
 from moetune.kernels.engines.vllm.file_names import NAMING, device_name, spelled
 
 # vLLM asks for the last two as well, but no backend tunes their kernels.
@@ -33,7 +32,7 @@ _RENAMED_CARDS = {
 
 class VllmLoader(Loader):
     naming = NAMING
-    namings = NAMINGS
+    unread_keys = ("triton_version",)
 
     def why_unasked(self, name: FileName, written: str) -> str | None:
         never = "vLLM never asks for"

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -23,11 +22,16 @@ from moetune.kernels.backends.json_configs.configs import (
     first_sorted_token,
     is_grouped,
 )
+from moetune.kernels.backends.json_configs.naming import FileName
 from moetune.kernels.backends.json_configs.untuned import Untuned
+from moetune.kernels.backends.json_configs.weights import (
+    LoadedWeights,
+    activation_scale,
+    loaded_weights,
+)
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.engines.vllm.allow_list import activation_name
 from moetune.kernels.engines.vllm.file_names import dtype_name
-from moetune.kernels.engines.vllm.weights import VllmWeights, activation_scale, loaded_weights
 from moetune.kernels.errors import BackendUnavailable
 from moetune.kernels.harness import garbage
 from moetune.kernels.harness.problems import torch_dtype
@@ -94,14 +98,13 @@ class InstalledVllm:
 
     def borrowed(self, shape: MoeShape) -> list[Config]:
         """The entries of the files that vLLM ships for the most similar layers on this card."""
-        own = (shape.expert, shape.inter_dim)
+        own = FileName(shape.expert, shape.inter_dim, "")
         card_and_dtype = self._file_name(shape).split(",", 2)[2]
         folder = Path(inspect.getfile(self._moe)).with_name("configs")
-        others = _shipped_sizes(folder, card_and_dtype)
-        nearest = sorted(others - {own}, key=lambda sizes: (_log_distance(sizes, own), sizes))
+        others = (FileName(*sizes, "") for sizes in sorted(_shipped_sizes(folder, card_and_dtype)))
         entries = []
-        for sizes in nearest[:BORROWED_FILES]:
-            file = self._file(shape, sizes)
+        for name in sorted(filter(own.distance, others), key=own.distance)[:BORROWED_FILES]:
+            file = self._file(shape, (name.expert, name.inter_dim))
             if token := nearest_bucket(shape.token, file):
                 entries.append(as_launched(file[token], shape))
         return entries
@@ -128,7 +131,7 @@ class InstalledVllm:
         finally:
             override.__exit__(None, None, None)  # Given an exception, it would not restore.
 
-    def fused_experts(self, shape: MoeShape, weights: VllmWeights, inputs: MoeInputs) -> Tensor:
+    def fused_experts(self, shape: MoeShape, weights: LoadedWeights, inputs: MoeInputs) -> Tensor:
         """Runs the layer on the kernel that a server uses for it."""
         run = (
             partial(self._grouped_experts, shape) if is_grouped(shape) else self._moe.fused_experts
@@ -146,7 +149,7 @@ class InstalledVllm:
             quant_config=self._quant_config(shape, weights),
         )
 
-    def as_loaded(self, shape: MoeShape, plain: MoeWeights) -> VllmWeights:
+    def as_loaded(self, shape: MoeShape, plain: MoeWeights) -> LoadedWeights:
         pads_rows = bool(torch.version.hip and self._envs.VLLM_ROCM_MOE_PADDING)
         return loaded_weights(shape, plain, pads_rows=pads_rows)
 
@@ -218,7 +221,7 @@ class InstalledVllm:
         kind = getattr(self._package, "MoEActivation", str)  # older releases take the name
         return kind(activation_name(shape))
 
-    def _quant_config(self, shape: MoeShape, weights: VllmWeights) -> Any:
+    def _quant_config(self, shape: MoeShape, weights: LoadedWeights) -> Any:
         if weights.w1_scale is None:
             return None
         name = f"{dtype_name(shape) or 'int8_w8a8'}_moe_quant_config"
@@ -249,7 +252,3 @@ def _shipped_sizes(folder: Path, card_and_dtype: str) -> frozenset[tuple[int, in
     pattern = re.compile(rf"E=([1-9]\d*),N=([1-9]\d*),{re.escape(card_and_dtype)}")
     matches = (pattern.fullmatch(path.name) for path in folder.glob("*.json"))
     return frozenset((int(match[1]), int(match[2])) for match in matches if match)
-
-
-def _log_distance(one: tuple[int, int], other: tuple[int, int]) -> float:
-    return sum(abs(math.log(a / b)) for a, b in zip(one, other, strict=True))

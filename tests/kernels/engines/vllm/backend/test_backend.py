@@ -14,8 +14,8 @@ from moetune.kernels.backends.json_configs.untuned import Untuned
 from moetune.kernels.backends.replay.landscape import CONFIG_COLUMNS, read_landscape
 from moetune.kernels.buckets import nearest_bucket
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.engines.vllm.backend import DIALECT, installed, precompile
-from moetune.kernels.errors import InvalidCandidate, MoetuneError
+from moetune.kernels.engines.vllm.backend import DIALECT, installed
+from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.shapes import FP8, FP8_FNUZ, RELU2, SWIGLU, MoeShape
 from tests.kernels.backends.contract import DialectContract
 from tests.kernels.engines.vllm.fake_gpu import CARDS, CpuVllmRunner
@@ -131,25 +131,6 @@ def test_probing_finds_each_step_of_the_old_choice():
     untuned = Untuned.from_json(Untuned.probe("name", lookup).to_json())
     assert untuned.starts == [1, 33, 16_513]
     assert all(untuned.at(token) == lookup(token) for token in (1, 32, 33, 16_512, 2**30))
-
-
-def test_a_kernel_with_new_parameters_is_left_to_the_worker(monkeypatch):
-    parameters = [SimpleNamespace(name=name, has_default=False) for name in ("N", "novelty")]
-    kernel = SimpleNamespace(params=parameters, arg_names=["N", "novelty"])
-    monkeypatch.setattr(precompile, "installed_kernel", lambda name: kernel)
-    with pytest.raises(MoetuneError, match="also takes novelty") as raised:
-        precompile.precompile(QWEN, CONFIG, "sm_90")
-    assert not isinstance(raised.value, InvalidCandidate)
-
-
-def test_kernels_are_loaded_without_running_their_module(tmp_path):
-    source = tmp_path / "fused_moe.py"
-    source.write_text(
-        "raise SystemExit\n\n@triton.jit\ndef kernel(x):\n    pass\n\ndef host():\n    pass\n"
-    )
-    loaded = precompile.load_kernels(source)
-    assert "host" not in loaded
-    assert loaded["kernel"].fn.__code__.co_firstlineno == 3  # part of Triton's cache key
 
 
 def test_an_unusable_vllm_is_told_apart_from_a_missing_one(tmp_path):

@@ -14,7 +14,16 @@ from moetune.kernels.backends.json_configs import configs
 from moetune.kernels.backends.json_configs.export import entries
 from moetune.kernels.backends.json_configs.roofline import fastest
 from moetune.kernels.engines.vllm.backend import DIALECT
-from moetune.kernels.shapes import GELU, PER_1X128, PER_32X32, PER_64X64, RELU2, SWIGLU, MoeShape
+from moetune.kernels.shapes import (
+    GELU,
+    PER_1X128,
+    PER_32X32,
+    PER_64X64,
+    RELU2,
+    SWIGLU,
+    SWIGLUSTEP,
+    MoeShape,
+)
 from tests.kernels.backends.contract import BackendContract
 from tests.kernels.engines.vllm.fake_gpu import CpuVllmRunner, pretend_gpu
 
@@ -55,6 +64,7 @@ class TestContract(BackendContract):
         replace(SMALL, token=1, expert=16),
         replace(SMALL, act_type=GELU),
         replace(SMALL, act_type=SWIGLU),
+        replace(SMALL, act_type=SWIGLUSTEP, swiglu_limit=0.5),
         replace(SMALL, act_type=RELU2, use_g1u1=0),
         replace(SMALL, doweight_stage1=1),
         replace(SMALL, ep=2, shared_experts=1),

@@ -67,8 +67,6 @@ def test_a_sound_file_has_no_findings_wherever_it_lies():
         ),
         ("E=8,N=64,device_name=NVIDIA H20.json", "spell it E=8,N=64,device_name=NVIDIA_H20.json"),
         ("E=08,N=64,device_name=X.json", "spell it E=8,"),
-        ("E=8,N=64,device_name=X,dtype=fp8_w8a8,block_shape=[128, 128].json", "SGLang's"),
-        ("E=8,N=64,device_name=X,dtype=fp8_w8a8,per_channel_quant=True.json", "SGLang's"),
         ("E=8,N=64,device_name=X,block_shape=[128,128].json", "only the names of block FP8"),
         ("E=8,N=64,device_name=X,dtype=fp8_w8a8,block_shape=[0,128].json", "block_shape"),
         ("E=8,N=64,device_name=X_down.json", "a _down file"),
