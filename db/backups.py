@@ -1,14 +1,15 @@
 """Backs up a database that may be in use. A plain copy of its file would lack the WAL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Select, func, select
 
 from moetune.db import watch
 from moetune.db.records import StorageError
-from moetune.db.schema import events, imports, sweeps, trials
+from moetune.db.schema import benches, events, imports, releases, sweeps, trials, verdicts
 from moetune.db.storage import Storage, locks_folder
 from moetune.kernels.errors import InputError
 from moetune.kernels.table.writing import replacing
@@ -18,6 +19,12 @@ _HISTORY = {
     "sweeps": select(sweeps.c.id, sweeps.c.created_at),
     "imports": select(imports.c.digest, imports.c.created_at).where(imports.c.complete),
     "promotions or withdrawals": select(events.c.action, events.c.created_at),
+    "benches": select(benches.c.sweep_id, benches.c.created_at),
+}
+# A migration derives these afresh, so they compare only between files that have an identity.
+_DERIVED_HISTORY = {
+    "releases": select(releases.c.label, releases.c.number, releases.c.created_at),
+    "checks": select(verdicts.c.run, verdicts.c.failure),
 }
 _TRIAL_COUNTS = select(trials.c.sweep_id, func.count().label("trials")).group_by(trials.c.sweep_id)
 
@@ -83,17 +90,21 @@ def _loss(old: Path, new: Path) -> str | None:
         closing(Storage(old, read_only=True)) as old_storage,
         closing(Storage(new, read_only=True)) as new_storage,
     ):
+        identity = old_storage.identity
+        history = _HISTORY | (_DERIVED_HISTORY if identity else {})
         with old_storage.reading() as before, new_storage.reading() as after:
-            if kind := _only_in(before, after):
+            if kind := _only_in(before, after, history):
                 return f"its {kind} would be lost"
-        if old_storage.identity not in (0, new_storage.identity):
+        if identity not in (0, new_storage.identity):
             return "it is another database"
     return None
 
 
-def _only_in(before: Connection, after: Connection) -> str | None:
+def _only_in(
+    before: Connection, after: Connection, history: Mapping[str, Select[Any]]
+) -> str | None:
     """The kind of record that one database holds and the other lacks, if there is one."""
-    for kind, query in _HISTORY.items():
+    for kind, query in history.items():
         if not set(before.execute(query)) <= set(after.execute(query)):
             return kind
     counts = {row.sweep_id: row.trials for row in after.execute(_TRIAL_COUNTS)}

@@ -141,8 +141,9 @@ def _rows_to_keep(
     place: Output, backend: str, kind: str, names: Collection[str] = ()
 ) -> list[NamedContent]:
     """The tables that lie at `place` already. Raises InputError if one cannot be merged."""
-    from moetune.tuner.formats.export import check_merge, format_of
+    from moetune.tuner.formats.export import check_merge
     from moetune.tuner.formats.old_tables import old_tables
+    from moetune.tuner.results.ambiguity import format_of
 
     if (table_format := format_of(backend, kind, None)) is None:
         return []
@@ -206,12 +207,3 @@ def _say_what_is_left(written: Export) -> None:
 def _say_warnings(written: Export) -> None:
     for warning in written.warnings:
         notice(f"warning: {warning}")
-
-
-def deliver(written: Export, output: Output | None) -> None:
-    if output is None:
-        _print(written)
-        return
-    _say_warnings(written)
-    saved = files.save(written, output.path, in_folder=output.is_folder, notice=notice)
-    _say_written(written, output, saved)

@@ -1,10 +1,9 @@
 """`best` and `export`: what has been tuned, as an answer or as a file."""
 
 from dataclasses import dataclass, make_dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from moetune.api.cli import options, outputs
 from moetune.api.cli.connection import Connection
@@ -66,8 +65,6 @@ def print_best(
     selection = Filters.model_construct(**vars(filters)).selection("router" if router else "moe")
     with connection.open() as operations:
         winner = operations.best(selection, call, patched)
-    if winner.failure:
-        notice(f"warning: this winner has since failed its check ({winner.failure})")
     if json:
         print_json(winner)
     else:
@@ -106,18 +103,12 @@ def export_results(
     tables = read_tables(merge or ())
     selection = Filters.model_construct(**vars(filters)).selection()
     with connection.open() as operations:
-        written = operations.export(
-            format_name, selection, merge=tables, patched=patched, shipped=not no_shipped
+        outputs.write_export(
+            operations,
+            format_name,
+            selection,
+            place,
+            merge=tables,
+            patched=patched,
+            shipped=not no_shipped,
         )
-        outputs.deliver(written, place)
-
-
-def back_up_database(
-    path: Annotated[Path, Argument(callback=options.located, help="The copy.")],
-    db: options.Db = options.DEFAULT_DB,
-) -> None:
-    """Copy the whole database, even while it is in use."""
-    from moetune.db.backups import back_up
-
-    back_up(db, path)
-    notice(f"Wrote {path}")

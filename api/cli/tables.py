@@ -10,7 +10,7 @@ from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
-from moetune.tuner.formats.table_files import files_of, read_file
+from moetune.tuner.formats.table_files import files_of, read_file, read_table
 
 
 def import_tables(tables: options.Tables, connection: Connection) -> None:
@@ -18,7 +18,7 @@ def import_tables(tables: options.Tables, connection: Connection) -> None:
     from moetune.tuner.formats.bundle import MAX_BUNDLE_BYTES
 
     def store(name: str) -> None:
-        imported = operations.store(*read_file(name, MAX_BUNDLE_BYTES))
+        imported = operations.store(*read_table(name, MAX_BUNDLE_BYTES))
         for fault in imported.skipped:
             notice(f"skipped: {fault.detail}")
         for warning in imported.warnings:
@@ -68,7 +68,7 @@ def check_tables(
         findings.extend(audit_file(file := TableFile(*read_file(name))))
         audited.append(file)
 
-    refused = _count_refused(tables, check)
+    refused = _count_refused(tables, check, every=True)
     if not audited:
         raise Exit(2)
     findings += audit_together(audited)
@@ -83,18 +83,17 @@ def check_tables(
         raise Exit(2 if refused else 1)
 
 
-def _count_refused(names: Sequence[str], use: Callable[[str], None]) -> int:
+def _count_refused(
+    names: Sequence[str], use: Callable[[str], None], *, every: bool = False
+) -> int:
     """Call `use` on each file, and count the refusals. One bad file stops no other."""
     refused, waiting = 0, list(names)
     while waiting:
         try:
-            file, *others = files_of(waiting.pop(0), notice)
+            file, *others = files_of(waiting.pop(0), notice, every=every)
             waiting[:0] = others
             use(file)
         except InputError as error:
             notice(f"error: {error}")
             refused += 1
     return refused
-
-
-from moetune.api.cli.verify import Model, verify_table  # noqa

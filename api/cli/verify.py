@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -19,6 +20,7 @@ from moetune.tuner.formats.table_files import read_tables
 
 if TYPE_CHECKING:
     from moetune.api.service.connecting import Operations
+    from moetune.db import Check
     from moetune.kernels.shapes import Shape
     from moetune.tuner.verify.tables import RowVerdict, Setup
 
@@ -69,10 +71,23 @@ def verifying(
         open_pool() as pool,
     ):
         setup = Setup(pool, notice, device, patched, partial(_tuned_shapes, operations), layers)
+        started_at = time.time()
         try:
             yield setup
         finally:
-            pass  # RECORD
+            _record(operations, setup.checks, started_at)
+
+
+def _record(operations: Operations, checks: Sequence[Check], started_at: float) -> None:
+    try:
+        for sentence in operations.record_checks(checks, started_at) if checks else ():
+            notice(sentence)
+    except MoetuneError as error:
+        if any(check.failure for check in checks):
+            raise MoetuneError(
+                f"what failed is not barred, and may still serve: {error}"
+            ) from error
+        notice(f"warning: these checks are not recorded, so they lift no bar: {error}")
 
 
 def _tuned_shapes(operations: Operations, backend: str) -> list[Shape]:

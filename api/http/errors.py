@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from moetune.api.schema.problems import Problem
 from moetune.api.schema.shapes import as_json
-from moetune.db import StorageError, SweepBusy, UnknownSweep, WritesStopped
+from moetune.db import Refused, StorageError, SweepBusy, UnknownSweep, WritesStopped
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.matches import NothingFound
 from moetune.tuner.sweep.options import input_error
@@ -20,6 +20,7 @@ from moetune.tuner.sweep.options import input_error
 _STATUSES = (
     (UnknownSweep, 404),
     (NothingFound, 404),
+    (Refused, 409),
     (InputError, 422),
     (SweepBusy, 409),
     (WritesStopped, 503),
@@ -30,7 +31,7 @@ _MEANINGS = {
     401: "The bearer token is missing or wrong.",
     403: "The caller may only read, or the request came from a foreign page or host.",
     404: "Nothing was found.",
-    409: "The sweep is running.",
+    409: "The sweep is running, or the label refuses the change.",
     413: "The body is too large.",
     422: "The input cannot be used.",
     429: "The queue is full.",

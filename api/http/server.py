@@ -46,7 +46,7 @@ def serve(db: Path, host: str, port: int, ray: str | None, notice: Callable[[str
         queue = SweepQueue(database, pool, notice)
         service = Service(database, pool, queue)
         config = uvicorn.Config(
-            create_app(service, tokens.full),
+            create_app(service, tokens.full, tokens.read),
             log_level="warning",
             lifespan="off",
             ws="none",

@@ -6,6 +6,7 @@ import re
 import time
 from dataclasses import replace
 from typing import Annotated
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
@@ -49,10 +50,9 @@ def _sweep_id(named: Annotated[str, _ID], service: ServiceOf) -> int:
         return int(named)
     if not named.startswith("label:"):
         raise UnknownSweep("there is no such sweep; ids are whole numbers")
-    label = named.removeprefix("label:")
-    for found in service.database.sweeps.newest_first():
-        if found.label == label:
-            return found.id
+    label = unquote(named.removeprefix("label:"))
+    if found := service.database.sweeps.newest_first(label, own_label=True, limit=1):
+        return found[0].id
     raise UnknownSweep(f"no sweep was run under the label {label[:80]!r}")
 
 

@@ -14,6 +14,7 @@ from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape
 from moetune.tuner.formats.table_files import NamedContent, read_tables
+from moetune.tuner.results.promotion import require_unreviewed
 from moetune.tuner.sources import Document, Notice, Sources, read_sources
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sweep import Plan
@@ -40,12 +41,16 @@ class RawRequest:
     baseline: Table | str = ()
     skip: Sequence[str] = ()
 
-    def read(self, notice: Notice, database: Database | None = None) -> SweepRequest:
+    def read(self, notice: Notice, database: Database) -> SweepRequest:
         """Parse the sources and the tables, and check the labels. Raises InputError."""
         label = (
             self.baseline.removeprefix(LABEL_PREFIX) if isinstance(self.baseline, str) else None
         )
         table = () if isinstance(self.baseline, str) else self.baseline
+        require_unreviewed(database, self.options.label)
+        if label is not None and database.labels.release_of(label) is None:
+            reason = f"there is no label {label[:80]!r}; `moetune labels` lists them"
+            raise InputError(reason, "baseline")
         named = None if self.options.backend == AUTO else dialect(self.options.backend)
         return SweepRequest(
             read_sources(self.sources, notice, named),

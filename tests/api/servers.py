@@ -59,7 +59,8 @@ def served(path, *, token=None, read_token=None, pool=None, measuring=False):
     """The URL of a server in a thread. Unless it is `measuring`, its sweeps stay queued."""
     with Database(path) as database, open_pool() as own_pool:
         queue = SweepQueue(database, pool or own_pool, logging.getLogger(__name__).info)
-        with listening(create_app(Service(database, pool or own_pool, queue), token)) as url:
+        service = Service(database, pool or own_pool, queue)
+        with listening(create_app(service, token, read_token)) as url:
             try:
                 if measuring:
                     queue.start()

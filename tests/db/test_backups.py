@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from moetune.db import Database, StorageError
+from moetune.db import Author, Database, StorageError, Subject
 from moetune.db.backups import back_up, new_backup
 from moetune.kernels.errors import InputError
+from moetune.tuner.results.promotion import promote
 from tests.db.old_databases import WITH_LABELS, unpack
 from tests.tuner.stock import store_sweep
 
@@ -49,6 +50,14 @@ def test_a_database_with_the_same_sweeps_and_one_more_record_is_kept(tmp_path, t
     with closing(sqlite3.connect(earlier)) as connection, connection:
         connection.execute(f"DELETE FROM {table} WHERE id = (SELECT max(id) FROM {table})")
     assert_refused(earlier, live, lost)
+
+
+def test_a_database_that_differs_only_by_a_promotion_is_kept(tmp_path):
+    add_sweep(live := tmp_path / "moetune.db")
+    back_up(live, earlier := tmp_path / "earlier.db")
+    with Database(live) as database:
+        promote(database, [Subject("sweep", 1)], "prod", Author("ada"))
+    assert_refused(earlier, live, "releases")
 
 
 def test_a_backup_of_an_older_format_is_replaced(tmp_path):

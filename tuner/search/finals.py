@@ -13,11 +13,10 @@ from typing import NamedTuple, TypeVar
 
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import MoetuneError
-from moetune.kernels.results import Baseline, Decision, Outcome, TrialStatus
+from moetune.kernels.results import MOST_NOISE, Baseline, Decision, Outcome, TrialStatus
 from moetune.tuner.search.comparison import Comparison, compare, pooled
 from moetune.tuner.search.protocol import ShapeTask
 
-MOST_NOISE = 0.5
 FINALISTS = 5
 FINALIST_RANGE = 0.03  # a trial further behind the best, beyond the noise, is no finalist
 SCREENING_ROUNDS = 3

@@ -22,6 +22,7 @@ from moetune.kernels.errors import MoetuneError
 from moetune.tuner.measure.ledger import GPU_WAIT, WALL
 from moetune.tuner.pools import Pool
 from moetune.tuner.results.grouping import grouped
+from moetune.tuner.results.promotion import release_sweep
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.recorder import Recorder
 from moetune.tuner.sweep.request import StoredRequest
@@ -76,7 +77,7 @@ class Coordinator:
             self._tune_all()
             if not self._database.sweeps.get(self._id).done_shapes:
                 raise MoetuneError("no shape has a winner")
-            self._end(SweepStatus.DONE)
+            self._end(SweepStatus.DONE, release_sweep(self._database, self._id))
         except _Stopped as stop:
             self._end(stop.status)
         except MoetuneError as error:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from queue import SimpleQueue
 
 from moetune.db import StorageError
@@ -24,6 +25,10 @@ from moetune.tuner.sweep.recorder import Recorder
 NOT_TRIED = Outcome(TrialStatus.INVALID, reason="not tried")
 CUT_SHORT = "the time limit cut the search short, so faster candidates may not have been tried"
 ROWS_LEFT_ALONE = "some baselines are wrong or could not be built, so their keys get no new row"
+STILL_BARRED = (
+    "some candidates pass now, but cannot win, since they failed under other software; "
+    "withdrawing the run that barred them lifts that"
+)
 NO_PEER = "the engine's own kernels could not be timed, so some winners may be slower than those"
 
 
@@ -154,7 +159,12 @@ class LayerJob:
         for candidate in record.outcomes.keys() - offered:
             if not search.is_listed(shape, candidate):
                 del record.outcomes[candidate]
-        finals = Finals(task, record.outcomes, recorder.options.min_gain / 100)
+        bar_on = cache(recorder.database.bars.lasting(recorder.target, shape))
+        for candidate in (c for c, outcome in record.outcomes.items() if outcome.ok and bar_on(c)):
+            reason = f"it failed under other software ({bar_on(candidate)})"
+            recorder.notice(f"warning: {candidate} cannot win {shape}: {reason}")
+            recorder.warn(STILL_BARRED)
+        finals = Finals(task, record.outcomes, recorder.options.min_gain / 100, bar_on)
         steps = finals.run(lambda candidate: search.is_stock(shape, candidate))
         try:
             request = next(steps)

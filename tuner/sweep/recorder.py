@@ -54,7 +54,8 @@ class ShapeRecord:
         )
         reasons = [f"{count} {reason}" for reason, count in failures.most_common(REASONS_SHOWN)]
         tried = counted(len(self.outcomes), "candidate")
-        return "; ".join([f"none of {tried} passed", *reasons])
+        is_barred = any(outcome.ok for outcome in self.outcomes.values())
+        return "; ".join([f"none of {tried} {'may win' if is_barred else 'passed'}", *reasons])
 
 
 class Recorder:

@@ -1,6 +1,6 @@
 """What a user asks of a sweep: before planning, and as it is stored afterwards."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -8,7 +8,6 @@ from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect, Settings
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import Shape, shape_of
-from moetune.kernels.table import TableRow, parse_row
 from moetune.tuner.sources import Sources
 from moetune.tuner.sweep.options import SweepOptions
 
@@ -88,10 +87,3 @@ class StoredRequest:
                 for kind, columns, candidates in stored.get(name, ())
             }
         return cls(**known)
-
-
-def baseline_rows(stored: Mapping[str, Any], shapes: Iterable[Shape]) -> list[TableRow]:
-    """The rows of a stored request's baseline table that have these shapes' keys."""
-    keys = {tuple(shape.key().items()) for shape in shapes}
-    rows = (parse_row(cells, line=0) for cells in stored.get("baseline_cells", ()) if keys)
-    return [row for row in rows if tuple(row.shape.key().items()) in keys]

@@ -1,11 +1,12 @@
 """Checks and re-times a table's rows, or a diff's, on this machine, with its present software."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePath
 
+from moetune.db import Check, Target
 from moetune.kernels.backends import dialect_of
 from moetune.kernels.backends.formats import TunedTable
 from moetune.kernels.backends.protocol import Dialect
@@ -37,6 +38,8 @@ TWINS_TIMED = (
     "rows that sum atomically run as their fixed-order twins, as in serving; "
     "MOETUNE_DETERMINISTIC=0 runs them as written"
 )
+
+_Note = Callable[[Proposal, Outcome], None]
 
 
 class Verdict(str, Enum):
@@ -98,6 +101,7 @@ class Setup:
     A table holds no workloads, so a row is given the one that it was tuned on: `tuned` gives a
     backend's measured shapes, newest first. A `model` gives the sizes that some backends' files
     leave out. Without `patched`, a row that needs a patched engine counts as ignored.
+    `checks` collects each candidate that passed, or that was wrong, crashed or hung.
     """
 
     pool: Pool
@@ -106,6 +110,7 @@ class Setup:
     patched: bool = False
     tuned: Callable[[str], Sequence[Shape]] = lambda _: ()
     model: Sources | None = None
+    checks: list[Check] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.notice, self.tuned = once_each(self.notice), cache(self.tuned)
@@ -113,6 +118,11 @@ class Setup:
     def workload(self, row: TableRow) -> Shape:
         backend = dialect_of(row)
         return workload(row.shape, backend, self.tuned(backend.name), self.model, self.notice)
+
+    def note(self, target: Target, proposal: Proposal, outcome: Outcome) -> None:
+        if outcome.ok or outcome.unsafe:
+            failure = None if outcome.ok else f"{outcome.status.value}: {outcome.reason}"
+            self.checks.append(Check(target, proposal.shape, proposal.candidate, failure))
 
 
 def verify(table: TunedTable, setup: Setup) -> list[RowVerdict]:
@@ -185,7 +195,8 @@ def _verify_backend(entries: Sequence[Entry], backend: Dialect, setup: Setup) ->
         verdicts, live = _sift(entries, backend, info)
         if any(e.candidate and _as_deployed(e.candidate, backend) != e.candidate for e in live):
             setup.notice(TWINS_TIMED)
-        return [*verdicts, *_measure(live, backend, info.session)]
+        target = Target(backend.name, info.device)
+        return [*verdicts, *_measure(live, backend, info.session, partial(setup.note, target))]
 
 
 def _as_deployed(candidate: Candidate, backend: Dialect) -> Candidate:
@@ -235,7 +246,7 @@ def _why_unreachable(shape: Shape, backend: Dialect, arch: str) -> str | None:
 
 
 def _measure(
-    entries: Sequence[Entry], backend: Dialect, session: DeviceSession
+    entries: Sequence[Entry], backend: Dialect, session: DeviceSession, note: _Note
 ) -> Iterator[RowVerdict]:
     tolerance = GPU_TOLERANCE if backend.needs_gpu else CPU_TOLERANCE
     by_layer = grouped(entries, lambda entry: entry.shape.layer())
@@ -254,26 +265,33 @@ def _measure(
         session.compile_ahead(pair)
         contests.append((entry, pair))
     for entry, pair in contests:
-        yield _judge(entry, pair, session, tolerance)
+        yield _judge(entry, pair, session, tolerance, note)
 
 
 def _judge(
-    entry: Entry, pair: Sequence[Proposal], session: DeviceSession, tolerance: float
+    entry: Entry, pair: Sequence[Proposal], session: DeviceSession, tolerance: float, note: _Note
 ) -> RowVerdict:
     """Check and time one row. `pair` is its candidate, then its rival if that differs."""
-    if not (outcome := session.confirm(pair[0])).ok:
+
+    def confirm(proposal: Proposal) -> Outcome:
+        note(proposal, outcome := session.confirm(proposal))
+        return outcome
+
+    if not (outcome := confirm(pair[0])).ok:
         return _failed(entry, outcome)
-    if len(pair) > 1 and not (baseline := session.confirm(pair[1])).ok:
-        note, pair = f"{entry.rival_name} is {baseline.status.value}: {baseline.reason}", pair[:1]
-    else:
-        note = ""
+    remark = ""
+    if len(pair) > 1 and not (rival := confirm(pair[1])).ok:
+        remark, pair = f"{entry.rival_name} is {rival.status.value}: {rival.reason}", pair[:1]
     heats = []
     for _ in range(HEATS):
         heats.append(session.retime(pair, ROUNDS))
+        for proposal, timed in zip(pair, heats[-1], strict=True):
+            if not timed.ok:
+                note(proposal, timed)
         if not heats[-1][0].ok:
             return _failed(entry, heats[-1][0])
-        if note or not heats[-1][-1].ok:
-            return replace(entry.judged(Verdict.OK, note), us=heats[-1][0].us)
+        if remark or not heats[-1][-1].ok:
+            return replace(entry.judged(Verdict.OK, remark), us=heats[-1][0].us)
         own, default = (pooled(heat[place] for heat in heats) for place in (0, -1))
         verdict = replace(entry.judged(Verdict.OK), us=own.us, default_us=default.us)
         if not (loss := compare(own, default)).shows(tolerance):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
 OTHER_KERNELS = (
     "NVIDIA_H200_SHRINK.json",
     "NVIDIA_H200_EXPAND_TRUE.json",
@@ -16,10 +17,29 @@ OTHER_KERNELS = (
 @pytest.mark.parametrize("command", ["check", "import"])
 def test_the_files_of_vllms_other_kernels_are_named_as_skipped(moetune, command):
     (folder := Path("tuned")).mkdir()
-    tiles = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
-    (folder / "E=8,N=128,device_name=NVIDIA_H200.json").write_text(json.dumps({"1": tiles}))
+    (folder / "E=8,N=128,device_name=NVIDIA_H200.json").write_text(json.dumps({"1": TILES}))
     for name in OTHER_KERNELS:
         (folder / name).write_text(json.dumps({"128": {"num_warps": 4}}))
     ran = moetune(command, "tuned")
     assert ran.status == 0
     assert [name for name in OTHER_KERNELS if f"skipped: tuned/{name}" not in ran.err] == []
+
+
+def test_an_export_sets_aside_what_its_own_database_no_longer_serves(moetune):
+    names = [f"E=8,N={width},device_name=NVIDIA_H200.json" for width in (128, 256, 512)]
+    for name, db in zip(names, ("moetune.db", "moetune.db", "other.db"), strict=True):
+        Path(name).write_text(json.dumps({"1": TILES}))
+        assert moetune("import", name, "--db", db).status == 0
+        assert moetune("export -o deployed/ --db", db).status == 0
+
+    def deployed():
+        return sorted(path.name for path in Path("deployed").glob("*.json"))
+
+    assert deployed() == names
+    moetune("withdraw import:2")
+    assert f"{names[1]}.kept-1" in moetune("export -o deployed/").err
+    assert deployed() == [names[0], names[2]]
+    moetune("withdraw import:1")
+    assert moetune("export -o deployed/").status == 1
+    assert deployed() == [names[2]]
+    assert moetune("check deployed").status == 0

@@ -145,7 +145,7 @@ def test_waiting_for_a_gpu_does_not_use_up_the_time_limit(rig, pool):
     assert (ended.trials, ended.warnings) == (7, ())
 
 
-def test_a_wrong_baseline_is_reported_loudly_and_keeps_its_row(rig):
+def test_a_wrong_baseline_is_reported_loudly_and_loses_its_row(rig):
     (rig.folder / "today.csv").write_text(f"{HEADER}sim,8,1,64,32,8,2,16,0,k3,1\n")
     words = ["--backend", "simulated", "--baseline", "today.csv", "-o", "new.csv"]
     process = rig.start(
@@ -155,4 +155,4 @@ def test_a_wrong_baseline_is_reported_loudly_and_keeps_its_row(rig):
     assert process.wait() == 1
     assert "the table baseline, k3 block_m=16, fails" in (rig.folder / "output").read_text()
     rows, _ = read_tuned((rig.folder / "new.csv").read_bytes(), "new.csv").tuned_rows()
-    assert {row.shape.token: row.candidate.kernel_name1 for row in rows} == {1: "k3", 2: "k0"}
+    assert {row.shape.token: row.candidate.kernel_name1 for row in rows} == {2: "k0"}
