@@ -51,9 +51,9 @@ def repair():
         self.create_masked_store(pointers, self.create_fadd(before, values), mask, *hints)
         return before
 
-    def load_with_boolean_mask(self, pointers, mask, *rest):
+    def load_with_boolean_mask(self, pointers, mask, *rest, **named):
         # A comparison of scalars is broadcast as integers, which Triton 3.9 refuses as a mask.
-        return load(self, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest)
+        return load(self, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest, **named)
 
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)
