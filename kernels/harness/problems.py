@@ -96,7 +96,8 @@ class Problem(ABC):
         return torch.empty(size, dtype=dtype, device=self.device)
 
     def _normal(self, seed: int) -> Callable[..., Tensor]:
-        generator = torch.Generator(self.device).manual_seed(seed)
+        # The meta device has no generator, and draws no values.
+        generator = torch.Generator(self.device.replace("meta", "cpu")).manual_seed(seed)
         return lambda *size: torch.randn(size, generator=generator, device=self.device)
 
 
@@ -172,7 +173,7 @@ class MoeProblem(Problem):
         @cache  # Most outputs pass without it.
         def unrounded() -> Tensor:
             x = inputs.x if numerics.own_input_rounding else quantise(inputs.x)
-            return reference(inputs._replace(x=x), numerics=Numerics(activate=numerics.activate))
+            return reference(inputs._replace(x=x), numerics=Numerics())
 
         return partial(check, unrounded=unrounded)
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moetune.kernels.backends.aiter import keys, rows
+from moetune.kernels.backends.aiter import callers, keys, limits, rows
 from moetune.kernels.backends.aiter.locate import require_aiter
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
 from moetune.kernels.candidates import Candidate
-from moetune.kernels.shapes import SILU, SWIGLU, MoeShape, Shape
+from moetune.kernels.shapes import SILU, SWIGLU, UNCAPPED, MoeShape, Shape
 from moetune.kernels.specs import FORMATS
 from moetune.kernels.table import TableRow
 
@@ -22,10 +22,10 @@ class AiterDialect(Dialect):
     name = "aiter"
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
     quants = tuple(quant for quant in FORMATS if quant not in ("nvfp4_w", "int8_w"))
-    sparse_columns = ("extra_routes",)
+    sparse_columns = ("extra_routes", "swiglu_limit", "situ_beta", "situ_linear_beta")
     activations = ("silu", "gelu", "swiglu", "situv2")
     has_patched_tier = True
-    environment = ("AITER_", keys.FP4_BOUND)
+    environment = ("AITER_", keys.FP4_BOUND, *callers.POLICY_VARIABLES)
     engines = ("vllm", "sglang")
     # FlyDSL compiles in the pool. AITER builds all else only during a call, so in the worker.
     compiles = "by_stage"
@@ -39,9 +39,9 @@ class AiterDialect(Dialect):
         return super().runner(settings)
 
     def formats(self) -> list[Format]:
-        from moetune.kernels.backends.aiter.files import AiterFormat
+        from moetune.kernels.backends.aiter.files import AiterFormat, LimitFormat
 
-        return [AiterFormat()]
+        return [AiterFormat(), LimitFormat()]
 
     def log_lines(self) -> LogLines:
         from moetune.kernels.backends.aiter.logs import AiterLines
@@ -50,6 +50,14 @@ class AiterDialect(Dialect):
 
     def owns(self, row: TableRow) -> bool:
         return row.gfx in ("", "0") or row.gfx.startswith("gfx")
+
+    def row_variant(self, shape: Shape) -> str:
+        return limits.tag(shape)
+
+    def table_key(self, shape: Shape) -> Shape:
+        if isinstance(shape, MoeShape) and not limits.has_own_table(shape):
+            return replace(shape, swiglu_limit=0.0)  # AITER finds its row under any tag.
+        return shape
 
     def engine_shape(self, shape: Shape, arch: str | None) -> Shape:
         if isinstance(shape, MoeShape):
@@ -71,6 +79,8 @@ class AiterDialect(Dialect):
     def refusal(self, shape: Shape) -> str | None:
         if isinstance(shape, MoeShape) and not shape.use_g1u1:
             return "AITER has no named kernels for an ungated layer, so there is no row to tune"
+        if isinstance(shape, MoeShape) and shape.situ_linear_beta == UNCAPPED:
+            return "AITER's SiTU always caps the up projection"
         return super().refusal(shape)
 
     def arch_refusal(self, shape: Shape, arch: str) -> str | None:

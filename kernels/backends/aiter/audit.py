@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from moetune.kernels import buckets
-from moetune.kernels.backends.aiter import keys, names, table
+from moetune.kernels.backends.aiter import keys, limits, names, table
 from moetune.kernels.backends.aiter.rows import ONE_STAGE_COLUMNS, TAG, is_fallback
 from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.shapes import MoeShape, counted
@@ -59,8 +59,10 @@ def faults(file: TableFile) -> Iterator[Fault]:
             # A newer AITER drops a fallback row, as it should.
             if not is_fallback(row):
                 yield from _dispatch_faults(row, row.shape)
+                yield from _limit_faults(row)
                 live.append(row)
-    yield from _hidden_activations(live)
+    yield from _hidden_activations([row for row in live if not limits.has_own_table(row.shape)])
+    yield from _misplaced_limit_rows(live)
     yield from _needed_variables(live)
 
 
@@ -81,9 +83,29 @@ def shared_keys(files: Sequence[TableFile]) -> Iterator[tuple[str, Fault]]:
 
 def _key(row: TableRow) -> Hashable:
     """A row's key. Fallback rows, and those of each clamping limit, count as separate tables."""
-    tag = row.cells.get(TAG, "")
-    own_table = tag if is_fallback(row) or tag.startswith(table.LIMIT_TAG) else ""
-    return _arch(row), own_table, *row.lookup_key()[1:]
+    has_own_table = is_fallback(row) or limits.has_own_table(row.shape)
+    own_table = row.cells.get(TAG, "") if has_own_table else ""
+    return _arch(row), own_table, row.cu_num, *row.shape.key().values()
+
+
+def _limit_faults(row: TableRow) -> Iterator[Fault]:
+    if not limits.has_own_table(row.shape):
+        return
+    if (tag := row.cells.get(TAG, "")) != limits.tag(row.shape):
+        yield error(
+            row.line, f"AITER looks for the tag {limits.tag(row.shape)}, not {quoted(tag)}"
+        )
+    if runs_in_one_stage(row) or not limits.is_unsplit_ck(row.candidate):
+        yield error(row.line, f"AITER raises for this row: {limits.NEEDS_UNSPLIT_CK}")
+    elif "_silu_" not in row.candidate.kernel_name1:
+        yield warning(row.line, "AITER 0000b47b raises for this row, whose stage 1 is not SiLU's")
+
+
+def _misplaced_limit_rows(rows: Sequence[TableRow]) -> Iterator[Fault]:
+    clamped = [row for row in rows if limits.has_own_table(row.shape)]
+    if 0 < len(clamped) < len(rows):
+        reason = f"rows for clamped FP8 belong in a table of their own, named by {limits.VARIABLE}"
+        yield warning(clamped[0].line, f"{reason}; here plain layers use them too")
 
 
 def _hidden_activations(rows: Sequence[TableRow]) -> Iterator[Fault]:

@@ -7,8 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moetune.kernels.backends.aiter import callers
 from moetune.kernels.backends.aiter.installed import Aiter
-from moetune.kernels.harness.problems import torch_dtype
+from moetune.kernels.errors import InputError
+from moetune.kernels.harness.problems import (
+    STATIC_ACTIVATION_SCALE,
+    MoeProblem,
+    saturating_gain,
+    torch_dtype,
+)
+from moetune.kernels.quant import Scales
 from moetune.kernels.quant.common import unpack_nibbles
 from moetune.kernels.quant.integers import INT4_ZERO
 from moetune.kernels.quant.mx import E8M0_BIAS
@@ -18,8 +26,18 @@ from moetune.kernels.shapes import INT4, PER_1X32, SITUV2, MoeShape
 _SHUFFLES = "aiter.ops.shuffle"
 _LANES = 16
 _SCALE_COLUMNS = 8
-# AITER's launchers disagree on SiTU's defaults, so every call states them.
-SITU = {"beta": 4.0, "linear_beta": 25.0}
+
+
+def static_scale(shape: MoeShape) -> float | None:
+    """The activations' scale, where checkpoints fix it. It spans what a clamp lets through."""
+    if "input_scale" not in shape.format.extras:
+        return None
+    return STATIC_ACTIVATION_SCALE * max(saturating_gain(shape) or 1, 1)
+
+
+def as_served(problem: MoeProblem, weights: MoeWeights) -> MoeWeights:
+    """Plain weights with the biases that the layer has in a server, if any."""
+    return problem.with_biases(weights) if callers.has_biases(problem.shape) else weights
 
 
 def shuffled(aiter: Aiter, shape: MoeShape, weights: MoeWeights) -> MoeWeights:
@@ -29,7 +47,13 @@ def shuffled(aiter: Aiter, shape: MoeShape, weights: MoeWeights) -> MoeWeights:
     w2, w2_scale = arrange(aiter, shape, weights.w2, weights.w2_scale, gate_up=False)
     for weight in (w1, w2):
         vars(weight).update(is_shuffled=True)
-    return MoeWeights(weights.quant, w1, w2, w1_scale, w2_scale)
+    arranged = weights._replace(w1=w1, w2=w2, w1_scale=w1_scale, w2_scale=w2_scale)
+    if (scale := static_scale(shape)) is None or w1_scale is None or w2_scale is None:
+        return arranged
+    fixed = w1_scale.new_full((1,), scale)
+    return arranged._replace(
+        w1_scale=Scales(w1_scale, input_scale=fixed), w2_scale=Scales(w2_scale, input_scale=fixed)
+    )
 
 
 def _shuffled(
@@ -88,7 +112,11 @@ def hollow_call(aiter: Aiter, shape: MoeShape) -> tuple[MoeWeights, MoeInputs]:
         hollow(torch.int32, shape.token, shape.routes),
         hollow(torch.int32, shape.global_experts) if shape.ep > 1 else None,
     )
-    return MoeWeights(shape.quant or "", w1, w2), inputs
+    one = hollow(torch.float32, 1)
+    scale = Scales(one, input_scale=one) if static_scale(shape) else None
+    sizes = (rows, shape.model_dim) if callers.has_biases(shape) else ()
+    biases = (hollow(torch.float32, shape.expert, size) for size in sizes)
+    return MoeWeights(shape.quant or "", w1, w2, scale, scale, *biases), inputs
 
 
 class LayerCall:
@@ -97,26 +125,40 @@ class LayerCall:
     Under expert parallelism, each token gets `dummy_slots` more routes to a masked expert.
     """
 
-    def __init__(self, aiter: Aiter, shape: MoeShape, dummy_slots: int = 0) -> None:
+    def __init__(
+        self, aiter: Aiter, shape: MoeShape, dummy_slots: int = 0, sorting_policy: int = 0
+    ) -> None:
         self._aiter, self._dummy_slots = aiter, dummy_slots
-        optional = {"gate_mode": shape.gate_mode, **(SITU if shape.act_type == SITUV2 else {})}
+        if shape.swiglu_limit and "swiglu_limit" not in aiter.call_arguments:
+            raise InputError("this AITER's fused_moe takes no swiglu_limit, so it cannot clamp")
+        act = shape.act
+        optional: dict[str, Any] = {"gate_mode": shape.gate_mode, "swiglu_limit": act.limit}
+        if shape.act_type == SITUV2:  # AITER's launchers disagree on their defaults.
+            optional |= {"beta": act.gate_cap, "linear_beta": act.up_cap}
         self._options = {
             "activation": aiter.member(shape.act_type),
             "quant_type": aiter.member(shape.q_type),
             "doweight_stage1": bool(shape.doweight_stage1),
+            "moe_sorting_dispatch_policy": sorting_policy,
             "hidden_pad": shape.hidden_pad,
             "intermediate_pad": shape.intermediate_pad,
             **{name: value for name, value in optional.items() if name in aiter.call_arguments},
         }
 
     def __call__(self, weights: MoeWeights, inputs: MoeInputs) -> Tensor:
+        scales = {}
+        for stage, scale in enumerate((weights.w1_scale, weights.w2_scale), 1):
+            if scale is not None:
+                blocks, *_, static = Scales.of(scale)
+                scales |= {f"w{stage}_scale": blocks, f"a{stage}_scale": static}
         return self._aiter.fmoe.fused_moe(
             inputs.x,
             weights.w1,
             weights.w2,
             *self.routes(inputs),
-            w1_scale=weights.w1_scale,
-            w2_scale=weights.w2_scale,
+            bias1=weights.w1_bias,
+            bias2=weights.w2_bias,
+            **scales,
             **self._options,
         )
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from moetune.kernels import buckets
-from moetune.kernels.backends.aiter import names, rows
+from moetune.kernels.backends.aiter import limits, names, rows
 from moetune.kernels.backends.aiter.calls import LayerCall, hollow_call
 from moetune.kernels.backends.aiter.failures import summary
 from moetune.kernels.backends.aiter.installed import Aiter
@@ -51,12 +51,14 @@ class Launch:
 
     `candidate` is the row that would say it, and `families` has each stage's, or None for one
     that moetune does not know. `misrouted` names went to a launcher that cannot run them.
+    `clamps` says whether stage 1 applies the call's `swiglu_limit`.
     """
 
     candidate: Candidate
     families: tuple[Family | None, ...]
     misrouted: tuple[str, ...] = ()
     adds_bias: bool = False
+    clamps: bool = False
 
     def differs_from(self, candidate: Candidate) -> str | None:
         """Why this launch is not `candidate`, if it is not."""
@@ -75,7 +77,7 @@ def launch_of(shape: MoeShape, metadata: Any) -> Launch:
     """Reads AITER's MOEMetadata."""
     if metadata.stage1 is None:
         whole_layer = Candidate(vars(metadata).get(_RESOLVER, ""), block_m=int(metadata.block_m))
-        return Launch(whole_layer, (Family.WHOLE_LAYER,))
+        return Launch(whole_layer, (Family.WHOLE_LAYER,), clamps=True)
     kernel_names, launched, misrouted = ["", ""], [], []
     for index, stage in enumerate(filter(None, (metadata.stage1, metadata.stage2))):
         families = next((f for word, f in _LAUNCHERS.items() if word in stage.func.__name__), ())
@@ -103,7 +105,15 @@ def launch_of(shape: MoeShape, metadata: Any) -> Launch:
         params=rows.flag_params(kernel_names[0], **flags),
     )
     adds_bias = metadata.has_bias and getattr(metadata, "stage2_has_bias", True)
-    return Launch(candidate, tuple(launched), tuple(misrouted), bool(adds_bias))
+    clamps = _clamps(shape, launched[0], metadata.stage1.func)
+    return Launch(candidate, tuple(launched), tuple(misrouted), bool(adds_bias), clamps)
+
+
+def _clamps(shape: MoeShape, family: Family | None, launcher: Callable[..., Any]) -> bool:
+    # These two launchers take a limit in order to raise, except for CK on FP8.
+    if family is Family.ASM or (family is Family.CK and not limits.has_own_table(shape)):
+        return False
+    return "swiglu_limit" in inspect.signature(launcher).parameters
 
 
 def has_launcher(aiter: Aiter, family: Family) -> bool:
@@ -138,11 +148,11 @@ def ask_row(
     aiter: Aiter, shape: MoeShape, candidate: Candidate | None, call: LayerCall | None = None
 ) -> Launch:
     """Like `ask`, with a table that holds only `candidate`, or with None no row."""
-    with one_row_table(aiter, shape, candidate) as table, aiter.table(table):
+    with one_row_table(aiter, shape, candidate) as table, aiter.table(table, table):
         return ask(aiter, shape, call)
 
 
-def layer_call(aiter: Aiter, shape: MoeShape) -> LayerCall:
+def layer_call(aiter: Aiter, shape: MoeShape, sorting_policy: int = 0) -> LayerCall:
     """The call that makes this AITER look up the shape's key."""
     dummy_slots = dropped_ep_slots(aiter) if shape.ep > 1 else 0
     dummy_slots -= shape.extra_routes
@@ -150,7 +160,7 @@ def layer_call(aiter: Aiter, shape: MoeShape) -> LayerCall:
         routes = counted(shape.routes, "route")
         reason = f"this AITER never looks up top-{shape.topk} for a call with {routes}"
         raise InputError(reason, "topk")
-    return LayerCall(aiter, shape, dummy_slots)
+    return LayerCall(aiter, shape, dummy_slots, sorting_policy)
 
 
 @cache
@@ -202,7 +212,10 @@ def watching(aiter: Aiter, shape: MoeShape, see: Callable[[Any], Any]) -> Iterat
 
 @contextmanager
 def one_row_table(aiter: Aiter, shape: MoeShape, candidate: Candidate | None) -> Iterator[Path]:
-    """A table that holds only `candidate`. For the heuristic, or None, it holds no row."""
+    """A table that holds only `candidate`. For the heuristic, or None, it holds no row.
+
+    A clamped shape's row has its tag, so the file can stand for both of AITER's tables.
+    """
     cells = rows.dispatch_cells(shape, candidate or Candidate(), aiter.gfx, aiter.cu_num)
     cells["token"] = str(buckets.round_up(shape.token))
     with tempfile.NamedTemporaryFile("w", suffix=".csv", newline="", encoding="utf-8") as file:

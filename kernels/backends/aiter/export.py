@@ -1,12 +1,13 @@
-"""Writes one self-contained `tuned_fmoe.csv` for AITER, with its install line and warnings."""
+"""Writes AITER's two self-contained tables, with their install line and warnings."""
 
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
-from moetune.kernels.backends.aiter import keys, merge, names, rows, software
-from moetune.kernels.backends.aiter.table import is_number, read_aiter_table
+from moetune.kernels.backends.aiter import keys, limits, merge, names, rows, software
+from moetune.kernels.backends.aiter.table import is_limit_table, is_number, read_aiter_table
 from moetune.kernels.backends.formats import Export, ExportRequest, Measured, TableFile
 from moetune.kernels.backends.plain_table import fmoe_cells, layer_order
 from moetune.kernels.matches import NothingFound, SeveralMatches
@@ -22,25 +23,83 @@ _EP_WARNING = (
 )
 
 
+class _Merged(NamedTuple):
+    """The rows of both tables. `ours` are the live ones that AITER does not ship."""
+
+    ordinary: list[TableRow]
+    clamped: list[TableRow]
+    ours: list[TableRow]
+    rowless: list[TableRow]
+    has_shipped: bool
+    variables: dict[str, str]
+    warnings: tuple[str, ...]
+
+
 def write(request: ExportRequest) -> Export:
-    """The table. Measured rows go before imported (newest first), merged and shipped ones."""
+    """`tuned_fmoe.csv`, and the table for clamped SiLU if the request has a say in that."""
+    tables = _merged(request)
+    needs_limits = any(limits.has_own_table(row.shape) for row in (*tables.ours, *tables.rowless))
+    if not tables.ordinary and not (needs_limits and tables.clamped):
+        won = "AITER's heuristic won everywhere"
+        reason = won if tables.rowless else "no row runs on stock AITER"
+        raise NothingFound(f"there are no rows to write: {reason}")
+    files = {FILE_NAME: _as_csv(tables.ordinary, patched=request.patched)}
+    clamped = _as_csv(tables.clamped, patched=False, tagged=True)
+    # A table with no row would only take AITER's shipped rows away.
+    places = {keys.TABLE_VARIABLE: "{path}"} if tables.ordinary else {}
+    if needs_limits:
+        files[limits.FILE_NAME] = clamped
+        places[limits.VARIABLE] = f"{{{limits.FILE_NAME}}}"
+    install = _install(places, tables, patched=request.patched)
+    spare = {} if needs_limits else {limits.FILE_NAME: clamped.decode()}
+    return Export(files, install, tables.warnings, spare_files=spare)
+
+
+def write_limit_table(request: ExportRequest) -> Export:
+    """The table for clamped SiLU alone. It may be empty, so that a deployment can poll it."""
+    tables = _merged(request)
+    content = _as_csv(tables.clamped, patched=False, tagged=True)
+    install = _install({limits.VARIABLE: "{path}"}, tables, patched=False)
+    return Export({limits.FILE_NAME: content}, install, tables.warnings)
+
+
+def server_variables(files: Mapping[str, bytes]) -> dict[str, str]:
+    """The variables that make a server read these tables, which are given by path."""
+    variables = {}
+    for path, content in files.items():
+        is_clamped = path.endswith(limits.FILE_NAME) or is_limit_table(TableFile(path, content))
+        variables[limits.VARIABLE if is_clamped else keys.TABLE_VARIABLE] = path
+    return variables
+
+
+def _merged(request: ExportRequest) -> _Merged:
+    """Measured rows go before imported (newest first), merged and shipped ones."""
     winners = request.winners
     _require_one_aiter(winners)
     warnings: list[str] = []
     decided = [_row(winner, request.patched) for winner in winners]
-    decided.sort(key=lambda row: layer_order(row.lookup_key()))
-    rowless = [row for row in decided if rows.is_heuristic(row.candidate)]
-    measured = [row for row in decided if not rows.is_heuristic(row.candidate)]
     given = [*request.imports, *(_sound_rows(file, warnings) for file in request.merge)]
+    given = _without_refused(given, warnings)
     if not request.patched:
         given = _for_stock_aiter(given, warnings)
     shipped = _shipped_rows(request, warnings)
-
-    written = merge.merged([measured, *given, shipped], rowless)
-    if not written:
-        reason = "AITER's heuristic won everywhere" if rowless else "no row runs on stock AITER"
-        raise NothingFound(f"there are no rows to write: {reason}")
     shipped_ids, given_ids = set(map(id, shipped)), set(map(id, chain(*given)))
+
+    outranked = merge.outranked_by_clamps([*decided, *chain(*given), *shipped])
+    warnings += _outranked_warnings([row for row in outranked if id(row) not in shipped_ids])
+    dropped = set(map(id, outranked))
+    decided, *others = (
+        [row for row in table if id(row) not in dropped] for table in (decided, *given, shipped)
+    )
+    # Layers with different limits may share a row too, and then the newest takes it.
+    decided = list({rows.key_of(row): row for row in reversed(decided)}.values())
+    decided.sort(key=lambda row: layer_order(row.lookup_key()))
+    rowless = [row for row in decided if rows.is_heuristic(row.candidate)]
+    measured = [row for row in decided if not rows.is_heuristic(row.candidate)]
+
+    written = merge.merged([measured, *others], rowless)
+    ordinary = [row for row in written if not limits.has_own_table(row.shape)]
+    clamped = [row for row in written if limits.has_own_table(row.shape)]
     live = [row for row in written if not rows.is_fallback(row) and not rows.is_foreign(row)]
     ours = [row for row in live if id(row) not in shipped_ids]
     unmeasured = [row for row in ours if id(row) in given_ids]
@@ -49,16 +108,15 @@ def write(request: ExportRequest) -> Export:
     variables, conflicts = keys.needed_variables(map(_shape, (*ours, *rowless)))
     if conflicts:
         variables, conflicts = keys.needed_variables(map(_shape, ours))
-    warnings += [*conflicts, *_capture_warnings(written, rowless, shipped_ids)]
-    warnings += _version_warnings(written, unmeasured, winners)
+    plainly_rowless = [row for row in rowless if not limits.has_own_table(row.shape)]
+    warnings += [*conflicts, *_capture_warnings(ordinary, plainly_rowless, shipped_ids)]
+    warnings += _version_warnings(ordinary, unmeasured, winners)
     if any(_shape(row).ep > 1 for row in measured):
         warnings.append(_EP_WARNING)
     if winners:
         variables |= software.variables(winners[0].device.software)
-
-    content = _as_csv(written, patched=request.patched)
-    install = _install(variables, measured, has_shipped=bool(shipped), patched=request.patched)
-    return Export({FILE_NAME: content}, install, tuple(dict.fromkeys(warnings)))
+    unique = tuple(dict.fromkeys(warnings))
+    return _Merged(ordinary, clamped, ours, rowless, bool(shipped), variables, unique)
 
 
 def _require_one_aiter(winners: Sequence[Measured]) -> None:
@@ -83,14 +141,14 @@ def _row(winner: Measured, patched: bool) -> TableRow:
     return TableRow(shape, winner.candidate, device.arch, device.cu_num, winner.us, 0, cells)
 
 
-def _as_csv(written: Sequence[TableRow], *, patched: bool) -> bytes:
+def _as_csv(written: Sequence[TableRow], *, patched: bool, tagged: bool = False) -> bytes:
     """The rows under the union of their columns."""
     own = {*FMOE_HEADER, *rows.PATCH_COLUMNS, rows.TAG}
     others = [
         name for name in dict.fromkeys(chain(*(r.cells for r in written))) if name not in own
     ]
     header = [*FMOE_HEADER, *others, *(rows.PATCH_COLUMNS if patched else ())]
-    if any(row.cells.get(rows.TAG) for row in written):
+    if tagged or any(row.cells.get(rows.TAG) for row in written):
         header.append(rows.TAG)
     # AITER's own merge puts 0 where a table lacks a column, and a blank may count as true.
     zeros = {
@@ -103,6 +161,29 @@ def _sound_rows(file: TableFile, warnings: list[str]) -> Sequence[TableRow]:
     table = read_aiter_table(file)
     warnings += [f"{fault}; the row is left out" for fault in table.skipped]
     return table.rows
+
+
+def _without_refused(
+    tables: Sequence[Sequence[TableRow]], warnings: list[str]
+) -> list[Sequence[TableRow]]:
+    kept: list[Sequence[TableRow]] = [
+        [row for row in table if not limits.is_refused(row.shape, row.candidate)]
+        for table in tables
+    ]
+    if count := sum(map(len, tables)) - sum(map(len, kept)):
+        warnings.append(
+            f"{_counted(count)} left out, since AITER would raise: {limits.NEEDS_UNSPLIT_CK}"
+        )
+    return kept
+
+
+def _outranked_warnings(outranked: Sequence[TableRow]) -> list[str]:
+    if not outranked:
+        return []
+    return [
+        f"{_counted(len(outranked))} left out, such as that for {outranked[0].shape}: AITER would "
+        "use it for a clamped layer of the same key too. To serve both, export each model alone"
+    ]
 
 
 def _for_stock_aiter(
@@ -180,24 +261,29 @@ def _version_warnings(
         )
 
 
-def _install(
-    variables: Mapping[str, str], measured: Sequence[TableRow], *, has_shipped: bool, patched: bool
-) -> str:
-    holds = (
-        "which it includes" if has_shipped else "which it lacks unless you import or merge them"
-    )
-    settings = "".join(
-        f" {name}={shlex.quote(value)}" for name, value in sorted(variables.items())
-    )
-    sentences = [f"AITER reads this table in place of its shipped ones, {holds}."]
-    if any(_shape(row).gate_mode == "interleave" for row in measured):
+def _install(places: Mapping[str, str], tables: _Merged, *, patched: bool) -> str:
+    """`places` has each table's variable, with the placeholder for its path."""
+    holds = "which it includes"
+    if not tables.has_shipped:
+        holds = "which it lacks unless you import or merge them"
+    quoted = {name: shlex.quote(value) for name, value in sorted(tables.variables.items())}
+    settings = " ".join(f"{name}={value}" for name, value in {**places, **quoted}.items())
+    sentences = []
+    if keys.TABLE_VARIABLE in places:
+        sentences.append(f"AITER reads this table in place of its shipped ones, {holds}.")
+    if limits.VARIABLE in places:
+        sentences.append(
+            f"For clamped FP8 layers, AITER reads {limits.FILE_NAME} in place of its shipped "
+            f"rows, {holds}."
+        )
+    if any(_shape(row).gate_mode == "interleave" for row in tables.ours):
         sentences.append("Its a8w4 and a16w4 rows were measured with gate_mode='interleave'.")
     if patched:
         sentences.append(
             "It needs the patch: before the first MoE call, have each server process run "
             "moetune.kernels.aiter_patch.apply(os.environ['AITER_CONFIG_FMOE'])."
         )
-    return " ".join([*sentences, f"Install it with: export AITER_CONFIG_FMOE={{path}}{settings}"])
+    return " ".join([*sentences, f"Install it with: export {settings}"])
 
 
 def _shape(row: TableRow) -> MoeShape:

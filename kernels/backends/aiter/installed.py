@@ -19,14 +19,14 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from moetune.kernels.backends.aiter import keys
+from moetune.kernels.backends.aiter import keys, limits
 from moetune.kernels.backends.aiter.locate import require_aiter
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.shapes import SWIGLU, MoeShape
 
-TABLE_VARIABLE = "AITER_CONFIG_FMOE"
 CK_LISTS = "ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common.py"
 FLYDSL_LISTS = "aiter.ops.flydsl.moe_kernels"
+_FLYDSL_SWITCHES = "ops/flydsl/moe_common.py"
 _KEY_VARIABLES = (keys.FP4_BOUND, keys.FP8_BOUND, *keys.SITUV2_SWITCHES.values())
 _REQUIRED = {
     "aiter.fused_moe": (
@@ -182,16 +182,22 @@ class Aiter:
         words = [f"aiter={next(versions, None) or 'source'}@{digest}"]
         if self.flydsl:
             words.append(f"flydsl={import_module('flydsl').__version__}")
+        if (switches := self.package / _FLYDSL_SWITCHES).is_file():
+            source += switches.read_text(encoding="utf-8")
         read = set(re.findall(r'environ\.get\(\s*"([A-Z0-9_]+)"', source)) - {*_KEY_VARIABLES}
         for name in sorted(read & os.environ.keys()):
             words.append(f"{name}={''.join(os.environ[name].split())}")
         return " ".join(words)
 
     @contextmanager
-    def table(self, path: Path) -> Iterator[None]:
-        """Makes AITER read `path` in place of its own tables, with its own parser."""
+    def table(self, path: Path, limit_path: Path | None = None) -> Iterator[None]:
+        """Makes AITER read `path` in place of its own tables, with its own parser.
+
+        `limit_path` replaces its table for clamped SiLU, whose rows outrank all others.
+        """
+        paths = {keys.TABLE_VARIABLE: path, limits.VARIABLE: limit_path}
         try:
-            with environment({TABLE_VARIABLE: str(path)}):
+            with environment({name: str(each) for name, each in paths.items() if each}):
                 self.forget_table()
                 yield
         finally:
@@ -199,6 +205,7 @@ class Aiter:
 
     def forget_table(self) -> None:
         self.fmoe.cfg_2stages = None
+        getattr(self.fmoe, "cfg_2stages_by_limit_tag", {}).clear()
         self.stock_dispatcher.cache_clear()
         self.fmoe.AITER_CONFIGS.get_config_file.cache_clear()
 

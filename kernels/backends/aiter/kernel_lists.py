@@ -5,12 +5,13 @@ cannot be read gives a warning, unless this AITER has no launcher for the family
 """
 
 import csv
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moetune.kernels.backends.aiter import dispatch, names, rows
+from moetune.kernels.backends.aiter import callers, dispatch, mxmoe, names, rows
 from moetune.kernels.backends.aiter.failures import summary
 from moetune.kernels.backends.aiter.installed import CK_LISTS, FLYDSL_LISTS, Aiter, Lacking
 from moetune.kernels.backends.aiter.names import Family
@@ -29,17 +30,14 @@ from moetune.kernels.shapes import (
     PER_TENSOR,
     PER_TOKEN,
     SILU,
+    SWIGLU,
     MoeShape,
 )
 
 BLOCK_SIZES = (16, 32, 64, 128)
 _ASM_DTYPES = {FP8: "Fp8", FP8_FNUZ: "Fp8", INT8: "Int8", FP4: "MXfp4"}
 _FLYDSL_DTYPES = {FP4: "fp4", FP8: "fp8", FP8_FNUZ: "fp8", BF16: "bf16", INT4: "int4"}
-_MXMOE_SORTER = "kernels/mxfp4_moe/moe_aux/codegen/gen_instances.py"
-_MXMOE_VARIANTS = ("aiter.ops.flydsl.mxfp4_kname", "MXFP4_G1_VARIANTS")
-_MXMOE_TILE = 256
-# `_f4out` is left out: it is the plain kernel, or by a variable a lossy one.
-_MXMOE_EPILOGUES = {"atomic": "_atomic", "nonatomic": "", "nonatomic_cshuffle": "_cshuffle"}
+_V2_LAUNCHER = ("aiter.ops.flydsl.kernels.mxmoe_dispatcher", "mxfp4_moe_gemm2")
 _OPUS_LISTS = "opus_moe/opus_moe_common.py"
 _OPUS_K_STEP = 128
 # A whole-layer kernel sorts by the tile in its name. AITER's own rows all give this block_m.
@@ -195,7 +193,23 @@ def _flydsl_registry(aiter: Aiter, name: str) -> Any:
     return aiter.find(FLYDSL_LISTS, name)
 
 
+def _flydsl_bf16(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
+    """Newer versions' kernels for unquantised weights, the only ones of those that clamp."""
+    is_padded = shape.hidden_pad or shape.intermediate_pad
+    if shape.act_type not in (SILU, SWIGLU) or is_padded or not _can_pass_by_expert(shape):
+        return
+    if not aiter.has(FLYDSL_LISTS, "get_flydsl_stage1_kernels_a16w16"):
+        return
+    for stage, fits in ((1, _stage1_fits), (2, _stage2_fits)):
+        listed = _flydsl_registry(aiter, f"get_flydsl_stage{stage}_kernels_a16w16")("bf16")
+        for name, tile in listed.items():
+            if fits(shape, tile):
+                yield Kernel(Family.FLYDSL, stage, name, tile["tile_m"], by_expert=True)
+
+
 def _flydsl(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
+    if shape.quant == "bf16":
+        yield from _flydsl_bf16(aiter, shape)
     if not (dtypes := _flydsl_dtypes(shape)):
         return
     dtype, weights, out = dtypes
@@ -233,6 +247,9 @@ def _flydsl_v2(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
     if not dtypes or dtypes[0] == "bf16" or not _can_pass_by_expert(shape):
         return
     list_kernels = _flydsl_registry(aiter, "get_flydsl_stage2_v2_kernels")
+    # Older versions take a bias for this stage, and never pass it on to the kernel.
+    if callers.has_biases(shape) and not _takes_bias(aiter.find(*_V2_LAUNCHER)):
+        return
     # Without this test, a scatter kernel on a shape that lacks it is tried, and is invalid.
     test = ("aiter.ops.moe_mxfp4_aux", "is_mxfp4_moe_scatter_supported")
     scatters = not aiter.has(*test) or aiter.find(*test)(shape.model_dim, shape.topk)
@@ -240,6 +257,10 @@ def _flydsl_v2(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
         for name in list_kernels(*dtypes, block_m, shape.model_dim, shape.inter_dim):
             if scatters or "_scatter" not in name:
                 yield Kernel(Family.FLYDSL_V2, 2, name, block_m, by_expert=True)
+
+
+def _takes_bias(launcher: Callable[..., Any]) -> bool:
+    return "bias" in inspect.signature(launcher).parameters
 
 
 def _stage1_fits(shape: MoeShape, tile: Mapping[str, Any]) -> bool:
@@ -270,41 +291,15 @@ def _repeats_another(aiter: Aiter, tile: Mapping[str, Any]) -> bool:
 
 
 def _mxmoe(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:
-    if shape.quant != "mxfp4" or not _can_pass_by_expert(shape) or shape.ep > 1:
+    if shape.quant not in ("mxfp4", "mxfp4_a8") or not _can_pass_by_expert(shape):
         return
-    if shape.act_type == GELU or not _mxmoe_sorts(aiter, shape):
+    if shape.act_type == GELU or shape.ep > 1 or not mxmoe.has_sorter(aiter, shape):
         return
     aiter.find("flydsl", "__version__")
-    if aiter.has(*_MXMOE_VARIANTS):
-        first = aiter.find(*_MXMOE_VARIANTS)["fp4"]
-    else:
-        first = aiter.find("aiter.ops.flydsl.mxfp4_gemm1_kernels", "_SUPPORTED")
-        if shape.act_type != SILU:
-            return  # The versions with this list run SiLU, whatever the call asks for.
-    activation = "" if shape.act_type == SILU else f"_{shape.activation}"
-
-    def kernel(stage: int, block_m: int, head: str, non_temporal: bool, tail: str = "") -> Kernel:
-        words = f"{head}_nt{tail}" if non_temporal else f"{head}{tail}"
-        name = f"flydsl_mxmoe_g{stage}_a4w4_{block_m}x{_MXMOE_TILE}x{_MXMOE_TILE}{words}"
-        return Kernel(Family.MXMOE, stage, name, block_m, by_expert=True)
-
-    for block_m, non_temporal, inline in sorted(first):
-        yield kernel(1, block_m, "_f16in" if inline else "", non_temporal, activation)
-    second = aiter.find("aiter.ops.flydsl.mxfp4_gemm2_kernels", "_SUPPORTED")
-    for block_m, non_temporal, epilogue in sorted(second):
-        if epilogue in _MXMOE_EPILOGUES and shape.inter_dim % _MXMOE_TILE == 0:
-            yield kernel(2, block_m, _MXMOE_EPILOGUES[epilogue], non_temporal)
-
-
-def _mxmoe_sorts(aiter: Aiter, shape: MoeShape) -> bool:
-    """Whether the shape is among those for which mxmoe's own sorter is generated."""
-    test = ("aiter.ops.moe_mxfp4_aux", "is_mxfp4_moe_shape_supported")
-    if aiter.has(*test):
-        return aiter.find(*test)(shape.expert, shape.model_dim, shape.inter_dim, shape.topk)
-    # The sorter of these versions holds for any width of a listed shape.
-    listed = {(expert, dim, topk) for expert, dim, _, topk in aiter.find(_MXMOE_SORTER, "SHAPES")}
-    is_listed = (shape.expert, shape.model_dim, shape.topk) in listed
-    return is_listed and shape.inter_dim % _MXMOE_TILE == 0
+    if first := list(mxmoe.first_stages(aiter, shape)):
+        for stage, listed in ((1, first), (2, mxmoe.second_stages(aiter, shape))):
+            for name, block_m in listed:
+                yield Kernel(Family.MXMOE, stage, name, block_m, by_expert=True)
 
 
 def _opus(aiter: Aiter, shape: MoeShape) -> Iterator[Kernel]:

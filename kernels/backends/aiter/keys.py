@@ -20,11 +20,19 @@ from moetune.kernels.shapes import (
     padded,
 )
 
+TABLE_VARIABLE = "AITER_CONFIG_FMOE"
 # Calls with fewer tokens than these bounds keep their activations in 16 bits.
 FP4_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"
 FP8_BOUND = "AITER_BF16_FP8_MOE_BOUND"
 DEFAULT_BOUND = 256
 SITUV2_SWITCHES = {FP8: "AITER_SITUV2_A8W4", FP4: "AITER_SITUV2_A4W4"}
+# Each of these makes AITER tune by itself, ignore rows, or bend its heuristic.
+OVERRIDING_VARIABLES = (
+    "AITER_ONLINE_TUNE",
+    "AITER_BYPASS_TUNE_CONFIG",
+    "AITER_KSPLIT",
+    "AITER_USE_NT",
+)
 
 _ARCH_OF_CU_NUM = {80: "gfx942", 256: "gfx950", 304: "gfx942"}
 _MXFP4_K_TILE = 128

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moetune.kernels.backends.aiter.rows import TAG, is_fallback, is_foreign, key_of
+from moetune.kernels.backends.aiter import limits
+from moetune.kernels.backends.aiter.rows import TAG, is_fallback, is_foreign, is_heuristic, key_of
 from moetune.kernels.buckets import LARGE_BUCKET, LARGEST_BUCKET
 from moetune.kernels.table import TableRow
 
@@ -23,6 +24,32 @@ def merged(tables: Iterable[Sequence[TableRow]], rowless: Sequence[TableRow]) ->
                 kept.setdefault((key_of(row), row.cells.get(TAG, "")), row)
         taken.update(key for row in table if not is_fallback(row) for key in _keys_covered(row))
     return list(kept.values())
+
+
+def outranked_by_clamps(claims: Sequence[TableRow]) -> list[TableRow]:
+    """The plain rows and decisions that must give way to a clamped layer's, among `claims`.
+
+    Where the two layers share a row, the clamped one takes it: its kernel is right for both, and
+    the other's may drop the clamp. Where a clamped FP8 layer should have no row, AITER would use
+    the plain layer's if it could.
+    """
+    shared, rowless = set(), set()
+    decided: dict[tuple[Any, ...], TableRow] = {}
+    for row in claims:
+        if limits.tag(row.shape) and decided.setdefault(key_of(row), row) is row:
+            if not limits.has_own_table(row.shape):
+                shared.update(_keys_covered(row))
+            elif is_heuristic(row.candidate):
+                rowless.update(key[:-1] for key in _keys_covered(row))
+    return [
+        row
+        for row in claims
+        if not limits.tag(row.shape)
+        and (
+            key_of(row) in shared
+            or (key_of(row) in rowless and limits.is_unsplit_ck(row.candidate))
+        )
+    ]
 
 
 def captured_lookups(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from moetune.kernels.backends.aiter import dispatch, kernel_lists, names, rows
+from moetune.kernels.backends.aiter import dispatch, kernel_lists, limits, names, rows
 from moetune.kernels.backends.aiter.installed import Aiter
 from moetune.kernels.backends.aiter.kernel_lists import Kernel
 from moetune.kernels.backends.aiter.names import Family
@@ -23,7 +23,10 @@ _KSPLITS = range(2, 9)
 _PERSISTENT_ABOVE = 256
 # Features that a name spells as a word with a number, with their values where it does not.
 _NUMBERED_WORDS = {"w": 1, "kb": 1, "kw": 1, "xcd": 0, "v": 0, "pf": 0, "occ": 0}
-_FLAG_WORDS = ("reduce", "persist", "go", "fp4", "fp8", "ps", "vs", "flat", "cshuffle", "f16in")
+_FLAG_WORDS = (
+    "reduce", "scatter", "persist", "go", "fp4", "fp8", "ps", "vs", "flat", "cshuffle", "f16in",
+    "hpf",
+)  # fmt: skip
 
 
 def stock_groups(aiter: Aiter, shape: MoeShape, kernels: Sequence[Kernel]) -> list[Group]:
@@ -46,25 +49,27 @@ def stock_groups(aiter: Aiter, shape: MoeShape, kernels: Sequence[Kernel]) -> li
 
 
 def patched_groups(
-    aiter: Aiter, shape: MoeShape, kernels: Sequence[Kernel], stock: Sequence[Group]
+    aiter: Aiter, shape: MoeShape, kernels: Sequence[Kernel], stock: Sequence[Group], policy: int
 ) -> list[Group]:
-    """What `aiter_patch` adds to the `stock` groups that the dispatcher honours."""
+    """What `aiter_patch` adds to the `stock` groups. The engine sorts by `policy`, unless 0."""
+    if limits.has_own_table(shape):  # The patch reads only the ordinary table.
+        return []
     added = [] if dispatch.reads_nt(aiter) else _non_temporal(shape, stock)
     extra = [*kernel_lists.extra_tiles(aiter, kernels)] if shape.quant == "mxfp4" else []
     for group in stock:
         tiles = _options(shape, (kernel for kernel in extra if kernel.block_m == group.block_m))
         if tiles and group.family.endswith("+flydsl"):
             added.append(replace(group, stages=(group.stages[0], tiles)))
-    for group in [*stock, *added]:
+    for group in [] if policy else [*stock, *added]:
         sorted_for = tuple(
             replace(
                 option,
-                features={**option.features, rows.DISPATCH_POLICY: policy},
-                params=(*option.params, (rows.DISPATCH_POLICY, policy)),
+                features={**option.features, rows.DISPATCH_POLICY: own},
+                params=(*option.params, (rows.DISPATCH_POLICY, own)),
             )
             for option in group.stages[0]
-            if _uses_the_sorter(group, option)
-            for policy in rows.DISPATCH_POLICIES[1:]
+            if not rows.sorts_itself(group.candidate(option))
+            for own in rows.DISPATCH_POLICIES[1:]
         )
         if sorted_for:
             added.append(replace(group, stages=(sorted_for, *group.stages[1:])))
@@ -117,7 +122,7 @@ def _compile_key(shape: MoeShape, kernel: Kernel) -> str:
         return f"{kernel.name} {kernel.by_expert} {_token_regime(shape, kernel)} {shape.layer()!r}"
     if kernel.family is Family.CK:  # One module holds every tile of both stages.
         module = (shape.quant, shape.dtype, shape.activation, shape.doweight_stage1)
-        return f"ck {module} {'Splitk' in kernel.name}"
+        return f"ck {module} {'Splitk' in kernel.name} {limits.has_own_table(shape)}"
     return kernel.family.value
 
 
@@ -138,9 +143,3 @@ def _tile_m(kernel: Kernel) -> int | None:
 
 def _ksplits(shape: MoeShape, k_tile: int) -> list[int]:
     return [ksplit for ksplit in _KSPLITS if shape.model_dim % (ksplit * k_tile) == 0]
-
-
-def _uses_the_sorter(group: Group, option: Option) -> bool:
-    flat = rows.one_stage_flags(group.candidate(option))["flat"]
-    sorts_itself = names.family_of(option.name) in (Family.MXMOE, Family.WHOLE_LAYER)
-    return not sorts_itself and flat not in rows.SELF_ROUTING.values()

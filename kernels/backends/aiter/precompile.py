@@ -41,7 +41,9 @@ def compile_stage(aiter: Aiter, shape: MoeShape, stage: int) -> None:
     worker can still build the kernel during its call.
     """
     jit_function = aiter.find("flydsl.compiler.jit_function", "JitFunction")
-    compile_kernel, running = jit_function.__call__, 1
+    # From FlyDSL 0.5, `flyc.compile` bypasses `__call__`. Both go through this method.
+    entry = "_compile_or_execute" if hasattr(jit_function, "_compile_or_execute") else "__call__"
+    compile_kernel, running = getattr(jit_function, entry), 1
 
     def compile_if_wanted(*args: Any, **kwargs: Any) -> Any:
         return compile_kernel(*args, **kwargs) if running == stage else None
@@ -56,11 +58,13 @@ def compile_stage(aiter: Aiter, shape: MoeShape, stage: int) -> None:
         second = metadata.stage2
         return replace(metadata, stage2=second and SecondStage(second.func, **second.keywords))
 
-    plain, inputs = MoeProblem(shape, "meta").outline(shape.token)
-    call, weights = dispatch.layer_call(aiter, shape), calls.shuffled(aiter, shape, plain)
+    problem = MoeProblem(shape, "meta")
+    plain, inputs = problem.outline(shape.token)
+    weights = calls.shuffled(aiter, shape, calls.as_served(problem, plain))
+    call = dispatch.layer_call(aiter, shape)
     try:
         with (
-            patch.object(jit_function, "__call__", compile_if_wanted),
+            patch.object(jit_function, entry, compile_if_wanted),
             dispatch.watching(aiter, shape, marked),
             patch.object(torch, "empty", partial(_off_the_gpu, torch.empty)),
             _SkippedLaunches(),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moetune.kernels.backends.aiter import names
-from moetune.kernels.backends.aiter.calls import SITU
+from moetune.kernels.backends.aiter.calls import static_scale
 from moetune.kernels.backends.aiter.installed import Aiter, installed_aiter
 from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.backends.aiter.rows import one_stage_flags
@@ -18,7 +18,7 @@ from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.quant.common import E2M1_VALUES
 from moetune.kernels.quant.mx import MX_BLOCK
 from moetune.kernels.reference import Numerics
-from moetune.kernels.shapes import FP4, FP8, FP8_FNUZ, INT8, PER_TOKEN, SITUV2, MoeShape
+from moetune.kernels.shapes import FP4, FP8, FP8_FNUZ, INT8, PER_TOKEN, MoeShape
 
 Quantiser = Callable[[Tensor], Tensor]
 
@@ -36,7 +36,9 @@ def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
     )
     quantise: Quantiser | None
     if shape.q_dtype_a != FP4:
-        quantise = _scaled_quantiser(shape.quant or "", shape.q_dtype_a, shape.q_type)
+        quantise = _scaled_quantiser(
+            shape.quant or "", shape.q_dtype_a, shape.q_type, static_scale(shape)
+        )
     elif stage1.family is Family.CKTILE:
         quantise = None  # Split-K leaves the activations in 16 bits.
     elif aiter.quantises_mxfp4_in_triton(shape.token) and not is_one_stage:
@@ -52,7 +54,6 @@ def numerics(aiter: Aiter, shape: MoeShape, candidate: Candidate) -> Numerics:
     return Numerics(
         quantise,
         torch.float32 if quantises_own_output else torch_dtype(shape.dtype),
-        _situ if shape.act_type == SITUV2 else None,
         sum_error=truncation_error(torch_dtype(shape.dtype), sums) if truncates else 0.0,
         own_input_rounding=bool(reads_16_bits) or stage1.family is Family.WHOLE_LAYER,
     )
@@ -81,10 +82,13 @@ def _mxfp4_by_hip(values: Tensor) -> Tensor:
 
 
 @cache
-def _scaled_quantiser(quant: str, q_dtype_a: str, q_type: str) -> Quantiser | None:
+def _scaled_quantiser(
+    quant: str, q_dtype_a: str, q_type: str, static: float | None
+) -> Quantiser | None:
     if q_dtype_a == INT8:
         return partial(_int8_by_hip, q_type)
-    return Numerics.of(quant, fp8=torch_dtype(FP8_FNUZ if q_dtype_a == FP8_FNUZ else FP8)).quantise
+    fp8 = torch_dtype(FP8_FNUZ if q_dtype_a == FP8_FNUZ else FP8)
+    return Numerics.of(quant, fp8=fp8, input_scale=static).quantise
 
 
 def _int8_by_hip(q_type: str, values: Tensor) -> Tensor:
@@ -103,8 +107,3 @@ def _of_input_only(quantise: Quantiser) -> Quantiser:
     unrounded state is nearer to its result than any rounded one.
     """
     return lambda values: values if values.dtype == torch.float32 else quantise(values)
-
-
-def _situ(projected: Tensor) -> Tensor:
-    situ = installed_aiter().find("aiter.fused_moe", "situv2")
-    return situ(*projected.chunk(2, dim=-1), **SITU)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from moetune.kernels.backends.aiter import names
+from moetune.kernels.backends.aiter import limits, names
 from moetune.kernels.candidates import Candidate, Params, frozen_params
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import PER_1X128, MoeShape
@@ -78,6 +78,25 @@ def is_one_kernel(candidate: Candidate) -> bool:
     return is_whole_layer or bool(one_stage_flags(candidate)["run_1stage"])
 
 
+def sorts_itself(candidate: Candidate) -> bool:
+    """Whether it does without AITER's usual sorter, which is what applies an expert mask.
+
+    Under expert parallelism, such a kernel would index this rank's weights by global ids.
+    """
+    family = names.family_of(candidate.kernel_name1)
+    has_own_sorter = family in (names.Family.MXMOE, names.Family.WHOLE_LAYER)
+    return has_own_sorter or one_stage_flags(candidate)["flat"] in SELF_ROUTING.values()
+
+
+def why_unfit(shape: MoeShape, candidate: Candidate) -> str | None:
+    """Why the candidate's row would crash a server of this layer, if that shows in the row."""
+    if is_heuristic(candidate):
+        return None
+    if shape.ep > 1 and sorts_itself(candidate):
+        return f"{candidate.kernel_name1} takes no expert mask, which expert parallelism needs"
+    return limits.NEEDS_UNSPLIT_CK if limits.is_refused(shape, candidate) else None
+
+
 def dispatch_policy(row: TableRow) -> int:
     try:
         policy = whole_number(row.cells, DISPATCH_POLICY) if row.cells.get(DISPATCH_POLICY) else 0
@@ -91,12 +110,13 @@ def dispatch_policy(row: TableRow) -> int:
 
 def key_of(row: TableRow) -> tuple[Any, ...]:
     """What AITER looks a row up by. It is read from the cells, as the shape may be a stand-in."""
-    return row.gfx, row.cu_num, *(row.cells[column] for column in MoeShape.KEY_COLUMNS)
+    limit = [limits.tag(row.shape)] if limits.has_own_table(row.shape) else []
+    return row.gfx, row.cu_num, *_key_cells(row), *limit
 
 
 def is_foreign(row: TableRow) -> bool:
     """Whether the key has a value that moetune does not know, for which its shape stands in."""
-    return key_of(row)[2:] != tuple(map(str, row.shape.key().values()))
+    return _key_cells(row) != tuple(map(str, row.shape.key().values()))
 
 
 def is_fallback(row: TableRow) -> bool:
@@ -129,7 +149,13 @@ def dispatch_cells(shape: MoeShape, candidate: Candidate, gfx: str, cu_num: int)
         DISPATCH_POLICY: dict(candidate.params).get(DISPATCH_POLICY, 0),
         EXTRA_TILE: int(EXTRA_TILE in dict(candidate.params)),
     }
+    if tag := limits.tag(shape):
+        cells[TAG] = tag
     return {column: str(cell) for column, cell in cells.items()}
+
+
+def _key_cells(row: TableRow) -> tuple[str, ...]:
+    return tuple(row.cells[column] for column in MoeShape.KEY_COLUMNS)
 
 
 def _asks_for_nt(row: TableRow) -> bool:

@@ -13,9 +13,12 @@ import torch
 
 from moetune.kernels.backends.aiter import (
     DIALECT,
+    callers,
     calls,
     dispatch,
     kernel_lists,
+    keys,
+    limits,
     names,
     precompile,
     rounding,
@@ -31,22 +34,22 @@ from moetune.kernels.backends.aiter.space import SpaceBuilder
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.errors import BackendUnavailable, InputError, InvalidCandidate
 from moetune.kernels.harness.gpu import describe_gpu
-from moetune.kernels.harness.problems import Routes, problem_for
+from moetune.kernels.harness.problems import MoeProblem, Routes, problem_for
 from moetune.kernels.harness.runner import Launcher, TorchRunner
 from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics
 from moetune.kernels.results import Device
 from moetune.kernels.shapes import MoeShape, Shape
 
-# Each of these makes AITER tune by itself, ignore rows, or bend its heuristic.
-UNSET_VARIABLES = ("AITER_ONLINE_TUNE", "AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_USE_NT")
-
 
 class AiterRunner(TorchRunner):
-    """AITER's runner. With the setting `patched`, it also offers what `aiter_patch` adds."""
+    """AITER's runner. With the setting `patched`, it also offers what `aiter_patch` adds.
+
+    The setting `engine` names the server whose way of calling AITER it follows.
+    """
 
     @cached_property
     def aiter(self) -> Aiter:
-        for name in UNSET_VARIABLES:
+        for name in keys.OVERRIDING_VARIABLES:
             os.environ.pop(name, None)
         guard_build_locks(require_aiter())
         aiter = installed_aiter()
@@ -66,6 +69,8 @@ class AiterRunner(TorchRunner):
         gpu = self.gpu()
         # Rows are looked up by AITER's own idea of the device, which CU_NUM can change.
         software = f"{gpu.software} {self.aiter.software()}"
+        if policy := callers.sorting_policy(self._engine):  # Times under two policies differ.
+            software += f" sorting_policy={policy}"
         return replace(gpu, arch=self.aiter.gfx, cu_num=self.aiter.cu_num, software=software)
 
     def shipped_table(self) -> str:
@@ -75,7 +80,17 @@ class AiterRunner(TorchRunner):
         assert isinstance(shape, MoeShape)
         if reason := DIALECT.refusal(shape) or DIALECT.arch_refusal(shape, self.aiter.gfx):
             raise InputError(reason)
-        return self._spaces.build(shape, patched=bool(self.settings.get("patched")))
+        return self._spaces.build(
+            shape,
+            patched=bool(self.settings.get("patched")),
+            may_be_masked=bool(self.settings.get("may_be_masked")),
+            may_be_clamped=bool(self.settings.get("may_be_clamped")),
+        )
+
+    def plain_weights(self, shape: Shape) -> MoeWeights:
+        assert isinstance(shape, MoeShape)
+        problem = MoeProblem(shape, self.torch_device)
+        return calls.as_served(problem, problem.weights())
 
     def arrange(self, shape: Shape, weights: MoeWeights) -> MoeWeights:
         assert isinstance(shape, MoeShape)
@@ -114,8 +129,10 @@ class AiterRunner(TorchRunner):
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
         assert isinstance(shape, MoeShape)
+        if reason := rows.why_unfit(shape, candidate):
+            raise InvalidCandidate(reason)
         self._require_listed(shape, candidate)
-        call = dispatch.layer_call(self.aiter, shape)
+        call = dispatch.layer_call(self.aiter, shape, callers.sorting_policy(self._engine))
 
         def run(weights: MoeWeights, inputs: MoeInputs, *, second_stage: bool = True) -> Any:
             answers = []
@@ -163,9 +180,11 @@ class AiterRunner(TorchRunner):
         needs_patch = rows.needs_patch(candidate, reads_nt=reads_nt)
         if needs_patch and not self.settings.get("patched"):
             raise InvalidCandidate("stock AITER cannot read this from a row; it needs --patched")
+        if needs_patch and limits.has_own_table(shape):
+            raise InvalidCandidate("the patch does not read AITER's table for clamped SiLU")
         with (
             dispatch.one_row_table(self.aiter, shape, candidate) as table,
-            patched_table(self.aiter, table) if needs_patch else self.aiter.table(table),
+            patched_table(self.aiter, table) if needs_patch else self.aiter.table(table, table),
         ):
             yield
 
@@ -180,13 +199,17 @@ class AiterRunner(TorchRunner):
         if unknown and candidate != self._spaces.shipped_candidate(shape):
             raise InvalidCandidate(f"this AITER has no kernel {min(unknown)} for the shape")
 
+    @property
+    def _engine(self) -> str | None:
+        return self.settings.get("engine")
+
     @cached_property
     def _shipped(self) -> pd.DataFrame:
-        return shipped.merged_table(self.aiter.package)
+        return shipped.merged_table(self.aiter.package, callers.own_tables(self._engine))
 
     @cached_property
     def _spaces(self) -> SpaceBuilder:
-        return SpaceBuilder(self.aiter, self._shipped)
+        return SpaceBuilder(self.aiter, self._shipped, self._engine)
 
     @cached_property
     def _builds(self) -> Builds:

@@ -10,32 +10,55 @@ from pathlib import Path
 
 import pandas as pd
 
-from moetune.kernels.backends.aiter import names, rows
+from moetune.kernels.backends.aiter import limits, names, rows
 from moetune.kernels.candidates import Candidate, Group, Option
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import MoeShape
-from moetune.kernels.table import TableRow, parse_row
+from moetune.kernels.shapes import SILU, MoeShape
+from moetune.kernels.table import LIMIT_TAG, TableRow, parse_row
 
 _STARTS = 3
 # Shapes are similar if this many doublings or halvings of their sizes lead from one to the other.
 _SIMILAR = 3
 
 
-def merged_table(package: Path) -> pd.DataFrame:
+def merged_table(package: Path, engine_tables: Sequence[Path] = ()) -> pd.DataFrame:
     """What AITER reads when no variable names a table, as text cells.
 
+    It holds the rows for clamped SiLU too, and those of `engine_tables` whose keys AITER lacks.
     AITER's own merge is not called: it writes to one path for the whole machine, and
     may rewrite its sources.
     """
-    configs = package / "configs"
-    models = sorted((configs / "model_configs").glob("*tuned_fmoe*.csv"))
-    paths = [path for path in (configs / "tuned_fmoe.csv", *models) if "untuned" not in path.name]
-    frames = [pd.read_csv(path, dtype=str, na_filter=False) for path in paths if path.is_file()]
     key = ["gfx", "cu_num", *MoeShape.KEY_COLUMNS, "_tag"]
-    table = pd.concat([pd.DataFrame(columns=[*key, "us"]), *frames], ignore_index=True)
-    table = table.fillna({"_tag": ""}).fillna("0")
+    frames = [pd.DataFrame(columns=[*key, "us"])]
+    configs = package / "configs"
+    for name in ("tuned_fmoe.csv", limits.FILE_NAME):
+        models = sorted((configs / "model_configs").glob(f"*{name.replace('.', '*.')}"))
+        frames += [_cells(p) for p in (configs / name, *models) if _is_tuned_table(p)]
+    table = _joined(frames)
     fastest_first = pd.to_numeric(table["us"], errors="coerce").sort_values(kind="stable").index
-    return table.loc[fastest_first].drop_duplicates(key).sort_index()
+    table = table.loc[fastest_first].drop_duplicates(key).sort_index()
+    for added in map(_cells, engine_tables):
+        both = _joined([table, added.loc[:, ~added.columns.str.startswith("base_")]])
+        table = both[(both.index < len(table)) | ~both.duplicated(key[1:-1])]
+    return table
+
+
+def is_for_limit_table(table: pd.DataFrame) -> "pd.Series[bool]":
+    """Which rows of a merged table come from AITER's table for clamped SiLU."""
+    is_fp8_silu = (table["act_type"] == SILU) & table["q_type"].isin(limits.Q_TYPES)
+    return is_fp8_silu & table[rows.TAG].astype(str).str.startswith(LIMIT_TAG)
+
+
+def _is_tuned_table(path: Path) -> bool:
+    return path.is_file() and "untuned" not in path.name
+
+
+def _cells(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path, dtype=str, na_filter=False)
+
+
+def _joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(frames, ignore_index=True).fillna({rows.TAG: ""}).fillna("0")
 
 
 def rows_for(table: pd.DataFrame, cu_num: int) -> list[TableRow]:

@@ -4,45 +4,87 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from moetune.kernels import buckets
-from moetune.kernels.backends.aiter import dispatch, kernel_lists, keys, pairing, rows, shipped
+from moetune.kernels.backends.aiter import (
+    callers,
+    calls,
+    dispatch,
+    kernel_lists,
+    keys,
+    pairing,
+    rows,
+    shipped,
+)
 from moetune.kernels.backends.aiter.dispatch import Launch
 from moetune.kernels.backends.aiter.installed import Aiter
+from moetune.kernels.backends.aiter.kernel_lists import Kernel
+from moetune.kernels.backends.aiter.names import Family
 from moetune.kernels.candidates import Candidate, Group, Space, frozen_params
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP4, SWIGLU, MoeShape, counted
 
 
 class SpaceBuilder:
-    """Makes spaces for one AITER, whose merged tables are `shipped_table`."""
+    """Makes spaces for one AITER, whose merged tables are `shipped_table`, under an engine."""
 
-    def __init__(self, aiter: Aiter, shipped_table: pd.DataFrame) -> None:
-        self._aiter, self._table = aiter, shipped_table
+    def __init__(
+        self, aiter: Aiter, shipped_table: pd.DataFrame, engine: str | None = None
+    ) -> None:
+        self._aiter, self._table, self._engine = aiter, shipped_table, engine
         self._rows = shipped.rows_for(shipped_table, aiter.cu_num)
 
-    def build(self, shape: MoeShape, *, patched: bool) -> Space:
-        """The shape's space. Raises InputError for a key that this AITER never looks up."""
+    def build(
+        self,
+        shape: MoeShape,
+        *,
+        patched: bool,
+        may_be_masked: bool = False,
+        may_be_clamped: bool = False,
+    ) -> Space:
+        """The shape's space. Raises InputError for a key that this AITER never looks up.
+
+        A key from a log shows neither expert parallelism nor a clamp. If the server may have
+        one, no kernel is offered that would then be wrong.
+        """
         aiter = self._aiter
         if (bucket := aiter.fmoe.get_padded_M(shape.token)) != buckets.round_up(shape.token):
             tokens = counted(shape.token, "token")
             raise InputError(f"this AITER serves {tokens} from the row for {bucket}")
         heuristic = dispatch.ask_row(aiter, shape, None)
+        if shape.swiglu_limit and not heuristic.clamps:
+            raise InputError(
+                f"this AITER cannot apply swiglu_limit={shape.swiglu_limit:g} to {shape.quant}: "
+                f"its heuristic runs {_first_family(heuristic)} kernels, which drop the clamp. "
+                "FP8 and bf16 need AITER v0.1.30"
+            )
         kernels, warnings = kernel_lists.kernels_for(aiter, shape)
         try:
             today = self._shipped_launch(shape)
         except InputError as error:
             warnings.append(f"AITER's shipped row for {shape} is no baseline: {error}")
             today = heuristic
-        # gpt-oss has biases, and some launchers drop them without a word. A model whose shipped
-        # row drops them has none, and no launcher adds any for a row of MXFP8 weights.
-        may_have_bias = shape.act_type == SWIGLU and shape.q_dtype_w == FP4
-        needs_bias = may_have_bias and heuristic.adds_bias and today.adds_bias
-        is_honoured = partial(self._is_honoured, shape, needs_bias, warnings)
+        # Some launchers drop biases without a word. A model other than gpt-oss may have them too,
+        # unless its shipped row drops them. No launcher adds any for a row of MXFP8 weights.
+        may_have_bias = shape.act_type == SWIGLU and shape.q_dtype_w == FP4 and today.adds_bias
+        needs_bias = heuristic.adds_bias and (may_have_bias or callers.has_biases(shape))
+        needs_clamp = heuristic.clamps and (shape.swiglu_limit > 0 or may_be_clamped)
+
+        def is_honoured(candidate: Candidate) -> bool:
+            if rows.why_unfit(shape, candidate) or (
+                may_be_masked and rows.sorts_itself(candidate)
+            ):
+                return False
+            try:
+                launch = dispatch.ask_row(aiter, shape, candidate)
+            except InputError as error:
+                warnings.append(f"some of AITER's {shape.quant} kernels are not tuned: {error}")
+                return False
+            is_whole = (launch.adds_bias or not needs_bias) and (launch.clamps or not needs_clamp)
+            return is_whole and not launch.differs_from(candidate)
 
         groups = []
         for group in pairing.stock_groups(aiter, shape, kernels):
@@ -56,10 +98,12 @@ class SpaceBuilder:
         warnings += _untuned_families(shape, groups, "heuristic", heuristic)
         if today != heuristic:
             warnings += _untuned_families(shape, groups, "shipped row", today)
-        warnings += self._surprises(shape)
+        warnings += self._surprises(shape, kernels)
+        warnings += callers.untimed_paths(self._engine, shape, aiter.gfx)
 
         if patched:
-            groups += pairing.patched_groups(aiter, shape, kernels, groups)
+            policy = callers.sorting_policy(self._engine)
+            groups += pairing.patched_groups(aiter, shape, kernels, groups, policy)
         marked = frozen_params({**dict(heuristic.candidate.params), rows.HEURISTIC: True})
         return Space(
             tuple(groups),
@@ -76,38 +120,52 @@ class SpaceBuilder:
             return None
 
     def _shipped_launch(self, shape: MoeShape) -> Launch:
-        """What the shipped tables make AITER launch, which need not be what their row says."""
+        """What the shipped tables make AITER launch, which need not be what their row says.
+
+        Raises InputError if that fails, or cannot compute the layer.
+        """
         # AITER parses the whole file at each question, so other layers' rows are left out.
         layer = self._table[pd.to_numeric(self._table["expert"], "coerce") == shape.expert]
-        # AITER would read a column of nothing but placeholders as numbers, and fail to fill it.
-        unused = [name for name in ("gfx", rows.TAG) if set(layer[name]) <= {"", "0"}]
-        layer = layer.drop(columns=unused)
-        with tempfile.NamedTemporaryFile("w", suffix=".csv", encoding="utf-8") as file:
-            layer.to_csv(file.name, index=False)
-            with self._aiter.table(Path(file.name)):
-                return dispatch.ask(self._aiter, shape)
+        is_clamped = shipped.is_for_limit_table(layer)
+        with tempfile.TemporaryDirectory() as folder:
+            ordinary, clamped = Path(folder, "ordinary.csv"), Path(folder, "clamped.csv")
+            _write_table(layer[~is_clamped], ordinary)
+            _write_table(layer[is_clamped], clamped)
+            with self._aiter.table(ordinary, clamped):
+                launch = dispatch.ask(self._aiter, shape)
+        if shape.swiglu_limit and not launch.clamps:
+            raise InputError(f"its {_first_family(launch)} kernel drops the clamp")
+        if shape.ep > 1 and (reason := rows.why_unfit(shape, launch.candidate)):
+            raise InputError(reason)
+        return launch
 
-    def _is_honoured(
-        self, shape: MoeShape, needs_bias: bool, warnings: list[str], candidate: Candidate
-    ) -> bool:
-        try:
-            launch = dispatch.ask_row(self._aiter, shape, candidate)
-        except InputError as error:
-            warnings.append(f"some of AITER's {shape.quant} kernels are not tuned: {error}")
-            return False
-        return not launch.differs_from(candidate) and (launch.adds_bias or not needs_bias)
-
-    def _surprises(self, shape: MoeShape) -> Iterator[str]:
+    def _surprises(self, shape: MoeShape, kernels: Sequence[Kernel]) -> Iterator[str]:
         if self._table.empty:
             yield (
                 f"found no tuned_fmoe.csv in {self._aiter.package / 'configs'}, so AITER's own "
                 "rows are neither raced nor exported"
+            )
+        if calls.static_scale(shape) and any(k.family is Family.WHOLE_LAYER for k in kernels):
+            yield (
+                "fp8_tensor is tuned with static activation scales, as most checkpoints have, and "
+                "with those AITER runs no whole-layer kernel. A model with dynamic scales may be "
+                "faster on a shipped one, so confirm this table with `moetune bench`"
             )
         if shape.ep > 1 and keys.drops_ep_slot() != bool(dispatch.dropped_ep_slots(self._aiter)):
             yield (
                 "this AITER counts an expert-parallel call's top-k in a way that moetune did not "
                 "foresee, so keys made from a model may be one off: sweep the server's log instead"
             )
+
+
+def _write_table(table: pd.DataFrame, path: Path) -> None:
+    # AITER would read a column of nothing but placeholders as numbers, and fail to fill it.
+    unused = [name for name in ("gfx", rows.TAG) if set(table[name]) <= {"", "0"}]
+    table.drop(columns=unused).to_csv(path, index=False)
+
+
+def _first_family(launch: Launch) -> str:
+    return launch.families[0].value if launch.families[0] else "unknown"
 
 
 def _untuned_families(

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from moetune.kernels import buckets, shapes
-from moetune.kernels.backends.aiter import keys, names, rows
+from moetune.kernels.backends.aiter import keys, limits, names, rows
 from moetune.kernels.backends.formats import Importable, TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP4, SWIGLU, MoeShape
@@ -19,8 +19,6 @@ from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow, parse_row
 from moetune.kernels.table.layout import literal_section
 from moetune.kernels.table.spelling import KNOWN_COLUMNS, MEASURE_COLUMNS
 
-# The rows of AITER's table for clamped SiLU are tagged with their limit, which is part of the key.
-LIMIT_TAG = "swiglu_limit="
 # AITER fills these in from `cu_num`, or else takes them for the GPU that it runs on.
 _NO_GFX = ("", "0", "0.0", "nan", "none")
 _MOST_LINES = 8
@@ -53,9 +51,6 @@ def read_aiter_table(file: TableFile) -> AiterTable:
     table, name = file.csv, file.name
     require_fmoe_table(file)
     parsed, unparsed = table.tuned_rows()
-    if parsed and all(row.cells.get(rows.TAG, "").startswith(LIMIT_TAG) for row in parsed):
-        reason = "is AITER's table for clamped SiLU, whose rows must not join tuned_fmoe.csv"
-        raise InputError(reason, source=name)
     foreign = foreign_rows(file)
     skipped = [fault for fault in unparsed if fault.line not in foreign]
     sound, written_as = [], _unknown_columns(file)
@@ -81,6 +76,12 @@ def require_fmoe_table(file: TableFile) -> None:
         if column in file.csv.header:
             reason = f"is a {other}, which AITER does not read as tuned_fmoe.csv"
             raise InputError(reason, source=file.name)
+
+
+def is_limit_table(file: TableFile) -> bool:
+    """Whether a file is AITER's table for clamped SiLU, which has no other row."""
+    parsed, _ = file.csv.tuned_rows()
+    return bool(parsed) and all(limits.has_own_table(row.shape) for row in parsed)
 
 
 def foreign_rows(file: TableFile) -> dict[int, TableRow]:

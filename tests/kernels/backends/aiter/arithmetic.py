@@ -6,6 +6,7 @@ Activation scales pass only between kernels, and lie in plain row order.
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
@@ -67,11 +68,14 @@ def project(values, weight, experts):
     return out
 
 
-def gated(projected, activation):
-    name = str(activation).rpartition(".")[2].lower()
+def gated(projected, activation, call=None):
+    """The activation, with the constants that `call` hands to the kernel, if it takes any."""
+    name, given = str(activation).rpartition(".")[2].lower(), vars(call) if call else {}
     if name == "situv2":
-        return import_module("aiter.fused_moe").situv2(*projected.chunk(2, dim=-1))
-    return activate(projected, ACTIVATIONS[name], gated=True)
+        betas = (given.get("situ_beta", 4.0), given.get("situ_linear_beta", 25.0))
+        return import_module("aiter.fused_moe").situv2(*projected.chunk(2, dim=-1), *betas)
+    limit = given.get("swiglu_limit") or ACTIVATIONS[name].limit
+    return activate(projected, replace(ACTIVATIONS[name], limit=limit), gated=True)
 
 
 def gate_rows_first(interleaved, dim):

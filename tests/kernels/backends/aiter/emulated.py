@@ -77,9 +77,17 @@ def checked(shape, candidate, shuffled=True):
                     runner.check(shape, candidate)
                 except WrongResult as error:
                     return SimpleNamespace(fault=str(error), executed=set(executed))
-    real_output, twin_output = (output.float() for output in outputs[-2:])
+    width = shape.model_dim - shape.hidden_pad
+    # Each check made the same calls, so these are the last of each.
+    last = outputs[len(outputs) // 2 - 1], outputs[-1]
+    real_output, twin_output = (output[:, :width].float() for output in last)
     distance = ((real_output - twin_output).norm() / twin_output.norm()).item()
-    return SimpleNamespace(fault=None, executed=set(executed), distance=distance)
+    return SimpleNamespace(
+        fault=None,
+        executed=set(executed),
+        distance=distance,
+        skips_padding=bool(last[0][:, width:].isnan().any()),
+    )
 
 
 def _left_as_it_is(weight, *args, **kwargs):

@@ -21,12 +21,27 @@ EMSORT = "_ZN5aiter50fmoe_bf16_pertokenMXfp4_g1u1_emsort_vs_silu_16xstkE"
 # A shipped row whose configuration the tuning list lacks.
 WHOLE_LAYER_SHAPE = MoeShape(32, 512, 256, 6, 2).with_quant("fp8_token").with_fp8_of("gfx942")
 WHOLE_LAYER = "impl__flydsl_gfx942__64_256_128_True:1x4_64x256:64:128"
+# A shipped row of the table for clamped SiLU.
+CLAMPED_SHAPE = MoeShape(32, 512, 256, 5, 2, swiglu_limit=10.0).with_quant("fp8_block")
+CLAMPED_ROW = {
+    "block_m": 16,
+    **{
+        f"kernelName{stage}": f"moe_ck2stages_gemm{stage}_256x16x128x256_1x4_MulABScaleExpert"
+        f"WeightA8W8blkscale_v1_Nswizzle0_Quant4_MulRoutedWeight{words}_F8_F8_B16"
+        for stage, words in ((1, "0_silu"), (2, "1"))
+    },
+}
+BF16_PAIR = tuple(
+    f"flydsl_moe{stage}_abf16_wbf16_bf16_t16x128x128{words}"
+    for stage, words in ((1, ""), (2, "_atomic"))
+)
 
 FUSED_MOE = "aiter/fused_moe.py"
 NAMES = "aiter/ops/flydsl/mxfp4_kname.py"
 GEMM1 = "aiter/ops/flydsl/mxfp4_gemm1_kernels.py"
 AFTER_LOOKUP = "    is_opus_cfg = cfg is not None and"
 BEFORE_HEURISTIC = '    bypass_tuned_config = int(os.environ.get("AITER_BYPASS'
+MOE_OP = "aiter/ops/moe_op.py"
 BEFORE_SORT = "    block_size_M = metadata.block_m if block_size_M is None else block_size_M\n"
 
 # Each is a file, a text in it, and what replaces it. With no text, the last is appended.
@@ -89,7 +104,7 @@ def is_mxfp4_moe_scatter_supported(model_dim, topk):
         same_activation = ("swiglu" in cfg["kernelName1"]) == (activation == ActivationType.Swiglu)
         cfg = cfg if sorts and same_activation and not is_ep else None
     whole = resolve_fused_moe_impl(str(cfg["kernelName1"])) if cfg is not None else None
-    if whole is not None and not is_ep:
+    if whole is not None and not is_ep and not has_activation_scales:
         return MOEMetadata(None, None, int(cfg["block_m"]), 0, full_impl=whole)
 {BEFORE_HEURISTIC}""",
     ),
@@ -156,6 +171,111 @@ def whole_layer(config, x, w1, w2, routing, ids, w1_scale, w2_scale):
     ),
     # No tensor is cached.
     (FUSED_MOE, "@functools.lru_cache(maxsize=2048)\ndef _mxfp4_scale_u8", "def _mxfp4_scale_u8"),
+    # Clamped FP8 SiLU has a table of its own, and runs only on CK without split-K.
+    (
+        "aiter/jit/core.py",
+        "    def AITER_CONFIG_FMOE_FILE(self):\n",
+        """    def AITER_CONFIG_FMOE_SWIGLU_LIMIT_FILE(self):
+        name = "tuned_swiglu_limit_fmoe"
+        default = f"{AITER_ROOT_DIR}/aiter/configs/{name}.csv"
+        return self.get_config_file("AITER_CONFIG_FMOE_SWIGLU_LIMIT", default, name)
+
+    @property
+    def AITER_CONFIG_FMOE_FILE(self):
+""",
+    ),
+    (FUSED_MOE, "cfg_2stages = None\n", "cfg_2stages = None\ncfg_2stages_by_limit_tag = {}\n"),
+    (FUSED_MOE, "    config_file=None,\n):", "    config_file=None,\n    swiglu_limit=None,\n"
+     "    has_activation_scales=False,\n):"),
+    (
+        FUSED_MOE,
+        "        has_stage2_bias=bias2 is not None,\n",
+        "        has_stage2_bias=bias2 is not None,\n        swiglu_limit=swiglu_limit,\n"
+        "        has_activation_scales=a1_scale is not None,\n",
+    ),
+    (FUSED_MOE, "def get_cfg_2stages(tune_file):", "def get_cfg_2stages(tune_file, tag=None):"),
+    (
+        FUSED_MOE,
+        "        df = _ensure_gfx_column(df)\n",
+        """
+        df = _ensure_gfx_column(df)
+        df = df if tag is None else df[df["_tag"] == tag] if "_tag" in df else df[:0]
+""",
+    ),
+    (
+        FUSED_MOE,
+        "    cfg = _lookup_cfg(active_cfg_2stages)\n",
+        """
+    cfg = _lookup_cfg(active_cfg_2stages)
+    is_scaled = q_type not in (QuantType.No, QuantType.per_1x32)
+    if clamps_fp8 := bool(swiglu_limit) and is_scaled and activation == ActivationType.Silu:
+        place = AITER_CONFIGS.AITER_CONFIG_FMOE_SWIGLU_LIMIT_FILE, f"swiglu_limit={swiglu_limit:g}"
+        own = _lookup_cfg(cfg_2stages_by_limit_tag.setdefault(place, get_cfg_2stages(*place)))
+        cfg = own or cfg
+        if cfg and (cfg["ksplit"] > 1 or "ck2stages" not in cfg["kernelName1"]):
+            assert own is None, "this row cannot clamp"
+            cfg = None
+""",
+    ),
+    (
+        FUSED_MOE,
+        AFTER_LOOKUP,
+        f"""
+    if clamps_fp8:
+        ksplit, run_1stage = 0, False
+    if swiglu_limit and q_dtype_w == dtypes.bf16 and not kernelName1.startswith("flydsl_"):
+        kernelName1, kernelName2, block_m = *{BF16_PAIR}, 16
+{AFTER_LOOKUP}""",
+    ),
+    (FUSED_MOE, "if stage1_func in (_flydsl_stage1_wrapper, _opus_a8w4_stage1_wrapper):",
+     "if stage1_func in (_flydsl_stage1_wrapper, _opus_a8w4_stage1_wrapper, ck_moe_stage1):"),
+    (FUSED_MOE, "    dtype=None,\n):\n    token_num = hidden_states.shape[0]\n    is_splitk",
+     "    dtype=None,\n    swiglu_limit=None,\n):\n    token_num = hidden_states.shape[0]\n"
+     "    is_splitk"),
+    (FUSED_MOE, "        out.dtype,\n    )\n    if is_splitk", "        out.dtype,\n"
+     "        swiglu_limit,\n    )\n    if is_splitk"),
+    (MOE_OP, "    dst_type: torch.dtype | None = None,\n):", "    dst_type: torch.dtype | None = "
+     "None,\n    swiglu_limit=None,\n):"),
+    (MOE_OP, "dtype2str_dict[dst_type],\n", "dtype2str_dict[dst_type],\n"
+     "        swiglu_limit=swiglu_limit,\n"),
+    (MOE_OP, "    is_shuffled: bool = True,\n) -> None", "    is_shuffled: bool = True,\n"
+     "    swiglu_limit: float | None = None,\n) -> None"),
+    (
+        "aiter/configs/tuned_swiglu_limit_fmoe.csv",
+        "",
+        table(row(**CLAMPED_SHAPE.key(), **CLAMPED_ROW, _tag="swiglu_limit=10")).decode(),
+    ),
+    # FlyDSL has kernels for bf16 weights, in the tiles of those for int4.
+    (
+        "aiter/ops/flydsl/moe_kernels.py",
+        "",
+        """
+def _for_bf16(kernels):
+    return {name.replace("wint4", "wbf16"): {**tile, "b_dtype": "bf16"}
+            for name, tile in kernels.items() if "_reduce" not in name}
+
+def get_flydsl_stage1_kernels_a16w16(out_dtype):
+    return _for_bf16(get_flydsl_stage1_kernels_int4_bf16(out_dtype))
+
+def get_flydsl_stage2_kernels_a16w16(out_dtype):
+    return _for_bf16(get_flydsl_stage2_kernels_int4_bf16(out_dtype))
+
+_KERNEL_PARAMS.update(get_flydsl_stage1_kernels_a16w16("bf16"))
+_KERNEL_PARAMS.update(get_flydsl_stage2_kernels_a16w16("bf16"))
+""",
+    ),
+    # mxmoe's first stage has more axes, which only its own test lists.
+    (NAMES, '"SWIGLU"}', '"SWIGLU", "HPF", "W2"}'),
+    (NAMES, '"XCD": "xcd_swizzle"', '"XCD": "xcd_swizzle", "KW": "k_wave"'),
+    (
+        GEMM1,
+        "",
+        """
+def _assert_supported(*, BM, BN, prefetch_hidden, k_wave, num_waves, **others):
+    if BM != 32 and (BN, k_wave, num_waves) != (256, 1, 4):
+        raise NotImplementedError
+""",
+    ),
     # A lone table is checked for duplicate keys too.
     (
         FUSED_MOE,

@@ -114,6 +114,11 @@ def _quantise_tensor(c):
     _quantise_into(c.out, c.scale, c.input, c.out.dtype, c.input.numel())
 
 
+@twin("ops.quant.static_per_tensor_quant")
+def _quantise_by_scale(c):
+    c.out.copy_(c.input.float() / c.scale)
+
+
 @twin(
     "ops.quant.fused_dynamic_mx_quant_moe_sort_hip",
     "ops.quant.dynamic_per_group_scaled_quant",
@@ -149,6 +154,12 @@ def _activate(c):
     c.out.copy_(sums.gated(c.input.float(), c.name.split("_")[0]).view_as(c.out))
 
 
+@twin("ops.activation.swiglu_and_mul_bias")
+def _activate_with_bias(c):
+    projected = c.input.float() + c.bias[c.expert_ids.long()]
+    c.out.copy_(sums.gated(projected, "swiglu").view_as(c.out))
+
+
 @twin("ops.flydsl.moe_kernels.flydsl_silu_and_mul_interleaved")
 def _activate_interleaved(c):
     c.out.copy_(sums.gated(sums.gate_rows_first(c.input.float(), 1), "silu"))
@@ -172,6 +183,10 @@ def _gate_up(values, w1, routes, routing=None):
     return projected if routing is None else projected * routing[routes.rows, None]
 
 
+def _biased(values, bias, routes):
+    return values if bias is None else values + bias.view(-1, values.size(1))[routes.experts]
+
+
 def _placed(values, places, length):
     return values.new_zeros(length, values.size(1)).index_copy_(0, places, values)
 
@@ -180,10 +195,10 @@ def _by_slot(values, routes, tokens, topk):
     return _placed(values, routes.tokens * topk + routes.slots, tokens * topk)
 
 
-def _down(hidden, w2, routes, routing, topk=None):
+def _down(hidden, w2, routes, routing, topk=None, bias=None):
     """With `topk`, `hidden` lies token by token; without, in sorted order."""
     rows = routes.tokens * topk + routes.slots if topk else routes.rows
-    down = sums.project(hidden[rows], w2, routes.experts)
+    down = _biased(sums.project(hidden[rows], w2, routes.experts), bias, routes)
     return down if routing is None else down * routing[routes.rows, None]
 
 
@@ -198,7 +213,7 @@ def _ck_stage1(c):
     values = sums.activations(c.hidden_states, c.a1_scale, _block(c))
     result = _gate_up(values, sums.weights(c.w1, c.w1_scale), routes, c.sorted_weights)
     if c.splitk < 2:
-        result = sums.gated(result, import_module("aiter").ActivationType(c.activation))
+        result = sums.gated(result, import_module("aiter").ActivationType(c.activation), c)
     sums.store(c.out, _by_slot(result, routes, len(values), c.topk).to(c.out.dtype))
 
 
@@ -253,7 +268,8 @@ def _cktile_stage1(c):
     routes = sums.routes(c.sorted_ids, c.sorted_expert_ids, c.max_token_ids, c.block_m)
     w1 = sums.weights(c.WQ, c.w_scale, interleaved=c.split_k == 1)
     result = _gate_up(sums.activations(c.XQ, c.x_scale), w1, routes, c.topk_weight)
-    result = sums.gated(result, c.activation) if c.split_k == 1 else result
+    if c.split_k == 1:
+        result = sums.gated(_biased(result, c.exp_bias, routes), c.activation)
     sums.store(c.Y, _by_slot(result, routes, len(c.XQ), c.topk).to(c.Y.dtype))
 
 
@@ -261,7 +277,7 @@ def _cktile_stage1(c):
 def _cktile_stage2(c):
     routes = sums.routes(c.sorted_ids, c.sorted_expert_ids, c.max_token_ids, c.block_m)
     hidden, w2 = sums.activations(c.XQ, c.x_scale), sums.weights(c.WQ, c.w_scale)
-    _sum_into(c.Y, _down(hidden, w2, routes, c.topk_weight, c.topk), routes)
+    _sum_into(c.Y, _down(hidden, w2, routes, c.topk_weight, c.topk, c.exp_bias), routes)
 
 
 def _handed_on(result, routes, c, tokens, dtype, *, in_sorted_order):
@@ -285,7 +301,7 @@ def _flydsl_stage1(c):
         projected = sum(_gate_up(*s, routes, c.sorted_weights).bfloat16() for s in slices).float()
     else:
         projected = _gate_up(values, w1, routes, c.sorted_weights)
-    result = sums.gated(projected, c.act)
+    result = sums.gated(_biased(projected, getattr(c, "bias", None), routes), c.act, c)
     dtype = {**_FLYDSL_DTYPES, "bf16": torch.bfloat16, "f16": torch.float16}[c.out_dtype]
     return _handed_on(result, routes, c, len(c.a), dtype, in_sorted_order=c.v2_output_layout)
 
@@ -294,7 +310,7 @@ def _flydsl_stage1(c):
 def _flydsl_stage2(c):
     routes = _routes(c, getattr(c, "sort_block_m", 0) or c.tile_m)
     hidden, w2 = sums.activations(c.inter_states, c.a2_scale), sums.weights(c.w2, c.w2_scale)
-    down = _down(hidden, w2, routes, c.sorted_weights, c.topk)
+    down = _down(hidden, w2, routes, c.sorted_weights, c.topk, getattr(c, "bias", None))
     return _sum_into(c.out, down, routes, atomic=c.mode == "atomic")
 
 
@@ -375,7 +391,7 @@ def _opus_stage1(c):
     routes = _routes(c, int(re.search(r"_t(\d+)x", c.kernelName)[1]))
     values = sums.activations(c.hidden_states, c.hidden_scale)
     w1 = sums.weights(c.w1, c.w1_scale, interleaved=True)
-    result = sums.gated(_gate_up(values, w1, routes), c.activation)
+    result = sums.gated(_biased(_gate_up(values, w1, routes), c.bias, routes), c.activation, c)
     dtype = c.hidden_states.dtype
     return _handed_on(result, routes, c, len(values), dtype, in_sorted_order=c.output_sorted)
 

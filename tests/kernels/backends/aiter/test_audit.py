@@ -29,6 +29,7 @@ ONE_STAGE = {
 }
 MXFP4 = {"q_dtype_a": FP4, "q_dtype_w": FP4, "q_type": PER_1X32}
 FP8_TOKEN = quant_columns("fp8_token")
+CLAMPED = {**FP8_TOKEN, "_tag": "swiglu_limit=5"}
 FLYDSL = {
     **MXFP4,
     "kernelName1": "flydsl_moe1_afp4_wfp4_bf16_t32x128x256_w2",
@@ -84,7 +85,7 @@ def assert_one(text, line, level, words):
         table(ONE_STAGE, {**ONE_STAGE, "token": 1, "kernelName2": "Null", "flat": 2}),
         table({"us": "", "bw": "nan", "flat": "", "ksplit": -1}),
         table({"kernelName1": "impl__flydsl_gfx942__64_256_128_True:64", "kernelName2": ""}),
-        table({"_tag": "swiglu_limit=5"}, {"_tag": "swiglu_limit=7"}),
+        table(CLAMPED, {**CLAMPED, "_tag": "swiglu_limit=7"}),
         table(FLYDSL, {**MXFP4, "_tag": "flydsl_fallback"}),
         table({"use_g1u1": "True", "block_m": "32.0", "token": " 16"}),
         table({}, header=[n for n in FMOE_HEADER if n not in ("gfx", "xbf16", "flat")]),
@@ -111,7 +112,7 @@ def test_a_sound_table_has_no_findings(text):
         ({"kernelName1": ""}, "error", "blank cells: kernelName1"),
         ({"kernelName2": "Null"}, "error", "needs both kernels"),
         ({**ONE_STAGE, "flat": ""}, "error", "blank cells: flat"),
-        ({"act_type": "ActivationType.GeluTanh"}, "warning", "know ActivationType.GeluTanh"),
+        ({"act_type": "ActivationType.Mish"}, "warning", "know ActivationType.Mish"),
         ({"run_1stage": 419}, "error", "run_1stage holds '419'"),
         ({"flat": 49.07, "bw": ""}, "error", "flat holds '49.07'"),
         ({"kernelName2": "1.3%"}, "error", "not a name"),

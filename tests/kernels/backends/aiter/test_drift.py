@@ -236,7 +236,10 @@ def test_mxmoe_takes_other_activations_and_no_scatter_is_offered(runner):
     shape = small("mxfp4", model_dim=1024, act_type=SWIGLU)
     kernels, _ = kernel_lists.kernels_for(runner.aiter, shape)
     first = [k for k in kernels if (k.family, k.stage) == (names.Family.MXMOE, 1)]
-    assert [k.name.endswith("_swiglu") for k in first] == [True] * 3
+    assert all("_swiglu" in kernel.name for kernel in first)
+    # Three swizzles of: two at block_m 16, one at 64, and three by three by two at 32.
+    assert len(first) == 3 * (2 + 1 + 18)
+    assert "flydsl_mxmoe_g1_a4w4_32x64x256_nt_swiglu_kw2_xcd4_w2" in {k.name for k in first}
     assert not any("scatter" in kernel.name for kernel in kernels)
 
 

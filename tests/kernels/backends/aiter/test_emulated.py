@@ -1,5 +1,7 @@
 """AITER's real kernels, through our runner and our weight preparation, on the emulator."""
 
+from dataclasses import replace
+
 import pytest
 
 from moetune.kernels.candidates import Candidate
@@ -62,6 +64,19 @@ CASES = {
     "a16w4 situ": (layer("mxfp4_w", act_type=SITUV2), flydsl("abf16_wfp4", "t32x64x256", DOWN)),
     "mxfp8": (layer("mxfp8"), flydsl("afp8_wfp8", "t32x64x256_gui_fp8", DOWN)),
     "int4": (layer("int4_w"), flydsl("abf16_wint4", "t16x64x128", "t16x128x128_atomic", 16)),
+    "clamped": (layer("mxfp4", swiglu_limit=10.0), flydsl(A4W4, "t32x128x256_w2", DOWN)),
+    "clamped, a8w4": (
+        layer("mxfp4_a8", swiglu_limit=10.0),
+        flydsl("afp8_wfp4", "t32x128x256_gui_fp8", DOWN),
+    ),
+    "padded, reduce": (
+        layer("mxfp4", hidden_pad=128),
+        flydsl(A4W4, "t32x128x256_w2", "t32x128x256_reduce"),
+    ),
+    "padded, reduce, with biases": (
+        layer("mxfp4_a8", act_type=SWIGLU, hidden_pad=192, intermediate_pad=64),
+        flydsl("afp8_wfp4", "t32x128x256_gui", "t32x128x256_reduce"),
+    ),
     "asm": (
         layer("mxfp4", model_dim=1024),
         Candidate("_ZN5aiter47fmoe_bf16_pertokenMXfp4_g1u1_vs_silu_2tg_32x256E", block_m=32),
@@ -90,8 +105,20 @@ def test_a_real_kernel_fails_our_check_on_weights_left_unshuffled(child, case):
     assert any("MFMA" in name for name in result.executed)
 
 
+@pytest.mark.parametrize("case", ["mxmoe", "asm"])
+def test_a_real_kernel_that_ignores_the_clamp_is_wrong(child, case):
+    shape, candidate = CASES[case]
+    result = child(replace(shape, swiglu_limit=10.0), candidate)
+    assert "reach the activation's clamp" in result.fault
+
+
+def test_a_padded_reduce_kernel_does_leave_its_padding_unwritten(child):
+    assert child(*CASES["padded, reduce"]).skips_padding
+
+
 def test_the_worker_finds_what_the_compile_pool_has_built(tmp_path, monkeypatch):
-    cases = [CASES[name] for name in ("split-K", "v2, expert parallel", "mxmoe", "int4")]
+    names = ("split-K", "v2, expert parallel", "mxmoe", "int4", "padded, reduce, with biases")
+    cases = [CASES[name] for name in names]
     monkeypatch.setenv("FLYDSL_TEST_CACHE", str(tmp_path))
     with new_child() as compiler:
         built = [
@@ -99,10 +126,10 @@ def test_the_worker_finds_what_the_compile_pool_has_built(tmp_path, monkeypatch)
             for case in cases
             for stage in (2, 1)
         ]
-    assert built == [1, 2, 1, 1, 1, 1, 1, 1]  # Split-K has a kernel that merges, too.
+    assert built == [1, 2, 1, 1, 1, 1, 1, 1, 2, 1]  # Split-K and reduce each merge, too.
     monkeypatch.setenv("FLYDSL_RUNTIME_RUN_ONLY", "1")  # FlyDSL then raises at a cache miss.
     with new_child() as worker:
-        assert [worker.submit(checked, *case).result().fault for case in cases] == [None] * 4
+        assert [worker.submit(checked, *case).result().fault for case in cases] == [None] * 5
 
 
 def test_a_missing_linker_is_a_failed_build_that_says_so(tmp_path, monkeypatch):

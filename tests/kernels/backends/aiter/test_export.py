@@ -187,7 +187,7 @@ def test_an_imported_extra_tile_stays_out_of_a_plain_export(database):
 
 UNKNOWN_ROWS = [
     row(token=1, nt=1, watts=310.5, kernelName3="third"),
-    row(token=1, act_type="ActivationType.GeluTanh"),
+    row(token=1, act_type="ActivationType.Mish"),
     row(token=1, q_type="QuantType.per_256x128", q_dtype_w="torch.float6_e2m3fn"),
     row(token=2, kernelName1=ONE_STAGE, kernelName2="", run_1stage=1, flat=4, us="", err1=""),
     row(token=4, kernelName1="next_years_layer", kernelName2="", ksplit=-1),

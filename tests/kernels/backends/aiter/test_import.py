@@ -151,12 +151,11 @@ def test_one_stage_flags_are_kept_or_guessed_as_in_aiter(database, flags, writte
         (b"", "is empty"),
         (table(SHAPE.key()), "a list of shapes is not a tuned table"),
         (table(row()).splitlines()[0], "no rows"),
-        (table(row(kernelName1="moetune_gate_up")), "own kernels.*no sound row"),
+        (table(row(kernelName1="moetune_gate_up")), "mixed with moetune"),
         (table(row(shared_expert_id=256)), "tuned_fhmoe.csv"),
         (table(row(max_m=384, block_m=None)), "tuned_grouped_fmoe.csv"),
-        (table(row(_tag="swiglu_limit=7")), "clamped SiLU"),
     ],
-    ids=["empty", "shapes", "header", "own", "fhmoe", "grouped", "clamped"],
+    ids=["empty", "shapes", "header", "own", "fhmoe", "grouped"],
 )
 def test_what_is_no_aiter_table_stores_nothing(database, content, reason):
     with pytest.raises(InputError, match=f"^a.csv: .*{reason}"):

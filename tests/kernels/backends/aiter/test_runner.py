@@ -31,9 +31,11 @@ A4W4 = {"asm_1stage", "ck+flydsl"}
 A4W4 |= {*FLYDSL, "flydsl+ck"} if is_august() else {"ck+ck", "cktile"}
 MXMOE = {"mxmoe+mxmoe", "mxmoe+flydsl_v2"} if is_august() else set()
 A8W4 = {*FLYDSL, "flydsl+cktile", "flydsl+opus", "opus+opus", "opus+flydsl", "opus+flydsl_v2"}
+A8W4_BIASED = {"flydsl+flydsl", "flydsl+cktile", "opus+flydsl"}
+OTHER_SITU = {"act_type": SITUV2, "situ_beta": 2.0, "situ_linear_beta": 10.0}
 
 FAMILIES = {
-    "bf16": (small("bf16"), {"ck+ck"}),
+    "bf16": (small("bf16"), {"ck+ck", "flydsl+flydsl"} if is_later() else {"ck+ck"}),
     "fp16 gelu": (small("fp16", act_type=GELU), {"ck+ck"}),
     "fp8_tensor": (small("fp8_tensor"), {"ck+ck", "asm+ck"}),
     "fp8_token": (small("fp8_token"), SCALED),
@@ -53,6 +55,12 @@ if is_august():
         "int4": (small("int4_w"), {"flydsl+flydsl"}),
         "mxfp8": (small("mxfp8"), FLYDSL),
         "mxfp8 swiglu": (small("mxfp8", act_type=SWIGLU), FLYDSL),
+        "a8w4 with biases": (small("mxfp4_a8", act_type=SWIGLU, model_dim=960), A8W4_BIASED),
+        "a16w4 with biases": (
+            small("mxfp4_w", act_type=SWIGLU, model_dim=448),
+            {"flydsl+flydsl", "cktile"},
+        ),
+        "a8w4 situ": (small("mxfp4_a8", **OTHER_SITU, model_dim=1024, token=32), A8W4),
         "a4w4 padded": (small("mxfp4", act_type=SWIGLU, model_dim=448), {"flydsl+flydsl"}),
     }
 else:  # it overrides every SwiGLU row, so only the heuristic is left

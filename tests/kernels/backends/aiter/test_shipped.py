@@ -44,6 +44,15 @@ def test_the_tables_merge_as_aiter_merges_them(tmp_path):
     ]
 
 
+def test_an_engines_rows_join_only_where_aiter_has_none(tmp_path):
+    ship(tmp_path, {"tuned_fmoe.csv": [HEADER, line(1, "aiters", 20)]})
+    lines = [f"{HEADER},base_ksplit", line(1, "ignored", 1, ""), line(2, "added", 1, "")]
+    (tmp_path / "engine.csv").write_text("\n".join(lines))
+    table = shipped.merged_table(tmp_path, [tmp_path / "engine.csv"])
+    assert list(table["kernelName2"]) == ["aiters", "added"]
+    assert "base_ksplit" not in table
+
+
 def test_the_nearest_shipped_winners_in_the_space_are_the_starts(tmp_path):
     lines = [line(1, "far", 1), line(64, "unlisted", 1), line(128, "near_bnt2_persist", 1)]
     rows = shipped.rows_for(ship(tmp_path, {"tuned_fmoe.csv": [HEADER, *lines]}), 256)
