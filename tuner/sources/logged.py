@@ -142,6 +142,8 @@ class LogReading:
             fits = matching.for_file(file, log, self.models, self.options, self.notice)
             if not fits:
                 unmatched.append(file)
+            elif file.stand_in:
+                self._say(f"for {file}, {file.engine} reads {file.stand_in}; a sweep races that")
             for fit in fits:
                 self._say(str(fit))
                 origin = Row(fit.layer, log.source, line, fit.checkpoint)

@@ -20,6 +20,7 @@ class Vllm(Engine):
     title = "vLLM"
     log_signs = re.compile(
         rb"\((?:Worker|VllmWorker|EngineCore|APIServer)[\w =]{0,40} pid=|vLLM API server|/vllm/"
+        rb"|routed by (?:vLLM|moetune)"
     )
     spreads_remainder = True
     splits_both_ways = False

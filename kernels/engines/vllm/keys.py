@@ -36,8 +36,8 @@ from moetune.kernels.shapes import (
 SITU_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_SITUV2"
 A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
 FUSION_VARIABLE = "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
-# Kimi K3's model code widens its experts to this under tensor parallelism.
-NARROWEST_SITU_EXPERT = 256
+# The code of Kimi K3 and Kimi Linear widens their experts to this under tensor parallelism.
+NARROWEST_KIMI_EXPERT = 256
 
 _FP8_BLOCKS = {64: PER_64X64, 32: PER_32X32}
 # These toolkits' loaders neither pad a shard nor split its scales.
@@ -58,8 +58,19 @@ def fuses_shared(layer: Layer) -> bool:
     return is_able and layer.is_on_amd and is_set(FUSION_VARIABLE)
 
 
+def _as_built(layer: Layer) -> Layer:
+    """The layer that the model's code asks vLLM for. In a list of shapes, SiTU stands for Kimi."""
+    shape, checkpoint = layer.shape, layer.checkpoint
+    is_kimi = checkpoint.is_of("kimik3", "kimilinear")
+    is_kimi = is_kimi or (not checkpoint.names and shape.activation == "situv2")
+    if is_kimi and shape.ep == 1 and shape.inter_dim < NARROWEST_KIMI_EXPERT:
+        return layer._replace(shape=padded(shape, intermediate=NARROWEST_KIMI_EXPERT))
+    return layer
+
+
 def own_key(layer: Layer) -> MoeShape:
     """The key under `--moe-backend triton`, which prefers smaller blocks to padding."""
+    layer = _as_built(layer)
     shape = layer.shape
     if shape.quant == "fp8_block":
         shape = _with_fp8_blocks(layer, may_refine=True)
@@ -105,6 +116,7 @@ def _with_integer_groups(layer: Layer) -> MoeShape:
 
 def aiter_key(layer: Layer) -> MoeShape:
     """The key that `rocm_aiter_fused_experts` asks for, after `maybe_roundup_sizes`."""
+    layer = _as_built(layer)
     shape = layer.shape
     # Only the buffer for fused shared experts has a dummy slot.
     dummy_slots = int(shape.shared_experts > 0)
@@ -194,8 +206,6 @@ def _situ_key(layer: Layer) -> MoeShape:
     if shape.quant != "mxfp4_w":  # The user has chosen.
         mode = "a4w4" if shape.quant == "mxfp4" else "a8w4"
     layer.note(f"these are the keys for {SITU_VARIABLE}={mode}; vLLM ignores AITER_SITUV2_*")
-    if shape.ep == 1 and shape.inter_dim < NARROWEST_SITU_EXPERT:
-        shape = padded(shape, intermediate=NARROWEST_SITU_EXPERT)
     gate_mode = "interleave" if mode == "a8w4" else "separated"
     shape = padded(shape, intermediate=128, hidden=128)
     return replace(shape, q_dtype_a=modes[mode], gate_mode=gate_mode)
@@ -205,7 +215,7 @@ def plugin_key(layer: Layer) -> MoeShape:
     """The key that the plug-in looks up. Raises InputError for a layer that it would decline."""
     reason = _why_stock(layer)
     if reason is None:
-        shape = _as_allocated(layer)
+        shape = _as_allocated(_as_built(layer))
         reason = refusals.layer_refusal(shape, interleaved=layer.checkpoint.is_of("gptoss"))
     if reason is not None:
         raise InputError(f"the vLLM plug-in leaves this layer to vLLM's own kernels: {reason}")
@@ -220,7 +230,8 @@ def _as_allocated(layer: Layer) -> MoeShape:
     shape = replace(layer.shape, doweight_stage1=0)
     is_before_hopper = (layer.arch or "").startswith("sm_8")
     # FlashInfer's CuTe-DSL kernel pads. It needs Hopper, and gpt-oss's biases rule it out.
-    if shape.format.unquantised and not (_is_gpt_oss(layer) or is_before_hopper):
+    is_cute = shape.activation not in ("gelu", "swiglustep") and not _is_gpt_oss(layer)
+    if shape.format.unquantised and is_cute and not is_before_hopper:
         shape = padded(shape, intermediate=32)
     elif shape.quant == "fp8_block":
         if layer.checkpoint.method != ONLINE and math.gcd(shape.model_dim, shape.inter_dim) % 32:
@@ -229,11 +240,10 @@ def _as_allocated(layer: Layer) -> MoeShape:
     elif shape.quant == "int4_w":
         require_whole_blocks(shape, "vLLM then runs its own kernel, which --backend vllm tunes")
     elif shape.format.mxfp4:
-        shape = (
-            padded(shape, intermediate=128, hidden=256)  # for Marlin
-            if is_before_hopper
-            else padded(shape, intermediate=64)
-        )
+        # Marlin pads more, but DeepSeek-V4.1's own method takes the width's share back.
+        is_wide = is_before_hopper and not layer.checkpoint.is_of("deepseekv41")
+        hidden = 256 if is_before_hopper else 1
+        shape = padded(shape, intermediate=128 if is_wide else 64, hidden=hidden)
         shape = shape.with_quant("mxfp4_w")
     # The plug-in computes the padding too.
     return replace(shape, hidden_pad=0, intermediate_pad=0)

@@ -62,6 +62,18 @@ def installed(monkeypatch):
         (case("qwen3-30b-bf16"), "vllm", {"quant": "mxfp4_w"}, {"q_dtype_a": FP8}),
         (case("qwen3-235b-fp8"), "sglang", {"tp": 8}, {"inter_dim": 256}),
         (case("glm47-fp8-token"), "sglang", {"tp": 8}, {"inter_dim": 256}),
+        (
+            case("qwen3-30b-bf16", model_type="kimi_linear"),
+            "vllm",
+            {"tp": 8, "backend": "vllm"},
+            {"inter_dim": 256},
+        ),
+        (
+            case("deepseek-v41-flash"),
+            "vllm",
+            {"tp": 4, "backend": "triton", "arch": "sm_90"},
+            {"inter_dim": 576, "quant": "mxfp4_w", "swiglu_limit": 10},
+        ),
         (case("glm47-fp8-token"), "vllm", {"tp": 8}, {"inter_dim": 192}),
         (case("qwen3-30b-mxfp4"), "sglang", {"tp": 8}, {"inter_dim": 256, "q_dtype_a": FP4}),
         (case("qwen3-30b-bf16"), "sglang", {"quant": "fp8_tensor"}, {"q_type": PER_TOKEN}),
@@ -138,6 +150,7 @@ def test_a_key_that_the_server_will_not_read_is_warned_of(model, engine, options
     ("model", "engine", "options", "cause"),
     [
         (case("kimi-k2-int4"), "vllm", {"backend": "vllm", "tp": 128}, "vLLM loads no such shard"),
+        (case("ergo"), "vllm", {"backend": "triton"}, "normalises each expert's output"),
         (case("deepseek-fp8"), "sglang", {"ep": 24}, "which SGLang needs"),
         (
             case("deepseek-fp8"),

@@ -52,6 +52,7 @@ def test_an_activations_constants_are_read(keys, act):
         ({"swiglu_limit": "high"}, "swiglu_limit: must be a number"),
         ({"swiglu_limit": True}, "swiglu_limit: must be a number"),
         ({"swiglu_limits": [0, {"a": 1}]}, "swiglu_limits[1]: must be a number"),
+        ({"swiglu_limits": [0, 7], "moe_intermediate_size": [1, 2, 3]}, "which sizes"),
         ({"model_type": "nemotron_shortcut", "activation_clamp_value": 8}, "a soft clamp"),
     ],
 )

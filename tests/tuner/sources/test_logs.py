@@ -248,11 +248,11 @@ def test_a_model_that_fits_no_logged_key_is_tuned_beside_them():
 
 
 @pytest.mark.parametrize(
-    ("prefix", "engine"), [("(Worker pid=7) ", "vllm"), ("[2026-12-01 09:14:51 TP0] ", "sglang")]
+    ("router", "engine"), [("moetune", "vllm"), ("vLLM", "vllm"), ("SGLang", "sglang")]
 )
-def test_the_plug_ins_line_implies_its_backend_and_engine(prefix, engine):
+def test_the_plug_ins_line_implies_its_backend_and_engine(router, engine):
     layer = MoeShape(1, 2880, 1472, 32, 4, SWIGLU, swiglu_limit=5).with_quant("mxfp4_w")
-    line = summary_line(layer, 24, 24, {"tuned": [1, 2]}, ["eager"])
-    sources = read_content(print, text=prefix + line)
+    line = summary_line(layer, 24, 24, {"tuned": [1, 2]}, [f"routed by {router}"])
+    sources = read_content(print, text=line)
     keys = sources.keys(ShapeOptions(), dialect(sources.logged_backend), "sm_90", print)
     assert (keys.shapes, keys.settings) == ([layer, layer.with_token(2)], {"engine": engine})

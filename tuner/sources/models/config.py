@@ -95,12 +95,10 @@ class Config:
         common = dict(self.entries)
         return [Config(ChainMap(overlay, common), self.outer) for overlay in overlays or [{}]]
 
-    def at_layer(self, index: int | None) -> "Config":
+    def at_layer(self, index: int) -> "Config":
         """The config with one layer's listed limits. Beyond a list's end, a layer has none."""
         overlay = {
-            key: _item(entry, index)
-            if index is not None and index < len(entry.value)
-            else Entry(0, entry.path)
+            key: _item(entry, index) if index < len(entry.value) else Entry(0, entry.path)
             for key, entry in self.listed_limits().items()
         }
         return Config(ChainMap(overlay, self.entries), self.outer) if overlay else self  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """A model's MoE layers, whole: before they are split over ranks or quantised."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -67,21 +66,18 @@ def _places(config: Config) -> tuple[list[tuple[Config, int]], bool]:
     Sizes may be listed by MoE block, layer or modality. Limits are listed by layer.
     """
     sized, indices = config.per_layer(), moe_layers(config)
-    if config.first(["block_configs"]):
-        return [(each.at_layer(None), 1) for each in sized], True
-    if indices and 2 < len(sized) > max(indices):
+    is_by_block = config.first(["block_configs"]) is not None
+    if not is_by_block and indices and 2 < len(sized) > max(indices):
         return [(sized[index].at_layer(index), 1) for index in sorted(indices)], True
-    limits = config.listed_limits().values()
+    limits = list(config.listed_limits().values())
     if not limits:
-        return [(each, len(indices or ())) for each in sized], bool(indices)
+        count = 1 if is_by_block else len(indices or ())
+        return [(each, count) for each in sized], count > 0
+    if is_by_block or len(sized) > 2:
+        reason = "lists limits by layer, but no key says which sizes those layers have"
+        raise InputError(reason, limits[0].path)
     layers = sorted(indices or range(max(len(entry.value) for entry in limits)))
-    return list(_at_each(sized, layers)), bool(indices)
-
-
-def _at_each(sized: list[Config], layers: list[int]) -> Iterator[tuple[Config, int]]:
-    if len(sized) > 2:
-        return ((each.at_layer(index), 1) for index, each in enumerate(sized))
-    return ((each.at_layer(index), 1) for each in sized for index in layers)
+    return [(each.at_layer(index), 1) for each in sized for index in layers], bool(indices)
 
 
 def _layer(config: Config, experts: Entry) -> Experts:
