@@ -3,7 +3,7 @@
 `Runner` and its methods are defined in `kernels/harness/base.py`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from importlib import import_module
 from typing import ClassVar, Literal
 
@@ -89,6 +89,10 @@ class Dialect:
     def row_variant(self, shape: Shape) -> str:
         """What gives a shape a row of its own beside others of its key, such as a clamp."""
         return ""
+
+    def table_version(self, software: str) -> Hashable:
+        """What winners must agree in to share a table, if its rows hold for only one engine."""
+        return None
 
     def is_for(self, row: TableRow, device: Device) -> bool:
         """Whether the engine reads a row on this device."""
