@@ -1,7 +1,7 @@
 """Labels, and the changes that people make to them: promoting, rolling back and deleting."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
@@ -92,6 +92,11 @@ class Labels(Store):
     def release_of(self, label: str) -> int | None:
         """The number of a label's release. None if there is no such label."""
         return self._scalar(select(released.c.number).join(labels).where(labels.c.name == label))
+
+    def stamp(self, label: str) -> Hashable:
+        """A value that changes with a label's release, or None if there is no such label."""
+        query = select(*released.c["id", "created_at"]).join(labels).where(labels.c.name == label)
+        return next(map(tuple, self._rows(query)), None)
 
     def is_reviewed(self, label: str) -> bool:
         """Whether someone has promoted to the label by hand."""

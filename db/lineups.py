@@ -13,9 +13,20 @@ from moetune.db.records import RowChange, Winner
 
 def serving(lineup: Iterable[Winner], trusted: Collection[int] = ()) -> list[Winner]:
     """The rows that serve. Those whose ids are `trusted` count even if barred or withdrawn."""
-    holders, rows = _Holders(), []
+    holders, passed_over, rows = _Holders(), _Holders(), []
+    versions: dict[str, Hashable] = {}
     for row in lineup:
-        if (row.is_usable or row.id in trusted) and not holders.hide(row):
+        if not (row.is_usable or row.id in trusted):
+            passed_over.add(row)
+        elif not holders.hide(row):
+            backend, version = row.target.backend, _table_version(row)
+            # A row for another version of the engine cannot stand in: no table could hold both.
+            if (
+                version
+                and versions.setdefault(backend, version) != version
+                and passed_over.have(row)
+            ):
+                continue
             holders.add(row)
             rows.append(row)
     return rows
@@ -111,6 +122,15 @@ def _key(row: Winner) -> Hashable:
 
 def _layer(row: Winner) -> Hashable:
     return row.target.backend, values.rules_of(row.target.backend).table_key(row.shape.layer())
+
+
+def _table_version(row: Winner) -> Hashable:
+    rules = values.rules_of(row.target.backend)
+    return (
+        getattr(rules, "table_version", lambda _: None)(row.target.device.software)
+        if row.sweep_id
+        else None
+    )
 
 
 def _file_name(row: Winner) -> str | None:

@@ -8,7 +8,18 @@ from functools import cache, lru_cache
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, bindparam, func, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    Table,
+    bindparam,
+    false,
+    func,
+    or_,
+    select,
+)
 
 from moetune.db import schema
 from moetune.db.records import Cause, HistoryEntry, Selection, Subject, Target, UnknownSweep
@@ -112,10 +123,12 @@ def selected(
         (target.backend, selection.backend),
         (target.cu_num, selection.cu_num),
         (table.c.sweep_id, selection.sweep_id if with_sweep else None),
-        (schema.decisions.c.import_id, selection.import_id),
         (schema.shapes.c.kind, selection.kind),
     ]
     conditions = [column == value for column, value in wanted if value is not None]
+    if selection.import_id is not None:
+        is_row = table is schema.decisions
+        conditions.append(table.c.import_id == selection.import_id if is_row else false())
     if selection.software is not None:
         conditions.append(_has_software(table, selection.software))
     if selection.device is not None:

@@ -188,7 +188,9 @@ def _selected(selection: Selection, *, with_barred: bool = False) -> list[Column
         serves = release_rows.c.serves
         wanted = serves | ~(_UNBARRED | WITHDRAWN) if with_barred else serves
         conditions.append(_place_in(selection.label).where(wanted).exists())
-    elif selection.sweep_id is None and selection.import_id is None:
+    elif selection.import_id is not None:
+        conditions += [imports.c.complete, ~decisions.c.withdrawn]
+    elif selection.sweep_id is None:
         conditions.append(_COUNTS)
     return conditions
 

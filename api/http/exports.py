@@ -1,7 +1,7 @@
 """Downloads of what `moetune export` writes."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from pathlib import PurePath
 from tempfile import SpooledTemporaryFile
@@ -153,14 +153,14 @@ def _download_route(format_name: str, name: str) -> Callable[..., Response]:
     def table(
         query: Annotated[TableQuery, Query()], service: ServiceOf, request: Request
     ) -> Response:
-        def release() -> int | None:
-            return service.database.labels.release_of(query.label) if query.label else None
+        def release() -> Hashable:
+            return service.database.labels.stamp(query.label) if query.label else None
 
-        key = (format_name, *dict(query).values(), number := release())
+        key = (format_name, *dict(query).values(), stamp := release())
         if (etag := service.tags.get(key)) and _is_known(request, etag):
             return Response(status_code=304, headers={"ETag": etag})
         answer = _download(request, name, query.export(service, format_name))
-        if number and number == release():  # The label may have moved while it was exported.
+        if stamp and stamp == release():  # The label may have moved while it was exported.
             service.tags.put(key, answer.headers["ETag"])
         return answer
 

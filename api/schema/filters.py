@@ -19,6 +19,7 @@ class Filters(BaseModel):
     )
     cu_num: Count | None = Field(None, description="Only devices with this many CUs or SMs.")
     sweep: Count | None = Field(None, description="Only this sweep's results.")
+    import_id: Count | None = Field(None, description="Only this import's rows.")
     label: str | None = Field(None, description="Only the rows of this label's release.")
     software: str | None = Field(None, description="Only this software, as winners spell it.")
 

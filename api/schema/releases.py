@@ -55,7 +55,7 @@ class Withdrawal(BaseModel):
     id: int | str = Field(description="A sweep's id, `import:N` or `verify:N`.")
     shape: dict[str, int | float | str] = Field(
         default={},
-        description="Only the rows with these columns, or this `kind`, `quant`, `device` or `cu_num`.",
+        description="Only rows with these columns, `kind`, `quant`, `device` or `cu_num`.",
     )
     note: Note = ""
     dry_run: DryRun = False

@@ -29,7 +29,7 @@ def compare(
 ) -> list[diff.Change]:
     """The changes between two sides, each a table, a folder of them, or stored rows.
 
-    Beside a file, a sweep or a label stands for the file that exporting it would give. Two
+    Beside a file, stored rows stand for the file that exporting them would give. Two
     files need no database, so `connect` is then never called.
     """
     stored = {side: diff.stored_selection(side, filters) for side in (old, new)}
@@ -41,7 +41,7 @@ def compare(
             return [change_of(view) for view in operations.diff(old, new, filters, patched)]
         (like,) = rows.values()
         for side, selection in stored.items():
-            if selection and (selection.import_id is not None or _is_release(operations, side)):
+            if selection and _is_release(operations, side):
                 rows[side] = _listed(operations, side, filters, patched)
             elif selection:
                 operations.diff(side, side, filters, patched)  # Refuses one that does not exist.

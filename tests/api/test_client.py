@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from moetune import Client
+from moetune.db import Refused, local_user
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound, SeveralMatches
 from tests.api.servers import served
@@ -47,9 +48,35 @@ def test_a_frame_of_shapes_is_tuned_compared_and_released(client, tmp_path):
     client.withdraw(2)
     assert client.winners().sweep.tolist() == [1, 1]
     assert client.sweeps().withdrawn.tolist() == [True, False]
-    assert client.history().action.tolist() == ["promote", "withdraw"]
+    assert client.history().action.tolist() == ["sweep", "promote", "withdraw"]
     assert set(client.trials(sweep=2).status) == {"ok"}
     assert "**1.43x**" in client.report(2).markdown
+
+
+def test_releases_are_made_listed_and_undone(client, database):
+    store_sweep(database, [SHAPE, SHAPE.with_token(64)])
+    store_sweep(database, winner=stock.DEFAULT)
+    planned = client.promote([1, 2], to="team/prod", dry_run=True)
+    assert (planned.release, planned.added, client.labels().label.tolist()) == (None, 2, [])
+    client.promote(1, to="team/prod", note="week 1")
+    first = client.export(label="team/prod")
+    assert client.promote([2], to="team/prod").changes[0].new.candidate == stock.DEFAULT
+    assert client.withdraw(1, token=64).labels[0].dropped == 1
+    assert client.restore(1).labels[0].added == 1
+    assert client.diff("label:team/prod@1", "label:team/prod").change.tolist() == ["changed"]
+    assert client.rollback("team/prod").release == 5
+    assert client.export(label="team/prod").equals(first)
+    with pytest.raises(Refused, match="would change no row"):
+        client.rollback("team/prod", to=1)
+    history = client.history("team/prod")
+    assert history.action.tolist() == ["promote", "promote", "withdraw", "restore", "rollback"]
+    assert (set(history.user), history.note[0]) == ({local_user()}, "week 1")
+    assert client.labels()[["release", "rows", "sources"]].values.tolist() == [
+        [5, 2, {"sweep:1": 2}]
+    ]
+    assert client.delete_label("team/prod").dropped == 2
+    with pytest.raises(NothingFound):
+        client.export(label="team/prod")
 
 
 def test_errors_are_the_same_exceptions_with_the_same_details(client, database):

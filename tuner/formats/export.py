@@ -84,6 +84,7 @@ def export(
     request = replace(request, merge=tables, patched=patched)
     warnings = [
         *export_warnings.of_sweep(database, filters.sweep_id),
+        *export_warnings.of_import(database, filters.import_id),
         *export_warnings.failed_checks(stored, patched=patched),
     ]
     if request.merge or request.shipped_table:

@@ -21,6 +21,12 @@ REMEMBERED_AUDITS = 64
 _audited: dict[tuple[object, ...], list[str]] = {}
 
 
+def of_import(database: Database, import_id: int | None) -> Iterator[str]:
+    for stored in database.imports.newest_first() if import_id else ():
+        if stored.id == import_id and stored.withdrawn:
+            yield f"import {import_id} is withdrawn, so its rows no longer serve"
+
+
 def of_sweep(database: Database, sweep_id: int | None) -> Iterator[str]:
     """Warnings for an export of a sweep that is withdrawn or unfinished."""
     if sweep_id is None:

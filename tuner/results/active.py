@@ -65,6 +65,7 @@ def named_filters(filters: Selection) -> dict[str, Any]:
         "device": filters.device,
         "cu_num": filters.cu_num,
         "sweep": filters.sweep_id,
+        "import_id": filters.import_id,
         "label": filters.label,
         "software": filters.software,
     }

@@ -11,6 +11,7 @@ from moetune.db.values import rules_of
 from moetune.db.winners import top_rows
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import TableFile
+from moetune.kernels.backends.plain_table import PlainTable
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import spelled
 from moetune.kernels.table import TableRow
@@ -118,7 +119,8 @@ def file_rows(files: Sequence[TableFile], notice: Callable[[str], None]) -> list
     rows: list[TableRow] = []
     for file in files:
         dialect, table_format = next(backends.formats_of(file))
-        if table_format.imports:
+        # An import of a plain table skips rows that cannot run, and a diff must show those.
+        if table_format.imports and not isinstance(table_format, PlainTable):
             table = table_format.importable(file)
             live = [row for at, row in enumerate(table.rows) if at not in table.idle]
             rows += [replace(row, backend=dialect.name) for row in live]

@@ -7,7 +7,7 @@ from statistics import median
 
 from moetune.db import Action, Author, Cause, Database, Move, Refused, RowChange, Subject, Winner
 from moetune.db.labels import LabelMoved, Proposal
-from moetune.kernels.backends.formats import ExportRequest, TableFile
+from moetune.kernels.backends.formats import ExportRequest, TableFile, own_files
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.results import BaselineKind
 from moetune.kernels.shapes import counted
@@ -153,7 +153,8 @@ def _check_errors(given: Sequence[Winner]) -> Iterator[tuple[int, str]]:
         ids = grouped(rows, lambda row: (row.row.lookup_key(), row.candidate))
         with suppress(MoetuneError):  # A table that cannot be written has no row to blame.
             written = table_format.write(ExportRequest((), [[row.row for row in rows]]))
-            for name, content in written.files.items():
+            for name in own_files(written.files):
+                content = written.files[name]
                 file = TableFile(
                     name, content if isinstance(content, bytes) else b"".join(content)
                 )

@@ -1,4 +1,4 @@
-"""`diff`, `promote`, `withdraw`, `restore` and `backup`, on a local database."""
+"""`diff`, `backup` and the commands that move labels, on a local database."""
 
 import shutil
 from dataclasses import replace
@@ -59,13 +59,63 @@ def test_two_spellings_of_one_aiter_table_do_not_differ_and_need_no_database(moe
     assert "not compared: a.csv: line 3" in ran.err
 
 
-def test_a_label_follows_its_promotions_byte_for_byte(moetune, two_sweeps):
-    for sweep, table in ((2, "new/tuned_fmoe.csv"), (1, "old.csv")):
-        said = moetune(f"promote {sweep} --to prod")
-        assert moetune("export --label prod").out == Path(table).read_text()
-    assert said.out == "prod now serves sweep 1, in place of 2\n"
-    assert "sweep 1 lacks 1 of the keys that prod served" in said.err
-    assert [event["sweep_id"] for event in moetune("history --json").json()] == [2, 1]
+def test_a_label_follows_its_promotions_and_rollbacks_byte_for_byte(moetune, two_sweeps):
+    def prod():
+        return moetune("export --label prod").out
+
+    moetune("promote 1 --to prod --note", "week 1")
+    planned = moetune("promote 2 --to prod --dry-run")
+    assert planned.out.endswith("prod would have 5 rows: 1 added, 1 changed, 0 dropped\n")
+    assert f"{TUNED}  {DEFAULT}" in planned.out
+    assert prod() == Path("old.csv").read_text()
+    said = moetune("promote 2 --to prod --replace").out
+    assert said == "prod is now release 2, with 4 rows: 1 added, 1 changed, 1 dropped\n"
+    assert prod() == Path("new/tuned_fmoe.csv").read_text()
+    assert "serves these rows already" in moetune("promote 2 --to prod").out
+    assert moetune("rollback prod").status == 0
+    assert prod() == Path("old.csv").read_text()
+    assert (moetune("rollback prod --to 1").status, moetune("rollback prdo").status) == (1, 2)
+    entries = moetune("history --label prod --json").json()
+    assert [(each["release"], each["sweep_id"], each["note"]) for each in entries] == [
+        (1, 1, "week 1"),
+        (2, 2, ""),
+        (3, None, ""),
+    ]
+    assert "rolled back to release 1" in moetune("labels").out
+    assert [each["label"] for each in moetune("labels --delete old --json").json()] == ["prod"]
+
+
+def test_shape_filters_withdraw_and_restore_single_rows(moetune, two_sweeps):
+    moetune("promote 1 2 --to prod")
+    before = moetune("export --label prod").out
+    said = moetune("withdraw 2 --token 64 --quant bf16 --act-type silu").out.splitlines()
+    assert said[0].startswith("1 row of sweep 2 is withdrawn")
+    assert said[1] == "prod is now release 2, with 5 rows: 0 added, 1 changed, 0 dropped"
+    assert DEFAULT.kernel_name1 not in moetune("export --label prod").out
+    assert moetune("withdraw 2 --token 3").status == 1
+    moetune("restore 2 --token 64")
+    assert moetune("export --label prod").out == before
+
+
+def test_a_refused_promotion_exits_with_1_and_so_does_its_dry_run(moetune, database):
+    database.benches.add(store_sweep(database), "slower", {})
+    for flag in ("", "--dry-run"):
+        ran = moetune(f"promote 1 --to prod {flag}")
+        assert (ran.status, moetune("labels --json").json()) == (1, [])
+        assert "the latest bench of sweep 1 was `slower`" in ran.err
+    assert moetune("promote 1 --to prod --force").status == 0
+
+
+def test_an_import_can_be_compared_and_be_a_labels_first_state(moetune, database):
+    Path("a.csv").write_text(AITER_TABLE)
+    Path("b.csv").write_text(AITER_TABLE.replace("256,16,", "256,32,"))
+    moetune("import a.csv b.csv")
+    assert moetune("diff import:1 a.csv --json").json() == []
+    changes = moetune("diff import:1 import:2 --json").json()
+    assert [each["change"] for each in changes] == ["removed", "added"]
+    moetune("promote import:1 --to prod")
+    assert moetune("diff label:prod a.csv --json").json() == []
+    assert moetune("diff import:1 import:3").status == 2
 
 
 def test_a_withdrawn_sweep_still_exports_by_id_with_a_warning(moetune, two_sweeps):
