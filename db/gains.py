@@ -6,9 +6,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from moetune.db.records import Winner
-
-# Timings that scatter more than this measure the machine's other load, so they prove no gain.
-MOST_NOISE = 0.5
+from moetune.kernels.results import MOST_NOISE
 
 
 class Reference(str, Enum):

@@ -63,6 +63,9 @@ export const post = (path, body, headers = {}) =>
     body: JSON.stringify(body),
   });
 
+export const remove = (path, query, headers) =>
+  json(`${path}?${new URLSearchParams(query)}`, { method: "DELETE", headers });
+
 /** Sends the chosen file's bytes, and empties the field so that it can be chosen again. */
 export async function upload(field, path) {
   const [file] = field.files;

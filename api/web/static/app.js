@@ -1,20 +1,24 @@
 // Shows the view that the address names, and keeps it and the list of sweeps up to date.
 
-import { get } from "./api.js";
+import { get, NoAnswer } from "./api.js";
 import { compareView } from "./compare.js";
-import { html, note, pill, update } from "./dom.js";
+import { html, note, pill, trait, update } from "./dom.js";
 import { counted, times } from "./format.js";
-import { setUpLaunch } from "./launch.js";
+import { labelsView, labelView } from "./labels.js";
+import { offerLabels, setUpLaunch } from "./launch.js";
 import { lookUpView } from "./lookup.js";
-import { place, shared } from "./state.js";
+import { announce, place, serverIsBack, shared } from "./state.js";
 import { sweepView } from "./sweep.js";
 import { tablesView } from "./tables.js";
 
 const BUSY_POLL_MS = 1000;
 const IDLE_POLL_MS = 4000;
 const POLL_PATIENCE_MS = 8000;
+const NEWEST_EVENTS = 30;
 const VIEWS = {
   sweep: { build: sweepView },
+  labels: { build: labelsView, title: "Labels" },
+  label: { build: labelView, title: "Label" },
   tables: { build: tablesView, title: "All tables" },
   best: { build: lookUpView, title: "Look up a shape" },
   compare: { build: compareView, title: "Compare" },
@@ -29,18 +33,21 @@ let newestPoll = 0;
 let stored = null;
 // What the view was last built from, so that a poll with no news asks for nothing more.
 let builtFrom = null;
+let drawnAddress = null;
 let isBuilding = false;
 
 function sweepLink(sweep) {
   const href = `#sweep/${sweep.id}`;
   const counts = `${sweep.done_shapes} of ${counted(sweep.shapes, "shape")}`;
   const gain = sweep.gain ? times(sweep.gain) : counted(sweep.trials, "trial");
+  const served = sweep.labels.map((label) => trait(label, "won"));
   return html(
     "a",
     { href, "data-key": sweep.id, "aria-current": href === location.hash && "page" },
-    html("span", { class: "name" }, html("b", {}, `#${sweep.id}`), " ", sweep.label),
+    html("span", { class: "name" }, html("b", {}, `#${sweep.id}`), " ", served),
     pill(sweep.withdrawn ? "withdrawn" : sweep.status),
     html("small", {}, `${counts}, ${gain}`),
+    sweep.bench_verdict && html("small", {}, "Bench ", pill(sweep.bench_verdict)),
   );
 }
 
@@ -65,22 +72,31 @@ async function drawView() {
     builtFrom = from;
   } catch (error) {
     // With no answer, what is shown stays, and the next poll tries again.
-    content = error.status ? note(error.message, "bad") : null;
+    content = error instanceof NoAnswer ? null : note(error.message, "bad");
     builtFrom = error.status < 500 ? from : null;
   }
   isBuilding = false;
   if (hash === location.hash && content !== null) {
     update(view, content ?? note("There is no such page.", "bad"));
+    // What was typed or chosen survives a poll, but a new address has the last word.
+    if (hash !== drawnAddress) view.querySelectorAll("form").forEach((each) => each.reset());
+    drawnAddress = hash;
   }
   if (from !== source()) drawView();
 }
+
+const dismissal = () =>
+  html("button", { class: "link", "aria-label": "Dismiss", onclick: () => announce(null) }, "×");
 
 function drawFrame() {
   const where = place();
   const sweep = stored && shownSweep(where);
   const title = sweep ? `Sweep ${sweep.id}, ${sweep.status}` : VIEWS[where.name]?.title;
   document.title = title ? `${title} · moetune` : "moetune";
-  update(outcome, shared.outcome && note(shared.outcome.text, shared.outcome.kind));
+  update(outcome, shared.outcome && [note(shared.outcome.text, shared.outcome.kind), dismissal()]);
+  for (const each of document.querySelectorAll(".places a")) {
+    each.ariaCurrent = each.dataset.views.split(" ").includes(where.name) ? "page" : null;
+  }
   if (!stored) return;
   form.hidden = where.name !== "new";
   update(list, stored.sweeps.map(sweepLink));
@@ -94,14 +110,19 @@ async function poll() {
     const [sweeps, imports, events] = await Promise.all([
       ask("v1/sweeps", { progress: false }),
       ask("v1/imports"),
-      ask("v1/history"),
+      ask("v1/history", { limit: NEWEST_EVENTS }),
     ]);
+    // A label changes only with an entry in the history.
+    const isSame = JSON.stringify(events) === JSON.stringify(stored?.history);
+    const labels = isSame ? stored.labels : await ask("v1/labels");
     await setUpLaunch(form);
     if (turn !== newestPoll) return;
-    stored = { sweeps, imports, history: events };
+    stored = { sweeps, imports, labels, history: events };
+    if (!isSame) offerLabels(form, labels);
     const first = sweeps.length ? `#sweep/${sweeps[0].id}` : imports.length ? "#tables" : "#new";
-    if (!location.hash) history.replaceState(null, "", first);
+    if (/^(#(sweep\/?)?)?$/.test(location.hash)) history.replaceState(null, "", first);
     trouble.hidden = true;
+    serverIsBack();
     drawView();
   } catch (error) {
     if (turn !== newestPoll) return;
@@ -118,7 +139,7 @@ addEventListener("hashchange", ({ oldURL }) => {
   const isSameView = new URL(oldURL).hash.split("?")[0] === location.hash.split("?")[0];
   if (!isSameView) update(view, []);
   builtFrom = shared.outcome = null;
-  document.getElementById("trials").close();
+  for (const id of ["trials", "review"]) document.getElementById(id).close();
   drawFrame();
   poll();
 });

@@ -114,3 +114,5 @@ document
     html("h1", {}, "Bodies"),
     ...Object.entries(spec.components.schemas).map(schemaCard),
   );
+// The browser looked for the address's target before it was drawn.
+document.getElementById(location.hash.slice(1))?.scrollIntoView();

@@ -60,7 +60,10 @@ function copyInto(shown, fresh) {
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   }
   for (const name of HANDLERS) shown[name] = fresh[name];
+  const chosen = shown.value;
   update(shown, [...fresh.childNodes]);
+  // A list whose options change picks another by itself.
+  if (shown.nodeName === "SELECT") shown.value = chosen;
 }
 
 export function html(tag, attributes = {}, ...children) {
@@ -74,7 +77,10 @@ export function svg(tag, attributes = {}, ...children) {
 /** Each column is `{title, cell(item), kind}`, where `kind` is its cells' class. */
 export function table(columns, items, kind) {
   const heading = ({ title, kind }) => html("th", { class: kind }, title);
-  const row = (item) => columns.map(({ cell, kind }) => html("td", { class: kind }, cell(item)));
+  const row = (item) =>
+    columns.map(({ title, cell, kind }) =>
+      html("td", { class: kind, "data-title": title || null }, cell(item)),
+    );
   return html(
     "table",
     { class: kind },
@@ -87,7 +93,8 @@ export function table(columns, items, kind) {
   );
 }
 
-export const pill = (status) => html("span", { class: `pill ${status}` }, status);
+export const pill = (status) =>
+  html("span", { class: `pill ${status.replaceAll(" ", "-")}` }, status);
 
 export const note = (text, kind = "") =>
   html("p", { class: `note ${kind}`, "data-key": "note" }, text);
@@ -96,6 +103,19 @@ export const trait = (text, kind = "") => html("span", { class: `trait ${kind}` 
 
 export const card = (key, ...children) =>
   html("section", { class: `card ${key}`, "data-key": key }, children);
+
+/** A link to a view, such as `link("label", { name }, "prod")`. */
+export const link = (view, query, text, kind) =>
+  html("a", { href: `#${view}?${new URLSearchParams(query)}`, class: kind }, text);
+
+export const figure = (name, value, remark, kind = "") =>
+  html(
+    "div",
+    { class: "card" },
+    html("dt", {}, name),
+    html("dd", { class: kind }, value),
+    html("small", {}, remark),
+  );
 
 /** A labelled `select`. Each of `choices` is a value, or a value with its text. */
 export function choice(title, name, choices, chosen) {

@@ -3,8 +3,12 @@
 import { get, request } from "./api.js";
 import { card, html, note, trait } from "./dom.js";
 import { action } from "./state.js";
+import { inPageWords } from "./wording.js";
 
 const BLOB_LIFETIME_MS = 60_000;
+// Letters, digits and signs of any script are safe in a file's name, and in a shell.
+const UNFIT_FOR_NAMES = /[^\p{L}\p{M}\p{N}\p{So}_.]+/gu;
+const LONGEST_TAG = 50;
 
 // What came with each download that was too large for the list to examine.
 const lateNotes = new Map();
@@ -24,7 +28,7 @@ function savedName({ name, patched, backend }, tag, files) {
   const isShared = files.some((other) => other.name === name && other.backend !== backend);
   const parts = [isShared && backend, tag, patched && "patched"]
     .filter(Boolean)
-    .map((part) => part.replace(/[^\w.]+/g, "-").slice(0, 60));
+    .map((part) => [...part.replace(UNFIT_FOR_NAMES, "-")].slice(0, LONGEST_TAG).join(""));
   return name.replace(/(?=\.[^.]*$)|$/, parts.map((part) => `-${part}`).join(""));
 }
 
@@ -41,7 +45,7 @@ function offer(file, name, key) {
     said === file.name ? name : said,
   );
   // A plain link could not send the token.
-  const save = action(async () => {
+  const save = action("Download", async () => {
     const response = await request(href);
     const header = (title) => decodeURIComponent(response.headers.get(`Moetune-${title}`) ?? "");
     const blob = URL.createObjectURL(await response.blob());
@@ -59,7 +63,7 @@ function offer(file, name, key) {
       trait(file.backend),
       file.patched && trait("patched"),
       html("span", { class: "install" }, installLine(renamed)),
-      warnings.map((warning) => note(warning, "warning")),
+      warnings.map((warning) => note(inPageWords(warning), "warning")),
     ),
   ];
 }

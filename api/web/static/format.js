@@ -1,48 +1,45 @@
 // How numbers, shapes and candidates read on the page.
 
 const WORKLOAD = { shared_experts: 0, ep: 1, hidden_pad: 0, intermediate_pad: 0 };
-const RARE = { extra_routes: 0, zero_points: 0 };
+// The server leaves these out where they are 0.
+const RARE = {
+  extra_routes: 0,
+  zero_points: 0,
+  swiglu_limit: 0,
+  swiglu_alpha: 0,
+  swiglu_beta: 0,
+  situ_beta: 0,
+  situ_linear_beta: 0,
+};
 const VARIANT = { use_g1u1: 1, doweight_stage1: 0, gate_mode: "separated", grounded: 1 };
 const LAYER_COLUMNS = [
   ...["kind", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"],
   ...["q_dtype_a", "q_dtype_w", "q_type", ...Object.keys({ ...WORKLOAD, ...VARIANT, ...RARE })],
 ];
-// The form's words for what the server's messages call by an option's name.
-const FIELD_NAMES = {
-  tp: "tensor parallel",
-  ep: "expert parallel",
-  quant: "quantisation",
-  budget: "trials per shape",
-  time_limit: "time limit",
-  min_gain: "minimum gain",
-  redundant_experts: "redundant experts",
-  fuse_shared: "fuse shared experts",
-  with_router: "tune the routers too",
-  text: "the pasted text",
-  model: "the model's config",
-  baseline: "the deployed table",
-};
 
 export const count = (number) => number.toLocaleString("en");
 
 export const micros = (us) =>
   us == null ? "–" : us < 1000 ? us.toFixed(1) : count(Math.round(us));
 
-export const times = (gain) => (gain ? `${gain.toFixed(2)}×` : "–");
+/** The server gives exactly 1 for a gain that lies inside the noise. */
+export const times = (gain) => (gain === 1 ? "no gain" : gain ? `${gain.toFixed(2)}×` : "–");
+
+/** The class that colours a gain. */
+export const tone = (gain) => (gain > 1 ? "won" : gain > 0 && gain < 1 ? "bad" : "muted");
+
+export const percent = (share, digits = 1) =>
+  share == null ? "–" : `${(100 * share).toFixed(digits)}%`;
+
+export const capital = (text) => text.replace(/^[a-z]/, (letter) => letter.toUpperCase());
 
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export const moment = (text) =>
   new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
-/** Sweeps from before baselines were recorded have only the default's time. */
-export const baselineUs = (winner) => winner?.baseline_us ?? winner?.default_us;
-
-export const gainOf = (winner) =>
-  baselineUs(winner) && winner.us ? baselineUs(winner) / winner.us : null;
-
 export function meanGain(winners) {
-  const gains = winners.map(gainOf).filter(Boolean);
+  const gains = winners.map((winner) => winner.gain).filter(Boolean);
   return Math.exp(gains.reduce((sum, gain) => sum + Math.log(gain), 0) / gains.length);
 }
 
@@ -57,6 +54,13 @@ export function duration(seconds) {
 export const layerKey = (shape) => LAYER_COLUMNS.map((name) => shape[name]).join();
 
 export const shapeKey = (shape) => `${shape.token} ${layerKey(shape)}`;
+
+/** The columns that pick this one shape, and none that differs only in a rare column. */
+export function shapeColumnsOf(shape) {
+  const given = ["token", ...LAYER_COLUMNS].filter((name) => name in shape);
+  const rare = shape.kind === "moe" ? RARE : {};
+  return { ...rare, ...Object.fromEntries(given.map((name) => [name, shape[name]])) };
+}
 
 export function layerTitle(shape) {
   const sizes =
@@ -87,8 +91,3 @@ export function configWords(candidate) {
 }
 
 export const config = (candidate) => configWords(candidate).join(" ");
-
-export function inFormWords(message) {
-  const named = (whole, name) => FIELD_NAMES[name.replaceAll("-", "_")] ?? whole;
-  return message.replace(/--([a-z-]+)/g, named).replace(/^\w+(?=: )/, (name) => named(name, name));
-}

@@ -2,7 +2,9 @@
 
 import { get, NoAnswer, post, upload } from "./api.js";
 import { html, note, table, update } from "./dom.js";
-import { count, counted, inFormWords, layerKey, layerTitle, layerTraits } from "./format.js";
+import { loadDraft, saveDraft } from "./draft.js";
+import { count, counted, layerKey, layerTitle, layerTraits } from "./format.js";
+import { inPageWords, nameField, splitNotices } from "./wording.js";
 
 const PREVIEWED_LAYERS = 50;
 const ATTEMPTS = 3;
@@ -16,6 +18,7 @@ let shownSource = null;
 // Sent with a launch, so that sending it again makes no second sweep. An edit clears it.
 let launchKey = null;
 let edits = 0;
+let labels = [];
 
 export async function setUpLaunch(form) {
   if (shownSource) return;
@@ -27,16 +30,43 @@ export async function setUpLaunch(form) {
     if (schema["x-section"]) addOption(form, name, schema);
   }
   form.elements.tokens.after(html("small", { id: "tokens-read", "aria-hidden": "true" }));
+  form.elements.label.setAttribute("list", "label-names");
+  for (const [source, values] of loadDraft(form)) typed.set(source, values);
   showSource(form);
-  form.addEventListener("input", () => edited(form));
-  form.addEventListener("change", ({ target }) => {
-    if (target.name === "source") showSource(form);
-    if (target.files?.length) read(form, target);
-  });
+  form.addEventListener("input", ({ target }) =>
+    target.name === "source" ? showSource(form) : edited(form),
+  );
+  form.addEventListener("change", ({ target }) => target.files?.length && read(form, target));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     submit(form, event.submitter?.value === "preview");
   });
+}
+
+/** Offers the server's labels as baselines here, and as completions wherever one is typed. */
+export function offerLabels(form, newest) {
+  labels = newest;
+  const options = () => labels.map(({ label }) => option(label));
+  document.getElementById("label-names").replaceChildren(...options());
+  const field = form.elements.baseline_label;
+  const chosen = field.value;
+  field.replaceChildren(option("", "none"), ...options());
+  // One that has gone stays chosen, so that the launch is refused and not run without it.
+  if (chosen && !labels.some(({ label }) => label === chosen)) field.append(option(chosen));
+  field.value = chosen;
+  warnOfLabel(form);
+}
+
+function warnOfLabel(form) {
+  const name = form.elements.label.value.trim();
+  const known = labels.find(({ label }) => label === name);
+  const warning = form.querySelector("#label-warning");
+  const instead = "Leave the label empty to promote the sweep once you have read its results.";
+  const effect = known?.reviewed
+    ? `${name} is a reviewed label, so a sweep cannot change it.`
+    : `${name} will serve this sweep's winners as soon as it ends, with no review.`;
+  warning.textContent = `${effect} ${instead}`;
+  warning.hidden = !name;
 }
 
 const option = (value, text = value) => html("option", { value }, text);
@@ -45,6 +75,7 @@ const option = (value, text = value) => html("option", { value }, text);
 function addOption(form, name, schema) {
   const { title, description, "x-section": section } = schema;
   const field = fieldFor(name, schema);
+  nameField(name, title);
   const isBox = field.type === "checkbox";
   const label = html("label", { title: description }, isBox ? [field, title] : [title, field]);
   form.querySelector(`[data-${isBox ? "checks" : "fields"}=${section}]`).append(label);
@@ -73,9 +104,8 @@ function fieldFor(name, { anyOf, type, examples, default: fallback, "x-blank": b
 
 function showSource(form) {
   const { elements } = form;
-  if (shownSource) typed.set(shownSource, perSource.map((name) => elements[name].value));
   shownSource = elements.source.value;
-  perSource.forEach((name, at) => (elements[name].value = typed.get(shownSource)?.[at] ?? ""));
+  for (const name of perSource) elements[name].value = typed.get(shownSource)?.[name] ?? "";
   for (const part of form.querySelectorAll("[data-sources]")) {
     part.hidden = part.disabled = !part.dataset.sources.split(" ").includes(shownSource);
   }
@@ -88,6 +118,10 @@ function edited(form) {
   edits++;
   launchKey = null;
   show(form, []);
+  const own = perSource.map((name) => [name, form.elements[name].value]);
+  typed.set(shownSource, Object.fromEntries(own));
+  saveDraft(form, typed, perSource);
+  warnOfLabel(form);
   const tokens = form.elements.tokens.value.split(/[,\s]+/).filter(Boolean);
   const read = tokens.length > 1 ? `${tokens.length} counts: ${tokens.join(" | ")}` : "";
   form.querySelector("#tokens-read").textContent = read;
@@ -99,7 +133,7 @@ function show(form, content) {
   if (answer.firstChild) answer.scrollIntoView({ block: "nearest" });
 }
 
-const refusal = (error) => note(inFormWords(error.message), "bad");
+const refusal = (error) => note(inPageWords(error.message), "bad");
 
 /** The server decodes the bytes, so that a file reads here as it does on the command line. */
 async function read(form, field) {
@@ -129,7 +163,15 @@ function requestBody(form) {
     else if (type === "number") body[name] = Number(value);
     else body[name] = "json" in dataset ? JSON.parse(value) : value;
   }
-  return body;
+  const { baseline_label: label, ...sent } = body;
+  if (label && sent.baseline) {
+    throw new Error("Give the deployed table as a label or as text, not both.");
+  }
+  const needed = { table: "text", log: "text", model: "model" }[shownSource];
+  if (needed && !sent[needed]) {
+    throw new Error("There is nothing to tune. Paste some text, or choose a file.");
+  }
+  return label ? { ...sent, baseline: `label:${label}` } : sent;
 }
 
 async function launch(body) {
@@ -176,18 +218,20 @@ function preview(plan) {
     layers.get(layerKey(shape)).tokens.push(shape.token);
   }
   const columns = [
-    { title: "Layer", cell: layerTitle },
+    { title: "Layer", kind: "wide", cell: layerTitle },
     { title: "Kind", cell: (layer) => layerTraits(layer).join(", ") },
     { title: "Backend", cell: (layer) => layer.backend },
     { title: "Tokens", cell: (layer) => layer.tokens.join(", ") },
   ];
+  const { warnings, remarks } = splitNotices(plan.notices);
   const unshown = layers.size - PREVIEWED_LAYERS;
   return html(
     "section",
     { class: "card" },
     html("h2", {}, `${counted(plan.shapes.length, "shape")} on ${plan.devices.join(", ")}`),
-    table(columns, [...layers.values()].slice(0, PREVIEWED_LAYERS)),
+    [...new Set([...plan.warnings.map(inPageWords), ...warnings])].map((w) => note(w, "warning")),
+    table(columns, [...layers.values()].slice(0, PREVIEWED_LAYERS), "cards"),
     unshown > 0 && note(`And ${count(unshown)} more.`),
-    plan.notices.length > 0 && note(plan.notices.map(inFormWords).join("\n")),
+    remarks.length > 0 && note(remarks.join("\n")),
   );
 }

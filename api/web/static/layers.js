@@ -1,8 +1,10 @@
 // A sweep's results, layer by layer: a chart, and a row for each token count.
 
 import { chart } from "./chart.js";
-import { html, table, trait } from "./dom.js";
+import { gainColumn } from "./columns.js";
+import { html, link, table, trait } from "./dom.js";
 import * as format from "./format.js";
+import { rowButton } from "./releases.js";
 import { redraw } from "./state.js";
 import { openTrials } from "./trials.js";
 
@@ -12,7 +14,7 @@ const MOST_ROOMY_ROWS = 5;
 const layersShownBySweep = new Map();
 
 /** `stock` holds a patched sweep's winners for the stock engine. */
-export function layerCards(sweep, stock) {
+export function layerCards(sweep, stock, hasLabels) {
   const layers = layersOf(sweep, stock);
   const shown = layersShownBySweep.get(sweep.id) ?? LAYERS_AT_ONCE;
   const showMore = () => {
@@ -23,7 +25,7 @@ export function layerCards(sweep, stock) {
   return html(
     "div",
     { class: "layers", "data-key": "layers" },
-    layers.slice(0, shown).map((shapes) => layerCard(sweep, shapes, Boolean(stock))),
+    layers.slice(0, shown).map((shapes) => layerCard(sweep, shapes, Boolean(stock), hasLabels)),
     layers.length > shown && html("button", { onclick: showMore }, `Show more: ${unshown} left`),
   );
 }
@@ -42,18 +44,23 @@ function layersOf(sweep, stock) {
   return [...layers.values()].map((shapes) => shapes.sort((a, b) => a.token - b.token));
 }
 
-function layerCard(sweep, shapes, isPatched) {
+function layerCard(sweep, shapes, isPatched, hasLabels) {
   const common = shapes.length > MOST_ROOMY_ROWS ? commonWords(shapes) : [];
-  const number = (title, cell, kind = "") => ({ title, cell, kind: `number ${kind}` });
-  const gain = (title, tier) =>
-    number(title, (shape) => format.times(format.gainOf(shape[tier])), "gain");
+  const number = (title, cell) => ({ title, cell, kind: "number" });
+  const gain = (title, tier) => gainColumn(title, (shape) => shape[tier]);
+  const names = new Set(shapes.map(({ winner }) => winner?.before_name).filter(Boolean));
+  const before = [...names].join(" or ") || "before";
+  const marks = (winner) => standing(sweep, winner, hasLabels);
+  const canWithdraw = sweep.ended_at && !sweep.withdrawn;
   const columns = [
     number("Tokens", (shape) => format.count(shape.token)),
-    number("Baseline µs", ({ winner }) => format.micros(format.baselineUs(winner))),
+    number("Before µs", ({ winner }) => format.micros(winner?.before_us)),
     number("Best µs", ({ winner }) => format.micros(winner?.us)),
     ...(isPatched ? [gain("Stock", "stock"), gain("Patched", "winner")] : [gain("Gain", "winner")]),
+    number("Noise", ({ winner }) => html("span", { class: "muted" }, format.percent(winner?.noise))),
     number("Trials", (shape) => trials(sweep, shape)),
-    { title: "Winner", kind: "config", cell: (shape) => outcome(sweep, shape, common) },
+    { title: "Winner", kind: "config", cell: (shape) => outcome(shape, common, marks) },
+    { title: "", kind: "tools", cell: ({ winner }) => canWithdraw && winner && rowButton(winner) },
   ];
   return html(
     "section",
@@ -64,7 +71,7 @@ function layerCard(sweep, shapes, isPatched) {
       format.layerTitle(shapes[0]),
       format.layerTraits(shapes[0]).map((each) => trait(each)),
     ),
-    chart(shapes),
+    chart(shapes, before),
     html(
       "div",
       {},
@@ -92,7 +99,7 @@ const trials = (sweep, shape) => [
     html("div", { class: "bad reason" }, `${shape.failed_trials}\u00a0failed`),
 ];
 
-function outcome(sweep, { winner, stock, state, reason }, common) {
+function outcome({ winner, stock, state, reason }, common, marksOf) {
   if (state === "failed") return html("span", { class: "bad reason" }, reason);
   if (!winner) return html("span", { class: "muted" }, "not decided yet");
   const line = (one, ...marks) => {
@@ -102,11 +109,12 @@ function outcome(sweep, { winner, stock, state, reason }, common) {
   };
   const hasTwo = stock && format.config(stock) !== format.config(winner);
   return [
-    line(winner, standing(sweep, winner), kept(winner), hasTwo && trait("patched")),
+    line(winner, marksOf(winner), kept(winner), hasTwo && trait("patched")),
     hasTwo && line(stock, kept(stock), trait("stock")),
     winner.failure && html("div", { class: "bad reason" }, `Since found ${winner.failure}`),
-    winner.peer_us < winner.us &&
+    winner.gain_over !== "peer" &&
       winner.peer_us > 0 &&
+      winner.peer_us < winner.us &&
       html("div", { class: "warning reason" }, `${winner.peer} takes ${format.micros(winner.peer_us)} µs`),
   ];
 }
@@ -114,7 +122,10 @@ function outcome(sweep, { winner, stock, state, reason }, common) {
 const kept = (winner) =>
   winner.is_baseline ? trait("baseline") : winner.is_default && trait("default");
 
-function standing(sweep, { served_by: serving }) {
+/** Where labels are in use, they say what is deployed. Otherwise the newest winner serves. */
+function standing(sweep, { withdrawn, labels, served_by: serving }, hasLabels) {
+  if (withdrawn) return trait("withdrawn", "withdrawn");
+  if (hasLabels) return labels.map((name) => link("label", { name }, name, "trait won"));
   if (serving === sweep.id) return trait("serves", "won");
   return serving && html("a", { class: "trait", href: `#sweep/${serving}` }, `replaced by #${serving}`);
 }

@@ -1,7 +1,6 @@
 // What the views share: the address, and the outcome of the user's last action.
 
-import { post } from "./api.js";
-import { html } from "./dom.js";
+import { NoAnswer } from "./api.js";
 
 /** `#name/ID?a=1` as `{name, id, query}`. */
 export function place() {
@@ -23,26 +22,34 @@ export function redraw() {
   dispatchEvent(new Event("redraw"));
 }
 
+/** Says how the user's last action went, above whichever view is shown. */
+export function announce(text, kind = "") {
+  shared.outcome = text ? { text, kind } : null;
+  redraw();
+}
+
 /** A handler that runs `work` once at a time. Its error, or the text it returns, is shown. */
-export function action(work) {
+export function action(name, work) {
   return async (event) => {
     event.preventDefault();
     const control = event.currentTarget;
     if (control.isBusy) return;
     control.isBusy = true;
     try {
-      const text = await work(control);
-      shared.outcome = text ? { text, kind: "" } : null;
+      announce(await work(control));
     } catch (error) {
-      shared.outcome = { text: error.message, kind: "bad" };
+      const isLost = error instanceof NoAnswer;
+      const text = isLost ? `“${name}” got no answer.` : error.message;
+      shared.outcome = { text, kind: "bad", lost: isLost && name };
+      redraw();
     }
     control.isBusy = false;
-    redraw();
   };
 }
 
-/** A button that asks the server to do `verb` to a `subject`, such as `sweeps/1`. */
-export function verbButton(subject, verb) {
-  const onclick = action(async () => void (await post(`v1/${subject}/${verb}`)));
-  return html("button", { class: "verb", "data-key": `${verb} ${subject}`, onclick }, verb);
+/** Called when a poll is answered, so that no error about a silent server outlives its silence. */
+export function serverIsBack() {
+  if (!shared.outcome?.lost) return;
+  const text = `The server answers again, but “${shared.outcome.lost}” was probably lost.`;
+  shared.outcome = { text: `${text} Repeat it if it has not taken effect.`, kind: "warning" };
 }

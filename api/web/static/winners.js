@@ -1,26 +1,27 @@
 // Winners of any origin as a table, and the filters that choose among them.
 
-import { choice, html, table, trait } from "./dom.js";
+import { get } from "./api.js";
+import { gainColumn, shapeColumns } from "./columns.js";
+import { card, choice, html, note, table, trait } from "./dom.js";
 import * as format from "./format.js";
+import { rowButton } from "./releases.js";
 
-const FILTERS = { backend: "Backend", device: "Device", software: "Software", label: "Label" };
+const SHOWN_WINNERS = 200;
+const FILTERS = {
+  backend: "Backend",
+  device: "Device",
+  cu_num: "CUs or SMs",
+  software: "Software",
+  label: "Label",
+};
 
 /** `choices` are the server's, for each filter. One from the address is offered even if gone. */
 export const filterFields = (choices, query) =>
   Object.entries(FILTERS).map(([name, title]) => {
     const known = name === "label" ? Object.keys(choices.label) : choices[name];
-    const values = new Set([...known, query[name]].filter(Boolean));
+    const values = new Set([...known.map(String), query[name]].filter(Boolean));
     return choice(title, name, [["", "any"], ...values], query[name] ?? "");
   });
-
-export const shapeColumns = [
-  {
-    title: "Layer",
-    cell: (row) => [format.layerTitle(row), " ", format.layerTraits(row).map((t) => trait(t))],
-  },
-  { title: "Tokens", kind: "number", cell: (row) => format.count(row.token) },
-  { title: "Device", cell: format.deviceOf },
-];
 
 function origin(winner, imports) {
   if (winner.sweep) return html("a", { href: `#sweep/${winner.sweep}` }, `sweep ${winner.sweep}`);
@@ -28,12 +29,28 @@ function origin(winner, imports) {
 }
 
 export function winnerTable(winners, stored) {
+  const from = (winner) => [origin(winner, stored.imports), " ", trait(winner.backend)];
   const columns = [
     ...shapeColumns,
     { title: "µs", kind: "number", cell: (winner) => format.micros(winner.us) },
-    { title: "Gain", kind: "number gain", cell: (winner) => format.times(format.gainOf(winner)) },
-    { title: "From", cell: (winner) => [origin(winner, stored.imports), " ", trait(winner.backend)] },
+    gainColumn("Gain", (winner) => winner),
+    { title: "From", kind: "name", cell: from },
     { title: "Config", kind: "config", cell: (winner) => html("code", {}, format.config(winner)) },
+    { title: "", kind: "tools", cell: rowButton },
   ];
-  return table(columns, winners, "stacking");
+  return table(columns, winners, "cards");
+}
+
+/** The rows that serve under some filters, or nothing if there are none. */
+export async function servingCard(filters, stored) {
+  const { winners, more } = await get("v1/winners", { ...filters, limit: SHOWN_WINNERS });
+  return (
+    winners.length > 0 &&
+    card(
+      "serving",
+      html("h2", {}, "What serves now"),
+      winnerTable(winners, stored),
+      more && note("Only the newest are shown. A download has them all; Look up finds any one."),
+    )
+  );
 }

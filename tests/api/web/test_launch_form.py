@@ -5,6 +5,8 @@ import gzip
 import pytest
 
 from moetune.tuner.sweep.options import SweepOptions
+from tests.api.web.steps import poll, press, texts
+from tests.tuner import stock
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -19,10 +21,6 @@ def form(page, url):
     page.get_by_label("Backend").select_option("cpu")
     page.fill("[name=text]", SHAPES)
     return page
-
-
-def press(page, name):
-    page.get_by_role("button", name=name).click()
 
 
 def test_no_value_lingers_into_another_source_or_another_sweep(form):
@@ -104,3 +102,60 @@ def test_the_form_has_every_option_and_sends_only_those_that_were_set(form, data
     form.wait_for_selector("#sweep")
     given = {"backend": "cpu", "min_gain": 2.5, "seed": 7, "sampler": "random", "fresh": True}
     assert database.sweeps.options(1)["origin"]["options"] == given
+
+
+def test_a_reload_keeps_what_was_typed_under_each_source(form):
+    form.get_by_label("Minimum gain").fill("2")
+    form.get_by_label("Reuse no stored trial").check()
+    form.get_by_label("Model config").check()
+    form.fill("[name=model]", "{}")
+    form.reload()
+    expect(form.locator("[name=model]")).to_have_value("{}")
+    form.get_by_label("Shape CSV").check()
+    values = [form.input_value(f"[name={name}]") for name in ("text", "backend", "min_gain")]
+    assert values == [SHAPES, "cpu", "2"]
+    assert form.is_checked("[name=fresh]")
+
+
+def test_a_label_is_warned_of_and_can_be_the_baseline(form, database):
+    stock.promote(database, stock.store_sweep(database))
+    poll(form)
+    form.fill("[name=label]", "nightly")
+    expect(form.locator("#label-warning")).to_contain_text("as soon as it ends, with no review")
+    form.fill("[name=label]", "prod")
+    expect(form.locator("#label-warning")).to_contain_text("prod is a reviewed label")
+    press(form, "Launch")
+    assert "--" not in form.text_content("#answer .bad")
+
+    form.fill("[name=label]", "")
+    form.get_by_text("Compare with a deployed table").click()
+    form.get_by_label("What a label serves").select_option("prod")
+    with form.expect_request("**/v1/sweeps") as sent:
+        press(form, "Preview")
+    assert sent.value.post_data_json["baseline"] == "label:prod"
+
+
+def test_rows_that_are_left_out_are_warned_of_before_and_after_the_launch(form):
+    form.fill("[name=text]", f"{HEADER},quant\n4,64,32,4,2,bf16\n4,128,128,4,2,nvfp4\n")
+    press(form, "Preview")
+    assert any("left out" in text and "line 3" in text for text in texts(form, "#answer .warning"))
+    press(form, "Launch")
+    (warning,) = texts(form, "#sweep .note.warning:has-text('line 3')")
+    assert warning.startswith("1 row of the source could not be tuned.")
+    assert "1 left out" in form.text_content(".figures")
+
+
+def test_a_plans_warnings_and_refusals_name_the_forms_fields(form):
+    def warn(route):
+        plan = {"shapes": [], "devices": [], "notices": ["--engine picks another"]}
+        route.fulfill(json={**plan, "warnings": ["on the CPU: see `moetune doctor --device cpu`"]})
+
+    form.route("**/v1/sweeps", warn, times=1)
+    press(form, "Preview")
+    assert texts(form, "#answer .note") == [
+        "on the CPU: see `moetune doctor --device cpu`",
+        "\u201cServing engine\u201d picks another",
+    ]
+    form.fill("[name=text]", " ")
+    press(form, "Preview")
+    assert form.text_content("#answer .bad").startswith("There is nothing to tune.")

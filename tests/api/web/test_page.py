@@ -54,7 +54,7 @@ def test_the_form_shows_a_refusal_then_a_preview_and_a_sweep_can_be_cancelled(pa
 def test_each_layer_has_a_chart_and_users_text_stays_text(page, database, url):
     store_sweep(database, [SHAPE, SHAPE.with_token(128), ROUTER], label=LABEL)
     page.goto(url)
-    assert LABEL in page.text_content("#sweep h1")
+    assert LABEL in page.text_content("#sweep header")
     assert page.locator("svg.chart").count() == 2
     heights = (
         page.locator("svg.chart")
@@ -116,4 +116,4 @@ def test_the_references_commands_run_in_order_and_harm_no_result(page, database,
     assert len(commands) > 25
     assert (tmp_path / "example-tuned_fmoe.csv").read_text().startswith("gfx,cu_num,")
     assert database.winners.find(Selection()) == before
-    assert database.history.labels() == {"prod": [1]}
+    assert database.labels.sweeps()["prod"] == [1]

@@ -5,7 +5,8 @@ import pytest
 from moetune.db import SweepStatus
 from moetune.kernels.results import Outcome, TrialStatus
 from tests.api.servers import served
-from tests.tuner.stock import H100, SHAPE, TUNED, store_sweep
+from tests.api.web.steps import poll, press
+from tests.tuner.stock import H100, MI355, SHAPE, TUNED, store_sweep
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -14,10 +15,6 @@ IMPATIENCE = """
     const timeout = AbortSignal.timeout;
     AbortSignal.timeout = (ms) => timeout.call(AbortSignal, window.impatient ? 50 : ms);
 """
-
-
-def poll(page):
-    page.evaluate("dispatchEvent(new Event('redraw'))")
 
 
 def test_a_poll_keeps_a_click_the_focus_and_the_scroll_and_time_goes_on(page, database, url):
@@ -34,7 +31,7 @@ def test_a_poll_keeps_a_click_the_focus_and_the_scroll_and_time_goes_on(page, da
         )
     page.mouse.up()
     page.wait_for_selector("h1 .cancelled")
-    with page.expect_request(lambda sent: sent.url.endswith("v1/history?")):
+    with page.expect_request(lambda sent: "v1/history" in sent.url):
         page.mouse.down()
         page.mouse.up()
         poll(page)
@@ -81,3 +78,36 @@ def test_a_token_that_cannot_be_sent_locks_nothing(page, database):
         page.get_by_label("MOETUNE_TOKEN").fill("secret")
         page.keyboard.press("Enter")
         page.wait_for_selector("#sweep")
+
+
+def test_a_lost_cancel_is_named_once_the_server_is_back(page, database, url):
+    database.sweeps.add({SHAPE: H100}, {}).release()
+    page.goto(url)
+    page.wait_for_selector("#sweep")
+    page.route("**/v1/**", lambda route: route.abort())
+    press(page, "Cancel")
+    expect(page.locator("#trouble")).to_contain_text("The server does not answer")
+    page.unroute_all(behavior="ignoreErrors")
+    poll(page)
+    expect(page.locator("#outcome")).to_contain_text("\u201cCancel\u201d was probably lost")
+    assert "does not answer" not in page.inner_text("#alerts")
+    press(page, "Cancel")
+    page.wait_for_selector("h1 .cancelled")
+    assert page.inner_text("#alerts") == ""
+
+
+def test_a_resumed_sweep_waits_for_a_newer_one_on_its_own_device(page, database, url):
+    database.sweeps.add({SHAPE: H100}, {}).release()
+    with database.sweeps.add({SHAPE: H100}, {}), database.sweeps.add({SHAPE: MI355}, {}):
+        for running in (2, 3):
+            database.sweeps.set_status(running, SweepStatus.RUNNING)
+        page.goto(f"{url}/#sweep/1")
+        assert page.text_content("#sweep .note") == "It waits for sweep 2."
+
+
+def test_an_address_opens_where_it_points(page, database, url):
+    store_sweep(database)
+    page.goto(f"{url}/#sweep/")
+    assert page.text_content("#sweep h1") == "Sweep 1 done"
+    page.goto(f"{url}/docs#list_history")
+    expect(page.locator("#list_history h2")).to_be_in_viewport()
