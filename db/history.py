@@ -77,11 +77,6 @@ class History(Store):
                 raise _DryRun
         return Withdrawal(rows, effects.moves)
 
-    def labels(self) -> dict[str, list[int]]:
-        from moetune.db.labels import Labels
-
-        return Labels(self._storage).sweeps()
-
     def entries(self, label: str | None = None, limit: int | None = None) -> list[HistoryEntry]:
         """The releases, and the withdrawals that moved no label: the newest `limit`, in order."""
         released = select(releases).order_by(releases.c.id.desc()).limit(limit)

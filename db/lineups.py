@@ -19,16 +19,12 @@ def serving(lineup: Iterable[Winner], trusted: Collection[int] = ()) -> list[Win
         if not (row.is_usable or row.id in trusted):
             passed_over.add(row)
         elif not holders.hide(row):
-            backend, version = row.target.backend, _table_version(row)
+            version = _table_version(row)
+            fits = not version or versions.setdefault(row.target.backend, version) == version
             # A row for another version of the engine cannot stand in: no table could hold both.
-            if (
-                version
-                and versions.setdefault(backend, version) != version
-                and passed_over.have(row)
-            ):
-                continue
-            holders.add(row)
-            rows.append(row)
+            if fits or not passed_over.have(row):
+                holders.add(row)
+                rows.append(row)
     return rows
 
 
@@ -126,11 +122,7 @@ def _layer(row: Winner) -> Hashable:
 
 def _table_version(row: Winner) -> Hashable:
     rules = values.rules_of(row.target.backend)
-    return (
-        getattr(rules, "table_version", lambda _: None)(row.target.device.software)
-        if row.sweep_id
-        else None
-    )
+    return rules.table_version(row.target.device.software) if row.sweep_id else None
 
 
 def _file_name(row: Winner) -> str | None:

@@ -51,7 +51,6 @@ def test_the_weekly_guide_ends_where_it_began(tmp_path):
         "BACKEND": "simulated",
         "ENGINE": "none",
         "TP": "1",
-        "LIVE": "1",
     }
     for script, faults in ((first, {"k0": "invalid"}), ("".join(weekly), {})):
         simulated = json.dumps({"kernels": 2, "faults": faults, "software": f"week={len(faults)}"})
@@ -64,7 +63,7 @@ def test_the_weekly_guide_ends_where_it_began(tmp_path):
 
     assert re.search(r"changed +sim/8 +1 token,.* k1 .* k0 ", printed)
     assert "| config.json | 16 | 10 | 1.210 | 1.160 | 0.050 |" in text("report.md")
-    assert "--baseline deployed.csv" in text("report.md")
+    assert "--baseline label:prod" in text("report.md")
     assert ",k0," in text("tuned_fmoe.csv")
     assert text("rolled_back.csv") == text("deployed.csv") != text("tuned_fmoe.csv")
 

@@ -1,7 +1,8 @@
 """Times `moetune serve` over a large database and over a tenth of it, each with a sweep running.
 
-python -m tests.bench.service [--shapes 10000]
+python -m tests.bench.service [--shapes 10000] [--only lookups|labels]
 
+`labels` times the polling of one large label, and the list of sweeps among many labels.
 The two servers take turns, so that other load weighs on both alike. `/healthz` does no work, and
 shows what the machine and HTTP alone cost.
 """
@@ -21,12 +22,14 @@ from statistics import median, quantiles
 from moetune.db import Database, SweepStatus
 from moetune.kernels.results import Decision, Outcome, Timing, TrialStatus
 from moetune.kernels.shapes import MoeShape
+from moetune.tuner.formats.imports import import_table
 from tests.api.servers import client_for, serve_command, until
-from tests.tuner.stock import H100, TUNED
+from tests.tuner.stock import AITER_TABLE, H100, SHAPE, TUNED, finish, promote
 
 TRIALS_PER_SHAPE = 100
 TOKENS = [2**power for power in range(10)]
 TURNS, REQUESTS = 5, 100
+LABEL_ROWS, LABEL_COUNTS = 30_000, (200, 2000)
 RUNNING = {"preset": "demo", "tokens": "all", "backend": "cpu", "budget": "all", "fresh": True}
 # One commit for each would take minutes, so the first shape's trials are copied to the others.
 COPY_TRIALS = """
@@ -54,9 +57,9 @@ def stock(path, count):
     return shapes
 
 
-def seconds_to_get(client, route, status=200, **params):
+def seconds_to_get(client, route, status=200, headers=None, **params):
     start = time.perf_counter()
-    with client.stream("GET", route, params=params, timeout=None) as answer:
+    with client.stream("GET", route, params=params, headers=headers, timeout=None) as answer:
         for _ in answer.iter_raw():
             pass
     assert answer.status_code == status, route
@@ -102,10 +105,48 @@ class Server:
         }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", type=int, default=10_000)
-    shapes = parser.parse_args().shapes
+def time_polling(folder):
+    header, row = AITER_TABLE.splitlines()
+    layers = [(1024 * (1 + n % 8), 256 * (1 + n // 8)) for n in range(LABEL_ROWS // len(TOKENS))]
+    sizes = (f"256,{token},{wide},{inter}," for wide, inter in layers for token in TOKENS)
+    lines = [header, *(row.replace("256,16,7168,256,", each, 1) for each in sizes)]
+    with Database(path := Path(folder, "label.db")) as database:
+        import_table(database, "table.csv", "\n".join(lines))
+        start = time.perf_counter()
+        assert promote(database, "import:1").move.row_count == LABEL_ROWS
+        print(f"promoting {LABEL_ROWS:,} imported rows, s: {time.perf_counter() - start:.1f}")
+    route = "/v1/export/tuned_fmoe.csv"
+    with serve_command(path) as (_, url), client_for(url) as client:
+        table = client.get(route, params={"label": "prod"}, timeout=None)
+        known = {"If-None-Match": table.headers["etag"]}
+        polls = [seconds_to_get(client, route, 304, known, label="prod") for _ in range(REQUESTS)]
+    print(f"the label's first download, s: {table.elapsed.total_seconds():.1f}")
+    print(f"its 304, median ms: {1e3 * median(polls):.1f}; slowest: {1e3 * max(polls):.1f}")
+
+
+def time_lists(folder):
+    """Each sweep has a label of its own. The two servers take turns."""
+    paths = {count: Path(folder, f"{count}_labels.db") for count in LABEL_COUNTS}
+    with Database(Path(folder, "growing.db")) as database:
+        for number in range(1, max(paths) + 1):
+            with database.sweeps.add({SHAPE: H100}, {}, f"label {number}"):
+                database.winners.add(number, H100, Decision(SHAPE, TUNED, 40.0, 50.0, False))
+                finish(database, number)
+            if number in paths:
+                database.copy_to(paths[number])
+    routes = {"/v1/sweeps": {"limit": 20}, "/v1/export/tuned_fmoe.csv": {"label": "label 1"}}
+    with ExitStack() as stack:
+        urls = [stack.enter_context(serve_command(path))[1] for path in paths.values()]
+        clients = [stack.enter_context(client_for(url)) for url in urls]
+        for route, params in routes.items():
+            turns = [
+                [seconds_to_get(c, route, **params) for c in clients] for _ in range(REQUESTS)
+            ]
+            for count, times in zip(paths, zip(*turns, strict=True), strict=True):
+                print(f"{route} among {count:,} labels, median ms: {1e3 * median(times):.1f}")
+
+
+def time_lookups(shapes):
     counts = (shapes // 10, shapes)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         servers = [Server(stack, Path(folder, f"{count}.db"), count) for count in counts]
@@ -118,6 +159,19 @@ def main():
         print(
             f"{name:40} {small[name]:10.2f} {large[name]:10.2f} {large[name] / small[name]:7.2f}"
         )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", type=int, default=10_000)
+    parser.add_argument("--only", choices=["lookups", "labels"])
+    arguments = parser.parse_args()
+    if arguments.only != "labels":
+        time_lookups(arguments.shapes)
+    if arguments.only != "lookups":
+        with tempfile.TemporaryDirectory() as folder:
+            time_polling(folder)
+            time_lists(folder)
 
 
 if __name__ == "__main__":
