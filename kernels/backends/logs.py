@@ -16,7 +16,8 @@ class MissingFile:
 
     `quants` are the quantisations that the name may stand for, the likeliest first, and
     `quant_words` is how the name spells them. `block` is the name's quant block, if it has one,
-    and `backend` is the one whose files are of this kind.
+    and `backend` is the one whose files are of this kind. `stand_in` is the tuned file that the
+    engine read in its place, in words, if it did not fall back on its default.
     """
 
     engine: str
@@ -26,6 +27,7 @@ class MissingFile:
     quant_words: str
     block: int = 0
     backend: str = ""
+    stand_in: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"E={self.expert},N={self.inter_dim}"

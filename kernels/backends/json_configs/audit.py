@@ -1,13 +1,16 @@
 """What `check` finds in a JSON config file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import PurePath
 
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.naming import FileName
 from moetune.kernels.backends.json_configs.table import ConfigFile, Entry
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table.faults import Fault, error, quoted, warning
 
 HOPPER_SHARED_BYTES = 227 * 1024
@@ -42,32 +45,36 @@ def audit(file: ConfigFile) -> Iterator[Fault]:
 
 def _entry_faults(file: ConfigFile, entries: list[Entry]) -> Iterator[Fault]:
     last_places = {entry.token: place for place, entry in enumerate(entries)}
+    asked_name = file.name if file.layer else None
     for place, entry in enumerate(entries):
         key, last = f"the key {quoted(entry.key)}", last_places[entry.token]
         if entry.token is not None and place != last:
             yield warning(
                 entry.line, f"{key} comes again on line {entries[last].line}, which wins"
             )
-        elif reason := file.entry_fault(entry) or _overflow(file, entry):
+        elif reason := file.entry_fault(entry) or overflow(entry.config, asked_name):
             yield error(entry.line, f"{key} {reason}")
         elif (entry.token or 0) < 1:
             yield warning(entry.line, f"{key} is no token count that a call can have")
 
 
-def _overflow(file: ConfigFile, entry: Entry) -> str | None:
+def overflow(entry: Mapping[str, int], name: FileName | None) -> str | None:
     """Why an entry's tiles overflow shared memory, if they do. Only Hopper's bound is tested."""
-    name, layer = file.name, file.layer
-    if not (name and layer and name.drives_both_gemms and name.arch == "sm_90"):
+    if not (name and name.quants and name.drives_both_gemms and name.arch == "sm_90"):
         return None
-    config = configs.as_read(entry.config, layer)
+    layer = _square_layer(name)
+    config = configs.as_read(entry, layer)
     if not config.keys() >= {*configs.TILE_KEYS, "num_stages"}:
         return None
-    needed = configs.least_shared_memory(
-        config, replace(layer, model_dim=layer.inter_dim), "sm_90"
-    )
-    if needed <= HOPPER_SHARED_BYTES:
+    if (needed := configs.least_shared_memory(config, layer, "sm_90")) <= HOPPER_SHARED_BYTES:
         return None
     return f"needs {needed:,} bytes of shared memory, and the card has {HOPPER_SHARED_BYTES:,}"
+
+
+@lru_cache
+def _square_layer(name: FileName) -> MoeShape:
+    """The name's layer, whose unknown hidden size is taken to be as aligned as its width."""
+    return replace(name.layer(), model_dim=name.width)
 
 
 def _is_plain_json(content: bytes | str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from moetune.kernels.backends.json_configs.naming import Naming
@@ -15,6 +16,8 @@ _MISS = re.compile(
     re.DOTALL,
 )
 _HIT = rb"(?:%b) (?:(?! from )[^\n]){0,900}?E=\d+,N="
+_OTHER_TRITON = re.compile(rb"\.\s+Fallback\s+to\s+triton\s+version\s+(\d[\d.]{0,20})")
+_UP_FILE = re.compile(rb";\s+reusing")
 _WRAP = re.compile(r"[ \t]*(?:\n|\\n)\s*")
 
 
@@ -35,6 +38,7 @@ class ConfigLines(LogLines):
         for match in _MISS.finditer(text):
             file = self._missing_file(match[1])
             if file and file not in log.missing_files:
+                file = replace(file, stand_in=_stand_in(text[match.end() : match.end() + 200]))
                 log.missing_files[file] = lines_before + text.count(b"\n", 0, match.start()) + 1
         log.has_hits = log.has_hits or bool(self._hit.search(text))
 
@@ -43,3 +47,10 @@ class ConfigLines(LogLines):
         naming = next((each for each in self._namings if each.spells(path)), self._own)
         name = naming.name_type.parse(path[path.rfind("E=", 0, path.find(",N=")) :])
         return naming.missing_file(name) if name else None
+
+
+def _stand_in(rest_of_line: bytes) -> str:
+    """SGLang says after the path whether it reads another file."""
+    if other := _OTHER_TRITON.match(rest_of_line):
+        return f"the file that was tuned for Triton {other[1].decode()}"
+    return "the up GEMM's file for both GEMMs" if _UP_FILE.match(rest_of_line) else ""

@@ -20,7 +20,7 @@ class Sglang(Engine):
         rb"\[\d{4}-\d\d-\d\d [\d:.]{8,15}"
         rb"(?:(?: (?:[A-Z]{3,4}_)?[A-Z]{2}\d{1,4}){1,7}\]"
         rb"|\] (?:Load weight|Prefill batch|Decode batch|Capture |The server is fired up))"
-        rb"|server_args=(?:ServerArgs\(|\{)|MoE kernel config|/sglang/"
+        rb"|server_args=(?:ServerArgs\(|\{)|MoE kernel config|routed by SGLang|/sglang/"
     )
     spreads_remainder = False
     splits_both_ways = True

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.audit import overflow
 from moetune.kernels.backends.json_configs.naming import FileName
 from moetune.kernels.backends.json_configs.table import Loader
 from moetune.kernels.engines.sglang.backend.pairs import TMA
@@ -56,7 +57,7 @@ class SglangLoader(Loader):
             and not name.block
         ):
             return f"has {TMA}, which the down GEMM lacks in this format, {_SILENTLY_WRONG}"
-        return None
+        return overflow(entry, name) if name.expert and name.inter_dim else None
 
     def place_fault(self, path: PurePath) -> Fault | None:
         folder = path.parent.name

@@ -81,6 +81,14 @@ def test_of_two_layers_with_one_file_name_the_newest_is_written_whole(database):
     assert "other (model_dim=2048)" in warning
 
 
+def test_layers_that_differ_only_in_their_activation_share_a_file(database):
+    store(database, LAYER.with_token(16), config(16, 2))
+    store(database, replace(LAYER, token=64, swiglu_limit=7.0), WINNER)
+    written = export(database, "vllm", Selection())
+    table = json.loads(written.files[NAME])
+    assert (table["16"], table["64"], written.warnings) == (config(16, 2), WINNER, ())
+
+
 def test_a_second_gemm_that_serving_runs_otherwise_is_warned_of(database):
     store(database, LAYER, WINNER, replace(UNTUNED, has_down_file=True))
     (warning,) = export(database, "vllm", Selection()).warnings

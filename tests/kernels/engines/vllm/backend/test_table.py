@@ -208,20 +208,19 @@ def test_a_folder_gives_each_shape_its_nearest_entry_to_try_and_to_beat():
     }
 
 
-def test_an_entry_is_run_on_the_models_layer_or_the_last_swept_one_or_a_guess(database):
+def test_an_entry_is_run_on_the_models_layer_or_the_last_swept_one_or_a_guess():
     (_, row, _), _ = read_tuned(written(), NAME).tuned_rows()
     notices = []
-    guessed = workload(row.shape, DIALECT, database, None, notices.append)
+    guessed = workload(row.shape, DIALECT, (), None, notices.append)
     assert guessed == replace(LAYER, token=64, model_dim=4096)
     assert "assuming a hidden size of 4096" in notices[0]
     swept = replace(LAYER, model_dim=1024, ep=2)
-    store(database, swept, WINNER)
-    assert workload(row.shape, DIALECT, database, None, print) == swept.with_token(64)
+    assert workload(row.shape, DIALECT, [swept], None, print) == swept.with_token(64)
     model = read_sources([CASES / "qwen3-30b-int8.json"], print)
-    modelled = workload(row.shape, DIALECT, database, model, print)
+    modelled = workload(row.shape, DIALECT, [swept], model, print)
     assert modelled == LAYER.with_token(64).with_quant("int8_token")
     with pytest.raises(InputError, match="does not match the model"):
-        workload(row.shape, DIALECT, None, read_sources([CASES / "gpt-oss.json"], print), print)
+        workload(row.shape, DIALECT, (), read_sources([CASES / "gpt-oss.json"], print), print)
 
 
 @pytest.mark.parametrize(

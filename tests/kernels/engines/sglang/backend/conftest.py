@@ -1,0 +1,1 @@
+from tests.api.cli.conftest import moetune  # noqa: F401
