@@ -139,7 +139,7 @@ function chart(entrants) {
     text(WIDTH - 2, HEIGHT - 4, "end", "tokens a second"),
     entrants.map((entrant, place) => series(kind(entrant, place), points(entrant))),
     spaced(leftToRight, (point) => point.x, batchName).map((point) =>
-      text(point.x, point.y - 10, "middle batch", batchName(point)),
+      text(Math.max(point.x, PLOT.left + 24), point.y - 10, "middle batch", batchName(point)),
     ),
   );
   return withLegend(

@@ -4,9 +4,11 @@ import { get, NoAnswer } from "./api.js";
 import { changeTable } from "./changes.js";
 import { card, choice, html, note, prose } from "./dom.js";
 import { counted } from "./format.js";
+import { newestFirst, sourceName } from "./releases.js";
 import { showWith } from "./state.js";
 
 const TIMES = "Each time is from its own sweep. `moetune diff --measure` times both sides together.";
+const KEPT = "A promotion keeps the rows that are marked as removed, unless it is told to drop them.";
 // Of the labels, and of the earlier sweeps.
 const MOST_TRIED_SIDES = 5;
 
@@ -18,7 +20,7 @@ export async function compareView({ query }, stored) {
     ...stored.imports.map(({ id, name }) => [`import:${id}`, `import ${id} ${name}`]),
   ]);
   for (const side of [old, query.new]) {
-    if (side && !sides.has(side)) sides.set(side, side.replace(":", " "));
+    if (side && !sides.has(side)) sides.set(side, sourceName(side));
   }
   const field = (title, name, side) =>
     choice(title, name, side ? [...sides] : [["", "choose…"], ...sides], side ?? "");
@@ -50,7 +52,7 @@ async function predecessor(side, { sweeps, imports, labels }) {
       ? release > 1 && `label:${label}@${release - 1}`
       : `label:${label}`;
   const rank = ({ label, reviewed }) => (label === sweep?.label ? 0 : reviewed ? 1 : 2);
-  const ranked = labels.toSorted((a, b) => rank(a) - rank(b)).map(asBefore);
+  const ranked = newestFirst(labels).sort((a, b) => rank(a) - rank(b)).map(asBefore);
   for (const old of [
     ...ranked.filter(Boolean).slice(0, MOST_TRIED_SIDES),
     ...earlier.slice(0, MOST_TRIED_SIDES).map(({ id }) => `sweep:${id}`),
@@ -76,10 +78,12 @@ async function changes(query) {
   const { changes: found, refusal } = await diff(query);
   if (refusal) return note(refusal, "bad");
   if (!found.length) return note("No row differs.");
+  const isPromotable = query.old.startsWith("label:") && !query.new.startsWith("label:");
   const verb = found.length === 1 ? "differs" : "differ";
   return card(
     "changes",
     html("h2", {}, `${counted(found.length, "row")} ${verb}`),
+    isPromotable && found.some(({ change }) => change === "removed") && note(KEPT),
     changeTable(found),
     html("p", { class: "muted" }, prose(TIMES)),
   );

@@ -9,6 +9,7 @@ const BLOB_LIFETIME_MS = 60_000;
 // Letters, digits and signs of any script are safe in a file's name, and in a shell.
 const UNFIT_FOR_NAMES = /[^\p{L}\p{M}\p{N}\p{So}_.]+/gu;
 const LONGEST_TAG = 50;
+const OPEN_WARNINGS = 3;
 
 // What came with each download that was too large for the list to examine.
 const lateNotes = new Map();
@@ -44,6 +45,7 @@ function offer(file, name, key) {
   const renamed = install.replace(/(?<=\$PWD\/|unzip )[\w.]*\w/g, (said) =>
     said === file.name ? name : said,
   );
+  const notes = warnings.map((warning) => note(inPageWords(warning), "warning"));
   // A plain link could not send the token.
   const save = action("Download", async () => {
     const response = await request(href);
@@ -63,7 +65,14 @@ function offer(file, name, key) {
       trait(file.backend),
       file.patched && trait("patched"),
       html("span", { class: "install" }, installLine(renamed)),
-      warnings.map((warning) => note(inPageWords(warning), "warning")),
+      notes.slice(0, OPEN_WARNINGS),
+      notes.length > OPEN_WARNINGS &&
+        html(
+          "details",
+          {},
+          html("summary", {}, `And ${notes.length - OPEN_WARNINGS} more`),
+          notes.slice(OPEN_WARNINGS),
+        ),
     ),
   ];
 }

@@ -5,7 +5,7 @@ import { tally } from "./changes.js";
 import { card, figure, html, link, note, prose, table, trait } from "./dom.js";
 import { downloads } from "./downloads.js";
 import { capital, count, moment } from "./format.js";
-import { deleteButton, rollbackButton, sourceName } from "./releases.js";
+import { deleteButton, newestFirst, rollbackButton, sourceName } from "./releases.js";
 import { servingCard } from "./winners.js";
 
 const SHOWN_LABELS = 200;
@@ -27,8 +27,6 @@ export function labelsView(_, { labels, history }) {
     { title: "Last change", kind: "wide", cell: ({ last_change: last }) => cause(last) },
     { title: "When", cell: ({ last_change: last }) => signature(last) },
   ];
-  const changedAt = ({ last_change: last }) => Date.parse(last.created_at);
-  const newest = labels.toSorted((a, b) => changedAt(b) - changedAt(a)).slice(0, SHOWN_LABELS);
   const labelColumn = { title: "Label", cell: ({ label }) => (label ? labelLink(label) : "–") };
   return html(
     "div",
@@ -38,7 +36,7 @@ export function labelsView(_, { labels, history }) {
     labels.length
       ? card(
           "labels",
-          table(columns, newest, "cards"),
+          table(columns, newestFirst(labels).slice(0, SHOWN_LABELS), "cards"),
           labels.length > SHOWN_LABELS && note(prose("`moetune labels` lists the older ones.")),
         )
       : note("There is no label yet. Promote a sweep or an import to make one."),

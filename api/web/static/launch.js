@@ -32,6 +32,8 @@ export async function setUpLaunch(form) {
   form.elements.tokens.after(html("small", { id: "tokens-read", "aria-hidden": "true" }));
   form.elements.label.setAttribute("list", "label-names");
   for (const [source, values] of loadDraft(form)) typed.set(source, values);
+  const { baseline, baseline_label: baselineLabel } = form.elements;
+  baseline.closest("details").open = Boolean(baseline.value || baselineLabel.value);
   showSource(form);
   form.addEventListener("input", ({ target }) =>
     target.name === "source" ? showSource(form) : edited(form),

@@ -50,8 +50,8 @@ function layerCard(sweep, shapes, isPatched, hasLabels) {
   const gain = (title, tier) => gainColumn(title, (shape) => shape[tier]);
   const names = new Set(shapes.map(({ winner }) => winner?.before_name).filter(Boolean));
   const before = [...names].join(" or ") || "before";
-  const marks = (winner) => standing(sweep, winner, hasLabels);
   const canWithdraw = sweep.ended_at && !sweep.withdrawn;
+  const marks = (winner) => [canWithdraw && rowButton(winner), standing(sweep, winner, hasLabels)];
   const columns = [
     number("Tokens", (shape) => format.count(shape.token)),
     number("Before µs", ({ winner }) => format.micros(winner?.before_us)),
@@ -60,7 +60,6 @@ function layerCard(sweep, shapes, isPatched, hasLabels) {
     number("Noise", ({ winner }) => html("span", { class: "muted" }, format.percent(winner?.noise))),
     number("Trials", (shape) => trials(sweep, shape)),
     { title: "Winner", kind: "config", cell: (shape) => outcome(shape, common, marks) },
-    { title: "", kind: "tools", cell: ({ winner }) => canWithdraw && winner && rowButton(winner) },
   ];
   return html(
     "section",
@@ -89,18 +88,19 @@ function commonWords(shapes) {
   return others.length ? first.filter((word) => others.every((words) => words.includes(word))) : [];
 }
 
+const reason = (kind, text) => html("div", { class: `${kind} reason` }, text);
+
 const trials = (sweep, shape) => [
   html(
     "button",
     { class: "link", title: "Show the trials", onclick: () => openTrials(sweep.id, shape) },
     shape.trials + shape.reused_trials,
   ),
-  shape.failed_trials > 0 &&
-    html("div", { class: "bad reason" }, `${shape.failed_trials}\u00a0failed`),
+  shape.failed_trials > 0 && reason("bad", `${shape.failed_trials}\u00a0failed`),
 ];
 
-function outcome({ winner, stock, state, reason }, common, marksOf) {
-  if (state === "failed") return html("span", { class: "bad reason" }, reason);
+function outcome({ winner, stock, state, reason: failure }, common, marksOf) {
+  if (state === "failed") return reason("bad", failure);
   if (!winner) return html("span", { class: "muted" }, "not decided yet");
   const line = (one, ...marks) => {
     const words = format.configWords(one).filter((word) => !common.includes(word));
@@ -111,11 +111,11 @@ function outcome({ winner, stock, state, reason }, common, marksOf) {
   return [
     line(winner, marksOf(winner), kept(winner), hasTwo && trait("patched")),
     hasTwo && line(stock, kept(stock), trait("stock")),
-    winner.failure && html("div", { class: "bad reason" }, `Since found ${winner.failure}`),
+    winner.failure && reason("bad", `Since found ${winner.failure}`),
     winner.gain_over !== "peer" &&
       winner.peer_us > 0 &&
       winner.peer_us < winner.us &&
-      html("div", { class: "warning reason" }, `${winner.peer} takes ${format.micros(winner.peer_us)} µs`),
+      reason("warning", `${winner.peer} takes ${format.micros(winner.peer_us)} µs`),
   ];
 }
 
@@ -127,5 +127,6 @@ function standing(sweep, { withdrawn, labels, served_by: serving }, hasLabels) {
   if (withdrawn) return trait("withdrawn", "withdrawn");
   if (hasLabels) return labels.map((name) => link("label", { name }, name, "trait won"));
   if (serving === sweep.id) return trait("serves", "won");
-  return serving && html("a", { class: "trait", href: `#sweep/${serving}` }, `replaced by #${serving}`);
+  const href = `#sweep/${serving}`;
+  return serving && html("a", { class: "trait", href }, `replaced by #${serving}`);
 }

@@ -27,10 +27,23 @@ const labelChange = (path, body) => ({
     released(await post(path, { ...body, ...fields, expect: previous }, headers)),
 });
 
-/** Asks for a label, and suggests the one that a promotion went to last. */
-export function promoteForm(source, { labels, history }) {
-  const isLive = (event) => labels.some(({ label }) => label === event.label);
-  const last = history.findLast((event) => event.action === "promote" && isLive(event));
+/** The reviewed label that changed last, of those with rows of the same backend as `source`. */
+function likelyLabel(source, { labels, sweeps, imports }) {
+  const backends = new Map([
+    ...sweeps.map(({ id, backend }) => [`sweep:${id}`, backend]),
+    ...imports.map(({ id, backend }) => [`import:${id}`, backend]),
+  ]);
+  const isAlike = (other) => backends.get(other) === backends.get(source);
+  const alike = labels.filter((each) => each.reviewed && Object.keys(each.sources).some(isAlike));
+  return newestFirst(alike)[0]?.label;
+}
+
+export function newestFirst(labels) {
+  const changedAt = (label) => Date.parse(label.last_change.created_at);
+  return labels.toSorted((a, b) => changedAt(b) - changedAt(a));
+}
+
+export function promoteForm(source, stored) {
   const onsubmit = (event) => {
     event.preventDefault();
     const to = event.currentTarget.elements.to.value.trim();
@@ -41,11 +54,12 @@ export function promoteForm(source, { labels, history }) {
       ...labelChange("v1/promote", { ids: [idOf(source)], to }),
     });
   };
+  const value = likelyLabel(source, stored);
   const field = { name: "to", list: "label-names", "aria-label": "To label", placeholder: "label" };
   return html(
     "form",
     { class: "promote", autocomplete: "off", onsubmit },
-    html("input", { ...field, required: true, pattern: ".*\\S.*", value: last?.label }),
+    html("input", { ...field, required: true, pattern: ".*\\S.*", value }),
     html("button", {}, "Promote…"),
   );
 }

@@ -8,6 +8,7 @@ import { announce } from "./state.js";
 import { inPageWords } from "./wording.js";
 
 const USER = "moetune user";
+const NO_OVERRIDE = "Promote it to another label, or drop this label's other rows.";
 const UNSURE = "The change may have been made. What is shown below is what is left to do.";
 
 /**
@@ -19,7 +20,7 @@ export function review({ title, verb, preview, commit, options = {} }) {
   const dialog = document.getElementById("review");
   const form = reviewForm(title, verb, options, () => dialog.close());
   const { force, confirm, user } = form.elements;
-  const [shown, failure] = form.querySelectorAll(".preview, .failure");
+  const [shown, failure] = [".preview", ".failure"].map((part) => form.querySelector(part));
   const chosen = () =>
     Object.fromEntries(Object.keys(options).map((name) => [name, form.elements[name].checked]));
   // Null while no preview is shown, and so nothing may be confirmed.
@@ -45,17 +46,17 @@ export function review({ title, verb, preview, commit, options = {} }) {
   }
 
   form.onchange = ({ target }) => (target.name in options ? look() : allow());
-  form.onsubmit = async (event) => {
-    event.preventDefault();
+  confirm.onclick = async () => {
     const previewed = outcomes;
     const fields = { ...chosen(), note: form.elements.note.value.trim() };
+    if (force.checked) fields.force = true;
     const name = user.value.trim().toWellFormed();
     const headers = name ? { "Moetune-User": encodeURIComponent(name) } : {};
     localStorage.setItem(USER, name);
     outcomes = null;
     allow();
     try {
-      announce(await commit(force.checked ? { ...fields, force: true } : fields, headers, previewed));
+      announce(await commit(fields, headers, previewed));
       if (form.isConnected) dialog.close();
     } catch (error) {
       const text = error instanceof NoAnswer ? `${error.message} ${UNSURE}` : error.message;
@@ -92,7 +93,8 @@ function reviewForm(title, verb, options, close) {
       field("Why", { name: "note", placeholder: "kept in the history", autofocus: "" }),
       field("Your name", { name: "user", value: localStorage.getItem(USER) }),
       html("button", { type: "button", onclick: close }, "Close"),
-      html("button", { name: "confirm", class: "primary" }, verb),
+      // It submits nothing, so that a second Enter cannot confirm a change that nobody has read.
+      html("button", { type: "button", name: "confirm", class: "primary" }, verb),
     ),
   );
 }
@@ -114,6 +116,7 @@ function labelSection(outcome) {
       tally(outcome),
     ),
     refusals.map((text) => refusal(`Refused: ${text}`)),
+    refusals.length > 0 && !outcome.can_force && note(NO_OVERRIDE),
     rows === 0 && outcome.dropped > 0 && note(emptied, "warning"),
     warnings.map((text) => note(inPageWords(text), "warning")),
     changes.length > 0 && changeTable(changes),

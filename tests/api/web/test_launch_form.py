@@ -136,7 +136,7 @@ def test_a_label_is_warned_of_and_can_be_the_baseline(form, database):
 
 
 def test_rows_that_are_left_out_are_warned_of_before_and_after_the_launch(form):
-    form.fill("[name=text]", f"{HEADER},quant\n4,64,32,4,2,bf16\n4,128,128,4,2,nvfp4\n")
+    form.fill("[name=text]", f"{HEADER},quant\n4,64,32,4,2,bf16\n4,128,128,4,2,mxfp4_a8\n")
     press(form, "Preview")
     assert any("left out" in text and "line 3" in text for text in texts(form, "#answer .warning"))
     press(form, "Launch")

@@ -36,10 +36,12 @@ def test_a_promotion_is_shown_before_it_is_made_and_recorded_with_who_and_why(pa
     promote(database, store_sweep(database, SHAPES))
     store_sweep(database, [ROUTER])
     page.goto(url)
-    ask_to_promote(page, "prod")
+    press(page, "Promote")
     assert texts(page, "#review .outcome") == ["prod, now at release 1, will have 3 rows 1 added"]
+    assert page.locator("#review .note").count() == 0
     page.get_by_label("Drop the label's other rows").check()
     expect(page.locator("#review .outcome")).to_contain_text("will have 1 row 1 added2 dropped")
+    page.keyboard.press("Enter")
     page.keyboard.press("Escape")
     assert database.labels.release_of("prod") == 1
 
@@ -64,7 +66,7 @@ def test_a_label_that_moves_during_the_review_is_shown_again(page, database, url
     expect(page.locator("#review .outcome")).to_contain_text("a new label")
     promote(database, 1)
     page.click("#review [name=confirm]")
-    expect(page.locator("#review .failure")).to_contain_text("now at release 1")
+    expect(page.locator("#review .failure")).to_contain_text("not 0; look again")
     expect(page.locator("#review .outcome")).to_contain_text("1 changed")
     assert served(database) == [(16, 1), (64, 1)]
 
