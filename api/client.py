@@ -162,16 +162,21 @@ class Client(AbstractContextManager["Client"]):
 
         With no path, a CSV format comes back as a frame.
         """
-        asked = self._operations, format, _selection(filters)
-        options = {"merge": read_tables(_paths(merge)), "patched": patched, "shipped": shipped}
+        selection, tables = _selection(filters), read_tables(_paths(merge))
+        options: dict[str, Any] = {"merge": tables, "patched": patched, "shipped": shipped}
         if path is not None:
-            where, in_folder = Path(path).expanduser(), os.fspath(path).endswith("/")
             written, place = export_to(
-                *asked, where, in_folder=in_folder, notice=log.warning, **options
+                self._operations,
+                format,
+                selection,
+                Path(path).expanduser(),
+                in_folder=os.fspath(path).endswith("/"),
+                notice=log.warning,
+                **options,
             )
             log.info("%s", written.install_line(str(place.absolute())))
             return place
-        written = self._operations.export(*asked[1:], **options)  # type: ignore[arg-type]
+        written = self._operations.export(format, selection, **options)
         for warning in written.warnings:
             log.warning("%s", warning)
         if written.folder or not next(iter(written.files)).endswith(".csv"):

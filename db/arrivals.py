@@ -268,10 +268,13 @@ class Loader:
         new, withdrawn = [], set()
         for row in rows:
             stored = self._translated(verdicts, row) | {"sweep_id": runs.get(row["run"])}
-            tried = (
-                self._values[f"{n}s", row[f"{n}_id"]] for n in ("target", "shape", "candidate")
+            target, shape, candidate = (
+                self._values[f"{name}s", row[f"{name}_id"]]
+                for name in ("target", "shape", "candidate")
             )
-            identity, subject = _identify(row["run"], Check(*tried, row["failure"]))
+            identity, subject = _identify(
+                row["run"], Check(target, shape, candidate, row["failure"])
+            )
             if stored.pop("withdrawn"):
                 withdrawn.add(row["run"])
             if here[identity]:

@@ -1,7 +1,7 @@
 """Stores checks, and keeps each row's `failure` and each label in step with the bars they set."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, select, 
 
 from moetune.db import releases, values
 from moetune.db.bar_rules import BarSet
-from moetune.db.records import Action, Author, Cause, Check, Move, Subject, Target
+from moetune.db.records import Action, Author, Cause, Check, Move, Subject
 from moetune.db.schema import (
     candidates,
     decisions,
@@ -23,8 +23,6 @@ from moetune.db.schema import (
     targets,
     verdicts,
 )
-from moetune.db.storage import Store
-from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow, read_table
@@ -65,30 +63,6 @@ class Effects:
     moves: list[Move] = field(default_factory=list)
 
 
-class Bars(Store):
-    def record(self, checks: Sequence[Check], started_at: float, user: str) -> Recorded:
-        """Store the checks of a run of `verify`. A run that is stored already adds nothing."""
-        first = select(func.min(verdicts.c.id)).filter_by(run=started_at, sweep_id=None)
-        failures = sum(bool(check.failure) for check in checks)
-        with self._storage.writing() as connection:
-            if known := connection.scalar(first):
-                return Recorded(Subject("verify", known), failures, [])
-            number = (connection.scalar(select(func.max(verdicts.c.id))) or 0) + 1
-            subject = Subject("verify", number)
-            moves = add(connection, checks, subject, Author(user), started_at)
-            return Recorded(subject if connection.scalar(first) else None, failures, moves)
-
-    def standing(self) -> BarSet:
-        with self._storage.reading() as connection:
-            return _standing(connection, None)
-
-    def lasting(self, target: Target, shape: Shape) -> Callable[[Candidate], str | None]:
-        """Tells why a candidate is barred by other software, so that no pass here lifts that."""
-        with self._storage.reading() as connection:
-            bars = _standing(connection, [_family(shape)])
-        return lambda each: bars.on_measured(target.row(shape, each), but_for=target)
-
-
 def add(
     connection: Connection,
     checks: Sequence[Check],
@@ -97,8 +71,8 @@ def add(
     started_at: float | None = None,
 ) -> list[Move]:
     """Store a run's checks. A pass is stored only where there is a failure that it might lift."""
-    failing = {_family(check.shape) for check in checks if check.failure}
-    passing = {_family(check.shape) for check in checks} - failing
+    failing = {family_of(check.shape) for check in checks if check.failure}
+    passing = {family_of(check.shape) for check in checks} - failing
     doubted = _FAILED_FAMILIES.where(_FAMILY.in_(passing)).distinct()
     families = failing.union(connection.scalars(doubted) if passing else ())
     if not families:
@@ -115,7 +89,7 @@ def add(
         }
         # Passes first, so that none lifts a bar that the same call sets.
         for check in sorted(checks, key=lambda check: bool(check.failure))
-        if _family(check.shape) in families
+        if family_of(check.shape) in families
     ]
     with following(connection, _cause(checks, run, author), families) as effects:
         connection.execute(verdicts.insert().values(sweep_id=sweep_id, run=started_at), rows)
@@ -144,7 +118,7 @@ def mark(
     """Set each row's `failure` by the bars that stand, and return the rows in which it changed."""
     if families is None and not (families := set(connection.scalars(_FAILED_FAMILIES.distinct()))):
         return set()
-    bars = _standing(connection, families)
+    bars = standing(connection, families)
     in_family = decisions.c.shape_id.in_(
         select(shapes.c.id).where(_is_in(families)).correlate(None)
     )
@@ -184,7 +158,8 @@ def shipped_rows(content: str) -> list[TableRow]:
         return []
 
 
-def _standing(connection: Connection, families: Collection[str] | None) -> BarSet:
+def standing(connection: Connection, families: Collection[str] | None) -> BarSet:
+    """The bars in some families of shapes, or with None in all."""
     query = _CHECKS.where(~IS_WITHDRAWN, true() if families is None else _is_in(families))
     return BarSet(map(_read_check, connection.execute(query)))
 
@@ -208,15 +183,15 @@ def _barred_shipped_rows(
     ).all()
     if not used:
         return {}
-    bars, barred = _standing(connection, families), defaultdict[str, set[tuple[int, int]]](set)
+    bars, barred = standing(connection, families), defaultdict[str, set[tuple[int, int]]](set)
     for label, table_id, backend in used:
         content = connection.scalar(select(shipped_tables.c.content).filter_by(id=table_id))
-        rows = (r for r in shipped_rows(content) if not families or _family(r.shape) in families)
+        rows = (r for r in shipped_rows(content) if not families or family_of(r.shape) in families)
         barred[label] |= {(table_id, r.line) for r in rows if bars and bars.on_line(backend, r)}
     return barred
 
 
-def _family(shape: Shape) -> str:
+def family_of(shape: Shape) -> str:
     """`_FAMILY` as SQLite spells it."""
     return f"[{getattr(shape, 'inter_dim', 'null')},{shape.expert}]"
 

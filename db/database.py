@@ -4,9 +4,9 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from moetune.db.bars import Bars
 from moetune.db.benches import Benches
 from moetune.db.bundles import Bundles
+from moetune.db.checks import Bars
 from moetune.db.history import History
 from moetune.db.imports import Imports
 from moetune.db.labels import Labels

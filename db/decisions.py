@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from moetune.db import values
 from moetune.db.records import ShapeState, Subject, Winner
 from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
 from moetune.kernels.candidates import Candidate
+from moetune.kernels.errors import InputError
 from moetune.kernels.results import Baseline, BaselineKind
 from moetune.kernels.table import parse_row
 
@@ -52,7 +53,7 @@ def of(subject: Subject) -> ColumnElement[bool]:
     return (decisions.c.sweep_id == subject.number) | (decisions.c.kept_for == subject.number)
 
 
-def read_winner(row: Row[Any]) -> Winner:
+def read_winner(row: Any) -> Winner:
     return values.read_record(
         Winner,
         row,
@@ -83,7 +84,10 @@ def keep_baselines(connection: Connection, sweep_id: int) -> bool:
     stored = []
     # Last row first, as for an import.
     for cells in reversed(options.get("baseline_cells", ())):
-        row = parse_row(cells, line=0)
+        try:
+            row = parse_row(cells, line=0)
+        except InputError:  # An earlier version may have stored it, and must still open.
+            continue
         for part in failed:
             rules = values.rules_of(part.backend)
             if values.row_key(rules, values.read_shape(part)) == values.row_key(rules, row.shape):

@@ -6,7 +6,7 @@ by the clock. That rule is applied once, here, and must stay as it is.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,12 @@ from moetune.db.schema import decisions as decided
 from moetune.db.schema import events, sweeps
 
 _NOBODY = Author("")
+# A finished sweep that was being resumed served only its earlier winners.
+_FINISHED = (
+    (sweeps.c.status == "done")
+    | (decided.c.decided_at <= sweeps.c.finished_at)
+    | decided.c.kept_for.is_not(None)
+)
 
 
 class _Step(NamedTuple):
@@ -102,13 +108,5 @@ def _rows(connection: Connection, sweep_ids: list[int]) -> list[Winner]:
     return decisions.read(connection, decisions.OWNER.in_(sweep_ids), _FINISHED)
 
 
-def _ids(rows: list[Winner]) -> list[int]:
+def _ids(rows: Sequence[Winner]) -> list[int]:
     return [row.id for row in rows]
-
-
-# A finished sweep that was being resumed served only its earlier winners.
-_FINISHED = (
-    (sweeps.c.status == "done")
-    | (decided.c.decided_at <= sweeps.c.finished_at)
-    | decided.c.kept_for.is_not(None)
-)

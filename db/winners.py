@@ -32,6 +32,7 @@ _RANK = func.row_number().over(
 )
 _NOTES = select(layer_notes.c.content).select_from(layer_notes.join(shapes).join(targets))
 _LATEST = select(func.max(decisions.c.decided_at))
+_OF_RELEASE = releases.c.id == release_rows.c.release_id
 # What counts where no label, sweep or import is named.
 _COUNTS = ~WITHDRAWN & (MEASURED | imports.c.complete)
 
@@ -157,9 +158,6 @@ class Winners(Store):
     def _read(self, query: Select[Any]) -> list[Winner]:
         with self._storage.reading() as connection:
             return [read_winner(row) for row in connection.execute(query)]
-
-
-_OF_RELEASE = releases.c.id == release_rows.c.release_id
 
 
 def top_rows(rows: Iterable[Winner], *, patched: bool) -> list[Winner]:

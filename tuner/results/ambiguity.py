@@ -90,7 +90,7 @@ def _samples(rows: Sequence[Winner]) -> list[Winner]:
 
 def _exports(rows: Sequence[Winner]) -> Iterator[_Export]:
     """Each export that gives some of these rows, those with the fewest filters first."""
-    found = set()
+    found: set[tuple[str | None, ...]] = set()
     for row in rows:
         backend, device, kind = row.target.backend, row.target.device, row.shape.kind
         names = [each.name for each in backends.dialect(backend).formats() if each.kind == kind]

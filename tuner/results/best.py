@@ -107,7 +107,7 @@ def _telling_apart(matches: Sequence[Winner]) -> list[dict[str, Any]]:
         device, key = winner.target.device, winner.shape.key()
         del key["token"]
         if variant := dialect(winner.target.backend).row_variant(winner.shape):
-            key.update(word.split("=") for word in variant.split())
+            key.update(word.partition("=")[::2] for word in variant.split())
         if by_quant and isinstance(winner.shape, MoeShape):
             key = {name: key[name] for name in key if name not in _QUANT_COLUMNS[1:]}
             key["quant"] = winner.shape.quant

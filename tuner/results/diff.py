@@ -66,7 +66,8 @@ def changes(old: Iterable[TableRow], new: Iterable[TableRow]) -> list[Change]:
 def of_move(move: Move) -> list[Change]:
     """The keys whose candidates a label's move changes."""
     pairs = (change for change in move.changes if change.kind != "retimed")
-    return sorted((Change(old and old.row, new and new.row) for old, new in pairs), key=_order)
+    rows = (Change(old.row if old else None, new.row if new else None) for old, new in pairs)
+    return sorted(rows, key=_order)
 
 
 def stored_selection(reference: str, filters: Selection) -> Selection | None:
