@@ -31,6 +31,7 @@ WRITE_SPELL_S = 0.1
 JOURNAL_BUSY_TIMEOUT_S = 60.0
 _IMMUTABLE = "?immutable=1"
 _OPENING = object()
+_PRIVATE = "is private to another user; ask their server with --server, or have them share it"
 
 # Closing any descriptor of a file drops this process's locks on it, so no thread may open a new
 # database while another still has it open to create it.
@@ -327,7 +328,9 @@ class Storage:
                     return None
         except StorageError as error:
             if "unable to open" in str(error):
-                raise InputError("cannot be opened as a file", source=str(self.path)) from error
+                is_private = path.is_file() and not os.access(path, os.R_OK)
+                reason = _PRIVATE if is_private else "cannot be opened as a file"
+                raise InputError(reason, source=str(path)) from error
             if "not a database" not in str(error):
                 raise
         raise InputError("is not a moetune database", source=str(self.path))

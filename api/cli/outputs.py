@@ -97,9 +97,10 @@ def write_sweep(operations: Operations, sweep: SweepView, output: Output) -> Non
             patched=any(winner.patched for winner in sweep.winners if winner.kind == kind),
         )
         merge = [table for table in output.merge if _kind(table) == kind]
-        written = export(merge=merge)
-        if kept := _rows_to_keep(place, kinds[kind], kind, written.files):
-            written = export(merge=[*merge, *kept])
+        # Only the export itself tells which of a folder's files it replaces.
+        is_by_name = kind == "moe" and backends.dialect(kinds[kind]).writes_folder
+        names = export(merge=merge).files if is_by_name else ()
+        written = export(merge=[*merge, *_rows_to_keep(place, kinds[kind], kind, names)])
         _say_warnings(written)
         saved = files.save(written, place.path, in_folder=place.is_folder, notice=notice)
         _say_written(written, place, saved)

@@ -1,9 +1,15 @@
 """A folder of tables, as a deployment keeps one."""
 
 import json
+import zipfile
 from pathlib import Path
 
 import pytest
+
+from moetune.db import Database
+from moetune.kernels.backends.formats import Export
+from moetune.tuner.formats import files
+from tests.tuner.stock import VLLM_FILE, store_vllm_sweep
 
 TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
 OTHER_KERNELS = (
@@ -43,3 +49,17 @@ def test_an_export_sets_aside_what_its_own_database_no_longer_serves(moetune):
     assert moetune("export -o deployed/").status == 1
     assert deployed() == [names[2]]
     assert moetune("check deployed").status == 0
+
+
+@pytest.mark.parametrize("output", ["tuned/", "tuned.zip"])
+def test_a_sweep_keeps_the_other_entries_of_the_file_that_it_replaces(moetune, output):
+    with Database("moetune.db") as database:
+        store_vllm_sweep(database)
+    old = {"16": TILES, "2048": {**TILES, "BLOCK_SIZE_M": 128}}
+    export = Export({VLLM_FILE: json.dumps(old).encode()}, "", folder=True)
+    files.save(export, Path(output))
+
+    assert moetune("resume 1 -o", output).status == 0
+    place = zipfile.Path(output) if output.endswith(".zip") else Path(output)
+    new = json.loads((place / VLLM_FILE).read_text())
+    assert (new["16"]["BLOCK_SIZE_N"], new["2048"]) == (128, old["2048"])

@@ -81,7 +81,7 @@ def test_a_sweep_writes_both_tables_which_verify_and_seed_another(moetune):
 def test_doctor_reports_each_backend(moetune):
     ran = moetune("doctor")
     subjects = [line.partition(":")[0] for line in ran.out.splitlines() if ": " in line[:9]]
-    assert subjects == ["machine", "aiter", "vllm", "triton", "cpu"]
+    assert subjects == ["machine", "aiter", "vllm", "sglang", "triton", "cpu"]
     assert "cpu: works" in ran.out
 
 
