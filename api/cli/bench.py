@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +15,7 @@ from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice
 from moetune.kernels.engines import ENGINES
-from moetune.kernels.errors import InputError
+from moetune.kernels.errors import InputError, MoetuneError
 
 if TYPE_CHECKING:
     from moetune.tuner.bench.results import Bench
@@ -29,9 +28,9 @@ TABLE_HELP = (
 
 def run_bench(
     model: Annotated[str, Argument(metavar="MODEL", help="As the engine's server takes it.")],
-    table: Annotated[str | None, Argument(metavar="[TABLE]", help=TABLE_HELP)] = None,
+    table: Annotated[str | None, Argument(metavar="TABLE", help=TABLE_HELP)] = None,
     arguments: Annotated[
-        list[str] | None, Argument(metavar="[-- SERVER ARGS]", help="Given to every server.")
+        list[str] | None, Argument(metavar="-- SERVER ARGS", help="Given to every server.")
     ] = None,
     *,
     engine: Annotated[str, Option(metavar="|".join(ENGINES), help="The server to start.")],
@@ -82,29 +81,34 @@ def run_bench(
         filters = Selection(backend, device)
         finder = TableFinder(installed, connection.open, filters, Path(scratch), notice)
         tried, deployed = finder.find(reference), finder.find(baseline)
-        with _log_folder(logs) as folder:
-            wanted = request.BenchRequest(
-                model=model,
-                engine=installed,
-                table=tried,
-                baseline=deployed,
-                against=extras,
-                arguments=shared,
-                batches=batches,
-                prompts=texts,
-                rounds=rounds,
-                timeout_s=timeout,
-                logs=folder,
-            )
+        wanted = request.BenchRequest(
+            model=model,
+            engine=installed,
+            table=tried,
+            baseline=deployed,
+            against=extras,
+            arguments=shared,
+            batches=batches,
+            prompts=texts,
+            rounds=rounds,
+            timeout_s=timeout,
+            logs=_log_folder(logs),
+        )
+        is_clean = False
+        try:
             with terminal.status_display() as status:
                 bench = run.run_bench(wanted, Path(scratch), Display(notice, status))
-            _print(bench, json)
-            if (sweep_id := finder.sweep_of(reference)) is not None:
-                with connection.open() as operations:
-                    operations.add_bench(sweep_id, bench)
-                notice(f"Stored with sweep {sweep_id}.")
-            if not bench.verdict.passes:
-                raise Exit(1)
+            is_clean = bench.verdict.passes and not any(each.failure for each in bench.entrants)
+        finally:
+            if logs is None and (is_clean or not any(wanted.logs.iterdir())):
+                shutil.rmtree(wanted.logs, ignore_errors=True)
+            elif not is_clean:
+                notice(f"The servers' logs are in {wanted.logs}")
+        _print(bench, json)
+        if (sweep_id := finder.sweep_of(reference)) is not None:
+            _store(bench, sweep_id, connection)
+    if not bench.verdict.passes:
+        raise Exit(1)
 
 
 def _split(text: str) -> list[str]:
@@ -115,25 +119,27 @@ def _split(text: str) -> list[str]:
         raise InputError(str(error).lower(), "against") from None
 
 
-@contextmanager
-def _log_folder(named: Path | None) -> Iterator[Path]:
-    """A folder that the user did not name is kept only if the bench fails."""
+def _log_folder(named: Path | None) -> Path:
     folder = options.located(named) if named else Path(tempfile.mkdtemp(prefix="moetune-bench-"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot be a folder: {error.strerror}", source=str(named)) from None
-    is_kept = named is not None
+    return folder
+
+
+def _store(bench: Bench, sweep_id: int, connection: Connection) -> None:
+    """A result that cannot be stored is saved in a file, since it took minutes of GPU time."""
     try:
-        yield folder
-    except BaseException:
-        if any(folder.iterdir()):
-            is_kept = True
-            notice(f"The servers' logs are in {folder}")
-        raise
-    finally:
-        if not is_kept:
-            shutil.rmtree(folder, ignore_errors=True)
+        with connection.open() as operations:
+            operations.add_bench(sweep_id, bench)
+    except MoetuneError as error:
+        descriptor, path = tempfile.mkstemp(prefix="moetune-bench-", suffix=".json")
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(bench.model_dump_json())
+        later = f"POST {path} to /v1/sweeps/{sweep_id}/benches"
+        raise MoetuneError(f"the bench was not stored: {error}. To store it, {later}") from error
+    notice(f"Stored with sweep {sweep_id}.")
 
 
 def _print(bench: Bench, as_json: bool) -> None:

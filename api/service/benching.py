@@ -60,6 +60,8 @@ class TableFinder:
         if selection.import_id is not None:
             raise InputError("give the imported file itself, or a label that serves it", "TABLE")
         with self.connect() as operations:
+            if selection.sweep_id is not None:
+                operations.sweep(selection.sweep_id)  # Refuses one that does not exist.
             written = operations.export(None, selection)
         if not written.is_table:
             raise InputError("its backend writes no table that a server reads")

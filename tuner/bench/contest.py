@@ -169,7 +169,7 @@ class Contest:
             if entrant.competes
             for result in gains.batch_results(entrant.rounds, self._baseline.rounds)
         )
-        return sorted({result.batch for result in results if not gains.is_precise(result)})
+        return sorted({each.batch for each in results if not gains.is_precise(*each.gains())})
 
     def _prompts(self, client: ServerClient) -> Prompts:
         if self._tokenised is None:

@@ -65,9 +65,9 @@ def gain_of(stints: Sequence[Sequence[float]]) -> Gain:
     return Gain(value=math.exp(centre), low=math.exp(min(ends)), high=math.exp(max(ends)))
 
 
-def is_precise(result: BatchResult) -> bool:
+def is_precise(*gains: Gain | None) -> bool:
     """Whether more rounds are not needed, since every interval is within the margin."""
-    return all(gain.high / gain.value <= 1 + MARGIN for gain in result.gains())
+    return all(gain.high / gain.value <= 1 + MARGIN for gain in gains if gain)
 
 
 def verdict_on_speed(results: Iterable[BatchResult]) -> Verdict:

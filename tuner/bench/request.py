@@ -16,6 +16,7 @@ LARGEST_BATCH = 4096
 # With these, the server would not answer plain HTTP on a port of this machine.
 UNREACHABLE = ("--uds", "--ssl-keyfile", "--ssl-certfile", "--headless", "--grpc-mode", "--grpc")
 
+_OPTION = re.compile(r"--[\w.-]+|-[a-zA-Z]{1,4}")
 _SECRET_OPTION = re.compile(r"-[\w.-]*(api[-_]key|hf[-_]token|secret|password)[\w.-]*", re.I)
 _SECRET_VALUE = re.compile(
     r"://[^/\s]*@|(api[-_]?key|token|secret|password)\w*['\"]\s*:\s*['\"]", re.I
@@ -79,7 +80,7 @@ def without_secrets(arguments: Sequence[str]) -> list[str]:
     shown, follows_secret = [], False
     for argument in arguments:
         name, equals, value = argument.partition("=")
-        if not argument.startswith("--"):
+        if not _OPTION.fullmatch(name):
             is_secret = follows_secret or _SECRET_VALUE.search(argument)
             shown.append("***" if is_secret else argument)
             continue

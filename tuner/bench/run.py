@@ -14,6 +14,9 @@ from moetune.tuner.bench.gpus import Memory, reserved_gpus
 from moetune.tuner.bench.request import BenchRequest, server_of, without_secrets
 from moetune.tuner.bench.results import Bench, EntrantResult, Verdict
 
+# How often a prompt may come up in one batch before the result says so.
+MOST_REPEATS = 8
+
 
 def run_bench(request: BenchRequest, scratch: Path, display: Display) -> Bench:
     """Raises ServerFailed if the baseline's server fails, or the table's."""
@@ -39,7 +42,7 @@ def run_bench(request: BenchRequest, scratch: Path, display: Display) -> Bench:
         server_args=without_secrets(request.arguments),
         side_by_side=side_by_side,
         entrants=results,
-        notes=list(_notes(entrants, launcher)),
+        notes=[*_notes_on_runs(request, entrants, launcher), *_notes_on_precision(table)],
         created_at=datetime.now(timezone.utc),
         seconds=time.monotonic() - started,
     )
@@ -82,17 +85,31 @@ def _result(entrant: Entrant, baseline: Entrant) -> EntrantResult:
     return result.model_copy(update={"verdict": verdict, **measured})
 
 
-def _notes(entrants: Sequence[Entrant], launcher: Launcher) -> Iterator[str]:
+def _notes_on_runs(
+    request: BenchRequest, entrants: Sequence[Entrant], launcher: Launcher
+) -> Iterator[str]:
     baseline = entrants[0]
     if baseline.use and not baseline.use.is_used:
         yield f"The server did not use {baseline.name}, so the baseline ran as stock does."
     if not launcher.has_tokenizer:
         yield "The model has no tokenizer, so each word of the prompts stood for a token."
+    if MOST_REPEATS * len(request.prompts) < max(request.batches):
+        yield "There are few prompts, so a large batch takes fewer experts than real traffic does."
     rounds = (each for entrant in entrants for each in entrant.rounds.items())
     for batch in sorted({key.batch for key, times in rounds if not times.ran_together}):
         yield (
             f"The {batch} sequences of a batch did not all decode at once, so its times are those "
             f"of a smaller one. Use shorter prompts, or raise {launcher.server.cache_option}."
+        )
+
+
+def _notes_on_precision(table: EntrantResult) -> Iterator[str]:
+    """`no different` also stands for a change that noise has hidden."""
+    wide = [str(each.batch) for each in table.batches if not gains.is_precise(each.tpot_gain)]
+    if wide and table.verdict is Verdict.NO_DIFFERENT:
+        yield (
+            f"At batch {', '.join(wide)} the interval is wider than {gains.MARGIN:.0%}, and may "
+            "hide a change. More --rounds narrow it."
         )
 
 

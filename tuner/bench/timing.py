@@ -1,5 +1,6 @@
 """One round's times: a batch is sent at once, and decodes a fixed number of tokens."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -11,6 +12,7 @@ from moetune.tuner.bench.client import Mark, ServerClient
 # time the server's HTTP layer and this client, and not the model.
 TOKENS_PER_EVENT = 16
 NEW_TOKENS = 1 + 5 * TOKENS_PER_EVENT
+STEPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ def time_batch(client: ServerClient, prompts: Sequence[Tokens]) -> Times:
     marks = client.stream(prompts, NEW_TOKENS, TOKENS_PER_EVENT)
     if (times := times_of(marks)) is None:
         raise client.process.failure("sent each sequence in one piece, so it cannot be timed")
+    # An engine launches steps ahead, and the last ones would run into the next server's turn.
+    time.sleep(STEPS_AHEAD * times.tpot_ms / 1e3)
     return times
 
 

@@ -102,6 +102,7 @@ def test_a_baseline_that_was_slow_only_at_its_first_start_is_no_gain(servers, mo
     ran = servers.bench("--rounds", "16", "--batch", "1", stock={"first_start_slowness": 1.2})
     gain = ran.bench.entrants[1].batches[0].tpot_gain
     assert (ran.bench.verdict, gain.value > 1.05) == (Verdict.NO_DIFFERENT, True)
+    assert "At batch 1 the interval is wider than 2%" in ran.bench.notes[0]
 
 
 def test_where_two_fit_the_baseline_stays_up_for_each_of_the_others(servers):

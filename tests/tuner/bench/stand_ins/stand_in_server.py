@@ -19,7 +19,7 @@ from pathlib import Path
 from socketserver import TCPServer
 
 VOCABULARY = 1000
-CONFIG_FILE = "E=8,N=256,device_name=Toy.json"
+CONFIG_FILE = os.environ.get("STAND_IN_CONFIG", "E=8,N=256,device_name=Toy.json")
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 TABLE_VARIABLES = ("MOETUNE_VLLM", "MOETUNE_SGLANG", "AITER_CONFIG_FMOE")
 TABLE_VARIABLES += ("VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR")
