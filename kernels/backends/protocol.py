@@ -79,8 +79,8 @@ class Dialect:
         raise NotImplementedError
 
     def owns(self, row: TableRow) -> bool:
-        """Whether a row of a tuned CSV names this backend's kernels."""
-        return False
+        """Whether a row of a tuned CSV names its kernels. By default, if `gfx` is its own name."""
+        return row.gfx == self.name
 
     def table_key(self, shape: Shape) -> Shape:
         """The shape of `shape`'s row once read back, without `columns_not_in_file_name`."""

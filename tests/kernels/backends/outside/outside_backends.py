@@ -19,9 +19,6 @@ class PlainDialect(Dialect):
     runner_path = "tests.tuner.simulated.backend:SimulatedRunner"
     quants = ("bf16",)
 
-    def owns(self, row):
-        return row.gfx == self.name
-
 
 @dataclass
 class RocketTable:
