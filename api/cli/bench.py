@@ -69,7 +69,8 @@ def run_bench(
 
     shared, extras = list(arguments or ()), [_split(text) for text in against or ()]
     if table is not None and table.startswith("-"):  # With no TABLE, it is the server's first.
-        table, shared = None, [table, *shared]
+        shared.insert(0, table)
+        table = None
     if not model or model.startswith("-"):
         raise InputError("give the model before the server's arguments", "MODEL")
     for each in (shared, *extras):

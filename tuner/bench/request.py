@@ -80,11 +80,10 @@ def without_secrets(arguments: Sequence[str]) -> list[str]:
     shown, follows_secret = [], False
     for argument in arguments:
         name, equals, value = argument.partition("=")
-        if not _OPTION.fullmatch(name):
-            is_secret = follows_secret or _SECRET_VALUE.search(argument)
-            shown.append("***" if is_secret else argument)
-            continue
-        follows_secret = bool(_SECRET_OPTION.fullmatch(name))
-        is_secret = equals and (follows_secret or _SECRET_VALUE.search(value))
-        shown.append(f"{name}=***" if is_secret else argument)
+        if _OPTION.fullmatch(name):
+            follows_secret, kept = bool(_SECRET_OPTION.fullmatch(name)), name + equals
+        else:
+            kept, value = "", argument
+        is_secret = value and (follows_secret or _SECRET_VALUE.search(value))
+        shown.append(f"{kept}***" if is_secret else argument)
     return [each.encode(errors="replace").decode() for each in shown]

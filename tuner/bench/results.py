@@ -65,12 +65,18 @@ class EntrantResult(_Record):
 
     name: str
     role: Role
-    verdict: Verdict | None = Field(None, description="Null for the baseline, and if it failed.")
-    evidence: list[str] = Field([], description="What its log says about its table.")
-    failure: str | None = Field(None, description="Why an `--against` entrant has no result.")
+    verdict: Verdict | None = Field(
+        default=None, description="Null for the baseline, and if it failed."
+    )
+    evidence: list[str] = Field(default=[], description="What its log says about its table.")
+    failure: str | None = Field(
+        default=None, description="Why an `--against` entrant has no result."
+    )
     batches: list[BatchResult] = []
     answers: Answers | None = None
-    repeatable: bool | None = Field(None, description="Whether a repeat gave the same bits.")
+    repeatable: bool | None = Field(
+        default=None, description="Whether a repeat gave the same bits."
+    )
 
 
 class Bench(_Record):
@@ -82,7 +88,7 @@ class Bench(_Record):
     engine: str
     engine_version: str | None = None
     gpus: list[str] = []
-    server_args: list[str] = Field([], description="The user's own, with secrets hidden.")
+    server_args: list[str] = Field(default=[], description="The user's own, with secrets hidden.")
     side_by_side: bool = Field(description="False if the servers took turns by restarting.")
     entrants: list[EntrantResult] = Field(min_length=1)
     notes: list[str] = []
