@@ -61,7 +61,7 @@ def test_the_weekly_guide_ends_where_it_began(tmp_path):
     def text(name):
         return (tmp_path / name).read_text()
 
-    assert re.search(r"changed +sim/8 +1 token,.* k1 .* k0 ", printed)
+    assert re.search(r"changed +Simulated GPU +1 token,.* k1 .* k0 ", printed)
     assert "| config.json | 16 | 10 | 1.210 | 1.160 | 0.050 |" in text("report.md")
     assert "--baseline label:prod" in text("report.md")
     assert ",k0," in text("tuned_fmoe.csv")

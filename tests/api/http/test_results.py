@@ -88,6 +88,7 @@ def test_a_large_table_is_listed_without_being_built(client, monkeypatch):
     client.post("/v1/imports", content=AITER_TABLE)
     monkeypatch.setattr("moetune.tuner.formats.downloads.PREVIEWED_ROWS", 0)
     monkeypatch.setattr("moetune.tuner.formats.downloads.export", None)
-    (listed,) = client.get("/v1/export").json()
+    listed, second = client.get("/v1/export").json()
+    assert second["name"] == "tuned_swiglu_limit_fmoe.csv"  # It may have rows too.
     assert "AITER_CONFIG_FMOE=$PWD/tuned_fmoe.csv" in listed["install"]
     assert not listed["is_whole"]
