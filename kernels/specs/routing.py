@@ -36,6 +36,8 @@ class Routing:
     hashed: bool = False
     # The first and last ids of image tokens. They choose by a bias of their own, never by a table.
     image_ids: tuple[int, int] | None = None
+    # Whether a weight multiplies its expert's input, and not its output.
+    weighs_input: bool = False
 
     @property
     def is_grouped(self) -> bool:
@@ -50,14 +52,17 @@ class Routing:
         return self.hashed or self.has_images
 
     @property
+    def follows_logits(self) -> bool:
+        """Whether a token simply goes to its best logits."""
+        return not (self.biased or self.is_grouped or self.reads_token_ids)
+
+    @property
     def is_plain_softmax(self) -> bool:
-        """Whether the best logits alone decide the choice, and a softmax the weights."""
-        is_steered = self.biased or self.is_grouped or self.reads_token_ids
-        return self.scoring == "softmax" and not is_steered
+        return self.scoring == "softmax" and self.follows_logits
 
     def suits(self, tokens: int) -> bool:
         """Whether our kernels, and not the engine's, should route a batch of this size."""
-        return self.is_plain_softmax or tokens <= MOST_SCORED_TOKENS
+        return tokens <= MOST_SCORED_TOKENS or (self.is_plain_softmax and not self.weighs_input)
 
     def refusal(self, experts: int) -> str | None:
         """Why our kernels cannot route among so many experts in this way, if they cannot."""

@@ -53,7 +53,9 @@ def repair():
 
     def load_with_boolean_mask(self, pointers, mask, *rest, **named):
         # A comparison of scalars is broadcast as integers, which Triton 3.9 refuses as a mask.
-        return load(self, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest, **named)
+        return load(
+            self, pointers, TensorHandle(np.asarray(mask.data, bool), tl.int1), *rest, **named
+        )
 
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)

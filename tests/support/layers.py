@@ -21,12 +21,21 @@ from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import quant_columns
+from moetune.kernels.specs import Activation
 
 # Each is a format's name. After a slash come an unusual block, and `z` for zero points.
 QUANTS = (
     "bf16", "fp16", "fp8_block", "fp8_block/64", "fp8_token", "fp8_tensor",
     "mxfp4", "mxfp4_w", "mxfp4_a8", "nvfp4_w", "int4_w", "int4_w/128z",
 )  # fmt: skip
+# Their constants are low, so that inputs of a usual size tell each from its likes.
+NEWER_ACTIVATIONS = (
+    Activation("silu", limit=1.5),
+    Activation("swiglu", alpha=1.2, limit=2.0, up_offset=0.5),
+    Activation("swiglustep", limit=1.0),
+    Activation("gelu_tanh"),
+    Activation("situv2", gate_cap=2.0, up_cap=3.0),
+)
 
 
 def in_quant(shape, name):
@@ -46,6 +55,18 @@ def in_whole_blocks(shape):
 def plan(first, second, ksplit=0, non_temporal=False):
     tiles = GemmVariant.parse(f"moetune_moe1_{first}"), GemmVariant.parse(f"moetune_moe2_{second}")
     return MoePlan(*tiles, ksplit, non_temporal)
+
+
+def interleaved(spec, w1, w2):
+    def alternating(rows):
+        return torch.stack(rows.chunk(2, 1), 2).flatten(1, 2)
+
+    w1 = w1._replace(data=alternating(w1.data), bias=alternating(w1.bias))
+    return replace(spec, interleaved=True), w1, w2
+
+
+def one_scale_each(spec, *weights):
+    return spec, *(w._replace(row_scales=w.row_scales[:, :1].contiguous()) for w in weights)
 
 
 class Layer:
@@ -86,8 +107,11 @@ class Layer:
     def run(self, **changes):
         return fused_moe(**self.arguments(**changes))
 
-    def launch(self, chosen, prepacked=False, scores=None, out=None, scale=1.0):
-        """Runs one plan. With `prepacked`, 4-bit weights take Hopper's layout on any chip."""
+    def launch(self, chosen, prepacked=False, scores=None, out=None, scale=1.0, stored=None):
+        """Runs one plan. With `prepacked`, 4-bit weights take Hopper's layout on any chip.
+
+        `stored` is a function that gives the spec and both operands as an engine would hold them.
+        """
         weights, chip, spec = self.weights, chip_of(self.inputs.x.device), LayerSpec.of(self.shape)
         pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
         w1, w2 = (
@@ -97,6 +121,8 @@ class Layer:
             for pair in pairs
         )
         w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
+        if stored:
+            spec, w1, w2 = stored(spec, w1, w2)
         require_runnable(chosen, spec, chip)
         with poisoned_allocations():
             return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, out, scores, scale).run()

@@ -13,7 +13,7 @@ from moetune.kernels.ops.moe.device.activations import Rows, quantise_kernel
 from moetune.kernels.ops.moe.device.output import sum_kernel
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted
 from moetune.kernels.ops.moe.layouts import Operand
-from moetune.kernels.ops.moe.specs import GemmSpec, LayerSpec
+from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec, LayerSpec
 from moetune.kernels.ops.moe.variants import GemmVariant, Stages
 from moetune.kernels.ops.router.launch import select
 from moetune.kernels.ops.router.selection import Choices, Scores
@@ -52,6 +52,8 @@ class Call:
         if w1.input_scale is None and layer.format.fp8_scaling == "tensor":
             # A scale for each token is finer than one for the batch, and needs no pass over it.
             layer = replace(layer, quant="fp8_token")
+        if scores is not None and scores.routing.weighs_input:
+            layer = replace(layer, doweight_stage1=True)
         # An atomic sum zeroes its output while stage 1 still reads the tokens.
         is_overwritten = plan.down.atomic and out is not None and _share_storage(out, x)
         self.x = x.clone() if is_overwritten or not _is_aligned(x) else x
@@ -75,10 +77,14 @@ class Call:
 
     def gemm(self, stage: int) -> GemmSpec:
         weight = self.w1 if stage == 1 else self.w2
-        scales = weight.block_scales
-        if scales is None or not weight.prepacked:
-            return self.layer.gemm(stage, non_temporal=self.plan.non_temporal)
-        return self.layer.gemm(stage, True, self.plan.non_temporal, scale_words=scales.size(2))
+        non_temporal, scales, tile = self.plan.non_temporal, weight.block_scales, (0, 0)
+        if scales is not None and weight.prepacked:
+            return self.layer.gemm(stage, True, non_temporal, scale_words=scales.size(2))
+        if scales is not None and self.layer.format.fp8 and self.layer.block < CHUNK:
+            tile = weight.data.size(1) // scales.size(1), weight.data.size(2) // scales.size(2)
+        elif weight.row_scales is not None and weight.row_scales.size(1) == 1:
+            tile = weight.data.size(1), weight.data.size(2)
+        return self.layer.gemm(stage, non_temporal=non_temporal, scale_tile=tile)
 
     def options(self, gemm: GemmSpec, tile: GemmVariant) -> dict[str, Any]:
         """The launch options and the constants of a kernel that runs one GEMM."""

@@ -22,6 +22,7 @@ class LayerSpec:
     """What a layer's kernels are compiled for.
 
     `block` is how many weights along K share a scale. Left out, it is the format's usual.
+    `interleaved` is for 16-bit weights whose gate and up rows alternate. It is in no table's key.
     `format` is the record that `quant` names.
     """
 
@@ -35,11 +36,14 @@ class LayerSpec:
     doweight_stage1: bool = False
     fp16: bool = False
     block: int = 0
+    interleaved: bool = False
     # As a field it is in the repr, and so in Triton's cache key. Hashing records slows a launch.
     format: WeightFormat = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         weights = FORMATS.get(self.quant, UNNAMED_FORMAT)
+        if self.interleaved and not (weights.unquantised and self.gated):
+            raise ValueError("only gated 16-bit weights may be interleaved")
         vars(self).update(format=weights, block=self.block or weights.usual_block)
 
     @classmethod
@@ -78,13 +82,19 @@ class LayerSpec:
         return prepacks(self.quant, chip)
 
     def gemm(
-        self, stage: int, prepacked: bool = False, non_temporal: bool = False, scale_words: int = 1
+        self,
+        stage: int,
+        prepacked: bool = False,
+        non_temporal: bool = False,
+        scale_words: int = 1,
+        scale_tile: tuple[int, int] = (0, 0),
     ) -> "GemmSpec":
         if stage == 1:
             sizes = self.inter_dim, self.model_dim, self.gated
         else:
             sizes = self.model_dim, self.inter_dim, False
-        return GemmSpec(*sizes, self.format, self.block, prepacked, non_temporal, scale_words)
+        layout = scale_words, scale_tile, self.interleaved and stage == 1
+        return GemmSpec(*sizes, self.format, self.block, prepacked, non_temporal, *layout)
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,10 @@ class GemmSpec:
     non_temporal: bool = False
     # The 32-bit words that hold the scales of one chunk of a row of prepacked weights.
     scale_words: int = 1
+    # The rows and columns that share a scale, in FP8 whose scales may be coarser than `block`:
+    # one for a whole expert, or blocks that are narrow along one axis only. Otherwise zeros.
+    scale_tile: tuple[int, int] = (0, 0)
+    interleaved: bool = False
 
     @property
     def halves(self) -> int:
@@ -108,6 +122,19 @@ class GemmSpec:
     @property
     def rows(self) -> int:
         return self.halves * self.n
+
+    @property
+    def has_one_scale(self) -> bool:
+        """Whether `row_scales` has one scale for all of an expert's rows."""
+        return self.scale_tile == (self.rows, self.k)
+
+    @property
+    def scale_height(self) -> int:
+        return self.scale_tile[0] or self.block
+
+    @property
+    def scale_width(self) -> int:
+        return self.scale_tile[1] or self.block
 
     @property
     def block_fp8(self) -> bool:

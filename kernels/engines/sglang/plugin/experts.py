@@ -20,9 +20,8 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.ops.moe.layouts import Operand, plain_operand
+from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.quant import Scales
 from moetune.kernels.reference import MoeInputs
 
 FusedFunction = Callable[
@@ -71,24 +70,21 @@ class Experts:
 
 
 def operands(spec: LayerSpec, weights: TritonMoeQuantInfo) -> tuple[Operand, Operand]:
-    w1, w2 = weights.w13_weight, weights.w2_weight
-    first = plain_operand(
-        w1, scales_of(spec, w1, weights.w13_scale, weights.a13_scale), spec.quant
+    """The weights and their scales as SGLang holds them, with no copy."""
+    return (
+        _operand(spec, weights.w13_weight, weights.w13_scale, weights.a13_scale, weights.b13),
+        _operand(spec, weights.w2_weight, weights.w2_scale, weights.a2_scale, weights.b2),
     )
-    second = plain_operand(w2, scales_of(spec, w2, weights.w2_scale, weights.a2_scale), spec.quant)
-    return first._replace(bias=weights.b13), second._replace(bias=weights.b2)
 
 
-def scales_of(
-    spec: LayerSpec, weight: Tensor, scale: Tensor | None, input_scale: Tensor | None
-) -> Scales | None:
-    if scale is None:
-        return None
-    if spec.quant != "fp8_block":
-        static = None if input_scale is None else input_scale.reshape(-1)
-        return Scales(scale.reshape(len(weight), -1, 1), input_scale=static)
-    # Where TP ends a width inside a block, SGLang narrows the blocks along that axis alone.
-    for axis in (1, 2):
-        if (repeats := weight.shape[axis] // spec.block // scale.shape[axis]) > 1:
-            scale = scale.repeat_interleave(repeats, axis)
-    return Scales(scale)
+def _operand(
+    spec: LayerSpec,
+    weight: Tensor,
+    scale: Tensor | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+) -> Operand:
+    if scale is None or spec.quant == "fp8_block":
+        return Operand(weight, scale, bias=bias)
+    row_scales = scale.view(len(weight), -1, 1)
+    return Operand(weight, row_scales=row_scales, bias=bias, input_scale=input_scale)

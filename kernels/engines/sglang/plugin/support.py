@@ -6,14 +6,15 @@ import torch
 from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_schedule, get_spec
+from torch import Tensor
 
 from moetune.kernels.buckets import LARGEST_BUCKET
 from moetune.kernels.engines.common import refusals
 from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.common.plugin import Unsupported, refuse, refuse_any, require_defaults
-from moetune.kernels.engines.sglang.plugin.experts import scales_of
 from moetune.kernels.engines.sglang.served import OTHER_FORMAT, plugin_refusal
 from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.quant import Scales
 from moetune.kernels.runtime.dispatch import wants_fixed_order
 from moetune.kernels.runtime.tables import table_path
 from moetune.kernels.runtime.tensors import FLOATS, chip_of, require, require_contiguous
@@ -64,17 +65,23 @@ def describe_layer(config: MoeRunnerConfig, weights: TritonMoeQuantInfo) -> Plug
     device = weights.w2_weight.device
     refuse(refusals.gpu_refusal(quant, _arch(device)))
     experts, model_dim, inter_dim = weights.w2_weight.shape
+    act = _activation(config)
+    is_gpt_oss = act.kind == "swiglu" and config.gate_up_interleaved
+    interleaved = bool(is_gpt_oss or weights.fuse_swiglu_interleaved)
+    if interleaved and quant not in ("bf16", "fp16"):
+        raise Unsupported(f"its {quant} weights have interleaved gate and up rows")
     spec = LayerSpec(
         model_dim=model_dim,
         inter_dim=inter_dim,
         experts=experts,
         topk=config.top_k,
         quant=quant,
-        act=_activation(config),
+        act=act,
         gated=config.is_gated,
         doweight_stage1=config.apply_router_weight_on_input,
         fp16=config.params_dtype == torch.float16,
         block=block,
+        interleaved=interleaved,
     )
     plugin_layer = PluginLayer(
         spec,
@@ -86,9 +93,6 @@ def describe_layer(config: MoeRunnerConfig, weights: TritonMoeQuantInfo) -> Plug
         shared_experts=config.num_fused_shared_experts or 0,
         scale=1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor,
     )
-    is_gpt_oss = spec.act.kind == "swiglu" and config.gate_up_interleaved
-    if is_gpt_oss or weights.fuse_swiglu_interleaved:
-        raise Unsupported("its gate and up rows are interleaved")
     refuse(plugin_refusal(plugin_layer.shape(1)))
     _require_plain_layout(spec, weights)
     plugin_layer.require_rows("sglang", device, _arch(device))
@@ -120,10 +124,10 @@ def _quant(weights: TritonMoeQuantInfo) -> tuple[str, int]:
         raise Unsupported(OTHER_FORMAT)
     if weights.block_shape is None:
         return "fp8_token" if weights.per_channel_quant else "fp8_tensor", 0
-    block = min(*weights.block_shape, *getattr(weights, "w2_block_shape", None) or ())
-    if block not in refusals.BLOCKS["fp8_block"]:
+    sides = *weights.block_shape, *(getattr(weights, "w2_block_shape", None) or ())
+    if not set(sides) <= set(refusals.BLOCKS["fp8_block"]):
         raise Unsupported(f"the kernels lack fp8_block in blocks of {weights.block_shape}")
-    return "fp8_block", block
+    return "fp8_block", min(sides)
 
 
 def _activation(config: MoeRunnerConfig) -> Activation:
@@ -152,11 +156,28 @@ def _require_plain_layout(spec: LayerSpec, weights: TritonMoeQuantInfo) -> None:
         w1,
         w2,
         spec.quant,
-        scales_of(spec, w1, weights.w13_scale, weights.a13_scale),
-        scales_of(spec, w2, weights.w2_scale, weights.a2_scale),
+        _scales(spec, w1, weights.w13_scale, weights.a13_scale),
+        _scales(spec, w2, weights.w2_scale, weights.a2_scale),
     )
     if (first.rows, first.block) != (spec.gemm(1).rows, spec.block):
         raise Unsupported("its weights are not of the sizes that its config gives")
     for name, bias, rows in (("b13", weights.b13, first.rows), ("b2", weights.b2, second.rows)):
         if bias is not None:
             require_contiguous(name, require(name, bias, FLOATS, (spec.experts, rows), w1))
+
+
+def _scales(
+    spec: LayerSpec, weight: Tensor, scale: Tensor | None, input_scale: Tensor | None
+) -> Scales | None:
+    """The scales in the form that `fused_moe` would take."""
+    if scale is None:
+        return None
+    require_contiguous("scale", scale)
+    if spec.quant != "fp8_block":
+        static = None if input_scale is None else input_scale.reshape(-1)
+        return Scales(scale.reshape(len(weight), -1, 1), input_scale=static)
+    # Where TP ends a width inside a block, SGLang narrows the blocks along that axis alone.
+    for axis in (1, 2):
+        if (repeats := weight.shape[axis] // spec.block // scale.shape[axis]) > 1:
+            scale = scale.repeat_interleave(repeats, axis)
+    return Scales(scale)

@@ -39,9 +39,12 @@ def adjust(
     if LAYER.doweight_stage1:
         gate, up = gate * routing, up * routing
     if W.bias is not None:
+        if LAYER.interleaved:
+            gate_rows += gate_rows % LAYER.inter_dim
         gate += tl.load(W.bias + gate_rows, in_range, 0.0)
         if LAYER.gated:
-            up += tl.load(W.bias + gate_rows + LAYER.inter_dim, in_range, 0.0)
+            TO_UP: tl.constexpr = 1 if LAYER.interleaved else LAYER.inter_dim
+            up += tl.load(W.bias + gate_rows + TO_UP, in_range, 0.0)
     return gate, up
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from moetune.kernels.ops.launch import below
 from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.device.microscaling import load_mx, scaled_dot
-from moetune.kernels.ops.moe.device.weights import block_scale_row, load_weights
+from moetune.kernels.ops.moe.device.weights import block_scale_row, load_row_scales, load_weights
 from moetune.kernels.ops.moe.layouts import Operand
 
 
@@ -143,7 +143,8 @@ def accumulate(
     for part in tl.static_range(len(inputs)):
         column = _within_k(k + part * DEPTH, part * DEPTH, GEMM, TILE)
         if TILE.tma:
-            w = W_TMA.load([expert.to(tl.int32) * GEMM.halves, n, column]).reshape(WIDTH, DEPTH)
+            half = expert.to(tl.int32) * (GEMM.rows if GEMM.interleaved else GEMM.halves)
+            w = W_TMA.load([half, n, column]).reshape(WIDTH, DEPTH)
         elif TILE.scaled:
             rows = expert * GEMM.rows + _weight_rows(tl.arange(0, WIDTH), n, GEMM, TILE)[:, None]
             STREAMED: tl.constexpr = GEMM.non_temporal
@@ -197,7 +198,7 @@ def _dot(
         return scaled_dot(inputs, w, acc)
     elif GEMM.narrow_blocks:
         rows = _weight_rows(tl.arange(0, w.shape[0]), n, GEMM, TILE)
-        w_scales = tl.load(block_scale_row(W, expert, rows, GEMM) + k // GEMM.block)
+        w_scales = tl.load(block_scale_row(W, expert, rows, GEMM) + k // GEMM.scale_width)
         scales = tl.expand_dims(x_scales, 1 - SWAP) * tl.expand_dims(w_scales, 0 + SWAP)
         return acc + (tl.dot(w, x.T) if SWAP else tl.dot(x, w.T)) * scales
     elif GEMM.block_fp8:
@@ -229,7 +230,7 @@ def finish_tile(
         acc = acc.T
     if W.row_scales is not None:
         weight_rows = _weight_rows(tl.arange(0, acc.shape[1]), n, GEMM, TILE)
-        acc *= tl.load(W.row_scales + expert * GEMM.rows + weight_rows)[None, :]
+        acc *= load_row_scales(W, expert, weight_rows, GEMM)[None, :]
     if GEMM.format.fp8_scaling == "row":
         acc *= tl.load(X.scales + band.rows, band.live, 0.0)[:, None]
     elif GEMM.format.fp8_scaling == "tensor":

@@ -25,6 +25,8 @@ def load_weights(
     elif GEMM.format.four_bit:
         return load_packed(W, expert * GEMM.rows + rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
     else:
+        if GEMM.interleaved:
+            rows = tl.where(rows < GEMM.n, 2 * rows, 2 * (rows - GEMM.n) + 1)
         columns = tl.arange(0, DEPTH)[None, :]
         pointers = W.data + (expert * GEMM.rows + rows)[:, None] * GEMM.k + columns
         mask = below(k + columns, GEMM.k, DEPTH)
@@ -36,4 +38,15 @@ def block_scale_row(
     W: Operand, expert: tl.tensor, row: tl.tensor, GEMM: tl.constexpr
 ) -> tl.tensor:
     """Where the block-FP8 scales of this row begin."""
-    return W.block_scales + (expert * GEMM.rows + row) // GEMM.block * (GEMM.k // GEMM.block)
+    scale_row = (expert * GEMM.rows + row) // GEMM.scale_height
+    return W.block_scales + scale_row * (GEMM.k // GEMM.scale_width)
+
+
+@triton.jit
+def load_row_scales(
+    W: Operand, expert: tl.tensor, rows: tl.tensor, GEMM: tl.constexpr
+) -> tl.tensor:
+    if GEMM.has_one_scale:
+        return tl.load(W.row_scales + expert + tl.zeros_like(rows))
+    else:
+        return tl.load(W.row_scales + expert * GEMM.rows + rows)

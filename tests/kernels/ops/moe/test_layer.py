@@ -23,7 +23,16 @@ from moetune.kernels.reference import Numerics, moe_reference, route_reference
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import BF16, FP16, GELU, RELU2, SWIGLU, MoeShape
 from moetune.kernels.specs import Activation
-from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
+from tests.support.layers import (
+    NEWER_ACTIVATIONS,
+    QUANTS,
+    Layer,
+    in_quant,
+    in_whole_blocks,
+    interleaved,
+    one_scale_each,
+    plan,
+)
 
 SORTED = plan("tile_t16x128x128_w4_s2", "tile_t16x128x128_w4_s2_reduce")
 GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x64x128_w8_s2_r2_reduce")
@@ -215,6 +224,49 @@ def test_a_scale_multiplies_the_output(device, family, early):
     layer = Layer(MoeShape(1, 64, 32, 2, 2, doweight_stage1=early), device, biased=True)
     out = layer.launch(FAMILIES.get(family, FUSED), scale=2.5)
     assert layer.error(out.float() / 2.5) < 0.006
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "fused", "tma"])
+def test_gate_and_up_rows_may_alternate(device, family):
+    by_tma = plan("tile_t16x32x64_w4_s2_tma", "tile_t16x64x64_w4_s2_reduce")
+    layer = Layer(MoeShape(1, 64, 48, 2, 2, SWIGLU), device, biased=True)
+    if family == "tma" and not chip_of(layer.inputs.x.device).has_tma:
+        pytest.skip("needs TMA")
+    chosen = {**FAMILIES, "fused": FUSED, "tma": by_tma}[family]
+    assert layer.error(layer.launch(chosen, stored=interleaved)) < 0.006
+
+
+@pytest.mark.parametrize("family", ["swap", "gemv"])
+def test_per_tensor_fp8_may_have_one_scale_for_an_expert(device, family):
+    layer = Layer(MoeShape(1, 128, 128, 3, 3).with_quant("fp8_tensor"), device)
+    assert layer.error(layer.launch(FAMILIES[family], stored=one_scale_each)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [FAMILIES["swap"], plan("gemv_t1x32x128_w4_s1", "gemv_t1x32x256_w4_s1_r2_reduce")],
+    ids=["swap", "gemv"],
+)
+def test_fp8_blocks_may_be_narrow_along_the_experts_width_alone(device, chosen):
+    layer = Layer(in_quant(MoeShape(1, 256, 96, 2, 2), "fp8_block/32"), device)
+    first, second = layer.weights.w1_scale[..., ::4], layer.weights.w2_scale[:, ::4]
+    layer.weights = layer.weights._replace(
+        w1_scale=first.repeat_interleave(4, 2), w2_scale=second.repeat_interleave(4, 1)
+    )
+
+    def coarse(spec, w1, w2):
+        w1 = w1._replace(block_scales=first.contiguous())
+        return spec, w1, w2._replace(block_scales=second.contiguous())
+
+    assert layer.error(layer.launch(chosen, stored=coarse)) < 0.02
+
+
+@pytest.mark.parametrize("family", ["split", "gemv", "fused"])
+@pytest.mark.parametrize("act", NEWER_ACTIVATIONS, ids=lambda act: act.kind)
+def test_an_activation_with_a_models_own_constants(device, act, family):
+    layer = Layer(MoeShape(1, 64, 32, 1, 1).with_act(act), device)
+    layer.inputs.x.mul_(4)  # reaches the clamps
+    assert layer.error(layer.launch(FAMILIES.get(family, FUSED))) < 0.006
 
 
 def test_an_activation_that_the_kernels_lack_is_refused(device, monkeypatch):

@@ -9,7 +9,16 @@ from moetune.kernels.ops.moe.families.persistent.program import step_depth
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import FP16, GELU, RELU2, SWIGLU, MoeShape
-from tests.support.layers import QUANTS, Layer, in_quant, in_whole_blocks, plan
+from tests.support.layers import (
+    NEWER_ACTIVATIONS,
+    QUANTS,
+    Layer,
+    in_quant,
+    in_whole_blocks,
+    interleaved,
+    one_scale_each,
+    plan,
+)
 
 pytestmark = pytest.mark.gpu
 READABLE = [quant for quant in QUANTS if quant != "fp8_block/64"]
@@ -84,6 +93,27 @@ def test_what_real_models_need(quant, changes):
     layer = new_layer(MoeShape(50, 256, 128, 3, 2, **changes), quant, Routes.EQUAL)
     out = layer.launch(persistent(layer, 32, "128_s2_tma", "128_s2_tma_reduce"))
     assert layer.error(out) < 0.02
+
+
+@pytest.mark.parametrize("act", NEWER_ACTIVATIONS, ids=lambda act: act.kind)
+def test_an_activation_with_a_models_own_constants(act):
+    layer = new_layer(MoeShape(50, 256, 128, 3, 2).with_act(act), "bf16")
+    assert (
+        layer.error(layer.launch(persistent(layer, 32, "128_s2_tma", "128_s2_tma_reduce"))) < 0.01
+    )
+
+
+@pytest.mark.parametrize("first", ["64_s3", "64_s3_tma"])
+def test_gate_and_up_rows_may_alternate(first):
+    layer = new_layer(MoeShape(50, 256, 208, 3, 2, SWIGLU), "bf16")
+    out = layer.launch(persistent(layer, 32, first, "128_s2_tma_reduce"), stored=interleaved)
+    assert layer.error(out) < 0.01
+
+
+def test_per_tensor_fp8_may_have_one_scale_for_an_expert():
+    layer = new_layer(MoeShape(50, 256, 128, 3, 2), "fp8_tensor")
+    chosen = persistent(layer, 32, "128_s2_tma", "128_s2_tma_reduce")
+    assert layer.error(layer.launch(chosen, stored=one_scale_each)) < 0.02
 
 
 @pytest.mark.parametrize("early", [0, 1], ids=["weighted last", "weighted early"])

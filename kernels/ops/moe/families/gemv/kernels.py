@@ -19,7 +19,7 @@ from moetune.kernels.ops.moe.device.activations import (
 from moetune.kernels.ops.moe.device.microscaling import round_to_mx
 from moetune.kernels.ops.moe.device.output import scaled
 from moetune.kernels.ops.moe.device.sort import Routes, local_experts
-from moetune.kernels.ops.moe.device.weights import block_scale_row, load_weights
+from moetune.kernels.ops.moe.device.weights import block_scale_row, load_row_scales, load_weights
 from moetune.kernels.ops.moe.layouts import Operand
 
 
@@ -131,7 +131,9 @@ def _row_dots(
         x = tl.load(starts + columns, live & below(columns, GEMM.k, DEPTH), 0.0).to(tl.float32)
         if GEMM.block_fp8:
             blocks = k // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
-            pointers = block_scale_row(W, experts, first_rows, GEMM) + blocks
+            SPAN: tl.constexpr = GEMM.scale_width // BLOCK
+            places = blocks if SPAN == 1 else blocks // SPAN
+            pointers = block_scale_row(W, experts, first_rows, GEMM) + places
             w_scales = tl.load(pointers, below(blocks, GEMM.k // BLOCK, DEPTH // BLOCK), 0.0)
             values, scales = to_fp8_blocks(x, BLOCK, FP8)
             x = (values.to(tl.float32) * (scales * w_scales)[:, :, None]).reshape(S, DEPTH)
@@ -146,5 +148,5 @@ def _row_dots(
         acc += tl.sum(products.reshape(S, N, DEPTH // RUN, RUN), 3)
     dots = tl.sum(acc, 2)
     if W.row_scales is not None:
-        dots *= tl.load(W.row_scales + experts * GEMM.rows + rows)
+        dots *= load_row_scales(W, experts, rows, GEMM)
     return dots

@@ -64,7 +64,10 @@ def weight_rows(places: gl.tensor, tile: gl.tensor, P: gl.constexpr) -> gl.tenso
     columns = places // (8 * P.gemm.halves) * 8 + places % 8
     if P.gemm.n % P.tile.block_n != 0:
         columns = gl.minimum(columns, P.gemm.n - 1 - tile * P.tile.block_n)
-    return places // 8 % P.gemm.halves * P.gemm.n + columns
+    if P.gemm.interleaved:  # The tile's first gate row lies twice as far in.
+        return tile * P.tile.block_n + 2 * columns + places // 8 % 2
+    else:
+        return places // 8 % P.gemm.halves * P.gemm.n + columns
 
 
 @gluon.jit

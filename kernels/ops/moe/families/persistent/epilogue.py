@@ -37,7 +37,8 @@ def load_row_terms(W: Operand, expert: gl.tensor, tile: gl.tensor, P: gl.constex
     for slab in gl.static_range(P.slabs):
         places = P.first_row + 64 * slab + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(16, P)))
         rows = first + weight_rows(places, tile, P)
-        scales = 1.0 if W.row_scales is None else gl.load(W.row_scales + rows)
+        scaled_by = expert + gl.zeros_like(rows) if P.gemm.has_one_scale else rows
+        scales = 1.0 if W.row_scales is None else gl.load(W.row_scales + scaled_by)
         terms += ((scales, 0.0 if W.bias is None else gl.load(W.bias + rows)),)
     return terms
 

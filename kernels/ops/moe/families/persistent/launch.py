@@ -97,11 +97,15 @@ def _descriptor(weight: Operand, program: Program) -> TensorDescriptor | None:
     gemm = program.gemm
     if not program.tile.tma:
         return None
-    eights = (weight.data.size(0) * gemm.rows - (gemm.rows - gemm.n)) // 8
+    if gemm.interleaved:
+        eights, steps = weight.data.size(0) * gemm.n // 8, (16, 1, 2)
+    else:
+        eights = (weight.data.size(0) * gemm.rows - (gemm.rows - gemm.n)) // 8
+        steps = 8, gemm.n, 1
     return TensorDescriptor(
         weight.data,
         [eights, gemm.halves, 8, gemm.k],
-        [8 * gemm.k, gemm.n * gemm.k, gemm.k, 1],
+        [*(rows * gemm.k for rows in steps), 1],
         [program.tile.block_n // 8, gemm.halves, 8, program.panel_depth],
         gl.NVMMASharedLayout(PANEL_BYTES, 8 * gemm.activation_bytes, rank=4),
     )

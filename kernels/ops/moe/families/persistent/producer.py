@@ -176,7 +176,8 @@ def _copy_weights(
     LAYOUT: gl.constexpr = by_row(DEPTH, 128 // buffer.dtype.primitive_bitwidth)
     rows = weight_rows(gl.arange(0, P.width, gl.SliceLayout(1, LAYOUT)), tile, P)
     if P.tile.tma:
-        full, row = smem.pipeline.full.index(slot), expert * P.gemm.rows + first
+        PITCH: gl.constexpr = P.gemm.n if P.gemm.interleaved else P.gemm.rows
+        full, row = smem.pipeline.full.index(slot), expert * PITCH + first
         mbarrier.expect(full, 128 * P.width)
         box = buffer.reshape(W_TMA.block_shape)
         tma_load(W_TMA, [row // 8, 0, 0, k], full, box)

@@ -83,5 +83,9 @@ def _descriptor(weight: Operand, gemm: GemmSpec, tile: GemmVariant) -> TensorDes
     if not tile.tma:
         return None
     depth = gemm.chunk or tile.block_k
-    halves = weight.data.view(-1, gemm.n, gemm.k)
+    if gemm.interleaved:  # A half starts at any row, and takes every other one from there.
+        starts = (len(weight.data) - 1) * gemm.rows + 2
+        halves = weight.data.as_strided((starts, gemm.n, gemm.k), (gemm.k, 2 * gemm.k, 1))
+    else:
+        halves = weight.data.view(-1, gemm.n, gemm.k)
     return TensorDescriptor.from_tensor(halves, [gemm.halves, tile.block_n, depth])
