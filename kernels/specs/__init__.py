@@ -5,14 +5,13 @@ FORMATS or ACTIVATIONS, or takes `shape.format` and `shape.act`, and asks for a 
 Everything here is hashable and needs only the standard library, so kernels can read it too.
 """
 
-from moetune.kernels.specs.activations import ACTIVATIONS, KERNEL_ACTIVATIONS, Activation
+from moetune.kernels.specs.activations import ACTIVATIONS, Activation
 from moetune.kernels.specs.formats import FORMATS, KERNEL_FORMATS, UNNAMED_FORMAT, WeightFormat
 from moetune.kernels.specs.routing import Routing
 
 __all__ = [
     "ACTIVATIONS",
     "FORMATS",
-    "KERNEL_ACTIVATIONS",
     "KERNEL_FORMATS",
     "UNNAMED_FORMAT",
     "Activation",

@@ -54,4 +54,3 @@ ACTIVATIONS = {
         Activation("situv2", gate_cap=4.0, up_cap=25.0),  # `cap(g) * sigmoid(g)`, as in Kimi K3.
     )
 }
-KERNEL_ACTIVATIONS = ACTIVATIONS

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.common.plugin import Plugin, Unsupported
-from moetune.kernels.ops.router.selection import Choices
 
 # Each batch's tokens, and the root mean square that they give the activation's input. At 2 the
 # activation is far from linear, so that gate and up differ. At 16 any clamp shows.
@@ -137,15 +136,3 @@ def errors_of(
     rows = torch.cat(errors)
     limit = FP8_LIMIT if plugin_layer.spec.format.quantises_activations else SIXTEEN_BIT_LIMIT
     return Errors(rows.mean().item(), rows.max().item(), limit)
-
-
-def routing_gap(ours: Choices, theirs: Choices, padding: Tensor) -> float:
-    """The largest difference in an expert's weight for a token. Infinite if the experts differ."""
-    by_id = []
-    for choices in (ours, theirs):
-        ids, places = choices.ids.cpu().long()[~padding.cpu()].sort()
-        by_id.append((ids, choices.weights.cpu().float()[~padding.cpu()].gather(1, places)))
-    (our_ids, our_weights), (their_ids, their_weights) = by_id
-    if not our_ids.equal(their_ids):
-        return float("inf")
-    return (our_weights - their_weights).abs().max().item()

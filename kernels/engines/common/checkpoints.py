@@ -29,6 +29,11 @@ def mxfp4(layer: nn.Module, prefix: str) -> Loaded:
     return Loaded(weight, Scales(scale))
 
 
+def packed_mxfp4(layer: nn.Module, prefix: str) -> Loaded:
+    weight, scale = _parameters(layer, prefix, "weight_packed", "weight_scale")
+    return Loaded(weight, Scales(scale), "weight_packed")
+
+
 def modelopt_nvfp4(layer: nn.Module, prefix: str) -> Loaded:
     weight, scale, factor = _parameters(layer, prefix, "weight", "weight_scale", "weight_scale_2")
     return Loaded(weight, Scales(scale, global_scale=_by_row(factor, weight)))

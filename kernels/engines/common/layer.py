@@ -16,7 +16,6 @@ from moetune.kernels.ops.launch import compiling_only
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.plans import MoePlan
-from moetune.kernels.ops.moe.sorting import ROUTED_TILES
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs, RouterTerms
@@ -25,6 +24,7 @@ from moetune.kernels.runtime.dispatch import MoeKey, plan_for
 from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.specs import Routing
+from moetune.kernels.specs.routing import MOST_SCORED_TOKENS
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ class PluginLayer:
                 self.run(w1, w2, inputs, out, scores)
 
     def _kinds_of_scores(self, x: Tensor, terms: RouterTerms | None) -> Iterator[Scores]:
-        # All larger calls share one routing kernel.
-        if self.routing is None or len(x) > 2 * ROUTED_TILES[-1]:
+        # Any larger call that we route runs the kernels that these do.
+        if self.routing is None or len(x) > MOST_SCORED_TOKENS:
             return
         paddings = None, x.new_ones(len(x), dtype=torch.bool)
         zeros = [x.new_zeros(len(x), dtype=dtype) for dtype in tensors.INTEGERS]

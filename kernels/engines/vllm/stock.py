@@ -13,8 +13,12 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, Rou
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from moetune.kernels.engines.vllm.allow_list import INTERLEAVED, activation_name
-from moetune.kernels.engines.vllm.weights import INT8_ZERO
+from moetune.kernels.backends.json_configs.weights import INT8_ZERO
+from moetune.kernels.engines.vllm.allow_list import (
+    INTERLEAVED,
+    activation_arguments,
+    activation_name,
+)
 from moetune.kernels.harness.problems import STATIC_ACTIVATION_SCALE, torch_dtype
 from moetune.kernels.quant import Scales
 from moetune.kernels.quant.common import pack_nibbles, reinterpreted
@@ -32,13 +36,13 @@ def server_config(device: str, *, expert_parallel: bool = False, **parts: Any) -
 
 def build_layer(shape: MoeShape, ranks: int = 1, rank: int = 0, **options: Any) -> MoERunner:
     """One rank of the layer whose unsplit shape is given. `options` go to vLLM's factory."""
-    is_gpt_oss = shape.activation == "swiglu"
-    if is_gpt_oss:
+    if _is_gpt_oss(shape):
         from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
         options = {"routed_experts_cls": GptOssRoutedExperts, "has_bias": True, **options}
     options = {
-        "activation": INTERLEAVED if is_gpt_oss else activation_name(shape),
+        "activation": activation_name(shape),
+        **activation_arguments(shape),
         "ckpt_names": GATED_NAMES if shape.use_g1u1 else UNGATED_NAMES,
         "params_dtype": torch_dtype(shape.dtype),
         "quant_config": quant_config(shape),
@@ -60,6 +64,10 @@ def build_layer(shape: MoeShape, ranks: int = 1, rank: int = 0, **options: Any) 
         )
 
 
+def _is_gpt_oss(shape: MoeShape) -> bool:
+    return activation_name(shape) == INTERLEAVED
+
+
 def quant_config(shape: MoeShape) -> QuantizationConfig | None:
     """The config of the checkpoints that usually hold this quantisation."""
     if shape.format.unquantised:
@@ -75,7 +83,7 @@ def quant_config(shape: MoeShape) -> QuantizationConfig | None:
     elif shape.quant != "mxfp4_w":
         checkpoint = _compressed_tensors(shape)
     else:
-        checkpoint = {"quant_method": "gpt_oss_mxfp4" if shape.activation == "swiglu" else "mxfp4"}
+        checkpoint = {"quant_method": "gpt_oss_mxfp4" if _is_gpt_oss(shape) else "mxfp4"}
     return get_quantization_config(checkpoint["quant_method"]).from_config(checkpoint)
 
 

@@ -11,6 +11,7 @@ from vllm.model_executor.utils import replace_parameter
 from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm.plugin import PLUGIN
+from moetune.kernels.engines.vllm.plugin.routers import terms_of
 from moetune.kernels.ops.moe.layouts import Operand, plain_operand
 from moetune.kernels.ops.router.launch import new_choices
 from moetune.kernels.ops.router.selection import Scores
@@ -56,13 +57,15 @@ class MoetuneExperts(modular_kernel.FusedMoEExpertsModular):
                 operand = plain_operand(weight, scale.data.reshape(-1, 1, 1), "fp8_tensor")
                 replace_parameter(layer, f"{prefix}_row_scale", operand.row_scales)
 
-    def warm_up(self) -> None:
+    def warm_up(self, router: Any) -> None:
         """Compiles and loads every kernel that a call can launch, unless an equal layer has."""
         w1, w2 = self._operands(self.layer.w13_weight, self.layer.w2_weight)
-        dtypes = tuple(getattr(t, "dtype", None) for t in (*w1, *w2))
+        routing = self.plugin_layer.routing
+        terms = terms_of(router, routing) if routing else None
+        dtypes = tuple(getattr(t, "dtype", None) for t in (*w1, *w2, *(terms or ())))
         kind = self.plugin_layer, w1.data.device, dtypes
         if w1.data.is_cuda and kind not in _warmed_up:
-            self.plugin_layer.warm_up(w1, w2, self.layer.expert_map)
+            self.plugin_layer.warm_up(w1, w2, self.layer.expert_map, terms)
             _warmed_up.add(kind)
 
     def apply(

@@ -34,6 +34,11 @@ Reader = Callable[[RoutedExperts, str], checkpoints.Loaded]
 READERS: dict[str, Reader] = {
     "GptOssMxfp4MoEMethod": checkpoints.mxfp4,
     "Mxfp4MoEMethod": checkpoints.mxfp4,
+    "MarlinMxfp4MoEMethod": checkpoints.mxfp4,
+    "PackedMxfp4MoEMethod": checkpoints.packed_mxfp4,
+    "INCMxfp4MoEMethod": checkpoints.packed_mxfp4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": checkpoints.packed_mxfp4,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": checkpoints.packed_mxfp4,
     "ModelOptNvFp4FusedMoE": checkpoints.modelopt_nvfp4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": checkpoints.compressed_tensors_nvfp4,
     "CompressedTensorsWNA16MoEMethod": checkpoints.compressed_tensors_int4,
@@ -62,7 +67,6 @@ def adopt(layer: RoutedExperts, plugin_layer: PluginLayer) -> None:
 
 class MoetuneUnquantizedMethod(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        _put_gate_rows_first(layer)
         _zero_padding(layer)
         self.unquantized_backend = UnquantizedMoeBackend.TRITON  # which leaves the layout alone
         super().process_weights_after_loading(layer)
@@ -74,7 +78,8 @@ class _FourBitLayout(FusedMoEMethodBase):
     read: ClassVar[Reader]
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        _put_gate_rows_first(layer)
+        if layer.activation.value == INTERLEAVED:
+            checkpoints.deinterleave(layer)
         for prefix in ("w13", "w2"):
             _lay_out(layer, prefix, type(self).read(layer, prefix))
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
@@ -122,16 +127,14 @@ def _lay_out(layer: RoutedExperts, prefix: str, loaded: checkpoints.Loaded) -> N
         replace_parameter(layer, f"{prefix}_bias", None)
 
 
-def _put_gate_rows_first(layer: RoutedExperts) -> None:
-    if layer.activation.value == INTERLEAVED:
-        checkpoints.deinterleave(layer)
-
-
 def _zero_padding(layer: RoutedExperts) -> None:
     """Zeroes the padding of 16-bit weights, which vLLM leaves uninitialised."""
     config = layer.moe_config
     width, hidden = config.intermediate_size_per_partition_unpadded, config.hidden_dim_unpadded
-    w1 = layer.w13_weight.data.unflatten(1, (config.w13_num_shards, -1))
+    if layer.moetune.spec.interleaved:
+        w1 = layer.w13_weight.data.unflatten(1, (-1, 2)).transpose(1, 2)
+    else:
+        w1 = layer.w13_weight.data.unflatten(1, (config.w13_num_shards, -1))
     w2 = layer.w2_weight.data
     for padding in (w1[:, :, width:], w1[..., hidden:], w2[:, hidden:], w2[..., width:]):
         padding.zero_()

@@ -4,14 +4,11 @@ The self-check sees one call of one layer, and so cannot see what these options 
 names what is known to be harmless, so that anything new in vLLM is refused.
 """
 
-from dataclasses import MISSING, Field, fields
-from typing import Any
-
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from moetune.kernels.engines.common.plugin import Unsupported
+from moetune.kernels.engines.common.plugin import refuse_any, require_defaults
 from moetune.kernels.runtime.tensors import HALVES
 
 # These hand over unquantised tokens in a plain list.
@@ -27,6 +24,7 @@ MOE_FIELDS = (
     "hidden_dim", "hidden_dim_unpadded", "intermediate_size", "intermediate_size_per_partition",
     "intermediate_size_per_partition_unpadded", "intermediate_pad", "tp_shard_with_padding",
     "activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta", "has_bias",
+    "activation_situ_beta", "activation_situ_linear_beta", "qat_activation_key",
     "device", "in_dtype", "router_logits_dtype", "max_num_tokens", "max_capture_size",
     "routing_method", "has_hash_routing", "require_decomposed_backend",
     "require_partial_expert_execution", "require_routing_replay_capture",
@@ -68,30 +66,12 @@ def require_plain_deployment(server: VllmConfig, config: FusedMoEConfig) -> None
         f"the all-to-all backend {parallel.all2all_backend} has a format of its own": (
             exchanges and parallel.all2all_backend not in ALL_TO_ALLS
         ),
-        "the model was trained with quantised activations": config.qat_activation_key is not None,
         f"the activations are {config.in_dtype}": config.in_dtype not in HALVES,
         "additional_config is no dict, so the compile cache cannot be keyed": (
             not isinstance(server.additional_config, dict)
         ),
     }
-    for reason, applies in refusals.items():
-        if applies:
-            raise Unsupported(reason)
-    _require_defaults(config, MOE_FIELDS)
-    _require_defaults(parallel, PARALLEL_FIELDS)
-    _require_defaults(server.kernel_config, KERNEL_FIELDS)
-
-
-def _require_defaults(config: Any, harmless: tuple[str, ...]) -> None:
-    for field in fields(config):
-        value = getattr(config, field.name, None)
-        # vLLM turns some options off with None, where their default is False.
-        if field.name not in harmless and (value or None) != (_default(field) or None):
-            option = f"{type(config).__name__}.{field.name}"
-            raise Unsupported(f"moetune does not follow {option}={value!r:.80}")
-
-
-def _default(field: Field[Any]) -> object:
-    if get_default := getattr(field.default, "get_default", None):  # as pydantic keeps it
-        return get_default(call_default_factory=True)
-    return field.default if field.default_factory is MISSING else field.default_factory()
+    refuse_any(refusals)
+    require_defaults(config, MOE_FIELDS)
+    require_defaults(parallel, PARALLEL_FIELDS)
+    require_defaults(server.kernel_config, KERNEL_FIELDS)

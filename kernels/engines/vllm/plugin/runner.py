@@ -1,5 +1,6 @@
 """The subclass of vLLM's MoERunner that takes its place, and the summary logged at start-up."""
 
+from functools import cache
 from inspect import signature
 from operator import attrgetter
 from typing import Any
@@ -13,16 +14,21 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.model_executor.utils import is_weights_pre_processed
 
-from moetune.kernels.engines.common.layer import summary_lines
+from moetune.kernels.engines.common.layer import PluginLayer, summary_lines
 from moetune.kernels.engines.common.plugin import Unsupported
+from moetune.kernels.engines.vllm.allow_list import OWN_RUNNERS
 from moetune.kernels.engines.vllm.plugin import PLUGIN, verdicts
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
+from moetune.kernels.engines.vllm.plugin.routers import terms_of
 from moetune.kernels.ops.router.selection import Scores
+from moetune.kernels.runtime.tensors import INTEGERS
 
 # The attributes of vLLM that MoetuneRunner uses on paths that the self-check does not run.
 RUNNER_NEEDS = ("process_weights_after_loading", "shared_experts")
 SHARED_EXPERTS_NEEDS = ("SharedExperts.wait", "SharedExperts.output")
 ARGUMENTS = ["self", "hidden_states", "router_logits", "shared_experts_input"]
+# The steps that the self-check runs, or that we replace. A model's runner must leave them alone.
+CORE_STEPS = ("_forward_impl", "_apply_quant_method")
 
 # The layers that vLLM has built since the last summary.
 _unreported: WeakSet[MoERunner] = WeakSet()
@@ -76,29 +82,48 @@ class MoetuneRunner(MoERunner):
         **named: Any,
     ) -> tuple[Tensor | None, Tensor]:
         """Does as the parent does, except that our experts route the tokens where they can."""
-        experts = our_experts(self.routed_experts)
-        if (
-            experts is None
-            or experts.plugin_layer.routing is None
-            or router_logits.shape != (len(hidden_states), experts.plugin_layer.global_experts)
-            # Either of these records the choices as vLLM's router makes them.
-            or self.router.capture_fn is not None
-            or self.router._routing_replay_out is not None
-            or more
-            or _has_unknown_argument(**named)
-        ):
+        experts, scores = our_experts(self.routed_experts), None
+        if experts is not None and not more and not _has_unknown_argument(**named):
+            token_ids = named.get("input_ids")
+            scores = self._scores(
+                experts.plugin_layer, len(hidden_states), router_logits, token_ids
+            )
+        if experts is None or scores is None:
             return super()._apply_quant_method(
                 hidden_states, router_logits, shared_experts_input, *more, **named
             )
 
         order = shared_experts.SharedExpertsOrder.NO_OVERLAP
         self._maybe_apply_shared_experts(shared_experts_input, order)
-        padding = get_moe_padding_mask(len(hidden_states))
-        scores = Scores(router_logits.contiguous(), padding, experts.plugin_layer.routing)
         out, shared = experts.route_and_apply(hidden_states, scores), self.shared_experts
         if named.get("shared_experts_overlapping"):
             shared.wait()
         return None if shared is None else shared.output, out
+
+    def _scores(
+        self, layer: PluginLayer, tokens: int, logits: Tensor, token_ids: Tensor | None
+    ) -> Scores | None:
+        """What our kernels route a call by, or None if vLLM should route it."""
+        routing = layer.routing
+        if (
+            routing is None
+            or not routing.suits(tokens)
+            or logits.shape != (tokens, layer.global_experts)
+            # Either of these records the choices as vLLM's router makes them.
+            or self.router.capture_fn is not None
+            or self.router._routing_replay_out is not None
+        ):
+            return None
+        if not routing.reads_token_ids:
+            token_ids = None
+        elif (
+            token_ids is not None and token_ids.shape == (tokens,) and token_ids.dtype in INTEGERS
+        ):
+            token_ids = token_ids.contiguous()
+        else:
+            return None
+        terms, padding = terms_of(self.router, routing), get_moe_padding_mask(tokens)
+        return Scores(logits.contiguous(), padding, routing, terms, token_ids)
 
 
 def _has_unknown_argument(
@@ -108,13 +133,27 @@ def _has_unknown_argument(
 
 
 def _notice_runner(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Notes every MoE layer as it is built, even one whose runner vLLM will not swap."""
+    """Notes every MoE layer as it is built, and sees to those whose runner vLLM will not swap."""
     # The self-check's twins have their experts already, and replace them.
     if name == "routed_experts" and isinstance(module, MoERunner) and name not in module._modules:
         _unreported.add(module)
-        if not isinstance(module, MoetuneRunner):
+        if not isinstance(module, MoetuneRunner) and not _is_known(type(module)):
             own = type(module).__name__
             PLUGIN.decline(Unsupported(f"the model has a MoE runner of its own, {own}"))
+    # A runner is complete by the time that its model takes it in.
+    elif isinstance(child, MoERunner) and _is_known(type(child)):
+        child.__class__ = _joined_with(child.__class__)
+        verdicts.consider(child)
+
+
+def _is_known(runner: type) -> bool:
+    is_plain = all(getattr(runner, step) is getattr(MoERunner, step) for step in CORE_STEPS)
+    return is_plain and runner.__name__ in OWN_RUNNERS
+
+
+@cache
+def _joined_with(runner: type) -> type:
+    return type(f"Moetune{runner.__name__}", (MoetuneRunner, runner), {"__module__": __name__})
 
 
 def _log_summary() -> None:

@@ -3,7 +3,6 @@
 Both sides run on twins, one after the other, so the layer itself can still go either way.
 """
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,17 +19,12 @@ from moetune.kernels.engines.common import agreement
 from moetune.kernels.engines.common.agreement import Batch
 from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.common.plugin import Unsupported
-from moetune.kernels.engines.vllm.plugin import PLUGIN
+from moetune.kernels.engines.vllm.plugin import PLUGIN, routers
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import READERS, adopt
+from moetune.kernels.engines.vllm.plugin.support import quantises_mxfp4_inputs
 from moetune.kernels.engines.vllm.plugin.twins import twin_of
-from moetune.kernels.ops.router.launch import new_choices, select
-from moetune.kernels.ops.router.selection import Choices, Scores
 from moetune.kernels.quant import dequantize_weight
-from moetune.kernels.runtime.tensors import chip_of
-
-# How many experts' weights are read to estimate the layer's gain.
-SAMPLED_EXPERTS = 4
 
 
 def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: VllmConfig) -> None:
@@ -38,51 +32,34 @@ def require_agreement(runner: MoERunner, plugin_layer: PluginLayer, server: Vllm
 
     It also compiles every kernel of ours that the layer can launch.
     """
-    started = time.perf_counter()
+    started, routing = time.perf_counter(), plugin_layer.routing
     with torch.no_grad(), _scratch_workspace(runner):
         batches = _batches(runner, plugin_layer)
         with twin_of(runner) as twin:
             layer = twin.routed_experts
             layer.quant_method.process_weights_after_loading(layer)
             stock = type(layer.quant_method.moe_kernel.fused_experts).__name__
-            # vLLM's router may not be ready to run yet, so it runs only where it is compared.
-            routes = plugin_layer.routing is not None or layer.quant_method.is_monolithic
+            # vLLM's router may not be ready to run yet, and only the batches' logits are free of
+            # near-ties. So where more than they decide, both sides are given the routes.
+            routes = layer.quant_method.is_monolithic or bool(routing and routing.follows_logits)
             theirs = [_output(twin, batch, server, routes=routes) for batch in batches]
         stock_s = time.perf_counter() - started
         with twin_of(runner) as twin:
             adopt(twin.routed_experts, plugin_layer)
             compile_s = _warm_up(twin)
             ours = [_output(twin, batch, server, routes=routes) for batch in batches]
-        gap = _routing_gap(runner, plugin_layer, batches[-1])
+        # In the output, FP8's rounding would hide a small gap in the weights.
+        gap = None if routing is None else routers.routing_gap(runner, routing, batches[-1].x)
     errors = agreement.errors_of(plugin_layer, ours, theirs)
-    if errors is None:
-        raise Unsupported(f"the self-check cannot tell, as {stock} gives only zeros, NaN or inf")
-    found = str(errors)
-    if plugin_layer.routing is not None:
-        found += (
-            f", routing weights within {gap:.1e}" if gap < math.inf else ", other experts chosen"
-        )
-    agrees = errors.are_small and gap <= agreement.ROUTING_LIMIT
-    PLUGIN.log.info(
-        "moetune: self-check of %s beside %s %s: %s; took %.1f s (vLLM's side %.1f s), "
-        "and our warm-up %.1f s",
-        runner.layer_name,
-        stock,
-        "passed" if agrees else "failed",
-        found,
-        time.perf_counter() - started - compile_s,
-        stock_s,
-        compile_s,
-    )
-    if not agrees:
-        raise Unsupported(f"the self-check disagrees with {stock}: {found}")
+    if errors is not None and quantises_mxfp4_inputs(runner.routed_experts):
+        errors = errors._replace(limit=agreement.FP8_LIMIT)
+    seconds = time.perf_counter() - started - compile_s, stock_s, compile_s
+    agreement.Outcome(runner.layer_name, stock, errors, gap, seconds).conclude(PLUGIN)
 
 
 def _batches(runner: MoERunner, plugin_layer: PluginLayer) -> Sequence[Batch]:
     layer, config = runner.routed_experts, runner.moe_config
     gain, device = _gain(layer, plugin_layer), _device(runner)
-    if not 0 < gain < math.inf:
-        raise Unsupported("the self-check cannot tell, as the weights are zeros, NaN or inf")
     return [
         Batch(
             x.to(device, config.in_dtype),
@@ -97,7 +74,7 @@ def _batches(runner: MoERunner, plugin_layer: PluginLayer) -> Sequence[Batch]:
 
 def _gain(layer: RoutedExperts, plugin_layer: PluginLayer) -> float:
     """About how much larger the first GEMM's outputs are than its inputs."""
-    config, sample = layer.moe_config, slice(SAMPLED_EXPERTS)
+    config, sample = layer.moe_config, slice(agreement.SAMPLED_EXPERTS)
     if read := READERS.get(type(layer.quant_method).__name__):
         packed, scales, *_ = read(layer, "w13")
         experts, quant = range(plugin_layer.spec.experts)[sample], plugin_layer.spec.quant
@@ -111,7 +88,7 @@ def _gain(layer: RoutedExperts, plugin_layer: PluginLayer) -> float:
     # What follows these rows and columns may be padding that nothing has written yet.
     width = config.hidden_dim_unpadded
     parts[0] = parts[0][:, : config.intermediate_size_per_partition_unpadded, :width]
-    return math.sqrt(width * math.prod(part.float().square().mean().item() for part in parts))
+    return agreement.gain_of(parts, width)
 
 
 def _warm_up(twin: MoERunner) -> float:
@@ -119,7 +96,7 @@ def _warm_up(twin: MoERunner) -> float:
     started, experts = time.perf_counter(), our_experts(twin.routed_experts)
     if experts is None:
         raise Unsupported("vLLM did not build the experts class that moetune gave it")
-    experts.warm_up()
+    experts.warm_up(twin.router)
     return time.perf_counter() - started
 
 
@@ -136,19 +113,6 @@ def _output(twin: MoERunner, batch: Batch, server: VllmConfig, *, routes: bool) 
             weights = best.softmax(1) * 0.75
             out = twin.routed_experts.forward_modular(batch.x.clone(), weights, ids.int())
     return out[~batch.padding, : twin.moe_config.hidden_dim_unpadded].cpu()
-
-
-def _routing_gap(runner: MoERunner, plugin_layer: PluginLayer, batch: Batch) -> float:
-    """How far our routing weights are from vLLM's. In the output, FP8 would hide a small gap."""
-    if plugin_layer.routing is None:
-        return 0.0
-    theirs = runner.router.select_experts(
-        hidden_states=batch.x, router_logits=batch.logits, topk_indices_dtype=torch.int32
-    )
-    ours = new_choices(batch.logits, plugin_layer.spec.topk)
-    scores = Scores(batch.logits, batch.padding, plugin_layer.routing)
-    select(chip_of(batch.x.device), scores, ours)
-    return agreement.routing_gap(ours, Choices(theirs[0], theirs[1], ours.stride), batch.padding)
 
 
 def _device(runner: MoERunner) -> torch.device:

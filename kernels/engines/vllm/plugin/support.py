@@ -7,26 +7,26 @@ import re
 from typing import Any, NamedTuple
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.platforms import current_platform
 
 from moetune.kernels.engines.common import refusals
 from moetune.kernels.engines.common.layer import PluginLayer
-from moetune.kernels.engines.common.plugin import Unsupported, Untuned
-from moetune.kernels.engines.vllm.allow_list import ACTIVATIONS, INTERLEAVED, METHODS
+from moetune.kernels.engines.common.plugin import Unsupported, refuse
+from moetune.kernels.engines.vllm import allow_list
+from moetune.kernels.engines.vllm.allow_list import EXPERTS_CLASSES, INTERLEAVED, METHODS
 from moetune.kernels.engines.vllm.plugin.options import require_plain_deployment
+from moetune.kernels.engines.vllm.plugin.routers import routing_of
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant.nvfp4 import NVFP4_BLOCK
 from moetune.kernels.quant.w8a8 import FP8_BLOCK
 from moetune.kernels.runtime.dispatch import wants_fixed_order
 from moetune.kernels.runtime.tables import table_path
-from moetune.kernels.shapes import MAX_ROUTER_EXPERTS, MAX_ROUTER_TOPK
-from moetune.kernels.specs import KERNEL_ACTIVATIONS, Routing
+from moetune.kernels.specs import FORMATS, Activation
 
-EXPERTS_CLASSES = ("RoutedExperts", "GptOssRoutedExperts")
 # The parameters that we read, or that mean nothing to any kernel. The last is the router's.
 KNOWN_PARAMETERS = re.compile(
     r"w(13|2)_(weight(_packed|_shape|_zero_point|_global_scale|_scale(_inv|_2)?)?"
@@ -53,40 +53,36 @@ def describe_layer(runner: MoERunner, server: VllmConfig) -> PluginLayer:
     if not config.num_local_experts:
         raise Unsupported("this rank holds no expert")
     quant, block, zero_points = _scheme(layer)
-    _refuse(refusals.gpu_refusal(quant, _arch()))
+    refuse(refusals.gpu_refusal(quant, _arch()))
     _require_known_parameters(layer)
+    if FORMATS[quant].four_bit:
+        _require_free_activations(layer, server)
+    interleaved = config.activation.value == INTERLEAVED
     spec = LayerSpec(
         model_dim=config.hidden_dim,
         inter_dim=config.intermediate_size_per_partition,
         experts=config.num_local_experts,
         topk=config.experts_per_token,
         quant=quant,
-        act=KERNEL_ACTIVATIONS[_activation(config)],
+        act=_activation(config),
         gated=config.is_act_and_mul,
         fp16=config.in_dtype == torch.float16,
         block=block,
+        # 4-bit rows are reordered as they are laid out.
+        interleaved=interleaved and FORMATS[quant].unquantised,
     )
     plugin_layer = PluginLayer(
         spec,
         config.num_experts,
         most_tokens=config.max_num_tokens * config.dp_size * config.pcp_size,
-        routing=Routing(runner.router.renormalize) if _can_route(runner) else None,
+        routing=routing_of(runner, quant),
         table=table_path("moe", None),
         deterministic=wants_fixed_order(),
         zero_points=zero_points,
     )
-    interleaved = config.activation.value == INTERLEAVED
-    _refuse(refusals.layer_refusal(plugin_layer.shape(1), interleaved=interleaved))
-    # On any GPU, this shows a table that cannot be read before the weights are loaded.
-    untuned = plugin_layer.row_sources(torch.device(config.device))["untuned"]
-    if untuned and _arch() != "sm_90":
-        raise Untuned.of("vllm", untuned)
+    refuse(refusals.layer_refusal(plugin_layer.shape(1), interleaved=interleaved))
+    plugin_layer.require_rows("vllm", torch.device(config.device), _arch())
     return plugin_layer
-
-
-def _refuse(reason: str | None) -> None:
-    if reason is not None:
-        raise Unsupported(reason)
 
 
 def _arch() -> str:
@@ -99,6 +95,28 @@ def _require_known_parameters(layer: RoutedExperts) -> None:
     for name, parameter in layer.named_parameters():
         if parameter.numel() and not KNOWN_PARAMETERS.fullmatch(name):
             raise Unsupported(f"the experts have a parameter that moetune does not read, {name}")
+
+
+def _require_free_activations(layer: RoutedExperts, server: VllmConfig) -> None:
+    """Refuses 4-bit experts whose inputs must be quantised, since ours stay in 16 bits.
+
+    A model's or a checkpoint's choice is only a default, which vLLM's own kernels depart from too.
+    """
+    if layer.moe_config.qat_activation_key is not None:
+        raise Unsupported(allow_list.TRAINED_QUANTISED)
+    is_asked_for = (
+        getattr(server.model_config, "quantization_config", None) is not None
+        or envs.VLLM_STRICT_QUANT_SCHEME
+        or layer.activation.value == INTERLEAVED  # gpt-oss has no such default.
+    )
+    if is_asked_for and quantises_mxfp4_inputs(layer):
+        raise Unsupported("the server's options have its MXFP4 experts take quantised activations")
+
+
+def quantises_mxfp4_inputs(layer: RoutedExperts) -> bool:
+    """Whether vLLM's own kernels may quantise the activations of a layer's MXFP4 experts."""
+    method = layer.quant_method
+    return hasattr(method, "mxfp4_backend") and method.activation_key is not None
 
 
 def _scheme(layer: RoutedExperts) -> Scheme:
@@ -136,16 +154,12 @@ def _fp8_scheme(name: str, method: Any) -> Scheme | None:
 
 
 def _four_bit_scheme(name: str, method: Any, config: FusedMoEConfig) -> Scheme | None:
-    """A 4-bit method's scheme. Before Blackwell, vLLM too keeps NVFP4's inputs in 16 bits."""
+    """A 4-bit method's scheme. Before Blackwell, vLLM too multiplies no FP4 inputs."""
     interleaves = config.activation.value == INTERLEAVED
     match name:
-        case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod" if getattr(method, "activation_key", None):
-            raise Unsupported(refusals.QUANTISED_INPUTS)
-        # gpt-oss's method clamps under any activation, and Mxfp4MoEMethod never interleaves.
-        case "GptOssMxfp4MoEMethod" if interleaves:
-            return Scheme("mxfp4_w")
-        case "Mxfp4MoEMethod" if not interleaves:
-            return Scheme("mxfp4_w")
+        # gpt-oss's method clamps under any activation, and the other MXFP4 ones never interleave.
+        case _ if name in METHODS and "mxfp4_w" in METHODS[name].quants:
+            return Scheme("mxfp4_w") if interleaves == (name == "GptOssMxfp4MoEMethod") else None
         case "ModelOptNvFp4FusedMoE" if not method.csf_scales:
             return Scheme("nvfp4_w") if method.quant_config.group_size == NVFP4_BLOCK else None
         case "CompressedTensorsW4A4Nvfp4MoEMethod":
@@ -176,34 +190,10 @@ def _int4_scheme(
     if bits != 4 or group not in refusals.BLOCKS["int4_w"]:
         return None
     toolkit = METHODS[name].toolkit
-    _refuse(refusals.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
+    refuse(refusals.int4_refusal(toolkit, zero_points=zero_points, reorders=reorders))
     return Scheme("int4_w", group, zero_points)
 
 
-def _activation(config: FusedMoEConfig) -> str:
-    name = config.activation.value
-    if name not in ACTIVATIONS:
-        raise Unsupported(f"the kernels lack the activation {name}")
-    given = config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit
-    act = KERNEL_ACTIVATIONS[ACTIVATIONS[name]]
-    computed = (None,) * 3 if act.limit is None else (act.alpha, act.up_offset, act.limit)
-    for setting, value, ours in zip(("alpha", "beta", "limit"), given, computed, strict=True):
-        # Only gpt-oss's activation has our constants as its defaults.
-        if value != ours and not (value is None and name == INTERLEAVED):
-            raise Unsupported(f"the kernels lack {name} with swiglu_{setting} {value}")
-    return ACTIVATIONS[name]
-
-
-def _can_route(runner: MoERunner) -> bool:
-    """Whether routing is a plain top-k with softmax, whose result only the experts read."""
-    router, config = runner.router, runner.moe_config
-    return (
-        type(router) is FusedTopKRouter
-        and router.scoring_func == "softmax"
-        and router.eplb_state is None
-        and router.top_k == config.experts_per_token <= MAX_ROUTER_TOPK
-        and config.num_experts <= MAX_ROUTER_EXPERTS
-        and config.dp_size == 1
-        and not config.moe_parallel_config.use_all2all_kernels
-        and not runner.routed_experts.apply_router_weight_on_input
-    )
+def _activation(config: FusedMoEConfig) -> Activation:
+    arguments = {name: getattr(config, name, None) for name in allow_list.CONSTANTS}
+    return allow_list.activation_of(config.activation.value, arguments)

@@ -20,8 +20,8 @@ def twin_of(runner: MoERunner) -> Iterator[MoERunner]:
 
     It has no gate and no shared experts, whose weights may not be ready.
     """
-    twin, layer = _copied(runner), _copied(runner.routed_experts)
-    method = _copied(layer.quant_method)
+    twin, layer = copied(runner), copied(runner.routed_experts)
+    method = copied(layer.quant_method)
     try:
         clones = {id(each): _cloned(each) for each in layer.parameters(recurse=False)}
         layer._parameters.update(
@@ -38,7 +38,7 @@ def twin_of(runner: MoERunner) -> Iterator[MoERunner]:
             vars(each).clear()
 
 
-def _copied(original: T) -> T:
+def copied(original: T) -> T:
     """A shallow copy that has its own dicts, lists and sets, and rebinds the object's methods."""
     copy = object.__new__(type(original))
     for name, value in vars(original).items():
@@ -59,7 +59,7 @@ def _cloned(parameter: Tensor) -> Tensor:
 
 def _local(config: FusedMoEConfig) -> FusedMoEConfig:
     """The config of a layer that is this rank's shard, and exchanges no tokens."""
-    local = _copied(config)
+    local = copied(config)
     local.intermediate_size = config.intermediate_size // config.tp_size
     local.moe_parallel_config = replace(
         config.moe_parallel_config,

@@ -17,7 +17,6 @@ from vllm.model_executor.utils import is_weights_pre_processed
 from moetune.kernels.engines.common import ranks
 from moetune.kernels.engines.common.layer import PluginLayer
 from moetune.kernels.engines.common.plugin import Unsupported, error_of
-from moetune.kernels.engines.vllm.allow_list import INTERLEAVED
 from moetune.kernels.engines.vllm.plugin import PLUGIN, self_check
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.methods import adopt
@@ -68,7 +67,6 @@ def _await_weights(runner: MoERunner) -> None:
     has_stock_layout = (
         method.experts_cls.__name__ == "TritonExperts"
         and not FORMATS[plugin_layer.spec.quant].four_bit
-        and layer.activation.value != INTERLEAVED
     )
     kind = kinds.setdefault(key, Kind(runner.layer_name, plugin_layer, has_stock_layout))
     # vLLM then refuses to hand the layer's weights to a process that may run other kernels.
@@ -94,7 +92,7 @@ def _decide(
     adopt(layer, kind.plugin_layer)
     layer.moetune_has_stock_layout = kind.has_stock_layout
     if experts := our_experts(layer):
-        experts.warm_up()
+        experts.warm_up(runner.router)
     # vLLM keys its compiled graphs and its plan of memory by this, and knows nothing else of us.
     marks = server.additional_config
     marks["moetune_layers"] = marks.get("moetune_layers", 0) + 1

@@ -12,7 +12,7 @@ from moetune.kernels.engines.vllm.backend.runner import VllmRunner
 from moetune.kernels.quant.w8a8 import quantize_blocks
 from moetune.kernels.reference import activate
 from moetune.kernels.results import Device
-from moetune.kernels.specs import ACTIVATIONS
+from moetune.kernels.specs import ACTIVATIONS, Activation
 
 CARDS = {
     "sm_90": ("NVIDIA H100 80GB HBM3", 232448),
@@ -64,6 +64,10 @@ def pretend_gpu(arch="sm_90"):
         "gelu_and_mul": lambda out, x: out.copy_(
             activate(x.float(), ACTIVATIONS["gelu"], gated=True)
         ),
+        "gelu_tanh_and_mul": lambda out, x: out.copy_(
+            activate(x.float(), ACTIVATIONS["gelu_tanh"], gated=True)
+        ),
+        "situ_and_mul": _situ,
         "relu_squared": lambda out, x: out.copy_(
             activate(x.float(), ACTIVATIONS["relu2"], gated=False)
         ),
@@ -97,9 +101,13 @@ def _quantise_groups(x, values, scales, group, *_):
     scales.copy_(factors)
 
 
-def _clamped_silu(out, x, limit, *_):
-    gate, up = x.float().chunk(2, 1)
-    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+def _clamped_silu(out, x, limit, alpha, beta):
+    out.copy_(activate(x.float(), Activation("silu", alpha, limit, beta), gated=True))
+
+
+def _situ(out, x, beta, linear_beta):
+    situ = Activation("situv2", gate_cap=beta, up_cap=linear_beta if linear_beta > 0 else None)
+    out.copy_(activate(x.float(), situ, gated=True))
 
 
 def _silu_in_groups(values, x, scales, group, *_):

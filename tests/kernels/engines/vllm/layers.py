@@ -3,14 +3,17 @@
 import logging
 import os
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
+from inspect import unwrap
 from unittest.mock import patch
 
 import torch
 
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.harness.accuracy import poisoned_allocations
-from moetune.kernels.reference import route_reference
+from moetune.kernels.reference import RouterTerms, route_reference, routing_reference
+from moetune.kernels.specs import Routing
 from tests.kernels.engines.vllm.fake_gpu import pretend_gpu
 from tests.support.layers import Layer
 
@@ -30,7 +33,7 @@ def running_vllm(device):
             _import_what_needs_extensions_on_a_gpu()
             stack.enter_context(pretend_gpu())
             stack.enter_context(patch.dict(os.environ, VLLM_DISABLE_SHARED_EXPERTS_STREAM="1"))
-            stack.enter_context(patch("vllm._custom_ops.topk_softmax", _topk_softmax))
+            stack.enter_context(_routers_in_torch())
             stack.enter_context(patch("torch.accelerator.empty_cache"))
             platform = type(import_module("vllm.platforms").current_platform)
             stack.enter_context(patch.object(platform, "supports_fp8", staticmethod(lambda: True)))
@@ -60,11 +63,34 @@ def _import_what_needs_extensions_on_a_gpu():
         import_module("vllm.model_executor.model_loader")
 
 
-def _topk_softmax(weights, ids, _, logits, renormalize, is_padding=None):
-    ids[:] = logits.argsort(dim=1, descending=True, stable=True)[:, : ids.size(1)]
-    weights[:] = logits.float().softmax(1).gather(1, ids.long())
-    if renormalize:
-        weights /= weights.sum(1, keepdim=True)
+@contextmanager
+def _routers_in_torch():
+    """vLLM's grouped router has a path in torch. Our twin stands in for the others' kernels."""
+    grouped = import_module("vllm.model_executor.layers.fused_moe.router.grouped_topk_router")
+    operators = {
+        "topk_softmax": partial(_top_k, "softmax"),
+        "topk_sigmoid": partial(_top_k, "sigmoid"),
+        "topk_hash_softplus_sqrt": _softplus_top_k,
+    }
+    with (
+        patch.multiple("vllm._custom_ops", **operators),
+        patch.dict(os.environ, VLLM_USE_FUSED_MOE_GROUPED_TOPK="0"),
+        patch.object(grouped, "grouped_topk", unwrap(grouped.grouped_topk)),
+    ):
+        yield
+
+
+def _top_k(scoring, weights, ids, _, logits, renormalize, bias=None, scale=1.0, is_padding=None):
+    routing = Routing(renormalize, scoring, scale=scale)
+    weights[:], ids[:] = routing_reference(logits, ids.size(1), routing, RouterTerms(bias))
+
+
+def _softplus_top_k(weights, ids, _, logits, renormalize, scale, bias, tokens, table, **named):
+    first = named["image_sentinel_lo"]
+    images = (first, first + 4) if first else None
+    routing = Routing(renormalize, "sqrtsoftplus", scale=scale, image_ids=images)
+    terms = RouterTerms(bias, None, table, named["bias_vl"])
+    weights[:], ids[:] = routing_reference(logits, ids.size(1), routing, terms, tokens)
 
 
 def checkpoint(method, **settings):
@@ -121,12 +147,12 @@ class VllmLayer:
             self.runner.process_weights_after_loading()
         return self
 
-    def __call__(self, x, logits, padding=None):
+    def __call__(self, x, logits, padding=None, **more):
         from vllm.forward_context import get_forward_context, set_forward_context
 
         with set_forward_context(None, self.config), poisoned_allocations():
             get_forward_context().is_padding = padding
-            return self.runner(x, logits)
+            return self.runner(x, logits, **more)
 
 
 class RoutedLayer(Layer):

@@ -28,6 +28,7 @@ def compressed(stored, weights, activations=None):
 
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor"}
 NVFP4 = {**FP8, "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+MXFP4 = {**NVFP4, "strategy": "group", "group_size": 32}
 # The checkpoint is the usual one of `stock.quant_config` where none is named.
 CHECKPOINTS = {
     "compressed-tensors int4": ("int4_w", None),
@@ -39,6 +40,26 @@ CHECKPOINTS = {
     "awq": ("int4_w/128z", checkpoint("auto_awq", bits=4, group_size=128, zero_point=True)),
     "modelopt nvfp4": ("nvfp4_w", None),
     "compressed-tensors nvfp4": ("nvfp4_w", compressed("nvfp4-pack-quantized", NVFP4)),
+    "compressed-tensors mxfp4": ("mxfp4_w", compressed("mxfp4-pack-quantized", MXFP4)),
+    "compressed-tensors mxfp4 with fp4 inputs": (
+        "mxfp4_w",
+        compressed("mxfp4-pack-quantized", MXFP4, {**MXFP4, "dynamic": True}),
+    ),
+    "compressed-tensors mxfp4 with fp8 inputs": (
+        "mxfp4_w",
+        compressed("mxfp4-pack-quantized", MXFP4, {**MXFP4, "num_bits": 8, "dynamic": True}),
+    ),
+    "auto-round mxfp4": (
+        "mxfp4_w",
+        checkpoint(
+            "inc",
+            bits=4,
+            group_size=32,
+            sym=True,
+            data_type="mx_fp",
+            packing_format="auto_round:llm_compressor",
+        ),
+    ),
     "static fp8": ("fp8_tensor", None),
     "modelopt fp8": ("fp8_tensor", checkpoint("modelopt", quant_algo="FP8")),
     "compressed-tensors fp8": ("fp8_tensor", compressed("float-quantized", FP8, FP8)),
@@ -103,7 +124,9 @@ def built_for(layer, device, config=None, **options):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_checkpoint_is_served_from_its_rows(device, tune, logged, name):
     quant, config = CHECKPOINTS[name]
-    layer = RoutedLayer(in_quant(SHAPE, quant), device)
+    # vLLM may pad MXFP4 to this width, for Marlin.
+    shape = replace(SHAPE, model_dim=256) if quant == "mxfp4_w" else SHAPE
+    layer = RoutedLayer(in_quant(shape, quant), device)
     tune(layer.shape)
     built = built_for(layer, device, config).load(layer.weights)
     assert layer.error(built(layer.x, layer.logits)) < 0.01

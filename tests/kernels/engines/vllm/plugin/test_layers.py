@@ -167,7 +167,8 @@ def test_a_reload_in_kernel_format_is_taken_only_where_the_layouts_are_the_same(
     from vllm.model_executor.utils import weights_already_processed
 
     layer = RoutedLayer(SHAPE.with_quant("fp8_tensor"), device)
-    same, reordered = served(layer, device), served(RoutedLayer(GPT_OSS, device, True), device)
+    same = served(layer, device)
+    reordered = served(RoutedLayer(GPT_OSS.with_quant("mxfp4_w"), device, True), device)
     same.runner.routed_experts.w2_weight_scale.mul_(2)
     with weights_already_processed():
         same.runner.process_weights_after_loading()
@@ -256,11 +257,20 @@ def test_vllm_routes_while_it_records_the_choices(device):
     assert recorded[0].equal(layer.inputs.topk_ids)
 
 
-def test_a_routing_weight_on_the_input_is_applied_once(device):
-    layer = RoutedLayer(replace(SHAPE, topk=1, doweight_stage1=1), device)
+@pytest.mark.parametrize("quant", ["bf16", "fp8_tensor"])
+def test_a_routing_weight_on_the_input_is_applied_once(device, launches, quant):
+    layer = RoutedLayer(replace(SHAPE, topk=1, doweight_stage1=1).with_quant(quant), device)
     layer.route(layer.logits.float().softmax(1).amax(1, keepdim=True), layer.inputs.topk_ids)
     built = served(layer, device, apply_router_weight_on_input=True, renormalize=False)
-    assert layer.error(built(layer.x, layer.logits)) < 0.01
+    out = built(layer.x, layer.logits)
+    if quant == "bf16":
+        assert layer.error(out) < 0.01
+    else:  # The static scale is for the weighted tokens, which only vLLM makes.
+        weighted = (layer.x * layer.inputs.topk_weights.to(layer.x)).to(layer.x)
+        layer.inputs = layer.inputs._replace(x=weighted)
+        layer.inputs.topk_weights.fill_(1)
+        assert layer.error(out) < 0.02
+    assert (launches[-1].scores is None) == (quant == "fp8_tensor")
 
 
 def test_the_summary_names_the_tuned_rows_and_is_a_source_of_shapes(
@@ -273,7 +283,7 @@ def test_the_summary_names_the_tuned_rows_and_is_a_source_of_shapes(
     )
     monkeypatch.setenv("MOETUNE_CONFIG_FMOE", str(table))
     monkeypatch.setenv("MOETUNE_VLLM", "1")
-    model = [VllmLayer(SHAPE, device, **options) for options in ({}, {}, {"swiglu_limit": 9.0})]
+    model = [VllmLayer(SHAPE, device, **options) for options in ({}, {}, {"swiglu_beta": 9.0})]
     for built in model[:2]:
         built.load(layer.weights, finish=False)
     for built in model:

@@ -13,6 +13,7 @@ from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.reference import moe_reference
 from moetune.kernels.shapes import RELU2, SWIGLU, MoeShape
+from moetune.kernels.specs import ACTIVATIONS, Activation
 from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer
 
 SHAPE = MoeShape(3, 256, 128, 4, 2)
@@ -75,6 +76,26 @@ def test_a_sound_layer_passes_and_its_weights_are_unharmed(device, checked, shap
     assert layer.error(built(layer.x, layer.logits)) < 0.02
 
 
+@pytest.mark.parametrize(
+    "act",
+    [
+        Activation("silu", limit=10.0),
+        Activation("swiglu", 1.5, 6.0, 1.0),
+        Activation("swiglustep", limit=4.0),
+        ACTIVATIONS["gelu_tanh"],
+        ACTIVATIONS["situv2"],
+    ],
+    ids=lambda act: act.kind,
+)
+def test_an_activation_reaches_both_sides_with_its_constants(device, checked, act):
+    layer = RoutedLayer(MoeShape(2, 128, 64, 2, 1).with_act(act), device)
+    built = loaded(layer, device)
+    print(*checked, sep="\n")
+    assert built.runner.routed_experts.moetune.spec.act == act
+    layer.x.mul_(16)  # reaches the clamps
+    assert layer.error(built(layer.x, layer.logits)) < 0.02
+
+
 def test_a_layer_with_grouped_routing_and_a_shared_expert_passes(device, checked):
     bias = torch.nn.Parameter(torch.zeros(SHAPE.expert, device=device))
     built = loaded(
@@ -89,7 +110,7 @@ def test_a_layer_with_grouped_routing_and_a_shared_expert_passes(device, checked
     )
     print(*checked, sep="\n")
     assert built.is_served
-    assert "routed by vLLM" in checked[-1]
+    assert "routed by moetune" in checked[-1]
 
 
 def test_activation_scales_that_are_powers_of_two_pass(device, checked, monkeypatch):
@@ -127,7 +148,7 @@ def test_gate_and_up_swapped_in_small_weights(device, checked, swapped_gate_and_
 
 @each(SHAPE, FP8)
 def test_a_clamp_dropped_in_small_weights(device, checked, monkeypatch, shape):
-    monkeypatch.setattr(f"{plugin.__name__}.support._activation", lambda _: "silu")
+    monkeypatch.setattr(f"{plugin.__name__}.support._activation", lambda _: ACTIVATIONS["silu"])
     require_caught(loaded(seeded(shape, device, gain=2**-10), device, swiglu_limit=10.0), checked)
 
 

@@ -48,13 +48,12 @@ def with_sparse_updates(config):
 
 FP8 = SHAPE.with_quant("fp8_block")
 CASES = {
-    "the activation gelu_tanh": (SHAPE, {"activation": "gelu_tanh"}),
-    "the activation swiglustep": (SHAPE, {"activation": "swiglustep"}),
-    "silu with swiglu_limit 10": (SHAPE, {"swiglu_limit": 10.0}),
+    "gelu with swiglu_limit 10": (SHAPE, {"activation": "gelu", "swiglu_limit": 10.0}),
+    "silu with swiglu_beta 1": (SHAPE, {"swiglu_beta": 1.0}),
     "swigluoai with swiglu_alpha 1.5": (replace(SHAPE, act_type=SWIGLU), {"swiglu_alpha": 1.5}),
-    "swigluoai_uninterleave with swiglu_alpha None": (
-        SHAPE,
-        {"activation": "swigluoai_uninterleave", "swiglu_limit": 7.0},
+    "trained with quantised activations": (
+        SHAPE.with_quant("nvfp4_w"),
+        {"qat_activation_key": "any"},
     ),
     "interleaved gate and up rows": (FP8, {"activation": "swigluoai"}),
     "LoRA": (SHAPE, {"server": with_lora}),
@@ -154,6 +153,22 @@ def test_an_activation_override_for_gpt_oss(stays_stock, monkeypatch):
     stays_stock(
         "take quantised activations", replace(SHAPE, act_type=SWIGLU).with_quant("mxfp4_w")
     )
+
+
+def test_quantised_activations_that_the_user_insists_on(stays_stock, monkeypatch):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
+
+    resolver = "vllm.model_executor.layers.quantization.mxfp4._resolve_activation_key"
+    monkeypatch.setattr(resolver, lambda _: kMxfp8Dynamic)
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    stays_stock("take quantised activations", SHAPE.with_quant("mxfp4_w"))
+
+
+def test_a_known_runner_that_now_replaces_a_core_step(stays_stock):
+    def make():
+        return type("LatentMoERunner", (subclass("MoERunner")(),), {"_forward_impl": print})
+
+    stays_stock("a MoE runner of its own, LatentMoERunner", runner_cls=make)
 
 
 def test_a_layer_that_gains_a_parameter_after_it_is_built(device, logged):
