@@ -65,7 +65,7 @@ def main():
         path = Path(folder) / "server.log"
         for name, stretch in logs().items():
             write(path, stretch)
-            ours = measure("-m", "moetune.api.cli", "shapes", path)
+            ours = measure("-m", "moetune", "shapes", path)
             print(f"{name:<18}{ours:<32}{measure('-c', PEER, path)}", flush=True)
 
 

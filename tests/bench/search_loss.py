@@ -27,7 +27,7 @@ from moetune.kernels.backends.replay.runner import config_of
 from tests.tuner.search.driver import tune
 from tests.tuner.search.recorded import LANDSCAPES, Recorded, without_estimates
 
-MOETUNE = (sys.executable, "-m", "moetune.api.cli")
+MOETUNE = (sys.executable, "-m", "moetune")
 NEAR = 1.025
 FAILURE_US = 1e9
 

@@ -18,7 +18,7 @@ from moetune.tuner.bench.results import Bench
 from tests.bench.seeded_models import MODELS, OFFLINE, write_config
 from tests.bench.seeded_plugin.seeded_engines import SEEDED_LINE
 
-MOETUNE = (sys.executable, "-m", "moetune.api.cli")
+MOETUNE = (sys.executable, "-m", "moetune")
 PLUGIN_FOLDER = Path(__file__).with_name("seeded_plugin")
 ROOT = Path(__file__).parents[2]
 
