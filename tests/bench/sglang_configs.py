@@ -28,7 +28,7 @@ from moetune.db import Database, Selection
 from moetune.tuner.formats.table_files import files_of
 
 QWEN3_30B = Path(__file__).parents[1] / "data/cases/qwen3-30b-bf16.json"
-MOETUNE = (sys.executable, "-m", "moetune.api.cli")
+MOETUNE = (sys.executable, "-m", "moetune")
 COLUMNS = ("sglang", "token", "tuned", "same_config", "without_us", "us", "error")
 ROUNDS, ROUTINGS, FIRST_SEED = 15, 16, 100
 LARGE_BATCHES = (6000, 8192, 12_000, 16_384)

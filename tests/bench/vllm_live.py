@@ -28,7 +28,7 @@ from moetune.kernels.engines.vllm.backend import DIALECT
 from moetune.tuner.measure.compile_pool import usable_cores
 
 LANDSCAPE = Path(__file__).parents[1] / "data/landscapes/qwen3-30b.csv.gz"
-MOETUNE = (sys.executable, "-m", "moetune.api.cli")
+MOETUNE = (sys.executable, "-m", "moetune")
 # A sweep that overruns its goal of 120 s should still leave winners for the later parts.
 SWEEP_LIMIT_S = 125
 ROUTINGS = 16

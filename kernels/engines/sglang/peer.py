@@ -41,6 +41,8 @@ class SglangPeer(StockPeer):
 
     def _load(self, shape: MoeShape) -> MoeWeights:
         self._sglang.forget_weights()
+        self._sglang.start_builds(shape.layer())
+        self._sglang.await_builds()
         return super()._load(shape)
 
     def _loaded_copy(self, shape: MoeShape, plain: MoeWeights) -> LoadedWeights:

@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -44,7 +45,7 @@ class _Arguments:
 
 
 # What the layer asks of its server, and the answers of one that has no options and one GPU.
-_NO_SERVER = {
+_NO_SERVER: dict[str, Any] = {
     "get_exec": _Arguments,
     "get_parallel": _Switches,
     "is_allocation_symmetric": lambda: False,
@@ -75,6 +76,7 @@ class InstalledSglang:
         # It would warn that the file being tuned is missing, and that TMA is in use.
         logging.getLogger(PACKAGE).setLevel(logging.ERROR)
         self.untuned = cache(self._find_untuned)
+        self._builds: dict[MoeShape, list[Future[object]]] = {}
 
     def use_folder(self, folder: str | None) -> None:
         """Makes SGLang's loader read a folder of config files, or with None its own."""
@@ -164,7 +166,20 @@ class InstalledSglang:
         """SGLang's cache of TMA descriptors keeps alive the weights that they describe."""
         self.kernels.clear_b_tma_desc_cache()
 
-    def helper_calls(self, layer: MoeShape, device: str) -> Iterator[Callable[[], object]]:
+    def start_builds(self, layer: MoeShape) -> None:
+        """Builds SGLang's helper kernels side by side. Each takes nvcc many seconds."""
+        if layer not in self._builds and torch.cuda.is_available():
+            calls = list(self._helper_calls(layer, "cuda"))
+            builders = ThreadPoolExecutor(len(calls))
+            # Their errors are left unread: the layer's own call then builds, or says why not.
+            self._builds[layer] = [builders.submit(call) for call in calls]
+            builders.shutdown(wait=False)
+
+    def await_builds(self) -> None:
+        """Call this before a graph is captured, when no other thread may use the GPU."""
+        wait([build for builds in self._builds.values() for build in builds])
+
+    def _helper_calls(self, layer: MoeShape, device: str) -> Iterator[Callable[[], object]]:
         """A small call of each helper kernel that SGLang builds on its first use."""
         rows, block = 16, finer_block(layer)
         x = torch.ones(rows, 2 * 128, dtype=torch_dtype(layer.dtype), device=device)
@@ -174,7 +189,7 @@ class InstalledSglang:
             yield lambda: self._moe.silu_and_mul(x)
         if layer.quant == "fp8_block":
             for group in {layer.quant_block, block}:
-                yield lambda group=group: self.kernels.sglang_per_token_group_quant_fp8(x, group)
+                yield partial(self._quantise, x, group)
             yield lambda: self._moe.per_token_group_quant(
                 x,
                 group_size=block,
@@ -182,6 +197,9 @@ class InstalledSglang:
                 num_tokens_post_padded=ids.new_full((1,), rows),
                 num_valid_tokens=rows,
             )
+
+    def _quantise(self, x: Tensor, group: int) -> object:
+        return self.kernels.sglang_per_token_group_quant_fp8(x, group)
 
     def _sort_small_batches(self, layer: MoeShape, device: str) -> None:
         for token in (16, 8, 4, 2, 1):

@@ -89,7 +89,9 @@ def _launch(shape: MoeShape, pair: Config, arch: str, stage: int) -> Arguments:
     config, down_tma = entries[stage - 1], bool(entries[1].get(TMA))
     block_m, block_n, block_k = (config[key] for key in TILE_KEYS)
     group_n, group_k = block_shapes(shape)[stage - 1] or (0, 0)
-    launch = config | gemm_arguments(shape, stage, _meta_weights(shape.layer()), group_k)
+    launch: Arguments = config | gemm_arguments(
+        shape, stage, _meta_weights(shape.layer()), group_k
+    )
     sorted_rows = _sorted_rows(shape, block_m)
     launch.update(
         sorted_token_ids_ptr=meta(torch.int32, sorted_rows),

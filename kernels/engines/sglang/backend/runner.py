@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 
@@ -51,7 +50,6 @@ class SglangRunner(ConfigRunner):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._ignores_folder = "SGLANG_MOE_CONFIG_DIR" in os.environ
-        self._builds: dict[MoeShape, list[Future[object]]] = {}
         self._split_numerics = lru_cache(self._make_split_numerics)
 
     @cached_property
@@ -66,7 +64,7 @@ class SglangRunner(ConfigRunner):
     def space(self, shape: Shape) -> Space:
         shape = moe_shape(shape)
         self.sglang.require_layer(shape)
-        self._start_builds(shape.layer())
+        self.sglang.start_builds(shape.layer())
         untuned = self.sglang.untuned(shape.layer())
         warnings = [IGNORED_FOLDER] * self._ignores_folder
         if self.sglang.has_deep_tile(shape):
@@ -96,11 +94,11 @@ class SglangRunner(ConfigRunner):
         precompile(moe_shape(shape), pairs.config_of(candidate), device.arch, stages)
 
     def check(self, shape: Shape, candidate: Candidate, *, thorough: bool = False) -> float:
-        self._await_builds()
+        self.sglang.await_builds()
         return super().check(shape, candidate, thorough=thorough)
 
     def time(self, shape: Shape, candidate: Candidate, count: int) -> list[Timing]:
-        self._await_builds()
+        self.sglang.await_builds()
         return super().time(shape, candidate, count)
 
     @contextmanager
@@ -160,19 +158,6 @@ class SglangRunner(ConfigRunner):
     @cached_property
     def _gpu(self) -> Device:
         return self.device()
-
-    def _start_builds(self, layer: MoeShape) -> None:
-        """Builds SGLang's helper kernels side by side. Each takes nvcc many seconds."""
-        if layer not in self._builds and self.torch_device == "cuda":
-            calls = list(self.sglang.helper_calls(layer, self.torch_device))
-            builders = ThreadPoolExecutor(len(calls))
-            # Their errors are left unread: the layer's own call then builds, or says why not.
-            self._builds[layer] = [builders.submit(call) for call in calls]
-            builders.shutdown(wait=False)
-
-    def _await_builds(self) -> None:
-        """No other thread may use the GPU while a graph is captured."""
-        wait([build for builds in self._builds.values() for build in builds])
 
     def _make_split_numerics(self, layer: MoeShape) -> Numerics:
         def quantise(rows: Tensor) -> Tensor:

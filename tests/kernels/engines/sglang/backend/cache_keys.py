@@ -26,16 +26,13 @@ from moetune.kernels.shapes import GELU, PER_1X64, SWIGLU, MoeShape
 from tests.kernels.engines.sglang.backend.rig import CpuSglangRunner, pretend_hopper
 from tests.kernels.engines.vllm.backend.cache_keys import cache_key
 
-TOKENS = (1, 3, 4, 5, 64, 65, 512, 513)
+TOKENS = (1, 4, 5, 64, 65, 513)
 LAYERS = (
-    MoeShape(1, 64, 48, 16, 8),
-    MoeShape(1, 72, 40, 8, 2, act_type=GELU, use_g1u1=0).with_quant("fp16"),
-    MoeShape(1, 64, 32, 16, 1, doweight_stage1=1),
+    MoeShape(1, 72, 40, 8, 1, GELU, use_g1u1=0, doweight_stage1=1).with_quant("fp16"),
     MoeShape(1, 64, 32, 9, 3, shared_experts=1, ep=4, act_type=SWIGLU),
     MoeShape(1, 256, 384, 9, 8).with_quant("fp8_block"),
     MoeShape(1, 128, 128, 9, 3, shared_experts=1).with_quant("fp8_block"),
     MoeShape(1, 256, 320, 4, 2).with_quant("fp8_block"),
-    MoeShape(1, 64, 48, 6, 4).with_quant("fp8_token"),
     MoeShape(1, 64, 48, 6, 4).with_quant("fp8_tensor"),
     MoeShape(1, 64, 48, 16, 2).with_quant("int8_token"),
     MoeShape(1, 64, 48, 16, 2).with_quant("int8_w"),

@@ -28,6 +28,8 @@ from moetune.tuner.formats.old_tables import old_tables
 from moetune.tuner.formats.table_files import files_of, read_tables
 from moetune.tuner.results.best import find_best
 from moetune.tuner.sweep import table_rows
+from tests.api.servers import client_for
+from tests.api.servers import served as served_over_http
 from tests.kernels.backends.contract import DialectContract
 from tests.kernels.engines.sglang.backend.stored import (
     H100,
@@ -38,6 +40,7 @@ from tests.kernels.engines.sglang.backend.stored import (
     pair,
     store,
 )
+from tests.tuner.stock import finish
 
 DOWN = down_file(NAME)
 FOLDER = "configs/triton_3_8_0"
@@ -182,6 +185,41 @@ def test_an_exported_folder_is_checked_imported_and_compared_as_its_tuned_files(
     assert change["token"] == 64
 
 
+def test_the_server_sends_the_same_folder_as_a_zip(database, swept):
+    with served_over_http(database.path) as url, client_for(url) as client:
+        archive = zipfile.ZipFile(io.BytesIO(client.get("/v1/export/sglang.zip").content))
+    assert {name: archive.read(name) for name in archive.namelist()} == swept.files
+
+
+def test_a_label_whose_rows_are_gone_exports_sglangs_own_files(moetune):
+    with Database(Path("moetune.db")) as database:
+        finish(database, sweep := store(database, QWEN, WINNER, shipped=json.dumps(SHIPPED)))
+    assert moetune(f"promote {sweep} --to prod").status == 0
+    assert moetune("export --label prod -o tuned").status == 0
+    assert files_of("tuned") == [f"tuned/{FOLDER}/{NAME}"]
+    assert moetune(f"withdraw {sweep}").status == 0
+    assert moetune("export --label prod -o tuned").status == 0
+    assert {str(path)[len("tuned/") :] for path in Path("tuned").rglob("*.json")} == SHIPPED.keys()
+
+
+def test_a_second_export_drops_the_copy_that_it_tunes_and_keeps_both_old_halves(
+    database, swept, tmp_path
+):
+    files.save(swept, folder := tmp_path / "tuned")
+    shipped = json.dumps(SHIPPED)
+    store(database, QWEN.with_token(64), pair(32), shipped=shipped)
+    store(
+        database,
+        replace(QWEN, expert=512),
+        WINNER,
+        replace(UNTUNED, file_name=OTHER).to_json(),
+        shipped,
+    )
+    files.save(second := export(database, "sglang", Selection()), folder)
+    on_disk = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    assert on_disk - second.files.keys() == {f"{FOLDER}/{name}.kept-1" for name in (NAME, DOWN)}
+
+
 def test_a_copy_that_was_edited_counts_as_tuned(swept, tmp_path):
     files.save(swept, tmp_path / "tuned")
     write(edited := tmp_path / f"tuned/configs/triton_3_1_0/{BF16_NAME}", {1: entry(32)})
@@ -202,7 +240,6 @@ def test_a_later_sweep_into_the_same_place_keeps_the_earlier_pairs(swept, tmp_pa
         merged = export(later, "sglang", Selection(), merge=kept).files
     assert len(kept) == 1
     assert [served(merged, token) for token in (1, 64, 1024)] == [UNTUNED.at(1), WINNER, pair(128)]
-    assert zipfile.ZipFile(io.BytesIO(files.zipped(swept))).namelist() == sorted(merged)
 
 
 def test_a_baseline_is_the_newest_tritons_pair_and_a_lone_file_runs_both_gemms(tmp_path):
