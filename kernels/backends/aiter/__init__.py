@@ -1,10 +1,11 @@
 """AMD's AITER: its own kernels, launched through its own `fused_moe`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from moetune.kernels.backends.aiter import callers, keys, limits, rows
 from moetune.kernels.backends.aiter.locate import require_aiter
+from moetune.kernels.backends.aiter.software import engine as engine_words
 from moetune.kernels.backends.formats import Format
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.backends.protocol import Dialect, Runner, Settings
@@ -53,6 +54,9 @@ class AiterDialect(Dialect):
 
     def row_variant(self, shape: Shape) -> str:
         return limits.tag(shape)
+
+    def table_version(self, software: str) -> Hashable:
+        return engine_words(software)
 
     def table_key(self, shape: Shape) -> Shape:
         if isinstance(shape, MoeShape) and not limits.has_own_table(shape):

@@ -146,7 +146,7 @@ class LayerCall:
         }
 
     def __call__(self, weights: MoeWeights, inputs: MoeInputs) -> Tensor:
-        scales = {}
+        scales: dict[str, Tensor | None] = {}
         for stage, scale in enumerate((weights.w1_scale, weights.w2_scale), 1):
             if scale is not None:
                 blocks, *_, static = Scales.of(scale)

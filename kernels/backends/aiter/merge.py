@@ -33,14 +33,15 @@ def outranked_by_clamps(claims: Sequence[TableRow]) -> list[TableRow]:
     the other's may drop the clamp. Where a clamped FP8 layer should have no row, AITER would use
     the plain layer's if it could.
     """
-    shared, rowless = set(), set()
+    shared: set[tuple[Any, ...]] = set()
+    rowless: set[tuple[Any, ...]] = set()
     decided: dict[tuple[Any, ...], TableRow] = {}
     for row in claims:
         if limits.tag(row.shape) and decided.setdefault(key_of(row), row) is row:
             if not limits.has_own_table(row.shape):
                 shared.update(_keys_covered(row))
             elif is_heuristic(row.candidate):
-                rowless.update(key[:-1] for key in _keys_covered(row))
+                rowless.update(key[:-1] for key in _keys_covered(row))  # The last is its tag.
     return [
         row
         for row in claims

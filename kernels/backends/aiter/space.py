@@ -56,11 +56,7 @@ class SpaceBuilder:
             raise InputError(f"this AITER serves {tokens} from the row for {bucket}")
         heuristic = dispatch.ask_row(aiter, shape, None)
         if shape.swiglu_limit and not heuristic.clamps:
-            raise InputError(
-                f"this AITER cannot apply swiglu_limit={shape.swiglu_limit:g} to {shape.quant}: "
-                f"its heuristic runs {_first_family(heuristic)} kernels, which drop the clamp. "
-                "FP8 and bf16 need AITER v0.1.30"
-            )
+            raise InputError(_why_unclamped(shape, heuristic))
         kernels, warnings = kernel_lists.kernels_for(aiter, shape)
         try:
             today = self._shipped_launch(shape)
@@ -74,9 +70,8 @@ class SpaceBuilder:
         needs_clamp = heuristic.clamps and (shape.swiglu_limit > 0 or may_be_clamped)
 
         def is_honoured(candidate: Candidate) -> bool:
-            if rows.why_unfit(shape, candidate) or (
-                may_be_masked and rows.sorts_itself(candidate)
-            ):
+            lacks_mask = may_be_masked and rows.sorts_itself(candidate)
+            if lacks_mask or rows.why_unfit(shape, candidate):
                 return False
             try:
                 launch = dispatch.ask_row(aiter, shape, candidate)
@@ -135,8 +130,8 @@ class SpaceBuilder:
                 launch = dispatch.ask(self._aiter, shape)
         if shape.swiglu_limit and not launch.clamps:
             raise InputError(f"its {_first_family(launch)} kernel drops the clamp")
-        if shape.ep > 1 and (reason := rows.why_unfit(shape, launch.candidate)):
-            raise InputError(reason)
+        if shape.ep > 1 and rows.sorts_itself(launch.candidate):
+            raise InputError(f"its {_first_family(launch)} kernel takes no expert mask")
         return launch
 
     def _surprises(self, shape: MoeShape, kernels: Sequence[Kernel]) -> Iterator[str]:
@@ -162,6 +157,17 @@ def _write_table(table: pd.DataFrame, path: Path) -> None:
     # AITER would read a column of nothing but placeholders as numbers, and fail to fill it.
     unused = [name for name in ("gfx", rows.TAG) if set(table[name]) <= {"", "0"}]
     table.drop(columns=unused).to_csv(path, index=False)
+
+
+def _why_unclamped(shape: MoeShape, heuristic: Launch) -> str:
+    reason = (
+        f"this AITER cannot apply swiglu_limit={shape.swiglu_limit:g} to {shape.quant}: its "
+        f"heuristic runs {_first_family(heuristic)} kernels, which drop the clamp"
+    )
+    if shape.quant == "mxfp4_w" and shape.gate_mode == "interleave":
+        return f"{reason}. Sweep and serve with {keys.FP8_BOUND}=0, for FP8 activations"
+    is_newer = shape.quant == "bf16" or shape.format.weights == "fp8"
+    return f"{reason}. That needs AITER v0.1.30" if is_newer else reason
 
 
 def _first_family(launch: Launch) -> str:

@@ -160,6 +160,9 @@ class _Enum:
     def __str__(self):
         return f"{type(self).__name__}.{self.name}"
 
+    def __repr__(self):
+        return f"<{self}: {self.value}>"
+
 
 def _enum_modules():
     header = re.sub(r"//.*", "", (CHECKOUT / "csrc/include/aiter_enum.h").read_text())

@@ -107,6 +107,14 @@ def test_aiter_launches_the_exported_row_of_a_clamped_layer(runner, quant, tmp_p
 
 
 @later_only
+def test_a_clamped_layer_is_tuned_under_expert_parallelism(runner):
+    shape = clamped("fp8_block", ep=2)
+    space = runner.space(shape)
+    assert not space.warnings
+    assert runner.check(shape, next(iter(space))) < 0.05
+
+
+@later_only
 def test_the_shipped_rows_of_both_tables_are_exported_each_to_its_own(runner):
     written = AiterFormat().write(ExportRequest((), shipped_table=runner.shipped_table()))
     (row,) = csv.DictReader(io.StringIO(written.spare_files[limits.FILE_NAME]))
