@@ -37,10 +37,19 @@ class TableFile:
         """The contents of the files that were joined: see `Format.parts`."""
         return [self.content] if isinstance(self.content, str) else self.content.split(PART_BREAK)
 
-    @cached_property
+    @property
     def csv(self) -> Table:
         """The file as a CSV, parsed once. Raises InputError if it is none."""
-        return read_table(self.content, self.name)
+        if isinstance(self._parsed, InputError):
+            raise self._parsed
+        return self._parsed
+
+    @cached_property
+    def _parsed(self) -> Table | InputError:
+        try:
+            return read_table(self.content, self.name)
+        except InputError as error:
+            return error
 
 
 class TunedTable(Protocol):

@@ -56,10 +56,14 @@ def files_of(
 
 def read_table(name: str, limit: int = MAX_DOCUMENT_BYTES) -> NamedContent:
     """A file's table: its name and bytes, joined with those of any other file of that table."""
-    files = [
-        read_file(part, limit) for part in parts_of(_with_telling_folder(name), os.path.isfile)
-    ]
+    files = [read_file(part, limit) for part in with_parts([name])]
     return files[0][0], PART_BREAK.join(content for _, content in files)
+
+
+def with_parts(names: Sequence[str]) -> list[str]:
+    """These files or folders, and the other files of their tables. Each comes once."""
+    tables = (parts_of(_with_telling_folder(name), os.path.isfile) for name in names)
+    return [*dict.fromkeys(part for parts in tables for part in parts)]
 
 
 def tables_among(files: Mapping[str, bytes]) -> list[NamedContent]:

@@ -37,6 +37,7 @@ NO_SHIPPED_FILES = (
     "this folder lacks the files that SGLang ships, which SGLANG_MOE_CONFIG_DIR hides: every "
     "other layer would run SGLang's default. Export after a sweep, or where SGLang is installed"
 )
+_ANY_VERSION = "triton_[0-9]*"
 _TRITON_VERSION = re.compile(r"\btriton=(\d+)\.(\d+)\.(\d+)")
 
 
@@ -44,7 +45,7 @@ class SglangFormat(ConfigFormat):
     name = "sglang"
     file_name = "sglang.zip"
     loader = LOADER
-    subfolders = (f"{CONFIGS}/triton_*", "triton_*")
+    subfolders = (f"{CONFIGS}/{_ANY_VERSION}", _ANY_VERSION)
     install = (
         "SGLang reads this folder, under its Triton MoE runner: "
         "SGLANG_MOE_CONFIG_DIR={path} python -m sglang.launch_server --model-path MODEL. "
@@ -81,7 +82,7 @@ class SglangFormat(ConfigFormat):
 
     def recognises(self, file: TableFile) -> bool:
         path = PurePath(file.name)
-        in_its_folder = path.parent.name.startswith("triton_") and path.parent.name[7:8].isdigit()
+        in_its_folder = path.parent.match(_ANY_VERSION)
         return (in_its_folder or NAMING.spells(path.name)) and super().recognises(file)
 
     def parts(self, name: str) -> Sequence[str]:

@@ -291,6 +291,12 @@ def test_check_applies_sglangs_rules(moetune, tables, level, cause):
     assert cause in found["message"]
 
 
+def test_check_reads_the_down_file_beside_a_file_that_it_is_given(moetune):
+    write(up := f"{FOLDER}/{PER_TOKEN}", {1: entry(16, USE_TMA=True)})
+    write(down_file(up), {1: entry(16)})
+    assert moetune("check", up).status == 0
+
+
 def test_check_knows_sglangs_folder_from_inside_it(moetune, monkeypatch):
     write(f"{FOLDER}/{BF16_NAME}", {1: entry(16, SPLIT_K=1)})
     monkeypatch.chdir(FOLDER)
