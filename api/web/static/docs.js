@@ -44,7 +44,7 @@ function commands({ method, path, parameters = [], requestBody, ...route }) {
   const words = [
     "curl --fail",
     route.security?.length === 1 && '-H "Authorization: Bearer $MOETUNE_TOKEN"',
-    method === "post" && !requestBody && "-X POST",
+    method !== "get" && !requestBody && `-X ${method.toUpperCase()}`,
     // Under another name, so that it cannot replace a table that is in use.
     (isBinary || path.includes(".")) && `-o example-${path.split("/").pop()}`,
     `'${url}'`,

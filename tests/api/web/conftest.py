@@ -19,17 +19,33 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def page(browser):
-    """A page that must raise no error, break no content policy and ask no other host."""
+@pytest.fixture(scope="package")
+def shared_page(browser):
+    """A page and its faults. It is shared, since opening one costs more than most tests."""
     page, faults = browser.new_page(), []
     page.set_default_timeout(1000 * PATIENCE_S)
     page.on("pageerror", faults.append)
     page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
     page.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
+    return page, faults
+
+
+@pytest.fixture
+def page(shared_page):
+    """A blank page that must raise no error, break no content policy and ask no other host."""
+    page, faults = shared_page
+    faults.clear()
+    page.set_viewport_size({"width": 1280, "height": 720})
     yield page
-    page.close()
+    _leave(page)
     assert faults == []
+
+
+def _leave(page):
+    if page.url.startswith("http"):
+        page.evaluate("sessionStorage.clear(), localStorage.clear()")
+        page.goto("about:blank")
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def _service(database, pool):
@@ -52,4 +68,4 @@ def url(shared_server, page, database, pool):
     app, url = shared_server
     app.state.service = _service(database, pool)
     yield url
-    page.close()  # It must not poll the next test's database, or this one once it is closed.
+    _leave(page)  # It must not poll the database once that is closed.
