@@ -10,7 +10,7 @@ from moetune.api.cli import options, terminal
 from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels.errors import InputError
-from moetune.tuner.formats.table_files import files_of, read_file, read_table
+from moetune.tuner.formats.table_files import files_of, read_file, read_table, with_parts
 
 
 def import_tables(tables: options.Tables, connection: Connection) -> None:
@@ -68,7 +68,7 @@ def check_tables(
         findings.extend(audit_file(file := TableFile(*read_file(name))))
         audited.append(file)
 
-    refused = _count_refused(tables, check, every=True)
+    refused = _count_refused(with_parts(tables), check, every=True)
     if not audited:
         raise Exit(2)
     findings += audit_together(audited)

@@ -5,9 +5,10 @@ import os
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from moetune.kernels.backends.formats import Content, Export
+from moetune.kernels.backends.formats import COPIES, Content, Export, own_files
 from moetune.kernels.errors import InputError, MoetuneError
 from moetune.kernels.table.writing import replacing
 from moetune.tuner.formats import kept_copies
@@ -48,18 +49,23 @@ def save(
             raise MoetuneError(f"the export names a file {name!r}, which is no plain name")
     in_folder = in_folder or path.is_dir()
     contents: dict[Path, Content]
+    old_copies: set[Path] = set()
     if is_archive(path, in_folder=in_folder):
         contents, place = {path: zipped(export)}, path.with_suffix("")
     elif export.folder:
         check_destination(path, folder=not in_folder)
         _make_folder(path)  # An export with no files still needs a place to point the engine at.
         contents, place = {path / name: content for name, content in export.files.items()}, path
+        old_copies = _engines_own_files(path) if COPIES in export.files else set()
     else:
         place = path / next(iter(export.files)) if in_folder else path
         contents = _tables_at(export, place)
     for file, content in contents.items():
-        if said := _replace(file, content, is_table=export.is_table):
+        if said := _replace(file, content, is_table=export.is_table, keep=file not in old_copies):
             notice(said)
+    for stale in old_copies - contents.keys():  # It could hide the tuned file of its name.
+        with suppress(OSError):
+            stale.unlink()
     return place
 
 
@@ -102,6 +108,16 @@ def _tables_at(export: Export, place: Path) -> dict[Path, Content]:
     return contents
 
 
+def _engines_own_files(folder: Path) -> set[Path]:
+    """An earlier export's unchanged copies of the engine's files, and its list of them."""
+    paths = [folder / COPIES, *(folder / COPIES).parent.glob("*/*.json")]
+    try:
+        found = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    except OSError:
+        return set()
+    return {folder / name for name in found.keys() - own_files(found)}
+
+
 def _make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -114,7 +130,7 @@ def stays_inside(name: str) -> bool:
     return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
-def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:
+def _replace(path: Path, content: Content, *, is_table: bool, keep: bool) -> str | None:
     """Write one file atomically. Returns a notice if a copy of the old file was kept."""
     try:
         if is_stream(path):
@@ -129,7 +145,7 @@ def _replace(path: Path, content: Content, *, is_table: bool) -> str | None:
                 file.writelines(pieces(content))
             if target.exists():
                 shutil.copymode(target, draft)
-                if loss := kept_copies.loss(target, draft, is_table=is_table):
+                if keep and (loss := kept_copies.loss(target, draft, is_table=is_table)):
                     said = f"The old {path} {loss}, so it is kept as {kept_copies.keep(target)}"
     except OSError as error:
         raise MoetuneError(f"cannot write {path}: {error.strerror}") from error

@@ -11,16 +11,19 @@ from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import counted
 from moetune.kernels.table.text import read_document
+from moetune.tuner.formats.table_files import parts_of
 
 
 def loss(old: Path, new: Path, *, is_table: bool) -> str | None:
     """What replacing `old` with `new` would lose, if anything. `is_table` describes `new`."""
     if not old.stat().st_size or filecmp.cmp(old, new, shallow=False):
         return None
-    theirs = _keys(old, old.name)
+    # A file that is one part of a table is read as if it were the whole.
+    name = parts_of(str(old), lambda _: True)[0]
+    theirs = _keys(old, name)
     if theirs is None:
         return "cannot be read as a tuned table" if is_table else None
-    ours = _keys(new, old.name) if is_table else None
+    ours = _keys(new, name) if is_table else None
     if lost := len(theirs - (ours or set())):
         return f"has {counted(lost, 'key')} that the new file lacks"
     return None

@@ -10,6 +10,7 @@ import pytest
 
 from moetune.api.http.examples import SWEEP_EXAMPLES
 from moetune.db import Database
+from moetune.tuner.formats.manifest import MANIFEST
 from moetune.tuner.sources import documents
 from moetune.tuner.sources.logs import read_log
 from tests.api.servers import served
@@ -97,9 +98,9 @@ def transcript(moetune, commands, folder):
 
     ran = {command: moetune(command) for command in commands}
     assert {command: each.status for command, each in ran.items()} == commands
-    files = [
-        path for path in folder.rglob("*") if path.is_file() and "moetune.db" not in str(path)
-    ]
+    # A manifest names its database, and the two sides have one each.
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST]
+    files = [path for path in files if "moetune.db" not in str(path)]
     written = {path.relative_to(folder): path.read_bytes() for path in files}
     return {command: (general(r.out), general(r.err)) for command, r in ran.items()}, written
 

@@ -93,7 +93,7 @@ def test_a_burst_of_launches_shares_one_worker_and_overfills_nothing(client, mon
 
 def test_a_layer_that_is_too_large_is_refused_with_that_reason_first(client):
     huge = {**CALL, "model_dim": 2**20, "inter_dim": 2**20}
-    detail = client.post("/v1/sweeps", json={"shapes": [huge]}).json()["detail"]
+    detail = client.post("/v1/sweeps", json={"shapes": [huge], "device": "cpu"}).json()["detail"]
     assert "needs" in detail.partition(";")[0]
 
 
