@@ -15,6 +15,6 @@ if [ -d "$AITER_DIR/aiter/ops/opus" ]; then
     trap 'rm -rf "$later"' EXIT
     python -m tests.kernels.backends.aiter.later "$later"
     AITER_DIR=$later
-    pytest "$@" $tests/test_{drift,runner}.py tests/kernels/aiter_patch
-    PRETEND_CU_NUM=304 pytest "$@" $tests/test_drift.py -k gfx942
+    pytest "$@" $tests/test_{clamp,drift,runner}.py tests/kernels/aiter_patch
+    PRETEND_CU_NUM=304 pytest "$@" $tests/test_{clamp,drift}.py -k "gfx942 or static_scales"
 fi

@@ -156,6 +156,15 @@ def test_a_kernel_without_an_expert_mask_never_runs_under_one(runner):
 
 
 @on_gfx950
+def test_every_group_for_gpt_oss_on_fp8_activations_adds_its_biases(runner):
+    shape = small("mxfp4_a8", act_type=SWIGLU, model_dim=960)
+    space = runner.space(shape)
+    assert families(space) == {"flydsl+flydsl", "flydsl+cktile", "opus+flydsl"}
+    for candidate in (space.default, *(member for _, member in one_of_each_group(space))):
+        assert runner.check(shape, candidate) < 0.03, candidate
+
+
+@on_gfx950
 def test_a_second_stage_that_drops_gpt_osss_bias_is_wrong_and_not_offered(runner):
     shape = small("mxfp4", act_type=SWIGLU, hidden_pad=128)
     v2 = Candidate(

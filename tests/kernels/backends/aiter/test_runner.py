@@ -31,7 +31,6 @@ A4W4 = {"asm_1stage", "ck+flydsl"}
 A4W4 |= {*FLYDSL, "flydsl+ck"} if is_august() else {"ck+ck", "cktile"}
 MXMOE = {"mxmoe+mxmoe", "mxmoe+flydsl_v2"} if is_august() else set()
 A8W4 = {*FLYDSL, "flydsl+cktile", "flydsl+opus", "opus+opus", "opus+flydsl", "opus+flydsl_v2"}
-A8W4_BIASED = {"flydsl+flydsl", "flydsl+cktile", "opus+flydsl"}
 OTHER_SITU = {"act_type": SITUV2, "situ_beta": 2.0, "situ_linear_beta": 10.0}
 
 FAMILIES = {
@@ -55,7 +54,6 @@ if is_august():
         "int4": (small("int4_w"), {"flydsl+flydsl"}),
         "mxfp8": (small("mxfp8"), FLYDSL),
         "mxfp8 swiglu": (small("mxfp8", act_type=SWIGLU), FLYDSL),
-        "a8w4 with biases": (small("mxfp4_a8", act_type=SWIGLU, model_dim=960), A8W4_BIASED),
         "a16w4 with biases": (
             small("mxfp4_w", act_type=SWIGLU, model_dim=448),
             {"flydsl+flydsl", "cktile"},
