@@ -9,7 +9,6 @@ from moetune import db
 from moetune.api.schema.benches import BenchView
 from moetune.api.schema.shapes import CandidateColumns, ShapeView, View
 from moetune.api.schema.winners import WinnerView
-from moetune.tuner.bench.results import Verdict
 
 
 class SweepWinner(WinnerView):
@@ -78,7 +77,7 @@ class SweepView(Provenance, View):
         default=None, description="Set if its timings scattered widely. Comes with `winners`."
     )
     labels: list[str] = Field(description="The labels that serve any of its rows now.")
-    bench_verdict: Verdict | None = Field(default=None, description="That of its latest bench.")
+    bench_verdict: str | None = Field(default=None, description="That of its latest bench.")
     bench: BenchView | None = Field(default=None, description="Its latest. Comes with `winners`.")
     withdrawn: bool
     bundle: str | None = Field(description="The bundle that it came in, if any.")

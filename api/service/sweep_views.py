@@ -11,7 +11,6 @@ from moetune.api.schema.benches import BenchView
 from moetune.api.schema.shapes import ShapeView
 from moetune.api.schema.sweeps import PlanView, ProgressView, Provenance, SweepView, SweepWinner
 from moetune.kernels.shapes import counted
-from moetune.tuner.bench.results import Verdict
 from moetune.tuner.results.active import successors
 from moetune.tuner.sweep import Plan
 
@@ -23,7 +22,7 @@ def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[Sweep
     ids = [sweep.id for sweep in sweeps]
     span = min(ids, default=0), max(ids, default=0)
     overviews, labels = database.sweeps.overviews(*span), database.labels.serving(*span)
-    verdicts = {at: Verdict(text) for at, text in database.benches.latest_verdicts().items()}
+    verdicts = database.benches.latest_verdicts()
     views = []
     for sweep in sweeps:
         target, gain = overviews[sweep.id]

@@ -10,7 +10,7 @@ export const shapeColumns = [
     cell: (row) => [format.layerTitle(row), " ", format.layerTraits(row).map((t) => trait(t))],
   },
   { title: "Tokens", kind: "number", cell: (row) => format.count(row.token) },
-  { title: "Device", cell: format.deviceOf },
+  { title: "Device", kind: "name", cell: format.deviceOf },
 ];
 
 /** `winnerOf` gives an item's winner, if it has one. */
