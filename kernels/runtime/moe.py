@@ -1,6 +1,7 @@
 """`fused_moe`: checks a call, finds its kernels and launches them."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Sequence  # noqa: UP035 (older torch infers a schema only from this one)
 
 import torch
@@ -81,9 +82,11 @@ def fused_moe(
     if not isinstance(routed_scaling_factor, int | float):
         kind = type(routed_scaling_factor).__name__
         raise InputError(f"must be a number, not {kind}", "routed_scaling_factor")
-    if not isinstance(activation, Activation):
-        activation = ACTIVATIONS[require_choice("activation", activation, ACTIVATIONS)]
-    act_type, *constants = activation_columns(activation).values()
+    if isinstance(activation, Activation):
+        act_type, *constants = activation_columns(activation).values()
+    else:
+        usual = ACTIVATIONS[require_choice("activation", activation, ACTIVATIONS)]
+        act_type, constants = usual.act_type, []
 
     # An operator keeps the launches out of a traced graph, but slows an eager call.
     run: Callable[..., None] = _operator if torch.compiler.is_compiling() else _run
@@ -138,9 +141,7 @@ def _run(
         experts=w1.data.shape[0],
         topk=topk_ids.shape[1],
         quant=quant,
-        act=activation_of(
-            dict(zip(ACTIVATION_COLUMNS, constants, strict=True), act_type=act_type)
-        ),
+        act=_activation(act_type, *constants),
         gated=gated,
         doweight_stage1=doweight_stage1,
         fp16=x.dtype == torch.float16,
@@ -168,6 +169,11 @@ def _run(
 
 
 _operator = torch.library.custom_op("moetune::fused_moe", _run, mutates_args=("out",))
+
+
+@lru_cache(64)
+def _activation(act_type: str, *constants: float) -> Activation:
+    return activation_of(dict(zip(ACTIVATION_COLUMNS, constants, strict=False), act_type=act_type))
 
 
 def _on_cpu(

@@ -74,7 +74,9 @@ def checked_weights(
     first, second = _checked("w1", w1, quant, w1_scale), _checked("w2", w2, quant, w2_scale)
     data, other = first.operand.data, second.operand.data
     require("w2", other, (data.dtype,), (data.shape[0], *other.shape[1:]), data)
-    if second.rows != first.columns or first.rows not in (second.columns, 2 * second.columns):
+    # torch.compile misjudges `in` where some sizes are symbols and others are numbers.
+    fits = first.rows == second.columns or first.rows == 2 * second.columns
+    if second.rows != first.columns or not fits:
         sizes = f"{first.rows}x{first.columns} and {second.rows}x{second.columns}"
         raise InputError(
             f"w1 and w2 must have shapes [E, 2N, K] and [E, K, N]; an expert's are {sizes}"

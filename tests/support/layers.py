@@ -21,7 +21,7 @@ from moetune.kernels.reference import Numerics
 from moetune.kernels.runtime import fused_moe, prepare
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import quant_columns
-from moetune.kernels.specs import Activation
+from moetune.kernels.specs import ACTIVATIONS, Activation
 
 # Each is a format's name. After a slash come an unusual block, and `z` for zero points.
 QUANTS = (
@@ -91,10 +91,11 @@ class Layer:
         return self.problem.judge(self.weights, self.inputs, numerics)(out)
 
     def arguments(self, **changes):
+        is_usual = self.shape.act == ACTIVATIONS[self.shape.activation]
         return {
             **self.weights._asdict(),
             **self.inputs._asdict(),
-            "activation": self.shape.act,
+            "activation": self.shape.activation if is_usual else self.shape.act,
             "doweight_stage1": self.shape.doweight_stage1,
             **changes,
         }

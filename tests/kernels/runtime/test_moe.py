@@ -14,7 +14,7 @@ from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.quant import dequantize_weight, round_activations
 from moetune.kernels.reference import Numerics, activate, moe_reference
-from moetune.kernels.runtime import Scales, fused_moe
+from moetune.kernels.runtime import Activation, Scales, fused_moe
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.shapes import SWIGLU, MoeShape
 from moetune.kernels.specs import ACTIVATIONS
@@ -256,6 +256,8 @@ def test_routing_may_come_as_torch_topk_gives_it(layer):
         ("bf16", "topk_ids", lambda ids: ids.float(), "topk_ids: must have dtype"),
         ("bf16", "topk_weights", lambda w: w[:, :1], "topk_weights: must have shape"),
         ("bf16", "activation", lambda _: "tanh", "activation: 'tanh' is not one of"),
+        ("bf16", "activation", lambda _: Activation("situv2"), "cannot have gate_cap=None"),
+        ("bf16", "activation", lambda _: Activation("gelu", alpha=2.0), "does not apply to"),
         ("bf16", "quant", lambda _: "int4", "quant: 'int4' is not one of"),
         ("bf16", "w1_scale", lambda _: torch.ones(1), "have no scales"),
         ("mxfp4", "quant", lambda _: None, "name their quant"),
@@ -286,6 +288,23 @@ def test_it_traces_into_one_graph(device, quant, prepared):
     backend = "inductor" if device == "cuda" else "aot_eager"
     traced = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend=backend)
     assert layer.error(traced(**layer.arguments(**(layer.prepared() if prepared else {})))) < 0.006
+
+
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "torch.compile"])
+def test_a_models_own_activation_and_scaling_factor_reach_the_cpu_kernels(monkeypatch, traced):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    run = torch.compile(fused_moe, fullgraph=True, backend="eager") if traced else fused_moe
+    # With the second layer, torch.compile turns whatever has changed into symbols.
+    for width, limit, scale in ((128, 0.5, 2.5), (64, 1.0, 1.5)):
+        layer = Layer(MoeShape(3, 128, width, 4, 2, swiglu_limit=limit), "cpu")
+        out = run(**layer.arguments(routed_scaling_factor=scale))
+        assert layer.error(out.float() / scale) < 0.006
+
+
+def test_a_row_that_was_tuned_without_a_clamp_serves_a_layer_with_one(device, table, launched):
+    clamped = Layer(SHAPE.with_act(Activation("silu", limit=0.5)), device)
+    assert clamped.error(clamped.run(table=table())) < 0.006
+    assert launched == [TUNED]
 
 
 def test_it_imports_only_torch():
