@@ -9,7 +9,6 @@ from moetune.kernels.specs import FORMATS, UNNAMED_FORMAT
 # The block sizes that the kernels take, where a quantisation has a choice.
 BLOCKS = {"fp8_block": (128, 64, 32), "int4_w": (32, 64, 128)}
 FUSED_SHARED = "shared experts are fused into the routed ones"
-QUANTISED_INPUTS = "its MXFP4 experts take quantised activations"
 
 
 def gpu_refusal(quant: str, arch: str) -> str | None:

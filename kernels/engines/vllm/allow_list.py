@@ -98,14 +98,15 @@ def activation_of(name: str, arguments: dict[str, Any]) -> Activation:
     if name not in STOCK_ACTIVATIONS:
         raise Unsupported(f"the kernels lack the activation {name}")
     act, settable = STOCK_ACTIVATIONS[name]
+    given: dict[str, Any] = {}
     for argument, field in CONSTANTS.items():
         value = arguments.get(argument)
         if value is None or value == getattr(act, field) or (field == "up_cap" and value <= 0):
             continue
         if field not in settable or (value <= 0 and field != "up_offset"):
             raise Unsupported(f"vLLM's kernels disagree on {name} with {argument} {value}")
-        act = replace(act, **{field: float(value)})
-    return act
+        given[field] = float(value)
+    return replace(act, **given)
 
 
 def activation_name(shape: MoeShape) -> str:

@@ -3,6 +3,7 @@
 import gc
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from moetune.kernels.backends.triton.runner import compiled_kernels
 from moetune.kernels.harness.compiling import compile_only
@@ -12,8 +13,10 @@ from moetune.kernels.ops.moe import layer
 from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.router.launch import new_choices, select
 from moetune.kernels.ops.router.selection import Scores
 from tests.kernels.ops import sass
+from tests.support.routers import ROUTERS
 
 
 def routing(chip, shape, candidate):
@@ -25,6 +28,15 @@ def routing(chip, shape, candidate):
     with compile_only(chip.arch) as kernels:
         layer.MoeLaunch(*arguments, inputs, scores=scores).first_stage()
     return [kernel.name for kernel in kernels]
+
+
+def selection(chip, name):
+    """The assembly of the kernel that routes as one of ROUTERS."""
+    router = ROUTERS[name]
+    scores = tree_map_only(torch.Tensor, lambda each: each.to("meta"), router.scores(1))
+    with compile_only(chip.arch) as kernels:
+        select(chip, scores, new_choices(scores.logits, router.topk))
+    return kernels[0].asm["amdgcn" if chip.amd else "ptx"]
 
 
 def compiled(chip, shape, candidate):

@@ -12,9 +12,15 @@ from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.moe.variants import GemmVariant
 from moetune.kernels.ops.router.space import router_space
 from moetune.kernels.runtime.tables import SHIPPED
-from moetune.kernels.shapes import SWIGLU, MoeShape, RouterShape
+from moetune.kernels.shapes import SITUV2, SWIGLU, MoeShape, RouterShape
 from moetune.kernels.table import read_rows
-from tests.kernels.ops.machine_code import compiled, overwritten_operands, routing, source_keys
+from tests.kernels.ops.machine_code import (
+    compiled,
+    overwritten_operands,
+    routing,
+    selection,
+    source_keys,
+)
 from tests.support.layers import QUANTS, in_quant, plan
 
 H100, MI300X, MI355X = Chip("sm_90", 132), Chip("gfx942", 304), Chip("gfx950", 256)
@@ -68,6 +74,17 @@ def test_routing_compiles_into_the_sort_of_few_tokens(compiler, token, kernels):
     assert compiler.submit(routing, *call).result() == [
         f"moetune_{name}" for name in (*kernels, "moe_gate_up")
     ]
+
+
+@pytest.mark.parametrize(("chip", "name"), [(H100, "groups"), (MI300X, "hash and images")])
+def test_the_other_routers_compile_with_no_gather_between_lanes(compiler, chip, name):
+    code = compiler.submit(selection, chip, name).result()
+    assert 0 < len(re.findall(r"shfl\.|_dpp|ds_bpermute|ds_swizzle", code)) < 80
+
+
+def test_the_longest_activation_compiles_in_gluon(build):
+    chosen = plan("persistent_t16x64x64_w8_s2_tma", "swap_t16x64x128_w4_s2_reduce")
+    assert fits(build(H100, replace(SHAPE, act_type=SITUV2), chosen.candidate()), H100)
 
 
 @pytest.mark.parametrize("quant", ["mxfp4", "mxfp4_a8"])

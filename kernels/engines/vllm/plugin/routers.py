@@ -13,8 +13,11 @@ from moetune.kernels.reference import RouterTerms
 from moetune.kernels.shapes import MAX_ROUTER_TOPK
 from moetune.kernels.specs import Routing
 
-# The routing functions that models bring, by their qualified names.
-LLAMA_4, GEMMA_4 = "Llama4MoE.custom_routing_function", "Gemma4Router.routing_function"
+# The settings of the routing functions that models bring, by their qualified names.
+OWN_FUNCTIONS: dict[str, dict[str, Any]] = {
+    "Llama4MoE.custom_routing_function": {"scoring": "sigmoid", "renormalise": False},
+    "Gemma4Router.routing_function": {"expert_scales": True},
+}
 # How many token ids, from `image_sentinel_lo` on, stand for parts of an image.
 IMAGE_IDS = 5
 # The attribute of a router that holds each of its terms. Gemma keeps its scales elsewhere.
@@ -48,10 +51,7 @@ def _settings(router: Any, experts: int) -> dict[str, Any] | None:
     """The fields of a known router's `Routing`. A subclass may compute anything."""
     name = type(router).__name__
     if name == "CustomRoutingRouter":
-        return {
-            LLAMA_4: {"scoring": "sigmoid", "renormalise": False},
-            GEMMA_4: {"expert_scales": True},
-        }.get(getattr(router.custom_routing_function, "__qualname__", ""))
+        return OWN_FUNCTIONS.get(getattr(router.custom_routing_function, "__qualname__", ""))
     if name not in ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"):
         return None
     settings = {"scoring": router.scoring_func, "renormalise": bool(router.renormalize)}

@@ -9,8 +9,8 @@ from moetune.kernels.engines.common.keys import Checkpoint
 from moetune.kernels.engines.vllm.allow_list import planned_refusal
 from moetune.kernels.shapes import MoeShape
 from tests.kernels.engines.vllm.layers import checkpoint
-from tests.kernels.engines.vllm.models import WIDTH, Block, TransformersBlock, built
-from tests.support.manual import model_families
+from tests.kernels.engines.vllm.models import Block, TransformersBlock, built
+from tests.support.families import WIDTH, activation_cell, model_families
 
 GROUPS = {"n_group": 4, "topk_group": 2}
 MXFP4 = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32}
@@ -198,7 +198,7 @@ def test_the_table_says_who_serves_a_family(device, logged, family):
     act, routing = layers[0].spec.act, layers[0].routing
     assert row["vLLM: experts"] == "moetune"
     assert row["vLLM: routing"] == ("vLLM" if routing is None else "moetune")
-    assert row["Activation"] == f"`{act.kind}`" + ", clamped" * bool(act.limit)
+    assert row["Activation"] == activation_cell(act)
     assert set(row["Router"].split(", ")) == set().union(
         *(router_words(x.routing) for x in layers)
     )
@@ -206,7 +206,7 @@ def test_the_table_says_who_serves_a_family(device, logged, family):
 
 
 def stock_and_served(block, device, monkeypatch, call):
-    """What `call` gives for a block's runner on vLLM's kernels, and after the self-check."""
+    """Requires that `call` gives the same on our kernels as on vLLM's. Returns our runner."""
     from moetune.kernels.engines.vllm.plugin import verdicts
 
     outputs = []
@@ -233,9 +233,7 @@ def test_kimi_k3s_own_runner_is_checked_and_served(device, checked, monkeypatch)
     assert type(runner).__name__ == "MoetuneLatentMoERunner"
 
 
-def test_the_runner_that_takes_transformers_routes_is_checked_and_served(
-    device, checked, monkeypatch
-):
+def test_the_runner_that_takes_transformers_routes_is_served(device, logged, monkeypatch):
     x, (weights, ids) = normal(device, 3, 128).bfloat16(), normal(device, 3, 4).topk(2)
     block = TransformersBlock("olmoe", "OlmoeSparseMoeBlock", SMALL, is_fused=False)
     runner = stock_and_served(block, device, monkeypatch, lambda runner: runner(x, ids, weights))

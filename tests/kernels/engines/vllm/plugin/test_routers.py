@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moetune.kernels.engines.common.agreement import ROUTING_LIMIT
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.shapes import MoeShape
 from moetune.kernels.specs import Routing, routing
 from tests.kernels.engines.vllm.layers import RoutedLayer, VllmLayer
 from tests.support.routers import IMAGE_IDS, Router
 
-SHAPE = MoeShape(6, 128, 64, 8, 2)
+SHAPE = MoeShape(4, 64, 32, 8, 2)
 ROUTINGS = {
     "groups": Routing(True, "sigmoid", 4, 2, biased=True, scale=2.5),
     "biased softmax": Routing(biased=True),
@@ -65,6 +66,12 @@ class Model:
         self.layer.route(*router.expected(self.scores))
         self.built = VllmLayer(shape, device, **options_for(self.scores)).load(self.layer.weights)
 
+    def gap(self, routing):
+        """What the self-check finds, if it takes vLLM's router for `routing`."""
+        from moetune.kernels.engines.vllm.plugin.routers import routing_gap
+
+        return routing_gap(self.built.runner, routing, self.layer.x)
+
     def error(self):
         out = self.built(self.layer.x, self.scores.logits, input_ids=self.scores.token_ids)
         return self.layer.error(out)
@@ -78,10 +85,10 @@ def routed_by_us(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
-def test_a_router_passes_the_self_check_and_is_replaced(device, checked, routed_by_us, name):
+def test_a_router_agrees_with_vllms_and_is_replaced(device, strict, routed_by_us, name):
     model = Model(name, device)
-    print(*checked, sep="\n")
     assert model.built.runner.routed_experts.moetune.routing == ROUTINGS[name]
+    assert model.gap(ROUTINGS[name]) < ROUTING_LIMIT
     assert model.error() < 0.01
     assert routed_by_us[-1]
 
@@ -99,13 +106,8 @@ def test_vllm_routes_a_long_batch(device, strict, routed_by_us, monkeypatch, nam
     [("groups", {"topk_groups": 4}), ("sqrtsoftplus", {"scale": 1.4})],
     ids=["no groups", "another scale"],
 )
-def test_a_router_that_is_read_wrongly_is_caught(device, checked, monkeypatch, name, fault):
-    from moetune.kernels.engines.vllm.plugin import routers
-
-    read = routers._settings
-    monkeypatch.setattr(routers, "_settings", lambda *arguments: read(*arguments) | fault)
-    assert not Model(name, device).built.is_served
-    assert "the self-check disagrees" in checked[-2]
+def test_a_router_that_is_read_wrongly_is_caught(device, strict, name, fault):
+    assert Model(name, device).gap(replace(ROUTINGS[name], **fault)) > ROUTING_LIMIT
 
 
 def test_groups_that_our_kernels_lack_are_left_to_vllm(device, strict):
