@@ -28,7 +28,7 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
+from moetune.kernels.shapes import SHAPE_KINDS, MoeShape, Shape, shape_of
 
 LARGEST_INTEGER = 2**63 - 1
 DECODED_VALUES = 16384
@@ -182,7 +182,10 @@ def _shapes_with(kind: str | None, columns: Mapping[str, Any]) -> Select[Any]:
         prefix = _layer(kind, columns)
         query = query.where(shapes.c.layer.between(prefix, prefix + "~"))
     for name, value in columns.items():
-        query = query.where(func.json_extract(shapes.c.fields, f"$.{name}") == value)
+        stored = func.json_extract(shapes.c.fields, f"$.{name}")
+        # A sparse column is not stored where it is 0.
+        is_sparse = name in MoeShape.SPARSE_COLUMNS
+        query = query.where((func.coalesce(stored, 0) if is_sparse else stored) == value)
     return query
 
 

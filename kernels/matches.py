@@ -2,9 +2,18 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from moetune.kernels.errors import InputError, MoetuneError
+from moetune.kernels.shapes import MoeShape
+
+# What a lookup can say of a MoE call. A clamp can give a layer rows of its own.
+CALL_COLUMNS = tuple(
+    each.name
+    for each in fields(MoeShape)
+    if each.name not in set(MoeShape.SPARSE_COLUMNS) - {"swiglu_limit"}
+)
 
 
 class NothingFound(MoetuneError):

@@ -34,7 +34,9 @@ class RowOptions:
     quant: options.Quant = None
     router: Annotated[bool, Option("--router", help="Only routers' rows.")] = False
     device: options.Device = None
-    cu_num: Size = None
+    cu_num: Annotated[
+        int | None, Option(metavar="N", help="Only devices with this many CUs or SMs.")
+    ] = None
 
 
 def promote(

@@ -15,9 +15,10 @@ from moetune.api.schema.uploads import ImportView
 from moetune.api.schema.winners import MOST_WINNERS, WinnerList, WinnerView
 from moetune.db import Selection, StoredImport
 from moetune.kernels.errors import InputError
+from moetune.kernels.matches import CALL_COLUMNS
 from moetune.kernels.shapes import LARGEST_SIZE
 from moetune.kernels.specs import FORMATS
-from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
+from moetune.kernels.table import ROUTER_COLUMNS
 from moetune.kernels.table.text import decode, unpacked
 
 router = APIRouter(prefix="/v1", tags=["results"], responses=documented(401, 403, 404, 422))
@@ -47,7 +48,7 @@ RouterQuery: Any = _query(
 )
 MoeQuery: Any = _query(
     "MoeQuery",
-    MOE_COLUMNS,
+    CALL_COLUMNS,
     {"token": 16, "model_dim": 7168, "inter_dim": 256, "expert": 257, "topk": 9},
     quant=(str | None, Field(None, description="A quantisation.", examples=[*FORMATS])),
     patched=(Patched, False),

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_co
 from typing_extensions import TypedDict
 
 from moetune.kernels.candidates import ParamValue
-from moetune.tuner.bench.results import Bench
+from moetune.tuner.bench.results import Bench, Verdict
 
 LAST_SECOND = 2.5e11  # Python's dates end with the year 9999.
 
@@ -202,7 +202,7 @@ def _readable(bench: dict[str, Any]) -> dict[str, Any]:
 class _Bench(_Strict):
     sweep_id: Id
     created_at: Moment
-    verdict: str
+    verdict: Annotated[str, AfterValidator(lambda verdict: Verdict(verdict).value)]
     content: Annotated[dict[str, Any], AfterValidator(_readable)]
 
 

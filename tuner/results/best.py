@@ -9,10 +9,10 @@ from typing import Any
 from moetune.db import Database, Origin, Selection, Winner
 from moetune.kernels.backends import dialect
 from moetune.kernels.errors import InputError
-from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
+from moetune.kernels.matches import CALL_COLUMNS, NothingFound, SeveralMatches, spelled
 from moetune.kernels.shapes import LARGEST_SIZE, MoeShape, RouterShape, Shape, quant_columns
 from moetune.kernels.specs import FORMATS
-from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS, parse_shape
+from moetune.kernels.table import ROUTER_COLUMNS, parse_shape
 from moetune.kernels.table.spelling import respell
 from moetune.tuner.results.active import (
     active_winners,
@@ -72,7 +72,7 @@ def _wanted(
     """The call's columns, each checked and spelled as it is stored, and its quantisation."""
     cells = respell({name: str(value) for name, value in call.items() if value is not None})
     for name, cell in cells.items():
-        if name not in (ROUTER_COLUMNS if kind is RouterShape else (*MOE_COLUMNS, "quant")):
+        if name not in (ROUTER_COLUMNS if kind is RouterShape else (*CALL_COLUMNS, "quant")):
             raise InputError(f"is not a column of a {kind.kind} shape", name)
         if not cell:
             raise InputError("is blank", name)

@@ -106,7 +106,7 @@ def test_sigterm_refuses_every_waiting_write_and_leaves_a_waiting_sweep_queued(d
     statuses = [sweep.status for sweep in database.sweeps.newest_first()]
     assert statuses == [SweepStatus.QUEUED, SweepStatus.DONE]
     assert not database.sweeps.cancel_requested(running)
-    assert database.imports.newest_first() == database.history.events() == []
+    assert database.imports.newest_first() == database.history.entries() == []
 
 
 def test_a_queue_that_cannot_start_sweeps_turns_the_server_unhealthy(database, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from moetune.db import Action, Check, Database, Selection, Subject, SweepStatus, Target
+from moetune.db import Action, Check, Database, Refused, Selection, Subject, SweepStatus, Target
 from moetune.kernels.results import Decision, Outcome, Timing, TrialStatus
 from moetune.tuner.formats import bundle, files
 from moetune.tuner.formats.export import export
@@ -117,6 +117,18 @@ def test_a_pass_travels_only_to_lift_a_failure_that_it_came_after(database, away
     check(away, None)
     carry(away, database)
     assert served(database) == {16: 1}
+
+
+def test_a_bench_made_after_the_first_bundle_travels_once_and_promote_reads_it(database, away):
+    store_sweep(away)
+    carry(away, database)
+    setting = {"model": "/models/m", "engine": "vllm", "side_by_side": True, "seconds": 1}
+    timed = {"verdict": "slower", "gain": {}, "created_at": "2026-01-01T00:00:00Z", "entrants": []}
+    away.benches.add(1, "slower", setting | timed)
+    assert [carry(away, database).benches for _ in range(2)] == [1, 0]
+    assert database.benches.of_sweep(1)[0].content["model"] == "m"
+    with pytest.raises(Refused, match="was `slower`"):
+        promote(database, 1)
 
 
 def test_a_plug_ins_sweep_breaks_no_lookup_where_the_plug_in_is_missing(database, away):

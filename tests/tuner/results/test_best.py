@@ -80,6 +80,16 @@ def test_each_listed_choice_picks_one_match(database, other, target, choices):
         assert best(database, Selection(**choice), **columns).sweep_id == sweep
 
 
+def test_a_clamped_and_a_plain_aiter_row_both_serve_and_can_each_be_asked_for(database):
+    aiter, plain = Target("aiter", MI355.device), SHAPE.with_quant("fp8_block")
+    for shape in (plain, replace(plain, swiglu_limit=10.0)):
+        stock.promote(database, store_sweep(database, [shape], aiter))
+    prod = Selection(label="prod")
+    with pytest.raises(SeveralMatches) as several:
+        best(database, prod)
+    assert [best(database, prod, **each).sweep_id for each in several.value.choices] == [2, 1]
+
+
 def test_quant_finds_either_fp8_flavour_and_columns_take_any_spelling(database):
     fnuz = replace(SHAPE.with_quant("fp8_token"), q_dtype_a=FP8_FNUZ, q_dtype_w=FP8_FNUZ)
     store_sweep(database, [SHAPE, fnuz])

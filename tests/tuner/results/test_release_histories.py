@@ -28,7 +28,7 @@ from tests.tuner.results.release_model import Check, Model, Row
 from tests.tuner.simulated.workbench import PLUGIN_FOLDER
 from tests.tuner.stock import CALL, SHAPE
 
-STEPS = 45
+STEPS = 50
 TOKENS, KERNELS, LABELS = (16, 64), ("k0", "k1", "k2"), ("prod", "nightly")
 HEADER = "gfx,cu_num,token,model_dim,inter_dim,expert,topk,block_m,kernelName1,kernelName2,us\n"
 
@@ -88,8 +88,13 @@ class Machine:
         self.model.rows += rows
 
     def verify(self):
-        run, token = f"verify{next(self.numbers)}", self.rng.choice(TOKENS)
-        name, failed = self.rng.choice(KERNELS), self.rng.random() < 0.6
+        """Checks a row that some label has, and most often passes one that is barred."""
+        rows = [row for state in self.model.labels.values() for row in state.lineup]
+        if not rows:
+            return
+        run, row = f"verify{next(self.numbers)}", self.rng.choice(rows)
+        token, name = row.token, row.kernel
+        failed = self.rng.random() < (0.2 if self.model.is_barred(row) else 0.8)
         check = db.Check(
             self.target, SHAPE.with_token(token), kernel(name), "NaN" * failed or None
         )
@@ -145,7 +150,7 @@ class Machine:
             self.model.take_bundle(self.other.model, ids)
 
     def upgrade(self):
-        self.software = f"simulator={self.rng.choice('12')}"
+        self.software = "simulator=2" if self.software == "simulator=1" else "simulator=1"
 
     def jump_clock(self):
         self.clock["offset"] += self.rng.choice([-3600, 3600])
@@ -192,13 +197,13 @@ def kernel(name):
 WEIGHTS = {
     Machine.sweep: 5,
     Machine.import_table: 1,
-    Machine.verify: 2,
+    Machine.verify: 4,
     Machine.promote: 6,
     Machine.roll_back: 3,
     Machine.withdraw: 3,
     Machine.restore: 2,
     Machine.take_bundle: 3,
-    Machine.upgrade: 1,
+    Machine.upgrade: 2,
     Machine.jump_clock: 1,
 }
 
