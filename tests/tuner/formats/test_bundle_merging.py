@@ -123,8 +123,9 @@ def test_a_bench_made_after_the_first_bundle_travels_once_and_promote_reads_it(d
     store_sweep(away)
     carry(away, database)
     setting = {"model": "/models/m", "engine": "vllm", "side_by_side": True, "seconds": 1}
-    timed = {"verdict": "slower", "gain": {}, "created_at": "2026-01-01T00:00:00Z", "entrants": []}
-    away.benches.add(1, "slower", setting | timed)
+    timed = {"verdict": "slower", "gain": {}, "created_at": "2026-01-01T00:00:00Z"}
+    entrants = [{"name": "stock", "role": "baseline", "batches": []}]
+    away.benches.add(1, "slower", {**setting, **timed, "entrants": entrants})
     assert [carry(away, database).benches for _ in range(2)] == [1, 0]
     assert database.benches.of_sweep(1)[0].content["model"] == "m"
     with pytest.raises(Refused, match="was `slower`"):
