@@ -1,13 +1,14 @@
 """Labels, and the changes that people make to them: promoting, rolling back and deleting."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from moetune.db import decisions, lineups, releases, values
 from moetune.db.records import (
+    UNKNOWN_AUTHOR,
     Action,
     Author,
     Cause,
@@ -36,15 +37,20 @@ class LabelMoved(Refused):
 
 
 class Proposal(NamedTuple):
-    """A promotion that is worked out, but not yet made. It is for the label's `release`."""
+    """A promotion that is worked out, but not yet made. It is for the label's `release`.
+
+    The rows whose ids are `retired` leave the line-up, so that they cannot come back.
+    """
 
     release: Release
     given: Sequence[Winner]
     replace: bool
+    retired: Collection[int] = ()
 
     @property
     def lineup(self) -> list[Winner]:
-        return lineups.promoted(self.release.lineup, self.given, replace=self.replace)
+        lineup = lineups.promoted(self.release.lineup, self.given, replace=self.replace)
+        return [row for row in lineup if row.id not in self.retired]
 
     def preview(self) -> Move:
         return releases.preview(self.release, self.lineup)
@@ -101,6 +107,18 @@ class Labels(Store):
     def is_reviewed(self, label: str) -> bool:
         """Whether someone has promoted to the label by hand."""
         return bool(self._scalar(select(labels.c.reviewed).filter_by(name=label)))
+
+    def is_inherited(self, label: str) -> bool:
+        """Whether the label stands on a promotion or a sweep from before releases."""
+        # The releases that follow from one promotion all roll back to the same one.
+        old = released.alias()
+        query = (
+            select(old.c.id)
+            .select_from(labels.join(released).join(old, old.c.label == labels.c.name))
+            .where(labels.c.name == label, old.c.user == UNKNOWN_AUTHOR.user)
+            .where(old.c.rollback_id.is_not_distinct_from(released.c.rollback_id))
+        )
+        return self._scalar(query.limit(1)) is not None
 
     def serving(self, oldest: int, newest: int) -> dict[int, list[str]]:
         """The labels that serve any row of each sweep whose id lies in a range."""

@@ -13,11 +13,10 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from moetune.db import bars, decisions, lineups, releases
-from moetune.db.records import Action, Author, Cause, Subject, Winner
+from moetune.db.records import UNKNOWN_AUTHOR, Action, Cause, Subject, Winner
 from moetune.db.schema import decisions as decided
 from moetune.db.schema import events, sweeps
 
-_NOBODY = Author("")
 # A finished sweep that was being resumed served only its earlier winners.
 _FINISHED = (
     (sweeps.c.status == "done")
@@ -81,9 +80,11 @@ def _replay(connection: Connection, step: _Step) -> None:
     given = _rows(connection, [step.sweep_id])
     lineup = lineups.promoted(current.lineup, given, replace=by_hand)
     if by_hand:
-        cause = Cause(Action.PROMOTE, f"promoted {subject.name}", _NOBODY, subject, step.event_id)
+        cause = Cause(
+            Action.PROMOTE, f"promoted {subject.name}", UNKNOWN_AUTHOR, subject, step.event_id
+        )
     else:
-        cause = Cause(Action.SWEEP, f"{subject.name} ended", _NOBODY, subject)
+        cause = Cause(Action.SWEEP, f"{subject.name} ended", UNKNOWN_AUTHOR, subject)
     trusted = [replace(row, failure=None, withdrawn=False) for row in lineup]
     releases.store(connection, current, trusted, cause, current.id, at=step.at)
 
@@ -99,7 +100,7 @@ def _conclude(connection: Connection, label: str, steps: list[_Step]) -> None:
     current = releases.current(connection, label)
     if _ids(current.rows) != _ids(wanted):
         is_same = _ids(lineups.serving(current.lineup)) == _ids(wanted)
-        cause = Cause(Action.UPGRADE, "earlier withdrawals and failed checks", _NOBODY)
+        cause = Cause(Action.UPGRADE, "earlier withdrawals and failed checks", UNKNOWN_AUTHOR)
         lineup = current.lineup if is_same else exact
         releases.store(connection, current, lineup, cause, current.rollback_id)
 

@@ -255,6 +255,10 @@ class Author(NamedTuple):
         return cls(local_user(), note)
 
 
+# Only the releases that were made from an old database's labels have no author.
+UNKNOWN_AUTHOR = Author("")
+
+
 class Action(str, Enum):
     PROMOTE = "promote"
     SWEEP = "sweep"  # one that ran under the label ended

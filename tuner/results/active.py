@@ -1,9 +1,10 @@
 """Which stored winner is active for a key. Every lookup and every export uses this rule."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from moetune.db import Database, Origin, Selection, Winner, values
+from moetune.db import Database, Origin, Selection, Target, Winner, values
 from moetune.kernels.backends import dialect, dialects
 from moetune.kernels.matches import NothingFound, SeveralMatches, spelled
 
@@ -23,6 +24,15 @@ def active_winners(winners: Iterable[Winner]) -> list[Winner]:
             continue
         chosen.setdefault((key, card), winner)
     return list(chosen.values())
+
+
+def on_any_card(winners: Iterable[Winner]) -> list[Winner]:
+    """The winners without their cards' names, so that cards with one key displace each other."""
+
+    def unnamed(target: Target) -> Target:
+        return replace(target, device=replace(target.device, name=""))
+
+    return [replace(winner, target=unnamed(winner.target)) for winner in winners]
 
 
 def successors(database: Database, winners: Sequence[Winner]) -> list[Winner | None]:

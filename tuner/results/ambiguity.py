@@ -1,18 +1,18 @@
 """When rows cannot go into one table, and which exports of a label a change would break."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
-from moetune.db import Origin, Winner
+from moetune.db import Database, Origin, Selection, Winner
 from moetune.db.values import rules_of
 from moetune.kernels import backends
 from moetune.kernels.backends.formats import ExportRequest, Format
 from moetune.kernels.errors import MoetuneError
 from moetune.kernels.matches import SeveralMatches, spelled
 from moetune.kernels.shapes import MoeShape, Shape
-from moetune.tuner.results.active import installed, require_one_backend
+from moetune.tuner.results.active import installed, on_any_card, require_one_backend
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.results.rows import measured
 
@@ -49,13 +49,25 @@ def only_backend(rows: Iterable[Winner], format_name: str | None) -> str | None:
     return next(iter(fitting), None)
 
 
+def alike_cards(rows: Iterable[Winner], table_format: Format) -> list[str]:
+    """The names of some cards among these rows that the format would give the same key."""
+    cards = {row.target.device for row in rows if row.target.device.name}
+    for _, alike in sorted(grouped(cards, lambda card: (card.arch, card.cu_num)).items()):
+        if not table_format.names_cards and len(names := sorted({c.name for c in alike})) > 1:
+            return names
+    return []
+
+
 def require_distinct_cards(rows: Iterable[Winner], table_format: Format) -> None:
     """Raises SeveralMatches for two cards that the format would give the same key."""
-    cards = {row.target.device for row in rows if row.target.device.name}
-    for alike in grouped(cards, lambda card: (card.arch, card.cu_num)).values():
-        if not table_format.names_cards and len(names := sorted({c.name for c in alike})) > 1:
-            reason = f"a table cannot tell {' from '.join(names)}"
-            raise SeveralMatches(reason, [{"device": name} for name in names])
+    if names := alike_cards(rows, table_format):
+        reason = f"a table cannot tell {' from '.join(names)}"
+        raise SeveralMatches(reason, [{"device": name} for name in names])
+
+
+def mixes_cards(database: Database, filters: Selection) -> bool:
+    """Whether the selected rows are an old label's, whose table took the newest of any card."""
+    return filters.label is not None and database.labels.is_inherited(filters.label)
 
 
 def file_of(winner: Winner) -> tuple[str, str, Shape] | None:
@@ -66,11 +78,17 @@ def file_of(winner: Winner) -> tuple[str, str, Shape] | None:
     return rules.name, winner.target.device.name, rules.table_key(winner.shape.layer())
 
 
-def conflicts(before: Sequence[Winner], after: Sequence[Winner]) -> Iterator[str]:
-    """What would stop working if a label's rows changed so. Only the first export is named."""
+def conflicts(
+    before: Sequence[Winner], after: Sequence[Winner], *, was_mixed: bool = False
+) -> Iterator[str]:
+    """What would stop working if a label's rows changed so. Only the first export is named.
+
+    If the label `was_mixed`, two cards with one key did not make its exports ambiguous.
+    """
     old, new = _samples(before), _samples(after)
     for export in _exports(old):
-        if (reason := _why_ambiguous(export, new)) and not _why_ambiguous(export, old):
+        reason = _why_ambiguous(export, new)
+        if reason and not _why_ambiguous(export, old, mixes=was_mixed):
             filters = {name: value for name, value in export._asdict().items() if value}
             which = f"its export with {spelled(filters)}" if filters else "its export"
             yield f"{which} would become ambiguous: {reason}"
@@ -80,6 +98,19 @@ def conflicts(before: Sequence[Winner], after: Sequence[Winner]) -> Iterator[str
         if len(layers) > 1 and not layers <= shared.get(file, set()):
             named = " and ".join(sorted(str(layer).partition(", ")[2] for layer in layers))
             yield f"two layers would share one of {file[0]}'s files: {named}"
+
+
+def clashing(serving: Sequence[Winner], dormant: Iterable[Winner]) -> Iterator[Winner]:
+    """The `dormant` rows that would be a conflict if they came to serve beside the others."""
+
+    def kind(row: Winner) -> Hashable:
+        return row.target, row.shape.kind, file_of(row) and row.shape.layer()
+
+    present = {kind(row): row for row in serving if row.serves}
+    samples = list(present.values())
+    for key, rows in grouped(dormant, kind).items():
+        if key not in present and any(conflicts(samples, [*samples, rows[0]])):
+            yield from rows
 
 
 def _samples(rows: Sequence[Winner]) -> list[Winner]:
@@ -100,7 +131,7 @@ def _exports(rows: Sequence[Winner]) -> Iterator[_Export]:
     return (_Export(*filters) for filters in by_length)
 
 
-def _why_ambiguous(export: _Export, rows: Sequence[Winner]) -> str | None:
+def _why_ambiguous(export: _Export, rows: Sequence[Winner], *, mixes: bool = False) -> str | None:
     kind = kind_of(export.format)
     rows = [
         row
@@ -114,7 +145,7 @@ def _why_ambiguous(export: _Export, rows: Sequence[Winner]) -> str | None:
             backend = only_backend(rows, export.format)
             if backend and (table_format := format_of(backend, kind, export.format)):
                 own = [row for row in rows if row.target.backend == backend]
-                require_distinct_cards(own, table_format)
+                require_distinct_cards(on_any_card(own) if mixes else own, table_format)
                 table_format.write(ExportRequest([measured(row) for row in own if row.sweep_id]))
         except SeveralMatches as several:
             choices = ", ".join(map(spelled, several.choices))

@@ -19,8 +19,10 @@ from moetune.tuner.results.active import (
     check_filters,
     installed,
     named_filters,
+    on_any_card,
     row_key,
 )
+from moetune.tuner.results.ambiguity import mixes_cards
 from moetune.tuner.results.file_lookup import fitting_imports, through_files
 from moetune.tuner.results.grouping import grouped
 
@@ -51,10 +53,11 @@ def find_best(
         found += fitting_imports(database, filters, columns, quant)
     in_files = [w for w in found if dialect(w.target.backend).columns_not_in_file_name]
     in_tables = [w for w in found if not dialect(w.target.backend).columns_not_in_file_name]
-    matches = [
-        *through_files(database, filters, in_files, token),
-        *active_winners(_in_bucket(in_tables, token)),
-    ]
+    rows = active_winners(_in_bucket(in_tables, token))
+    if len(rows) > 1 and mixes_cards(database, filters):
+        mixed = {row.id for row in active_winners(_in_bucket(on_any_card(in_tables), token))}
+        rows = [row for row in in_tables if row.id in mixed]
+    matches = [*through_files(database, filters, in_files, token), *rows]
     if len(matches) > 1:
         raise SeveralMatches(f"{len(matches)} winners match", _telling_apart(matches))
     if not matches:
