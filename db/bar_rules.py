@@ -13,6 +13,7 @@ from moetune.db import values
 from moetune.db.records import Check, Target
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
+from moetune.kernels.shapes import Shape
 from moetune.kernels.table import TableRow
 
 # Failed checks, oldest first, by backend, key and the candidate that they bar.
@@ -36,13 +37,19 @@ class BarSet:
         # An entry of a layer's file also serves the token counts around it, in any layer that
         # has the file's name.
         self._by_file: _Index = defaultdict(list)
+        self._families: set[str] = set()
         for (backend, _, barred), standing in self._by_key.items():
+            self._families.update(family_of(bar.shape) for bar in standing)
             if (rules := values.rules_of(backend)).columns_not_in_file_name:
                 for bar in standing:
                     self._by_file[backend, rules.table_key(bar.shape.layer()), barred].append(bar)
 
     def __bool__(self) -> bool:
-        return any(self._by_key.values())
+        return bool(self._families)
+
+    def may_bar(self, shape: Shape) -> bool:
+        """A quick test, which is false for most shapes that have no barred row."""
+        return family_of(shape) in self._families
 
     def on_measured(self, row: TableRow, *, but_for: Target | None = None) -> str | None:
         """Why a row that was measured on the card that it names is barred, if it is."""
@@ -70,6 +77,14 @@ class BarSet:
             return None
         named = replace(row, backend=backend, candidate=candidate or row.candidate)
         return self.on_imported(named)
+
+
+def family_of(shape: Shape) -> str:
+    """What a check shares with each row that it can bar, as SQLite spells a JSON list.
+
+    Every table's key, and every file's name, has these two sizes.
+    """
+    return f"[{getattr(shape, 'inter_dim', 'null')},{shape.expert}]"
 
 
 def _lifts(passed: Check, bar: Check, barred: Candidate) -> bool:

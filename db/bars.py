@@ -1,16 +1,15 @@
 """Stores checks, and keeps each row's `failure` and each label in step with the bars they set."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, select, true
 
-from moetune.db import releases, values
-from moetune.db.bar_rules import BarSet
+from moetune.db import engine_rows, releases, values
+from moetune.db.bar_rules import BarSet, family_of
 from moetune.db.records import Action, Author, Cause, Check, Move, Subject
 from moetune.db.schema import (
     candidates,
@@ -23,11 +22,8 @@ from moetune.db.schema import (
     targets,
     verdicts,
 )
-from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import Shape
-from moetune.kernels.table import TableRow, read_table
 
-# A check can only bar rows of its own family: every table's key, and every file's name, has these.
+# `family_of`, in SQL.
 _FAMILY = func.json_extract(shapes.c.fields, "$.inter_dim", "$.expert")
 _VALUES = (*values.SHAPE_COLUMNS, *values.TARGET_COLUMNS, values.CANDIDATE_COLUMN)
 _FAILED_FAMILIES = (
@@ -43,6 +39,24 @@ _CHECKS = (
 _ROWS = select(
     *decisions.c["id", "import_id", "shape_id", "target_id", "serves", "failure"], *_VALUES
 ).select_from(decisions.join(shapes).join(targets).join(candidates))
+_SERVED = select(labels.c.name.label("label")).select_from(
+    labels.join(release_rows, release_rows.c.release_id == labels.c.release_id)
+    .join(decisions)
+    .join(targets)
+    .join(shapes)
+)
+_ENGINE_NOTES = (
+    _SERVED.add_columns(decisions.c.layer_notes, *values.SHAPE_COLUMNS, *values.TARGET_COLUMNS)
+    .where(release_rows.c.serves, decisions.c.layer_notes.is_not(None))
+    .distinct()
+)
+# A label with no rows left still has the table that came with its former ones.
+_ENGINE_TABLES = (
+    _SERVED.add_columns(sweeps.c.shipped_table_id, targets.c.backend)
+    .join(sweeps, sweeps.c.id == decisions.c.sweep_id)
+    .where(sweeps.c.shipped_table_id.is_not(None))
+    .distinct()
+)
 _MARK = decisions.update().where(decisions.c.id == bindparam("row"))
 
 
@@ -102,11 +116,11 @@ def following(
 ) -> Iterator[Effects]:
     """Brings rows and labels up to date with the checks and withdrawals that a block stores."""
     effects = Effects(cause)
-    before = _barred_shipped_rows(connection, families)
+    before = _barred_engine_rows(connection, families)
     yield effects
     effects.rows |= mark(connection, families)
-    after = _barred_shipped_rows(connection, families)
-    also = {label for label, barred in before.items() if after.get(label, barred) != barred}
+    after = _barred_engine_rows(connection, families)
+    also = {label for label in {*before, *after} if before[label] != after[label]}
     effects.moves = releases.follow(connection, effects.rows, effects.cause, also)
 
 
@@ -149,15 +163,6 @@ def in_families_of(shape_ids: Any) -> ColumnElement[bool]:
     return _FAMILY.in_(select(_FAMILY).where(shapes.c.id.in_(shape_ids)).correlate(None))
 
 
-@lru_cache(4)
-def shipped_rows(content: str) -> list[TableRow]:
-    """The rows of a table that came with an engine."""
-    try:
-        return read_table(content, "the shipped table").tuned_rows()[0]
-    except InputError:
-        return []
-
-
 def standing(connection: Connection, families: Collection[str] | None) -> BarSet:
     """The bars in some families of shapes, or with None in all."""
     query = _CHECKS.where(~IS_WITHDRAWN, true() if families is None else _is_in(families))
@@ -169,31 +174,24 @@ def _read_check(row: Row[Any]) -> Check:
     return Check(*tried, row.failure)
 
 
-def _barred_shipped_rows(
+def _barred_engine_rows(
     connection: Connection, families: Collection[str] | None
-) -> dict[str, set[tuple[int, int]]]:
-    """For each label whose table includes an engine's own rows, the lines of the barred ones."""
-    used = connection.execute(
-        select(labels.c.name, sweeps.c.shipped_table_id, targets.c.backend)
-        .select_from(sweeps.join(decisions, decisions.c.sweep_id == sweeps.c.id).join(targets))
-        .join(release_rows, release_rows.c.decision_id == decisions.c.id)
-        .join(labels, labels.c.release_id == release_rows.c.release_id)
-        .where(sweeps.c.shipped_table_id.is_not(None))
-        .distinct()
-    ).all()
-    if not used:
-        return {}
-    bars, barred = standing(connection, families), defaultdict[str, set[tuple[int, int]]](set)
-    for label, table_id, backend in used:
+) -> dict[str, set[Hashable]]:
+    """For each label whose table includes barred rows of the engine's own, which they are."""
+    barred = defaultdict[str, set[Hashable]](set)
+    of_layers = _ENGINE_NOTES.where(true() if families is None else _is_in(families))
+    noted, shipped = (connection.execute(query).all() for query in (of_layers, _ENGINE_TABLES))
+    if not (noted or shipped) or not (bars := standing(connection, families)):
+        return barred
+    for row in noted:
+        layer = values.read_target(row), values.read_shape(row).layer()
+        for place, _ in engine_rows.in_notes(bars, *layer, row.layer_notes):
+            barred[row.label].add((*layer, row.layer_notes, place))
+    for label, table_id, backend in shipped:
         content = connection.scalar(select(shipped_tables.c.content).filter_by(id=table_id))
-        rows = (r for r in shipped_rows(content) if not families or family_of(r.shape) in families)
-        barred[label] |= {(table_id, r.line) for r in rows if bars and bars.on_line(backend, r)}
+        for found, _, paths in engine_rows.in_shipped_table(bars, backend, content):
+            barred[label].add((table_id, paths, found.line, found.shape))
     return barred
-
-
-def family_of(shape: Shape) -> str:
-    """`_FAMILY` as SQLite spells it."""
-    return f"[{getattr(shape, 'inter_dim', 'null')},{shape.expert}]"
 
 
 def _is_in(families: Collection[str]) -> ColumnElement[bool]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import func, select
 
 from moetune.db import bars
-from moetune.db.bar_rules import BarSet
+from moetune.db.bar_rules import BarSet, family_of
 from moetune.db.bars import Recorded
 from moetune.db.records import Author, Check, Subject, Target
 from moetune.db.schema import verdicts
@@ -27,12 +27,12 @@ class Bars(Store):
             moves = bars.add(connection, checks, subject, Author(user), started_at)
             return Recorded(subject if connection.scalar(first) else None, failures, moves)
 
-    def standing(self) -> BarSet:
+    def standing(self, near: Shape | None = None) -> BarSet:
+        """The bars that stand: all, or at least those that can reach a row of the shape `near`."""
         with self._storage.reading() as connection:
-            return bars.standing(connection, None)
+            return bars.standing(connection, near and [family_of(near)])
 
     def lasting(self, target: Target, shape: Shape) -> Callable[[Candidate], str | None]:
         """Tells why a candidate is barred by other software, so that no pass here lifts that."""
-        with self._storage.reading() as connection:
-            standing = bars.standing(connection, [bars.family_of(shape)])
+        standing = self.standing(shape)
         return lambda each: standing.on_measured(target.row(shape, each), but_for=target)

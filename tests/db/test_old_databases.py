@@ -7,14 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from moetune.db import Action, Author, Database, Selection
-from moetune.kernels.matches import NothingFound
+from moetune.db import Action, Author, Database, Refused, Selection
+from moetune.kernels.matches import NothingFound, SeveralMatches
+from moetune.kernels.table import read_table
 from moetune.tuner.formats import files
 from moetune.tuner.formats.bundle import import_bundle, news
 from moetune.tuner.formats.export import export
+from moetune.tuner.results.best import find_best
 from tests.db.old_databases import FIRST_RELEASE, WITH_LABELS, unpack
 from tests.tuner.simulated.workbench import PLUGIN_FOLDER
-from tests.tuner.stock import withdraw
+from tests.tuner.stock import promote, withdraw
 
 ADDED_ACTIONS = (Action.SWEEP, Action.UPGRADE)
 LABELS = {
@@ -176,3 +178,34 @@ def test_the_deterministic_sweep_and_the_failed_check_are_still_known(labelled):
     (wrong,) = labelled.winners.find(Selection(sweep_id=3))
     assert wrong.failure.startswith("wrong: relative error 100%")
     assert labelled.sweeps.in_fixed_order() == {2}
+
+
+def test_an_old_label_of_two_cards_gives_its_bytes_until_it_is_promoted_to(tmp_path):
+    path = unpack(tmp_path / "moetune.db", WITH_LABELS)
+    with closing(sqlite3.connect(path)) as connection, connection:
+        other_card = connection.execute(
+            "INSERT INTO targets (backend, arch, cu_num, name, software)"
+            " SELECT backend, arch, cu_num, 'Twin', software FROM targets"
+            " WHERE id = (SELECT target_id FROM decisions WHERE sweep_id = 2)"
+        ).lastrowid
+        connection.execute("UPDATE decisions SET target_id = ? WHERE sweep_id = 2", [other_card])
+    nightly, pinned = Selection(label="nightly"), (WITH_LABELS / "labels/nightly.csv").read_bytes()
+    with Database(path) as database:
+        assert exported(database, label="nightly") == pinned
+        assert "nightly holds rows of" in export(database, None, nightly).warnings[0]
+        for row in read_table(pinned).tuned_rows()[0]:
+            assert find_best(database, nightly, row.shape.key()).candidate == row.candidate
+        assert exported(database, label="nightly", device="Twin") == exported(database, sweep_id=2)
+
+        withdraw(database, 2)
+        withdraw(database, 2, False)
+        assert exported(database, label="nightly") == pinned
+        with pytest.raises(Refused, match="its export would become ambiguous"):
+            promote(database, 5, to="nightly")
+        promote(database, 5, to="nightly", replace_all=True)
+        database.labels.roll_back("nightly", Author("ada"))
+        assert exported(database, label="nightly") == pinned
+
+        promote(database, 1, 2, to="new", force=True)
+        with pytest.raises(SeveralMatches):
+            exported(database, label="new")

@@ -15,15 +15,18 @@ from moetune.kernels.shapes import RouterShape
 from moetune.kernels.table import FMOE_HEADER
 from moetune.kernels.table.writing import csv_bytes
 from moetune.tuner.formats import export_warnings
-from moetune.tuner.formats.barred_rows import without_barred
+from moetune.tuner.formats.barred_rows import without_barred, without_barred_copies
 from moetune.tuner.formats.catalog import DATABASE_FORMATS, TRIALS, file_names
 from moetune.tuner.results import active
 from moetune.tuner.results.ambiguity import (
+    alike_cards,
     format_of,
     kind_of,
+    mixes_cards,
     only_backend,
     require_distinct_cards,
 )
+from moetune.tuner.results.engine_entries import with_stand_ins
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.results.rows import export_request
 
@@ -70,9 +73,18 @@ def export(
         _require_merge(table_format)
     if patched:
         _require_patched_tier(backend, found)
+    warnings = [
+        *export_warnings.of_sweep(database, filters.sweep_id),
+        *export_warnings.of_import(database, filters.import_id),
+        *export_warnings.failed_checks(stored, patched=patched),
+    ]
+    if (cards := alike_cards(found, table_format)) and mixes_cards(database, filters):
+        warnings.append(export_warnings.of_mixed_cards(filters.label, cards))
+        found = active.on_any_card(found)
     require_distinct_cards(found, table_format)
 
-    winners = active.active_winners(found)
+    bars = database.bars.standing()
+    winners = with_stand_ins(active.active_winners(found), bars, warnings.append)
     imported = [row for row in usable if row.import_id]
     request = export_request(
         database, filters, former if is_emptied else winners, imported, shipped
@@ -82,18 +94,12 @@ def export(
         request = replace(request, shipped_table=database.sweeps.newest_shipped_table(backend))
     tables = [*_kept_baselines(usable), *(TableFile(*table) for table in merge)]
     request = replace(request, merge=tables, patched=patched)
-    warnings = [
-        *export_warnings.of_sweep(database, filters.sweep_id),
-        *export_warnings.of_import(database, filters.import_id),
-        *export_warnings.failed_checks(stored, patched=patched),
-    ]
-    if request.merge or request.shipped_table:
-        bars = database.bars.standing()
-        request = without_barred(request, backend, table_format, bars, warnings.append)
+    request = without_barred(request, backend, table_format, bars, warnings.append)
     if is_emptied:
         warnings.append(f"{filters.label} has no rows left, so the engine makes its own choices")
         request = replace(request, winners=())
     written = _written(table_format, request, may_be_empty=filters.label is not None)
+    written = without_barred_copies(written, backend, bars, warnings.append)
     warnings += (
         *export_warnings.lost_to_peers(winners),
         *export_warnings.in_any_order(winners),

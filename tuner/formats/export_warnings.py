@@ -38,6 +38,13 @@ def of_sweep(database: Database, sweep_id: int | None) -> Iterator[str]:
         yield f"sweep {sweep_id} is {sweep.status.value}, so these are only its winners so far"
 
 
+def of_mixed_cards(label: str | None, cards: Sequence[str]) -> str:
+    return (
+        f"{label} holds rows of {' and of '.join(cards)}, as it did before the upgrade, and each "
+        "key has the newest. Add --device for one card's rows, and give each card a label"
+    )
+
+
 def failed_checks(rows: Sequence[Winner], *, patched: bool) -> Iterator[str]:
     """A warning for each barred row that would have served, from rows in order of precedence."""
     if not any(row.failure for row in rows):

@@ -15,6 +15,7 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP16, UNQUANTISED, MoeShape, Shape
 from moetune.tuner.results.active import active_winners
 from moetune.tuner.results.ambiguity import file_of
+from moetune.tuner.results.engine_entries import with_stand_ins
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.results.rows import export_request
 
@@ -69,7 +70,8 @@ def _file_holder(database: Database, filters: Selection, layer: list[Winner]) ->
 def _answer(database: Database, layer: Sequence[Winner], token: int) -> Winner:
     """The decision behind the file's entry, or else a record of what the engine ran before."""
     imported = [winner for winner in layer if winner.origin is Origin.IMPORTED]
-    request = export_request(database, Selection(), layer, imported, shipped=False)
+    mended = with_stand_ins(layer, database.bars.standing(layer[0].shape))
+    request = export_request(database, Selection(), mended, imported, shipped=False)
     entry = _dialect(layer[0]).formats()[0].entry(request, token)
     if entry is None:
         return min(layer, key=lambda w: (abs(w.shape.token - token), w.shape.token))

@@ -4,12 +4,16 @@ import csv
 import io
 import json
 import time
+from dataclasses import replace
 
 import pytest
 
 from moetune.db import Action, Author, Check, Selection, Target
 from moetune.kernels.backends import dialect
+from moetune.kernels.backends.formats import own_files
 from moetune.kernels.backends.json_configs import configs
+from moetune.kernels.backends.json_configs.untuned import Untuned
+from moetune.kernels.engines.sglang.backend import pairs
 from moetune.kernels.matches import NothingFound
 from moetune.kernels.results import Decision, Device
 from moetune.kernels.table import read_table
@@ -17,6 +21,7 @@ from moetune.tuner.formats.downloads import offered
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
+from tests.kernels.engines.sglang.backend import stored as sglang
 from tests.tuner import stock
 from tests.tuner.stock import AITER_TABLE, CALL, DEFAULT, H100, SHAPE, TUNED, promote, store_sweep
 
@@ -26,7 +31,8 @@ AITER = Target("aiter", Device("gfx950", 256, "MI355X", "aiter=1"))
 
 
 def bar(database, target=H100, shape=SHAPE, candidate=TUNED):
-    database.bars.record([Check(target, shape, candidate, "wrong: NaN")], time.time(), "ada")
+    check = Check(target, shape, candidate, "wrong: NaN")
+    return database.bars.record([check], time.time(), "ada").subject
 
 
 def rows_of(written):
@@ -104,6 +110,52 @@ def test_a_bar_on_one_of_the_engines_shipped_rows_is_a_release_too(database):
     bar(database, AITER, shipped.shape, dialect("aiter").candidate_of(shipped))
     assert [row["model_dim"] for row in rows_of(export(database, None, PROD))] == ["256"]
     assert [entry.action for entry in database.history.entries()] == [Action.PROMOTE, Action.BAR]
+
+
+def test_a_barred_config_of_the_engines_own_gives_way_in_a_layers_file(database):
+    tiles = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
+    small, middle, large = ({**tiles, "BLOCK_SIZE_M": size} for size in (16, 32, 64))
+    untuned = Untuned(stock.VLLM_FILE, [1, 100, 1000], [small, middle, large], [])
+    database.sweeps.keep_layer_notes(stock.VLLM, SHAPE, untuned.to_json())
+    winner = configs.candidate_of({**tiles, "BLOCK_SIZE_M": 128})
+    promote(database, store_sweep(database, target=stock.VLLM, winner=winner))
+
+    def sizes():
+        table = json.loads(export(database, None, PROD).files[stock.VLLM_FILE])
+        in_file = [table[token]["BLOCK_SIZE_M"] for token in ("1", "16", "256", "4096")]
+        calls = ({**CALL, "token": token} for token in (1, 16, 256, 4096))
+        assert [find_best(database, PROD, call).candidate.block_m for call in calls] == in_file
+        return in_file
+
+    assert sizes() == [16, 128, 32, 64]
+    for token, config, expected in (
+        (8, small, [128, 128, 32, 64]),
+        (4096, large, [128, 128, 32, 32]),
+    ):
+        wrong = configs.candidate_of(configs.as_read(config, SHAPE))
+        run = bar(database, stock.VLLM, SHAPE.with_token(token), wrong)
+        assert sizes() == expected
+    assert "own config from 1 tokens up" in export(database, None, PROD).warnings[0]
+    assert [entry.action for entry in database.history.entries()][1:] == [Action.BAR] * 2
+    stock.withdraw(database, str(run))
+    assert sizes() == [128, 128, 32, 64]
+    assert database.labels.release_of("prod") == 4
+
+
+def test_the_copies_of_sglangs_files_lose_their_barred_entries(database):
+    name = sglang.NAME.replace("E=128", "E=512")
+    path, other = f"configs/triton_3_5_1/{name}", replace(sglang.QWEN, expert=512)
+    shipped = json.dumps({path: json.dumps({1: sglang.entry(16), 64: sglang.entry(32)})})
+    stock.finish(database, sglang.store(database, sglang.QWEN, sglang.pair(16), shipped=shipped))
+    promote(database, 1)
+    for size, left in ((16, ["64"]), (32, [])):
+        pair = pairs.pair_of(sglang.entry(size), sglang.entry(size), other)
+        bar(database, sglang.H100, other, pairs.candidate_of(pair))
+        written = export(database, None, PROD)
+        assert list(json.loads(written.files.get(path, "{}"))) == left
+        assert f"in the engine's {path} is left out" in written.warnings[0]
+        assert path not in own_files(written.files)
+    assert database.labels.release_of("prod") == 3
 
 
 def test_a_label_with_no_rows_left_exports_the_engines_own_choice(database):
