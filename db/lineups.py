@@ -40,6 +40,13 @@ def promoted(lineup: Sequence[Winner], given: Sequence[Winner], *, replace: bool
     return [*front, *behind, *(row for row in given if row.kept_for and not known.have(row))]
 
 
+def dormant(lineup: Sequence[Winner], given: Sequence[Winner]) -> list[Winner]:
+    """The rows that do not serve, other than those that a `given` winner has just replaced."""
+    served = {row.id for row in serving(lineup)}
+    holders = _Holders(row for row in given if row.id in served and row.sweep_id)
+    return [row for row in lineup if row.id not in served and not holders.hide(row)]
+
+
 def rolled_back(lineup: Sequence[Winner], served: Collection[int]) -> list[Winner]:
     """An earlier release's line-up, without the rows that would now displace those it `served`.
 

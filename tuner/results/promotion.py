@@ -5,7 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
 
-from moetune.db import Action, Author, Cause, Database, Move, Refused, RowChange, Subject, Winner
+from moetune.db import (
+    Action,
+    Author,
+    Cause,
+    Database,
+    Move,
+    Refused,
+    RowChange,
+    Subject,
+    Winner,
+    lineups,
+)
 from moetune.db.labels import LabelMoved, Proposal
 from moetune.kernels.backends.formats import ExportRequest, TableFile, own_files
 from moetune.kernels.errors import InputError, MoetuneError
@@ -119,6 +130,9 @@ def _review(
     left_out = [f"{row.shape}: {reasons[row.id]}" for row in proposal.given if reasons[row.id]]
     proposal = proposal._replace(given=[row for row in proposal.given if row.id not in faults])
     move = proposal.preview()
+    # A restoration or a bar is never refused, so it must find no row that breaks an export.
+    dormant = lineups.dormant(proposal.lineup, proposal.given)
+    proposal = proposal._replace(retired={r.id for r in ambiguity.clashing(move.rows, dormant)})
     coming = [
         change
         for change in move.changes
@@ -134,7 +148,8 @@ def _review(
         *_first_few(filter(None, (_doubt(database, change) for change in coming))),
     ]
     warnings = _first_few(f"left out the row for {reason}" for reason in left_out)
-    conflicts = list(ambiguity.conflicts(proposal.release.rows, move.rows))
+    was_mixed = database.labels.is_inherited(move.label)
+    conflicts = list(ambiguity.conflicts(proposal.release.rows, move.rows, was_mixed=was_mixed))
     return Review(move, warnings, doubts, conflicts), proposal
 
 

@@ -1,6 +1,6 @@
-"""A small model of one database's labels, for one layer on one card.
+"""A small model of one database's labels, for one layer on two cards that share its keys.
 
-A row is known by its time in microseconds, which no other row has.
+A row is known by its time in microseconds, which no other row has. An import names no card.
 """
 
 from dataclasses import dataclass, field
@@ -12,14 +12,24 @@ class Row(NamedTuple):
     token: int
     kernel: str
     us: float
+    card: str
 
 
 class Check(NamedTuple):
     run: str
     token: int
     kernel: str
+    card: str
     software: str
     failed: bool
+
+
+def cards_of(rows):
+    return sorted({row.card for row in rows} - {""})
+
+
+def share_a_key(ours, theirs):
+    return ours.token == theirs.token and len(cards_of([ours, theirs])) < 2
 
 
 @dataclass(frozen=True)
@@ -47,37 +57,48 @@ class Model:
         failing = set()
         for check in self.checks:
             if check[1:3] == (row.token, row.kernel) and check.run not in self.withdrawn:
-                (failing.add if check.failed else failing.discard)(check.software)
-        return bool(failing)
+                (failing.add if check.failed else failing.discard)((check.card, check.software))
+        return any(row.card in ("", card) for card, _ in failing)
 
     def is_usable(self, row):
         return not (self.is_barred(row) or {row, row.source} & self.withdrawn)
 
     def serving(self, lineup):
-        first = {row.token: row for row in reversed(lineup) if self.is_usable(row)}
-        return tuple(first[token] for token in sorted(first))
+        served = []
+        for row in filter(self.is_usable, lineup):
+            if not any(share_a_key(row, ahead) for ahead in served):
+                served.append(row)
+        return tuple(sorted(served))
 
     def check(self, check):
         if check.failed or any(each.failed for each in self.checks):
             self.checks.append(check)
 
     def promote(self, sources, label, *, replace=False, by_hand=True):
+        """False if the label refuses, since its export would come to need a card's name."""
         old = self.labels.get(label, State())
         given = [row for source in reversed(sources) for row in self.rows if row.source == source]
-        tokens = {row.token for row in given}
-        kept = [r for r in old.lineup if r not in given and (r.token in tokens or not replace)]
-        lineup = (*given, *kept)
-        if self.serving(lineup) != old.served or (by_hand and label not in self.reviewed):
-            self.labels[label] = State(lineup, self.serving(lineup), old)
+        kept = [
+            row
+            for row in old.lineup
+            if row not in given and (not replace or any(share_a_key(row, new) for new in given))
+        ]
+        cards = cards_of(served := self.serving([*given, *kept]))
+        if old.served and len(cards_of(old.served)) < len(cards) == 2:
+            return False
+        lineup = tuple(r for r in (*given, *kept) if len(cards) != 1 or r.card in ("", *cards))
+        if served != old.served or (by_hand and label not in self.reviewed):
+            self.labels[label] = State(lineup, served, old)
         if by_hand:
             self.reviewed.add(label)
+        return True
 
     def roll_back(self, label):
         """The state that the label goes back to, or None if no row would change."""
         target = self.labels[label].before or State()
         lineup = []
         for row in target.lineup:
-            is_behind = any(ahead.token == row.token for ahead in set(lineup) & set(target.served))
+            is_behind = any(share_a_key(ahead, row) for ahead in set(lineup) & set(target.served))
             if row in target.served or is_behind or not self.is_usable(row):
                 lineup.append(row)
         if self.serving(lineup) == self.labels[label].served:
@@ -111,7 +132,7 @@ class Model:
         for check in origin.checks:
             if check in unseen:
                 unseen.remove(check)
-            is_blocked = not check.failed and any(each[1:4] == check[1:4] for each in unseen)
+            is_blocked = not check.failed and any(each[1:5] == check[1:5] for each in unseen)
             if check not in self.checks and not is_blocked:
                 self.checks.append(check)
         for label, state in origin.labels.items():

@@ -6,11 +6,13 @@ from dataclasses import replace
 import pytest
 
 from moetune.db import Refused, Selection, Target
-from moetune.kernels.results import Baseline, BaselineKind, Decision, Timing
+from moetune.kernels.results import Baseline, BaselineKind, Decision, Device, Timing
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
 from tests.tuner import stock
+from tests.tuner.simulated.backend import kernel
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER
 from tests.tuner.stock import AITER_TABLE, CALL, DEFAULT, H100, SHAPE, TUNED, promote, store_sweep
 
 H200 = Target("triton", replace(H100.device, name="NVIDIA H200"))
@@ -140,3 +142,24 @@ def test_an_imported_file_and_a_sweep_take_turns_in_a_label(database):
         assert tile() == expected
     stock.withdraw(database, "import:1")
     assert tile() == 128
+
+
+@pytest.mark.parametrize("target", [H200, stock.VLLM], ids=["card", "backend"])
+def test_no_restoration_makes_a_working_export_ambiguous(database, target):
+    promote(database, store_sweep(database, target=target))
+    stock.withdraw(database, 1)
+    promote(database, store_sweep(database))
+    before = export(database, None, PROD).files
+    stock.withdraw(database, 1, False)
+    assert export(database, None, PROD).files == before
+
+
+def test_no_withdrawal_uncovers_another_cards_rows(database, monkeypatch):
+    monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+    old, new = (Target("simulated", Device("sim", 8, card, "")) for card in ("H100", "H200"))
+    promote(database, store_sweep(database, [SHAPE, SHAPE.with_token(64)], old, winner=kernel(0)))
+    import_table(database, "a.csv", *export(database, None, PROD).files.values())
+    promote(database, "import:1")
+    promote(database, store_sweep(database, target=new, winner=kernel(1)))
+    stock.withdraw(database, "import:1")
+    assert [row.sweep_id for row in database.winners.find(PROD)] == [2]
