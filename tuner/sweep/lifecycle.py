@@ -2,12 +2,16 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from moetune.db import Claim, Database, StorageError, Sweep, SweepBusy, SweepStatus, WritesStopped
+from moetune.kernels.candidates import Candidate
+from moetune.kernels.shapes import Shape
 from moetune.tuner.measure.ledger import START_UP, WALL
 from moetune.tuner.pools import Pool
 from moetune.tuner.sources import Notice
 from moetune.tuner.sweep.coordinator import Coordinator, OnProgress
+from moetune.tuner.sweep.history import label_row
 from moetune.tuner.sweep.planning import Plan
 
 CANCEL_PATIENCE_S = 5.0
@@ -16,6 +20,8 @@ CANCEL_POLL_S = 0.05
 
 def enter(database: Database, plan: Plan, request_key: str | None = None) -> Claim:
     """Store a planned sweep as queued."""
+    if plan.baseline_label:
+        plan = _against_label(database, plan, plan.baseline_label)
     seconds = dict.fromkeys((WALL, START_UP), round(plan.planning_s, 3))
     stored, label = plan.stored.to_json(), plan.stored.options.label
     return database.sweeps.add(
@@ -75,3 +81,20 @@ def cancel(database: Database, sweep_id: int) -> Sweep:
             if database.sweeps.cancel_requested(sweep_id):
                 database.sweeps.set_status(sweep_id, SweepStatus.CANCELLED)
     return sweep
+
+
+def _against_label(database: Database, plan: Plan, label: str) -> Plan:
+    """The plan with the rows of the label's present release as its baseline."""
+    release, patched = None, plan.stored.options.patched
+    rows: dict[Shape, tuple[Candidate, ...]] = {}
+    while release != (release := database.labels.release_of(label)):  # It may move meanwhile.
+        rows = {
+            shape: (row,)
+            for shape, target in plan.targets.items()
+            if (row := label_row(database, label, target, shape, patched=patched))
+        }
+    if len(rows) < len(plan.targets):
+        lack = f"{label} has no row for some shapes on this device"
+        warning = f"{lack}, so the engine's own is their baseline"
+        plan = replace(plan, warnings=(*plan.warnings, warning))
+    return replace(plan, stored=replace(plan.stored, baseline=rows))

@@ -28,7 +28,8 @@ CPU_ON_REQUEST = "its winners are of no use on a GPU, so it runs only with --bac
 class Plan:
     """A request that has been checked against the pool. Making one measures nothing.
 
-    `backend` is that of the MoE shapes, if there are any. `devices` name the workers.
+    `backend` is that of the MoE shapes, if there are any. `devices` name the workers. The rows
+    of a `baseline_label` become the baseline when the sweep is stored.
     """
 
     backend: str
@@ -37,6 +38,7 @@ class Plan:
     stored: StoredRequest
     planning_s: float
     warnings: tuple[str, ...] = ()
+    baseline_label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,14 @@ def plan(request: SweepRequest, pool: Pool, notice: Notice, *, dry_run: bool = F
         baseline={shape: (each.candidate,) for shape, each in baseline.items()},
         baseline_cells=[dict(row.cells) for row, _ in baseline.values() if not row.backend],
         has_baseline=bool(request.baseline or request.baseline_label),
-        baseline_label=request.baseline_label,
         left_out=[sentence for placed in placements for sentence in placed.keys.left_out],
         planned_by=upgrades.this_moetune(),
     )
     found = (info for placed in placements for info in placed.devices)
     devices = tuple(dict.fromkeys(f"{info.slot.name}: {describe(info.device)}" for info in found))
     seconds = time.perf_counter() - start
-    return Plan(first.target.backend, targets, devices, stored, seconds)
+    label = request.baseline_label
+    return Plan(first.target.backend, targets, devices, stored, seconds, baseline_label=label)
 
 
 @dataclass(frozen=True)

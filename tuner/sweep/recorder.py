@@ -22,9 +22,6 @@ from moetune.tuner.sweep.request import StoredRequest
 HOPELESS_FAILURES = 4
 REASONS_SHOWN = 3
 BASELINES_NAMED = 5
-NOT_IN_LABEL = (
-    "{label} has no row for some shapes on this device, so the engine's own is their baseline"
-)
 
 
 @dataclass
@@ -92,11 +89,7 @@ class Recorder:
     def task(self, shape: Shape, space: Space, hints: tuple[Candidate, ...]) -> ShapeTask:
         """The search's input for one shape, with its stored trials and winners."""
         request, options = self.request, self.options
-        rows = request.baseline.get(shape) or self._label_rows(
-            request.baseline_label, shape, space
-        )
-        if request.baseline_label and not rows:
-            self.warn(NOT_IN_LABEL.format(label=request.baseline_label))
+        rows = request.baseline.get(shape, ())
         requested = self._all_as_run(request.requested.get(shape, ()))
         task = ShapeTask(
             shape,
@@ -130,7 +123,11 @@ class Recorder:
         """The stored winners that a new one would displace. The sweep's label comes first."""
         patched = _has_patched_tier(space)
         newest = history.serving_candidates(self.database, self.target, shape, patched=patched)
-        return self._all_as_run([*self._label_rows(self.options.label, shape, space), *newest])
+        label = self.options.label
+        own = label and history.label_row(
+            self.database, label, self.target, shape, patched=patched
+        )
+        return self._all_as_run([own, *newest] if own else newest)
 
     def add_trial(
         self, shape: Shape, candidate: Candidate, outcome: Outcome, *, reused: bool = False
@@ -194,13 +191,6 @@ class Recorder:
         if text not in self._said:
             self._said.add(text)
             self.notice(text)
-
-    def _label_rows(self, label: str | None, shape: Shape, space: Space) -> list[Candidate]:
-        if label is None:
-            return []
-        patched = _has_patched_tier(space)
-        row = history.label_row(self.database, label, self.target, shape, patched=patched)
-        return [row] if row else []
 
     def _warn_of_baseline(self, warning: str) -> None:
         self._failed_baselines += 1

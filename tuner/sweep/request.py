@@ -43,7 +43,7 @@ class StoredRequest:
     as written, which an export keeps where a shape fails. `left_out` names each row of the
     sources that the backend lacks. `origin` is the provenance that `show` and `report` print.
     `planned_by` is the digest of the moetune that planned it. `has_baseline` holds even for a
-    baseline with no row for these shapes. The rows of a `baseline_label` are read as it runs.
+    baseline with no row for these shapes.
     """
 
     options: SweepOptions
@@ -55,7 +55,6 @@ class StoredRequest:
     origin: Mapping[str, Any] = field(default_factory=dict)
     planned_by: str = ""
     has_baseline: bool = False
-    baseline_label: str | None = None
 
     @property
     def in_fixed_order(self) -> bool:

@@ -63,6 +63,13 @@ def test_the_least_gain_counts_from_the_deployed_row_and_not_from_an_experiment(
     assert moetune(f"{SWEEP} --baseline label:prdo").status == 2
 
 
+def test_a_label_is_the_baseline_as_it_was_at_launch(moetune):
+    deploy(moetune, {1: "k1"})
+    assert moetune(f"{SWEEP} --baseline label:prod --min-gain 6 --no-wait").status == 0
+    assert moetune("rollback prod").status == 0
+    assert "k1 block_m=16 (the baseline stays)" in moetune("resume 1").out
+
+
 def test_a_sweep_defends_the_row_of_its_own_label(moetune, gpu):
     gpu(faults={"k0": "invalid"})
     assert moetune(f"{SWEEP} --label nightly").status == 0
