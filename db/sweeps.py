@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -118,15 +118,27 @@ class Sweeps(Store):
         """The ids of the sweeps that searched only among sums in a fixed order."""
         return {row.id for row in self._rows(values.FIXED_ORDER_SWEEPS)}
 
+    def budgets(self, sweep_ids: Iterable[int]) -> dict[int, int | None]:
+        """Each sweep's trials per shape, or None where it has no limit."""
+        budget = func.json_extract(sweeps.c.options, "$.budget")
+        query = select(sweeps.c.id, budget).where(values.among(sweeps.c.id, sweep_ids))
+        return dict(self._rows(query))
+
     def progress(self, sweep_id: int) -> list[ShapeProgress]:
         """Each shape of a sweep, in the order in which they were asked for."""
+        return self.progress_of([sweep_id])[sweep_id]
+
+    def progress_of(self, sweep_ids: Iterable[int]) -> Mapping[int, list[ShapeProgress]]:
         query = (
             select(sweep_shapes, *values.SHAPE_COLUMNS, *values.TARGET_COLUMNS)
             .select_from(sweep_shapes.join(shapes).join(targets))
-            .where(sweep_shapes.c.sweep_id == sweep_id)
+            .where(values.among(sweep_shapes.c.sweep_id, sweep_ids))
             .order_by(sweep_shapes.c.id)
         )
-        return [_read_progress(row) for row in self._rows(query)]
+        parts = defaultdict[int, list[ShapeProgress]](list)
+        for row in self._rows(query):
+            parts[row.sweep_id].append(_read_progress(row))
+        return parts
 
     def targets(self, sweep_id: int) -> list[Target]:
         used = select(sweep_shapes.c.target_id).where(sweep_shapes.c.sweep_id == sweep_id)

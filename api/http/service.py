@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -16,6 +17,7 @@ from moetune.api.http.table_tags import TableTags
 from moetune.api.schema.releases import USER_HEADER
 from moetune.api.service.local import LocalOperations
 from moetune.db import Database
+from moetune.db.storage import locks_folder
 from moetune.tuner.pools import Pool
 from moetune.tuner.sweep import SweepQueue
 
@@ -39,12 +41,15 @@ class Service:
     planning: Mapping[bool, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
-    tags: TableTags = field(default_factory=TableTags)
     _admission: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def operations(self) -> LocalOperations:
         return LocalOperations(self.database)
+
+    @cached_property
+    def tags(self) -> TableTags:
+        return TableTags(locks_folder(self.database.path) / "table-tags.json")
 
     def require_room(self) -> None:
         if len(self.database.sweeps.unfinished()) >= MAX_UNFINISHED_SWEEPS:

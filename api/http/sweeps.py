@@ -4,7 +4,9 @@ import asyncio
 import hashlib
 import re
 import time
+from bisect import bisect_right
 from dataclasses import replace
+from itertools import accumulate
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -127,11 +129,10 @@ async def launch_sweep(
 @router.get("", response_model_exclude_unset=True)
 def list_sweeps(query: Annotated[SweepsQuery, Query()], service: ServiceOf) -> list[SweepView]:
     """The sweeps, newest first, without their winners."""
-    listed, shapes = service.operations.sweeps(query.label, query.before, query.limit), 0
-    for view in listed if query.progress else ():
-        if (shapes := shapes + view.shapes) > LISTED_SHAPES and view is not listed[0]:
-            break
-        sweep_views.add_progress(service.database, view)
+    listed = service.operations.sweeps(query.label, query.before, query.limit)
+    if query.progress:
+        fitting = bisect_right(list(accumulate(view.shapes for view in listed)), LISTED_SHAPES)
+        sweep_views.add_progress(service.database, listed[: max(fitting, 1)])
     return listed
 
 
@@ -206,7 +207,7 @@ def _shown(sweep_id: int, is_whole: bool, service: Service) -> Response:
     if is_whole:
         return json_response(200, as_json(service.operations.sweep(sweep_id)))
     (view,) = sweep_views.sweep_views(service.database, [service.database.sweeps.get(sweep_id)])
-    sweep_views.add_progress(service.database, view, shapes=False)
+    sweep_views.add_progress(service.database, [view], shapes=False)
     return json_response(200, as_json(view))
 
 

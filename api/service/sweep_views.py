@@ -40,16 +40,21 @@ def sweep_views(database: db.Database, sweeps: Sequence[db.Sweep]) -> list[Sweep
     return views
 
 
-def add_progress(database: db.Database, view: SweepView, *, shapes: bool = True) -> None:
-    view.share_done = share_done(view, database.sweeps.options(view.id).get("budget"))
+def add_progress(
+    database: db.Database, views: Sequence[SweepView], *, shapes: bool = True
+) -> None:
+    budgets = database.sweeps.budgets(view.id for view in views)
+    for view in views:
+        view.share_done = share_done(view, budgets[view.id])
     if shapes:
-        parts = database.sweeps.progress(view.id)
-        view.progress = [ProgressView.of(part.shape, part.target, part) for part in parts]
+        parts = database.sweeps.progress_of(budgets)
+        for view in views:
+            view.progress = [ProgressView.of(p.shape, p.target, p) for p in parts[view.id]]
 
 
 def whole_sweep_view(database: db.Database, sweep_id: int) -> SweepView:
     (view,) = sweep_views(database, [database.sweeps.get(sweep_id)])
-    add_progress(database, view)
+    add_progress(database, [view])
     options = database.sweeps.options(sweep_id)
     try:
         provenance = Provenance.model_validate(options.get("origin", {}))

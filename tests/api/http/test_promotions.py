@@ -2,12 +2,13 @@
 
 from moetune.api.http import exports
 from moetune.db import Database
+from tests.api.servers import client_for, served
 from tests.tuner.stock import DEFAULT, promote, store_sweep
 
 TABLE = "/v1/export/tuned_fmoe.csv?label=prod"
 
 
-def test_a_poll_builds_a_table_only_when_the_label_has_moved(client, database, monkeypatch):
+def test_a_poll_builds_a_table_only_when_the_label_has_moved(client, database, pool, monkeypatch):
     built, build = [], exports.TableQuery.export
     monkeypatch.setattr(
         exports.TableQuery, "export", lambda *asked: built.append(1) or build(*asked)
@@ -16,6 +17,8 @@ def test_a_poll_builds_a_table_only_when_the_label_has_moved(client, database, m
     known = {"If-None-Match": client.get(TABLE).headers["etag"]}
     store_sweep(database, winner=DEFAULT)
     assert (client.get(TABLE, headers=known).status_code, len(built)) == (304, 1)
+    with served(database.path, pool=pool) as url, client_for(url) as restarted:
+        assert (restarted.get(TABLE, headers=known).status_code, len(built)) == (304, 1)
     client.post("/v1/sweeps/1/withdraw")
     emptied = client.get(TABLE, headers=known)
     assert (emptied.status_code, emptied.text.count("\n")) == (200, 1)
