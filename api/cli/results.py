@@ -10,8 +10,9 @@ from moetune.api.cli.connection import Connection
 from moetune.api.cli.summary import print_winners
 from moetune.api.cli.terminal import notice, print_json
 from moetune.kernels.errors import InputError
+from moetune.kernels.matches import CALL_COLUMNS
 from moetune.kernels.shapes import MoeShape
-from moetune.kernels.table import MOE_COLUMNS, ROUTER_COLUMNS
+from moetune.kernels.table import ROUTER_COLUMNS
 from moetune.tuner.formats.catalog import file_names
 from moetune.tuner.formats.table_files import read_tables
 
@@ -21,7 +22,9 @@ Patched = Annotated[
     bool, Option("--patched", help="The best for an engine with moetune's patches, not for stock.")
 ]
 # An option for each column of a shape that is not a size.
-_COLUMNS = dict.fromkeys(n for n in MOE_COLUMNS + ROUTER_COLUMNS if n not in MoeShape.SIZE_COLUMNS)
+_COLUMNS = dict.fromkeys(
+    n for n in CALL_COLUMNS + ROUTER_COLUMNS if n not in MoeShape.SIZE_COLUMNS
+)
 ColumnOptions: Any = make_dataclass("ColumnOptions", [(name, Column, None) for name in _COLUMNS])
 
 
@@ -61,7 +64,7 @@ def print_best(
     for name in ("inter_dim", "topk"):
         if given[name] is None and not router:
             raise InputError("give --inter-dim and --topk, or --router", name)
-    call = {name: given[name] for name in (*MOE_COLUMNS, *ROUTER_COLUMNS, "quant")}
+    call = {name: given[name] for name in (*CALL_COLUMNS, *ROUTER_COLUMNS, "quant")}
     selection = Filters.model_construct(**vars(filters)).selection("router" if router else "moe")
     with connection.open() as operations:
         winner = operations.best(selection, call, patched)

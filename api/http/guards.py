@@ -78,7 +78,8 @@ class Guard:
             return None
         if bears(sent, tokens.read):
             detail = "MOETUNE_READ_TOKEN allows no change and no backup; that needs MOETUNE_TOKEN"
-            return None if only_reads else problem(403, detail)
+            challenge = {"WWW-Authenticate": 'Bearer error="insufficient_scope"'}
+            return None if only_reads else problem(403, detail, challenge if tokens.full else None)
         if not tokens.full and await _is_from_own_user(scope):
             return None
         if tokens == Tokens():

@@ -14,13 +14,15 @@ function storedToken() {
   return SENDABLE.test(token ?? "") ? token : null;
 }
 
-function signIn(wasRefused) {
+/** Asks for a token. `reason` is the id of the note that says why, if there is one. */
+function signIn(reason) {
   signingIn ??= new Promise((resolve) => {
     const dialog = document.getElementById("sign-in");
     const field = dialog.querySelector("input");
-    document.getElementById("refused").hidden = !wasRefused;
+    for (const note of dialog.querySelectorAll(".note")) note.hidden = note.id !== reason;
     dialog.onclose = () => {
-      sessionStorage.setItem(TOKEN, dialog.returnValue ? field.value : "");
+      if (dialog.returnValue) sessionStorage.setItem(TOKEN, field.value);
+      else if (reason !== "read-only") sessionStorage.removeItem(TOKEN);
       field.value = dialog.returnValue = "";
       signingIn = null;
       resolve();
@@ -37,8 +39,12 @@ export async function request(path, { patience = PATIENCE_MS, ...options } = {})
   const signal = AbortSignal.timeout(patience);
   const response = await fetch(path, { ...options, headers, signal }).catch(noAnswer);
   if (response.status === 401) {
-    if (token === storedToken()) await signIn(Boolean(token));
+    if (token === storedToken()) await signIn(token && "refused");
     return request(path, { patience, ...options });
+  }
+  if (response.headers.get("WWW-Authenticate")?.includes("insufficient_scope")) {
+    if (token === storedToken()) await signIn("read-only");
+    if (token !== storedToken()) return request(path, { patience, ...options });
   }
   if (response.ok) return response;
   const { detail, ...problem } = await response.json().catch(() => ({}));

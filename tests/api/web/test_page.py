@@ -98,6 +98,23 @@ def test_the_token_guards_the_data_and_goes_with_downloads(page, database):
     assert len(download.value.path().read_text().splitlines()) == 4
 
 
+def test_a_change_asks_a_tab_with_the_read_only_token_for_the_full_one(page, database, pool):
+    with database.sweeps.add({SHAPE: H100}, {}):
+        pass
+    with served(database.path, token="secret", read_token="reader", pool=pool) as url:
+        page.goto(url)
+        page.get_by_label("MOETUNE_TOKEN").fill("reader")
+        page.keyboard.press("Enter")
+        page.get_by_role("button", name="cancel").click()
+        page.get_by_text("token can only read").wait_for()
+        page.keyboard.press("Escape")
+        page.get_by_text("allows no change").wait_for()
+        page.get_by_role("button", name="cancel").click()
+        page.get_by_label("MOETUNE_TOKEN").fill("secret")
+        page.keyboard.press("Enter")
+        page.wait_for_selector("h1 .cancelled")
+
+
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_references_commands_run_in_order_and_harm_no_result(page, database, pool, tmp_path):
     store_sweep(database, label="prod")
