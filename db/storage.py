@@ -260,9 +260,7 @@ class Storage:
 
     def _prepare(self) -> None:
         if self.path is None:
-            with self.writing() as connection:
-                schema.metadata.create_all(connection)
-            return
+            return self._create()
         locks = locks_folder(self.path)
         watch.await_former_users(self.path, locks)
         if self._migrates and not self.path.exists():
@@ -278,7 +276,10 @@ class Storage:
             self._require_known(revision)
             with self.turn("schema"):
                 self._choose_journal(is_new=revision is None)
-                self._upgrade()
+                if revision is None:
+                    self._create()
+                else:
+                    self._upgrade()
                 self._give_identity()
         else:
             self._choose_journal(is_new=False)
@@ -303,6 +304,16 @@ class Storage:
         if revision is not None and revision not in migrations.revisions():
             reason = f"was written by a newer moetune (schema {revision}); upgrade moetune"
             raise InputError(reason, source=str(self.path))
+
+    def _create(self) -> None:
+        """Give an empty file today's tables, which is much quicker than every migration."""
+        with self._transaction() as connection:
+            ask = connection.exec_driver_sql
+            if not ask("SELECT 1 FROM sqlite_master").first():  # Another process may be first.
+                ask(f"PRAGMA application_id = {schema.APPLICATION_ID}")
+                ask("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)")
+                ask("INSERT INTO alembic_version VALUES (?)", (schema.REVISION,))
+                schema.metadata.create_all(connection, checkfirst=False)
 
     def _upgrade(self) -> None:
         from moetune.db import migrations

@@ -24,7 +24,7 @@ def upgrade(connection: Connection) -> None:
     before = MigrationContext.configure(connection).get_current_revision()
     command.upgrade(config, "head")
     # This writes releases through today's code, so it has to wait for today's schema.
-    if before is not None and before < FIRST_WITH_RELEASES:
+    if (before or "") < FIRST_WITH_RELEASES:
         old_labels.upgrade(connection)
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -16,15 +17,20 @@ import uvicorn
 from moetune.api.http.app import create_app
 from moetune.api.http.service import Service
 from moetune.db import Database
+from moetune.tuner.formats.catalog import file_names
 from moetune.tuner.pools import open_pool
 from moetune.tuner.sweep import SweepQueue
 
 MOETUNE = (sys.executable, "-m", "moetune.api.cli")
 PATIENCE_S = 90
+# Building one costs more than most tests, and it depends only on the token and the formats.
+_SPECIFICATIONS = {}
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def client_for(url):
-    return httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_S)
+    # These servers have no TLS, and loading the certificates takes longer than a request.
+    return httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_S, verify=_NO_CERTIFICATES)
 
 
 def until(condition):
@@ -60,13 +66,16 @@ def served(path, *, token=None, read_token=None, pool=None, measuring=False):
     with Database(path) as database, open_pool() as own_pool:
         queue = SweepQueue(database, pool or own_pool, logging.getLogger(__name__).info)
         service = Service(database, pool or own_pool, queue)
-        with listening(create_app(service, token, read_token)) as url:
+        app, kind = create_app(service, token, read_token), (bool(token), *file_names())
+        app.openapi_schema = _SPECIFICATIONS.get(kind)
+        with listening(app) as url:
             try:
                 if measuring:
                     queue.start()
                 yield url
             finally:
                 queue.stop()
+                _SPECIFICATIONS[kind] = app.openapi_schema or _SPECIFICATIONS.get(kind)
 
 
 @contextmanager

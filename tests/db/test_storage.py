@@ -9,6 +9,7 @@ from sqlalchemy import create_engine
 
 from moetune.db import Database, Selection, migrations, schema
 from moetune.kernels.errors import InputError
+from tests.db.old_databases import unpack
 
 
 def execute(path, statement):
@@ -16,8 +17,9 @@ def execute(path, statement):
         return connection.execute(statement).fetchall()
 
 
-def test_the_migrations_build_the_schema_that_the_code_uses(tmp_path):
-    Database(tmp_path / "db").close()
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_new_and_a_migrated_database_have_the_schema_that_the_code_uses(tmp_path, is_old):
+    Database(unpack(tmp_path / "db") if is_old else tmp_path / "db").close()
 
     assert execute(tmp_path / "db", "PRAGMA journal_mode") == [("wal",)]
     assert execute(tmp_path / "db", "SELECT * FROM alembic_version") == [(schema.REVISION,)]
