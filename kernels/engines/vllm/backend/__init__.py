@@ -6,6 +6,12 @@ from moetune.kernels.backends.json_configs.dialect import ConfigDialect
 from moetune.kernels.backends.json_configs.logs import ConfigLines
 from moetune.kernels.backends.logs import LogLines
 from moetune.kernels.engines import NAMINGS
+from moetune.kernels.engines.vllm.allow_list import (
+    CONSTANTS,
+    STOCK_ACTIVATIONS,
+    activation_arguments,
+    activation_name,
+)
 from moetune.kernels.engines.vllm.file_names import NAMING, file_name
 from moetune.kernels.shapes import MoeShape, Shape
 
@@ -34,6 +40,11 @@ class VllmDialect(ConfigDialect):
                 return "the vllm backend lacks an ungated swiglu"
             if shape.activation == "relu2" and shape.use_g1u1:
                 return "the vllm backend lacks a gated relu2"
+            if (name := activation_name(shape)) not in STOCK_ACTIVATIONS:
+                return f"vLLM has no activation {name}"
+            for argument in activation_arguments(shape):
+                if CONSTANTS[argument] not in STOCK_ACTIVATIONS[name].settable:
+                    return f"vLLM's Triton MoE ignores {argument} under {name}"
             if is_grouped(shape) and shape.doweight_stage1 and shape.topk > 1:
                 return "vLLM weights a layer's input by the router only at top-k 1"
             if shape.global_experts > MOST_EXPERTS:

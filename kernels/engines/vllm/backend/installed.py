@@ -5,12 +5,13 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -30,9 +31,9 @@ from moetune.kernels.backends.json_configs.weights import (
     loaded_weights,
 )
 from moetune.kernels.buckets import nearest_bucket
-from moetune.kernels.engines.vllm.allow_list import activation_name
+from moetune.kernels.engines.vllm.allow_list import activation_arguments, activation_name
 from moetune.kernels.engines.vllm.file_names import dtype_name
-from moetune.kernels.errors import BackendUnavailable
+from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.harness import garbage
 from moetune.kernels.harness.problems import torch_dtype
 from moetune.kernels.quant.w8a8 import dequantize_blocks
@@ -136,18 +137,19 @@ class InstalledVllm:
         run = (
             partial(self._grouped_experts, shape) if is_grouped(shape) else self._moe.fused_experts
         )
-        return run(
-            inputs.x,
-            weights.w1,
-            weights.w2,
-            inputs.topk_weights,
-            inputs.topk_ids,
-            activation=self._activation(shape),
-            apply_router_weight_on_input=bool(shape.doweight_stage1),
-            global_num_experts=shape.global_experts,
-            expert_map=inputs.expert_map,
-            quant_config=self._quant_config(shape, weights),
-        )
+        with self._with_constants(shape):
+            return run(
+                inputs.x,
+                weights.w1,
+                weights.w2,
+                inputs.topk_weights,
+                inputs.topk_ids,
+                activation=self._activation(shape),
+                apply_router_weight_on_input=bool(shape.doweight_stage1),
+                global_num_experts=shape.global_experts,
+                expert_map=inputs.expert_map,
+                quant_config=self._quant_config(shape, weights),
+            )
 
     def as_loaded(self, shape: MoeShape, plain: MoeWeights) -> LoadedWeights:
         pads_rows = bool(torch.version.hip and self._envs.VLLM_ROCM_MOE_PADDING)
@@ -165,6 +167,19 @@ class InstalledVllm:
         if layer.quant_block:
             return dequantize_blocks(values, scales, (1, layer.quant_block))
         return values.float() * scales
+
+    def _with_constants(self, shape: MoeShape) -> AbstractContextManager[object]:
+        """Gives `fused_experts` the activation's constants, for which it has no parameter."""
+        if not (constants := activation_arguments(shape)):
+            return nullcontext()
+        activate = getattr(self._moe, "apply_moe_activation", None)
+        if activate is None or "activation_config" not in inspect.signature(activate).parameters:
+            raise InputError(f"this vllm's Triton MoE takes no {', '.join(constants)}")
+        config = import_module(f"{PACKAGE}.activation").ApplyMoEActivationConfig.from_configs(
+            self._layer_config(shape.layer()), self._config.FUSED_MOE_UNQUANTIZED_CONFIG
+        )
+        activate = partial(activate, activation_config=config)
+        return patch.object(self._moe, "apply_moe_activation", activate)
 
     def _grouped_experts(
         self, shape: MoeShape, x: Tensor, *operands: Tensor, quant_config: Any, **options: Any
@@ -204,6 +219,7 @@ class InstalledVllm:
             routing_method=self._config.RoutingMethodType.Renormalize,
             moe_parallel_config=self._config.FusedMoEParallelConfig.make_no_parallel(),
             in_dtype=torch_dtype(layer.dtype),
+            **activation_arguments(layer),
         )
 
     def _file_name(self, shape: MoeShape) -> str:

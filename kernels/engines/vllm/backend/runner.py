@@ -15,6 +15,7 @@ from moetune.kernels.backends.json_configs.untuned import bucket
 from moetune.kernels.backends.json_configs.weights import LoadedWeights
 from moetune.kernels.backends.protocol import Settings
 from moetune.kernels.candidates import Candidate, Group, Option, Space, frozen_params
+from moetune.kernels.engines.vllm.allow_list import INTERLEAVED, activation_name
 from moetune.kernels.engines.vllm.backend.installed import InstalledVllm
 from moetune.kernels.engines.vllm.backend.precompile import precompile, specialisation
 from moetune.kernels.engines.vllm.peer import VllmPeer
@@ -27,7 +28,6 @@ from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.specs import ACTIVATIONS
 
 TUNED_CLASSES = (":TritonExperts", ":TritonWNA16Experts")
-_TIMED_AS = {"gelu_tanh": "gelu", "swiglustep": "silu", "situv2": "silu"}
 
 
 class VllmRunner(ConfigRunner):
@@ -71,16 +71,16 @@ class VllmRunner(ConfigRunner):
 
     @contextmanager
     def launcher(self, shape: Shape, candidate: Candidate) -> Iterator[Launcher]:
-        timed = _as_timed(moe_shape(shape))
-        config = configs.as_launched(configs.config_of(candidate), timed)
+        shape = moe_shape(shape)
+        config = configs.as_launched(configs.config_of(candidate), shape)
         with self.vllm.forcing(config), invalid_if_triton_refuses():
-            yield Launcher(partial(self.vllm.fused_experts, timed))
+            yield Launcher(partial(self.vllm.fused_experts, shape))
 
     def arrange(self, shape: Shape, weights: MoeWeights) -> LoadedWeights:
         return self.vllm.as_loaded(moe_shape(shape), weights)
 
     def numerics(self, shape: Shape, candidate: Candidate) -> Numerics:
-        return self._numerics(_as_timed(moe_shape(shape)).layer())
+        return self._numerics(moe_shape(shape).layer())
 
     def _engine_version(self) -> str:
         return f"vllm={self.vllm.version}"
@@ -132,16 +132,8 @@ class VllmRunner(ConfigRunner):
         return Numerics(
             partial(self.vllm.round_activations, layer) if is_quantised else None,
             torch_dtype(layer.dtype),
-            _interleaved_swiglu if layer.activation == "swiglu" else plain,
+            _interleaved_swiglu if activation_name(layer) == INTERLEAVED else plain,
         )
-
-
-def _as_timed(shape: MoeShape) -> MoeShape:
-    """The layer with the nearest activation that `fused_experts` has, which takes no constants.
-
-    The activation is a kernel of its own, so it does not bear on which config is fastest.
-    """
-    return shape.with_act(ACTIVATIONS[_TIMED_AS.get(shape.activation, shape.activation)])
 
 
 def _interleaved_swiglu(projected: Tensor) -> Tensor:

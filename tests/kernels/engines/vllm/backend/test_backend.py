@@ -42,6 +42,7 @@ def runner():
     ("change", "reason"),
     [
         ({"act_type": SWIGLU, "use_g1u1": 0}, "ungated swiglu"),
+        ({"swiglu_limit": 7.0, "use_g1u1": 0}, "ignores swiglu_limit under silu_no_mul"),
         ({"act_type": RELU2}, "gated relu2"),
         ({"ep": 8}, "at most 992 experts"),
     ],
