@@ -286,3 +286,15 @@ def test_a_draft_models_experts_are_tuned_only_from_a_log(draft):
     assert any("its draft model has 60 experts" in notice for notice in notices)
     (shape,) = read(aiter_miss(16, 60, 3), model=DEEPSEEK | draft, tokens=(16,))
     assert sizes(shape) == (7168, 512, 60, 3)
+
+
+@pytest.mark.parametrize(("keys", "limit"), [({}, 10), ({"swiglu_limit": 0}, 0)])
+def test_hunyuan_4_clamps_unless_its_config_says_otherwise(keys, limit):
+    assert layer(DEEPSEEK | {"model_type": "hy_v4_flash"} | keys).swiglu_limit == limit
+
+
+def test_inkling_2s_soft_caps_are_situs_and_no_engine_reads_its_rows():
+    caps, notices = {"mlp_gate_softcap": 6.0, "mlp_up_softcap": 12.0}, []
+    act = layer(DEEPSEEK | {"model_type": "inkling2_model"} | caps, notices=notices).act
+    assert (act.kind, act.gate_cap, act.up_cap) == ("situv2", 6, 12)
+    assert "read no table" in "".join(notices)

@@ -185,6 +185,10 @@ EXPERTS = "model.layers.{}.mlp.experts"
 EACH_WEIGHT = [f"{EXPERTS.format(n)}.{e}.down_proj" for n in range(2, 12) for e in range(64)]
 
 
+def auto_round(extra):
+    return {"quant_method": "auto-round", "bits": 4, "group_size": 128, "extra_config": extra}
+
+
 def targeting(scheme, *layers):
     return {**scheme, "targets": [f"re:.*layers\\.{layer}\\.mlp\\.experts.*" for layer in layers]}
 
@@ -201,6 +205,12 @@ def targeting(scheme, *layers):
         (quark(QUARK_MX, QUARK_MX, exclude=[f"*.{n}.mlp.*" for n in range(12)]), "bf16", None),
         ({"quant_method": "awq", "modules_to_not_convert": ["mlp.experts"]}, "bf16", None),
         ({"quant_method": "awq", "modules_to_not_convert": ["shared_expert"]}, "int4_w", None),
+        ({"quant_method": "awq", "modules_to_not_convert": ["mlp"]}, "bf16", None),
+        ({"quant_method": "awq", "modules_to_not_convert": ["gate", "mlp.gate"]}, "int4_w", None),
+        (auto_round({r"mlp\.experts.*": {"bits": 8}}), "int8_w", None),
+        (auto_round({"model.layers.2.mlp.gate": {"bits": 16}}), "int4_w", None),
+        (auto_round({EACH_WEIGHT[0]: {"bits": 16}}), "int4_w", "bf16"),
+        (compressed(group(MX, MX, [r"re:.*\.(wq_a|wkv|wo_a)$"])), "bf16", None),
         ({"quant_method": "gptq", "dynamic": {r"-:.*\.([2-9]|1[01])\.mlp": {}}}, "bf16", None),
         (
             quark(QUARK_MX, QUARK_MX, layer_quant_config={"*.5.*": QUARK_FP8_LAYER}),
@@ -235,6 +245,23 @@ def test_patterns_are_judged_on_the_models_own_layers(settings, quant, other):
         notices.clear()
         assert layer(model, quant=other, notices=notices).quant == other
         assert not any(notice.startswith("warning") for notice in notices)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "block", "other"),
+    [
+        ("deepseek_v4", "ffn", "feed_forward"),
+        ("llama4_text", "feed_forward", "mlp"),
+        ("nemotron_h", "mixer", "mlp"),
+        ("step3p5", "moe", "mlp"),
+        ("qwen3_moe", "mlp", "ffn"),
+    ],
+)
+def test_only_a_familys_own_block_excludes_its_experts(model_type, block, other):
+    for name, quant in ((block, "bf16"), (other, "fp8_token")):
+        settings = compressed(CHANNELS, ignore=[f"re:.*{name}.*"])
+        model = DEEP | {"model_type": model_type, "quantization_config": settings}
+        assert layer(model).quant == quant
 
 
 def test_a_target_that_spells_no_known_module_is_not_taken_for_16_bits():

@@ -19,6 +19,8 @@ def read_activation(config: Config) -> tuple[Activation, str]:
         for name, keys in families.ACTIVATION_CONSTANTS.items()
         if (entry := config.first(keys)) and _constant(entry) is not None
     }
+    if family.limit and not config.first(families.ACTIVATION_CONSTANTS["limit"]):
+        constants["limit"] = Entry(family.limit, "its family's swiglu_limit")
     if kind == "silu" and "limit" in constants and family.clamps_last:
         kind = "swiglustep"
     usual = ACTIVATIONS[kind]
@@ -46,6 +48,8 @@ def _kind(config: Config, family: families.Family, family_key: str) -> tuple[str
     # Only the clamped SwiGLU has a slope of its own. Some plain ones have a `swiglu_limit` too.
     if sign := config.first(families.ACTIVATION_CONSTANTS["alpha"]):
         return "swiglu", sign.path
+    if (cap := config.first([families.GATE_SOFTCAP])) and _constant(cap):
+        return "situv2", cap.path
     if entry is None:
         return "silu", "no key names another"
     name = entry.value.get("name", "silu") if isinstance(entry.value, Mapping) else entry.value

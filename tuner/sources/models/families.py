@@ -96,14 +96,17 @@ ACTIVATION_NAMES = {
 # The clamps that are listed layer by layer: the routed experts', and the shared one's.
 LISTED_LIMIT = ("swiglu_limits", "expert_swiglu_limit_list")
 SHARED_LIMIT = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+# Inkling 2 names no activation, and this key makes it SiTU.
+GATE_SOFTCAP = "mlp_gate_softcap"
 # The keys for each field of an Activation.
 ACTIVATION_CONSTANTS = {
     "limit": (*LISTED_LIMIT, "swiglu_limit"),
     "alpha": ("swiglu_alpha",),
     "up_offset": ("swiglu_beta",),
-    "gate_cap": ("activation_situ_beta",),
-    "up_cap": ("activation_situ_linear_beta",),
+    "gate_cap": ("activation_situ_beta", GATE_SOFTCAP),
+    "up_cap": ("activation_situ_linear_beta", "mlp_up_softcap"),
 }
+USUAL_BLOCKS = ("mlp", "block_sparse_moe")
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class Family:
 
     `mlp_width` says whose width `intermediate_size` is. `gate_and_up` is the key that may give
     the two projections' width together. With `clamps_last`, a limit applies after SiLU.
+    `limit` holds where a config has no key for one. `blocks` are the modules that may hold the
+    experts. With `has_own_kernels`, the engines run the experts on kernels that read no table.
     """
 
     activation: str | None = None
@@ -122,19 +127,28 @@ class Family:
     shared_width: tuple[str, ...] = SHARED_WIDTH
     mlp_width: str | None = None
     gate_and_up: tuple[str, ...] = ()
+    limit: float | None = None
+    blocks: tuple[str, ...] = USUAL_BLOCKS
+    has_own_kernels: bool = False
 
 
-# By the start of `model_type` or `architectures`, as `folded` spells it.
+# By the start of `model_type` or `architectures`, as `folded` spells it. The first match counts.
 FAMILIES = {
     "gptoss": Family("swiglu"),
     "minimaxm3": Family("swiglu"),
     "grok": Family("gelu"),
-    "llama4": Family(weights_input=True, shared_experts=1),
+    "llama4": Family(weights_input=True, shared_experts=1, blocks=("feed_forward",)),
+    "hyv4": Family(limit=10.0),
+    "inkling2": Family(mlp_width="experts", has_own_kernels=True),
+    "deepseekv4": Family(mlp_width="dense", blocks=("ffn", "mlp")),
+    "nemotronh": Family("relu2", is_gated=False, mlp_width="dense", blocks=("mixer",)),
+    "step": Family(clamps_last=True, mlp_width="dense", blocks=("moe",)),
+    "bailing": Family(clamps_last=True, mlp_width="dense"),
     "hunyuan": Family(shared_experts=1, shared_width=MLP_WIDTH),
     "zaya": Family(gate_and_up=("ffn_hidden_size_list", "ffn_hidden_size")),
     **dict.fromkeys(("gemma", "diffusiongemma"), Family("gelu_tanh", mlp_width="dense")),
     **dict.fromkeys(("nemotron", "ergo"), Family("relu2", is_gated=False, mlp_width="dense")),
-    **dict.fromkeys(("bailing", "step"), Family(clamps_last=True, mlp_width="dense")),
+    **dict.fromkeys(("jamba", "lfm2"), Family(blocks=("feed_forward",))),
     **dict.fromkeys(("cohere", "inkling"), Family(mlp_width="experts")),
     **dict.fromkeys(("deepseek", "kimi", "qwen", "glm", "ernie"), Family(mlp_width="dense")),
 }

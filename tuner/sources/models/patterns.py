@@ -14,6 +14,7 @@ from functools import lru_cache
 import regex
 
 from moetune.kernels.errors import InputError
+from moetune.tuner.sources.models.families import USUAL_BLOCKS
 
 # Patterns are users' text. These bound the time and the memory that they can take.
 PATIENCE_S = 5.0
@@ -23,16 +24,15 @@ _MOST_REPEATS = 10_000
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
 # For a config that does not count its layers. The first ones are often dense.
 _SAMPLE_LAYERS = (5, 17, 30, 99)
-# The block that holds a layer's experts, and their second projection.
-_USUAL_BLOCKS = (("mlp", "down_proj"), ("block_sparse_moe", "w2"))
-# In most models these are other modules, such as those of a vision tower.
-_RARE_BLOCKS = (
-    ("ffn", "down_proj"),
-    ("ffn", "w2"),
-    ("feed_forward", "down_proj"),
-    ("mixer", "down_proj"),
-    ("moe", "down_proj"),
-)
+# Each block that may hold a layer's experts, and the names of their second projection.
+BLOCKS = {
+    "mlp": ("down_proj",),
+    "block_sparse_moe": ("w2",),
+    "ffn": ("down_proj", "w2"),
+    "feed_forward": ("down_proj", "w2"),
+    "mixer": ("down_proj",),
+    "moe": ("down_proj",),
+}
 _ONE_LAYER = regex.compile(r"(?![^(]*\|)[^(]*?layers\\?\.(\d{1,9})(?:\\?\.|\$?$)")
 _LATER_EXPERT = regex.compile(r"[^(|]*experts\\?\.[1-9]\d*\\?\.")
 _DRAFT = regex.compile(r"(?<![a-z])(?:mtp|nextn|draft|dspark|eagle)(?![a-z])")
@@ -42,7 +42,7 @@ _ROUTED_EXPERTS = regex.compile(
 _SHARED_EXPERTS = regex.compile(r"shared?_experts?(?![a-z_])")
 _KNOWN_MODULES = regex.compile(
     r"(?i)att(?:n|ention)|mlp|ffn|feed_forward|mixer|mamba|moe|expert|router|gate|head|embed|vis"
-    r"|linear|norm|[qkvo]\W*_\w*proj"
+    r"|linear|norm|[qkvo]\W*_\w*proj|\bw(?:[qkvo]|kv)(?![a-z])"
 )
 
 
@@ -51,11 +51,13 @@ class Modules:
     """A model's routed experts, or its `shared` ones.
 
     `moe_layers` are the layers that have them, if the config says. `depth` counts all its layers,
-    so that any with a higher number is a draft model's.
+    so that any with a higher number is a draft model's. `blocks` are those that hold them in this
+    model. In it, any other may be another module, such as one of a vision tower.
     """
 
     moe_layers: tuple[int, ...] = ()
     depth: int | None = None
+    blocks: tuple[str, ...] = USUAL_BLOCKS
     shared: bool = False
     deadline: float = field(default_factory=lambda: time.monotonic() + PATIENCE_S)
 
@@ -77,7 +79,7 @@ class Modules:
     def covered(self, patterns: Iterable[str], *, rare: bool = False) -> set[int]:
         """The layers in which some pattern matches these modules.
 
-        Without `rare`, a pattern must spell `expert` to match in a block with a rare name.
+        Without `rare`, a pattern must spell `expert` to match outside the model's own blocks.
         """
         found: set[int] = set()
         for pattern in patterns:
@@ -94,7 +96,7 @@ class Modules:
 
     def _covered_by(self, pattern: str, layers: Iterable[int], *, rare: bool) -> set[int]:
         matches = _matcher(pattern, self.deadline)
-        blocks = _USUAL_BLOCKS + (_RARE_BLOCKS if rare or "expert" in pattern else ())
+        blocks = tuple(BLOCKS) if rare or "expert" in pattern else self.blocks
         # A pattern with no digit can tell layers apart only by the length of their numbers.
         has_digits = any(map(str.isdigit, pattern))
         alike: dict[int, list[int]] = {}
@@ -124,14 +126,14 @@ def _one_layer(pattern: str) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def _names(layer: int, blocks: tuple[tuple[str, str], ...], shared: bool) -> list[str]:
+def _names(layer: int, blocks: tuple[str, ...], shared: bool) -> list[str]:
     """The names that one layer's experts may have, stacked and one by one."""
     modules = ("shared_experts", "shared_expert") if shared else ("experts", "experts.0")
     return [
         f"{root}layers.{layer}.{block}.{module}{inside}"
-        for block, projection in blocks
+        for block in blocks
         for module in modules
-        for inside in ("", f".{projection}")
+        for inside in ("", *(f".{projection}" for projection in BLOCKS[block]))
         for root in _ROOTS
     ]
 

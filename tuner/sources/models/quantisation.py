@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moetune.kernels.errors import InputError
 from moetune.tuner.sources.models.config import Config
 from moetune.tuner.sources.models.depth import layer_count, moe_layers
-from moetune.tuner.sources.models.patterns import Modules
+from moetune.tuner.sources.models.patterns import BLOCKS, Modules
 from moetune.tuner.sources.models.schemes import UNQUANTISED, Scheme, Unnamed
 from moetune.tuner.sources.models.toolkits import READERS, Settings, mapping, texts
 
@@ -53,7 +53,8 @@ def read_quantisation(config: Config) -> Quantisation | None:
         method = "modelopt"
     elif settings.get("qformat_weight"):
         method = "mistral"
-    modules = Modules(tuple(sorted(moe_layers(config) or ())), layer_count(config))
+    layers = tuple(sorted(moe_layers(config) or ()))
+    modules = Modules(layers, layer_count(config), config.family()[0].blocks)
     try:
         scheme, *others = _schemes(method, settings, modules)
     except Unnamed as unnamed:
@@ -87,9 +88,10 @@ def _schemes(method: str, settings: Settings, modules: Modules) -> list[Scheme]:
 
 def _exclusions(settings: Settings) -> list[str]:
     patterns = [pattern for name in _EXCLUSIONS for pattern in texts(settings.get(name))]
-    # A name in this list may be the last parts of a module's, such as `mlp.experts`.
+    # A name in this list may be some parts of a module's, such as `mlp` or `mlp.experts`.
     names = texts(settings.get("modules_to_not_convert"))
-    return patterns + [f"*.{name}" for name in names if "expert" in name and "layers" not in name]
+    parts = (name for name in names if name in BLOCKS or "expert" in name)
+    return patterns + [f"*.{name}" for name in parts if "layers" not in name]
 
 
 def _names_draft_experts(settings: Settings, modules: Modules) -> bool:

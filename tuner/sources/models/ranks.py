@@ -29,6 +29,8 @@ class Model:
         drafts = tuple(draft for draft in read_drafts(config) if draft not in kinds)
         for experts in kinds:
             notice(f"{source}: {experts.evidence}")
+        if config.family()[0].has_own_kernels:
+            notice(f"warning: {source}: the engines' kernels for this model read no table")
         for draft in drafts:
             notice(
                 f"{source}: its draft model has {described(draft.routed)}, "

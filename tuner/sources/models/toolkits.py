@@ -31,6 +31,7 @@ _MODELOPT_ALGORITHMS = {
     "MXFP8": NAMED["mxfp8"],
     **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4"), NAMED["nvfp4_w"]),
 }
+_REGEX_MARKS = set("*+?^$()[]{}|\\")
 _MODELOPT_INTEGERS = {"INT4_AWQ": 4, "W4A16_AWQ": 4, "INT8_PB_WO": 8}
 
 
@@ -179,12 +180,23 @@ def _gptq_layer(settings: Settings | None) -> Scheme:
 
 
 def _auto_round(settings: Settings, modules: Modules) -> list[Scheme]:
+    """AutoRound's schemes. A key of `extra_config` is a name, or an expression to search for."""
+    overrides = {
+        f"re:.*?(?:{key})" if _REGEX_MARKS & set(key) else key: {**settings, **mapping(own)}
+        for key, own in mapping(settings.get("extra_config")).items()
+    }
+    return _by_layer(overrides, settings, _auto_round_layer, modules)
+
+
+def _auto_round_layer(settings: Settings) -> Scheme:
     kind, bits = str(settings.get("data_type", "int")), settings.get("bits")
+    if bits in (16, 32):
+        return UNQUANTISED
     if kind.startswith("int"):
-        return _gptq(settings, modules)
+        return _gptq_layer(settings)
     quantises_activations = settings.get("act_bits") == bits
     weights = Tensor(f"fp{bits}", _block(settings.get("group_size")) or "tensor")
-    return [scheme_of(weights, f"fp{bits}" if quantises_activations else None)]
+    return scheme_of(weights, f"fp{bits}" if quantises_activations else None)
 
 
 def _by_layer(
