@@ -7,7 +7,7 @@ from typer.core import TyperCommand, TyperGroup
 
 # An option that is not listed here comes under "Options".
 OPTION_GROUPS = {
-    "Shapes": "tp ep redundant_experts tokens quant fuse_shared with_router engine",
+    "Shapes": "tp ep redundant_experts tokens quant swiglu_limit fuse_shared with_router engine",
     "Search": "budget time_limit seed sampler tries baseline min_gain deterministic fresh",
     "Output": "format_name output merge no_shipped json",
     "Where it runs": "ray server db",

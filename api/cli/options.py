@@ -71,6 +71,10 @@ class Shapes:
         str | None, Option(metavar="LIST", help="Token counts, such as 1,16,128, or all.")
     ] = None
     quant: Quant = None
+    swiglu_limit: Annotated[
+        float | None,
+        Option(metavar="X", help="SiLU's clamp, where the source does not give it. 0 is none."),
+    ] = None
     fuse_shared: Annotated[
         bool | None,
         Option(

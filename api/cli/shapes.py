@@ -36,4 +36,4 @@ def print_shapes(
         # As in a sweep, another backend takes the routers that this one leaves.
         other = next(each for each in backends.dialects() if RouterShape.kind in each.kinds)
         shapes = keys.shapes + reading.engine_shapes(keys.routers, other, device, notice)
-    print(reading.shapes_csv(shapes), end="")
+    print(reading.shapes_csv(shapes, read.unknown(wanted)), end="")

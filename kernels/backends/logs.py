@@ -39,12 +39,13 @@ class Log:
 
     Each maps to its line, where that is known. `damaged` counts the lines that could not be read.
     `engine` names the server that wrote the log, if it shows that, and `backend` is the one whose
-    lines gave the `misses`.
+    lines gave the `misses`. The `clamped_layers` have a clamp, whose limit no line gives.
     """
 
     source: str
     misses: dict[tuple[LoggedDevice, MoeShape], int | None] = field(default_factory=dict)
     missing_files: dict[MissingFile, int | None] = field(default_factory=dict)
+    clamped_layers: set[MoeShape] = field(default_factory=set)
     has_hits: bool = False
     damaged: int = 0
     first_damage: InputError | None = None

@@ -90,6 +90,10 @@ class Dialect:
         """What gives a shape a row of its own beside others of its key, such as a clamp."""
         return ""
 
+    def takes_row(self, claim: tuple[Shape, Candidate], other: tuple[Shape, Candidate]) -> bool:
+        """Whether one variant's winner also decides the row of another variant of its key."""
+        return False
+
     def table_version(self, software: str) -> Hashable:
         """What winners must agree in to share a table, if its rows hold for only one engine."""
         return None

@@ -57,6 +57,8 @@ def find_best(
     if len(rows) > 1 and mixes_cards(database, filters):
         mixed = {row.id for row in active_winners(_in_bucket(on_any_card(in_tables), token))}
         rows = [row for row in in_tables if row.id in mixed]
+    holders = (_holder(database, filters, row, patched=patched) for row in rows)
+    rows = list({holder.id: holder for holder in holders}.values())
     matches = [*through_files(database, filters, in_files, token), *rows]
     if len(matches) > 1:
         raise SeveralMatches(f"{len(matches)} winners match", _telling_apart(matches))
@@ -67,6 +69,19 @@ def find_best(
         reason = f"nothing is tuned for {spelled({**asked, **named_filters(filters)})}"
         raise NothingFound(reason, _nearby(database, kind, columns))
     return matches[0]
+
+
+def _holder(database: Database, filters: Selection, winner: Winner, *, patched: bool) -> Winner:
+    """The winner whose row an export gives this one's calls, such as a clamped layer's."""
+    rules = dialect(winner.target.backend)
+    same_key = replace(filters, kind=winner.shape.kind, columns=winner.shape.key())
+    for rival in active_winners(installed(database.winners.usable(same_key, patched=patched))):
+        cards = {rival.target.device.name, winner.target.device.name} - {""}
+        is_beside = row_key(rival)[:-1] == row_key(winner)[:-1] and len(cards) <= 1
+        claims = ((each.shape, each.candidate) for each in (rival, winner))
+        if is_beside and rules.takes_row(*claims):
+            return rival
+    return winner
 
 
 def _wanted(

@@ -7,6 +7,7 @@ from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engines import Checkpoint
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
+from moetune.tuner.sources import unknowns
 from moetune.tuner.sources.logged import LogReading
 from moetune.tuner.sources.logs import ServerLog
 from moetune.tuner.sources.models import matching
@@ -38,6 +39,14 @@ class Expansion:
             elif not self._completes_a_log(part, logs):
                 for experts in part.experts:
                     yield from self._modelled(part, experts)
+
+    def unmodelled_rows(self) -> Iterator[Row]:
+        """The rows of the lists and the logs."""
+        for part in self.parts:
+            if isinstance(part, ServerLog):
+                yield from (row for row in self._logged(part) if isinstance(row, Row))
+            elif not isinstance(part, Model):
+                yield from self._listed(part)
 
     @property
     def _models(self) -> list[Model]:
@@ -80,7 +89,7 @@ class Expansion:
 
     def _listed(self, rows: Sequence[Row]) -> Iterator[Row]:
         """A list's rows. `--tokens` replaces each layer's token counts, and `all` adds to them."""
-        rows = [self._requantised(row) for row in rows]
+        rows = [self._requantised(self._completed(row)) for row in rows]
         if self.options.tokens is None:
             yield from self._with_routers(rows)
             return
@@ -92,6 +101,15 @@ class Expansion:
         for first, own in layers.values():
             yield from self._with_routers(sorted(self._at_tokens(first, own), key=_token))
 
+    def _completed(self, row: Row) -> Row:
+        """A listed row with what the options add to it."""
+        if not isinstance(row.shape, MoeShape):
+            return row
+        with blaming(row.source):
+            shape = self.options.clamped(row.shape)
+        unknown = unknowns.left_open(shape, row.unknown, self.options, row.source, self.notice)
+        return row._replace(shape=shape, unknown=unknown)
+
     def _requantised(self, row: Row) -> Row:
         quant, shape = self.options.quant, row.shape
         if quant is None or not isinstance(shape, MoeShape) or quant == shape.quant:
@@ -101,6 +119,7 @@ class Expansion:
     def _modelled(self, model: Model, experts: Experts) -> Iterator[Row]:
         with blaming(model.source):
             layers = model.layers(experts, self.options, self.notice, self.server)
+            layers = list(map(self.options.clamped, layers))
         for layer in layers:
             row = Row(layer, model.source, checkpoint=model.checkpoint(self.options.quant))
             yield from self._with_routers(list(self._at_tokens(row)), experts)

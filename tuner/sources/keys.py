@@ -18,6 +18,7 @@ from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions, once_each, silent
 from moetune.tuner.sources.rows import Row, Server
 from moetune.tuner.sources.shape_lists import distinct
+from moetune.tuner.sources.unknowns import UNKNOWNS
 
 OwnInputs = Callable[[], tuple[Sequence[Shape], Settings]]
 
@@ -96,10 +97,18 @@ class Sources:
         if server.engine is None:
             _report_other_engines([row for row, _ in kept], shapes, server, notice)
         settings = dict(self.own_inputs()[1]) if self.own_inputs else {}
-        settings.update((doubt, True) for row, _ in kept for doubt in row.doubts)
+        settings.update((UNKNOWNS[name].setting, True) for row, _ in kept for name in row.unknown)
         if server.engine:
             settings["engine"] = server.engine.name
         return Keys(distinct(shapes), distinct(routers), left_out, settings)
+
+    def unknown(self, options: ShapeOptions) -> list[str]:
+        """The facts that some of the sources leave open."""
+        if self.own_inputs:
+            return []
+        rows = Expansion(self.parts, options, Server(None, None, None), silent).unmodelled_rows()
+        named = {name for row in rows for name in row.unknown}
+        return [name for name in UNKNOWNS if name in named]
 
     def layer_behind(self, key: MoeShape, dialect: Dialect, notice: Notice) -> Shape:
         """The layer of these models that asks for a row whose file leaves sizes out.

@@ -7,12 +7,16 @@ from typing import NamedTuple
 from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import FP8_FNUZ, MoeShape, counted
+from moetune.tuner.sources import unknowns
 from moetune.tuner.sources.logs import ServerLog
 from moetune.tuner.sources.models import matching
 from moetune.tuner.sources.models.experts import Experts
 from moetune.tuner.sources.models.ranks import Model
 from moetune.tuner.sources.options import Notice, ShapeOptions
-from moetune.tuner.sources.rows import MAY_BE_CLAMPED, MAY_BE_MASKED, Row, Server, as_loaded
+from moetune.tuner.sources.rows import Row, Server, as_loaded
+
+# DeepSeek-V4's and GLM-5.3's. AITER keeps one 16-bit row for a key, whatever the limit.
+USUAL_LIMIT = 10.0
 
 
 class LoggedLayer(NamedTuple):
@@ -59,9 +63,10 @@ class LogReading:
         first = Row(layer, self.log.source, next(iter(lines.values())))
         if fit:
             self._say(str(fit))
-            calls = [matching.as_called(layer, fit)]
-        else:
-            calls, first = self._possible_calls(layer), first._replace(doubts=self._doubts(layer))
+        calls = [matching.as_called(layer, fit)] if fit else self._possible_calls(layer)
+        calls = [self._clamped(call, layer) for call in calls]
+        if not fit:
+            first = first._replace(unknown=self._unknown(calls[0]))
         origins = [first._replace(shape=shape) for call in calls for shape in as_loaded(call)]
         if fit:
             modelled = fit.layer.with_fp8_of("gfx942" if layer.q_dtype_w == FP8_FNUZ else "")
@@ -104,25 +109,26 @@ class LogReading:
             )
         return max(key.ep, ranks.likely_ep or 1)
 
-    def _doubts(self, key: MoeShape) -> tuple[str, ...]:
-        """Warns of what neither a key's line nor an option tells, and names it for the backend."""
-        if not self._has_bare_keys:
-            return ()
-        doubts = {}
-        if not (self.options.ep or self.log.ranks.likely_ep or key.ep > 1):
-            doubts[MAY_BE_MASKED] = (
-                "whether the server splits its experts over ranks, so ep 1 is timed; "
-                "give --ep, or name the model beside the log"
-            )
-        # AITER logs the clamps of FP8 layers alone.
-        if key.activation == "silu" and not (key.act.limit or key.format.fp8):
-            doubts[MAY_BE_CLAMPED] = (
-                "whether the model clamps SiLU (swiglu_limit), as DeepSeek-V4 does; "
-                "name the model beside the log"
-            )
-        for doubt in doubts.values():
-            self.notice(f"warning: {self.log.source}: does not show {doubt}")
-        return tuple(doubts)
+    def _unknown(self, call: MoeShape) -> tuple[str, ...]:
+        """The facts that neither the log nor an option tells."""
+        names = list(unknowns.UNKNOWNS) if self._has_bare_keys else []
+        if names and self.log.ranks.likely_ep:
+            names.remove("ep")
+        return unknowns.left_open(call, names, self.options, self.log.source, self.notice)
+
+    def _clamped(self, call: MoeShape, key: MoeShape) -> MoeShape:
+        """The call with its clamp, which a line may show without giving the limit."""
+        call = self.options.clamped(call)
+        if call.act.limit or key not in self.log.clamped_layers:
+            return call
+        if self.options.swiglu_limit == 0:
+            reason = "0 contradicts the log, in which AITER runs its kernels for a clamped layer"
+            raise InputError(reason, "swiglu_limit", source=self.log.source)
+        self.notice(
+            f"warning: {self.log.source}: shows that the model clamps SiLU but not the limit, so "
+            f"{USUAL_LIMIT:g} is assumed; give --swiglu-limit, or name the model beside the log"
+        )
+        return replace(call, swiglu_limit=USUAL_LIMIT)
 
     @property
     def _has_bare_keys(self) -> bool:
@@ -146,7 +152,7 @@ class LogReading:
                 self._say(f"for {file}, {file.engine} reads {file.stand_in}; a sweep races that")
             for fit in fits:
                 self._say(str(fit))
-                origin = Row(fit.layer, log.source, line, fit.checkpoint)
+                origin = Row(self.options.clamped(fit.layer), log.source, line, fit.checkpoint)
                 yield LoggedLayer(origin, experts=fit.experts)
         if not unmatched:
             return

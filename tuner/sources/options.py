@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
 from moetune.kernels.engines import ENGINE_NAMES
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import LARGEST_SIZE, quant_columns, require_choice
+from moetune.kernels.shapes import LARGEST_SIZE, MoeShape, quant_columns, require_choice
 from moetune.tuner.sources.limits import MAX_SHAPES
 
 # Takes a line for the user: what was read from where, or what was changed and why.
@@ -28,6 +28,7 @@ class ShapeOptions:
     with_router: bool = False
     engine: str | None = None
     redundant_experts: int | None = None
+    swiglu_limit: float | None = None
 
     def __post_init__(self) -> None:
         counts = self.tokens if isinstance(self.tokens, tuple) else ()
@@ -46,6 +47,18 @@ class ShapeOptions:
             quant_columns(self.quant)
         if self.engine is not None:
             require_choice("engine", self.engine, ENGINE_NAMES)
+        if self.swiglu_limit is not None:
+            MoeShape(1, 1, 1, 1, 1, swiglu_limit=self.swiglu_limit)  # This checks the value.
+
+    def clamped(self, shape: MoeShape) -> MoeShape:
+        """A gated SiLU layer with `swiglu_limit`, which never replaces a limit that it states."""
+        limit = self.swiglu_limit
+        if limit is None or shape.activation != "silu" or not shape.use_g1u1:
+            return shape
+        if shape.swiglu_limit not in (0, limit):
+            reason = f"{limit:g} contradicts the source, whose limit is {shape.swiglu_limit:g}"
+            raise InputError(reason, "swiglu_limit")
+        return replace(shape, swiglu_limit=limit)
 
 
 def silent(_: str) -> None:

@@ -14,9 +14,6 @@ from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.tuner.sources.options import Notice, silent
 
-# A row's doubts. Each is a setting that keeps a backend to the kernels that are right either way.
-MAY_BE_MASKED = "may_be_masked"
-MAY_BE_CLAMPED = "may_be_clamped"
 _NAME_THE_ENGINE = f"servers differ on such a layer, so give --engine {' or '.join(ENGINES)}"
 
 
@@ -35,7 +32,7 @@ class Row(NamedTuple):
     With no `checkpoint` it is a key that a server has used, so no engine's rules apply to it.
     With `fills_bucket`, its token count stands for every count that rounds up to it.
     One that `is_listed` comes from a list of shapes, so it may be a key already.
-    `doubts` are the facts about its call that its source does not give.
+    `unknown` names the facts about its call that its source does not give.
     """
 
     shape: Shape
@@ -44,7 +41,7 @@ class Row(NamedTuple):
     checkpoint: Checkpoint | None = Checkpoint()
     fills_bucket: bool = False
     is_listed: bool = False
-    doubts: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

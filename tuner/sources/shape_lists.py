@@ -24,12 +24,14 @@ from moetune.kernels.table import (
     spelling,
 )
 from moetune.kernels.table.writing import csv_bytes
+from moetune.tuner.sources import unknowns
 from moetune.tuner.sources.limits import MAX_SHAPES, too_many_shapes
 from moetune.tuner.sources.options import Notice
 from moetune.tuner.sources.rows import Row, blaming
 
 _MOE_COLUMNS = (*MOE_COLUMNS, *MoeShape.SPARSE_COLUMNS, "quant")
 _SHAPE_COLUMNS = tuple(dict.fromkeys((*_MOE_COLUMNS, *ROUTER_COLUMNS)))
+_READ_COLUMNS = spelling.KNOWN_COLUMNS | {unknowns.COLUMN}
 _MAX_REMARKS = 20
 
 
@@ -76,13 +78,19 @@ def object_rows(objects: object, kind: type[Shape] | None, source: str) -> list[
     return rows
 
 
-def shapes_csv(shapes: Sequence[Shape]) -> str:
-    """One table that reads back as the same shapes. Cells of the other kind stay blank."""
+def shapes_csv(shapes: Sequence[Shape], unknown: Sequence[str] = ()) -> str:
+    """One table that reads back as the same shapes, and with the same `unknown` facts.
+
+    Cells of the other kind of shape stay blank.
+    """
     kinds = {type(shape) for shape in shapes}
     sparse = [c for c in MoeShape.SPARSE_COLUMNS if any(getattr(s, c, 0) for s in shapes)]
     by_kind = {MoeShape: (*MOE_COLUMNS, *sparse), RouterShape: ROUTER_COLUMNS}
     header = dict.fromkeys(name for kind in by_kind if kind in kinds for name in by_kind[kind])
-    return csv_bytes(map(vars, shapes), list(header)).decode()
+    rows = [{**vars(s), unknowns.COLUMN: " ".join(unknowns.of_shape(s, unknown))} for s in shapes]
+    if any(row[unknowns.COLUMN] for row in rows):
+        header[unknowns.COLUMN] = None
+    return csv_bytes(rows, list(header)).decode()
 
 
 def _record_rows(table: Table, remarks: dict[str, int]) -> Iterator[Row]:
@@ -95,20 +103,20 @@ def _record_rows(table: Table, remarks: dict[str, int]) -> Iterator[Row]:
             header_line = record.header_line
             for remark in _header_remarks(record):
                 remarks.setdefault(remark, header_line)
-        shape = _record_shape(record)
+        shape, unknown = _read_record(record)
         for name in shape.columns():
             if record.cells.get(name) == "":
                 remarks.setdefault(f"{name} is blank, so it takes its default", record.line)
-        row = Row(shape, table.source or "table", record.line, is_listed=True)
+        row = Row(shape, table.source or "table", record.line, is_listed=True, unknown=unknown)
         # A tuned table records keys that an engine has run.
         yield row._replace(checkpoint=None) if "block_m" in record.cells else row
 
 
-def _record_shape(record: Record) -> Shape:
+def _read_record(record: Record) -> tuple[Shape, tuple[str, ...]]:
     try:
         if lacking := [name for name in record.lacking if name in MoeShape.KEY_COLUMNS]:
             raise InputError("the row ends before this column; is it cut short?", lacking[0])
-        return _shape(record.cells, None)
+        return _shape(record.cells, None), unknowns.parse(record.cells.get(unknowns.COLUMN, ""))
     except InputError as error:
         at_header = error.field in MoeShape.SIZE_COLUMNS and error.field not in record.cells
         raise error.at(line=record.header_line if at_header else record.line) from None
@@ -116,7 +124,7 @@ def _record_shape(record: Record) -> Shape:
 
 def _header_remarks(first: Record) -> Iterator[str]:
     """Remarks on a header. A misspelled column is refused, or its default would be used."""
-    unknown = [name for name in first.cells if name not in spelling.KNOWN_COLUMNS]
+    unknown = [name for name in first.cells if name not in _READ_COLUMNS]
     unknown = [name[:40] for name in unknown if not name.startswith(("unnamed:", "index"))]
     absent = [name for name in _SHAPE_COLUMNS if name not in first.cells]
     for name in unknown[:_MAX_REMARKS]:

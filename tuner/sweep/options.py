@@ -95,6 +95,8 @@ class SweepOptions(BaseModel):
     """The server that will call the kernels."""
     redundant_experts: int | None = _option(None, "Redundant experts", "model", blank="0")
     """Spare experts, over all ranks."""
+    swiglu_limit: float | None = _option(None, "SiLU's clamp", "shapes", blank="as given")
+    """SiLU's clamp, where the source does not give it. 0 is none."""
 
     backend: str = _option(AUTO, "Backend", choices=(AUTO, *backends.AUTO_ORDER))
     """Whose kernels to tune. A server refuses a backend that reads files of its own."""

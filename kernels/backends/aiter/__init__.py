@@ -55,6 +55,14 @@ class AiterDialect(Dialect):
     def row_variant(self, shape: Shape) -> str:
         return limits.tag(shape)
 
+    def takes_row(self, claim: tuple[Shape, Candidate], other: tuple[Shape, Candidate]) -> bool:
+        (shape, candidate), (theirs, their_candidate) = claim, other
+        if not limits.has_own_table(shape):
+            return bool(limits.tag(shape))
+        # AITER would fall back on the plain layer's row, so an export leaves that out.
+        is_in_the_way = not limits.tag(theirs) and limits.is_unsplit_ck(their_candidate)
+        return is_in_the_way and rows.is_heuristic(candidate)
+
     def table_version(self, software: str) -> Hashable:
         return engine_words(software)
 

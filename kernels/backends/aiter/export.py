@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from moetune.kernels import buckets
 from moetune.kernels.backends.aiter import keys, limits, merge, names, rows, software
 from moetune.kernels.backends.aiter.table import is_limit_table, is_number, read_aiter_table
 from moetune.kernels.backends.formats import Export, ExportRequest, Measured, TableFile
@@ -202,14 +203,18 @@ def _for_stock_aiter(
 
 
 def _shipped_rows(request: ExportRequest, warnings: list[str]) -> list[TableRow]:
-    """The rows that the newest sweep's AITER ships, for the devices that the filters leave."""
+    """The rows that the newest sweep's AITER ships, for the devices that the filters leave.
+
+    A few are for token counts that no lookup reaches. Those would only fail `moetune check`.
+    """
     if request.shipped_table is None:
         return []
     file = TableFile("AITER's shipped tables", request.shipped_table)
     return [
         row
         for row in _sound_rows(file, warnings)
-        if request.cu_num in (None, row.cu_num)
+        if buckets.round_up(row.shape.token) == row.shape.token
+        and request.cu_num in (None, row.cu_num)
         and (request.architectures is None or row.gfx in {"", *request.architectures})
     ]
 

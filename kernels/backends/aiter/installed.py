@@ -210,7 +210,11 @@ class Aiter:
         self.fmoe.AITER_CONFIGS.get_config_file.cache_clear()
 
     def forget_tensors(self) -> None:
-        """Empties the cache of views by which some versions keep tensors alive."""
+        """Empties the caches in which some versions keep tensors alive.
+
+        A scratch buffer would hand one kernel's results to the next, which may not write them.
+        """
+        getattr(self.fmoe, "_STAGE2_SCRATCH", {}).clear()
         if _has(self.fmoe, "_mxfp4_scale_u8.cache_clear"):
             self.fmoe._mxfp4_scale_u8.cache_clear()
 

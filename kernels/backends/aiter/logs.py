@@ -13,7 +13,7 @@ from moetune.kernels.table import parse_shape, spelling, whole_number
 _LINE = re.compile(
     rb"\[fused_moe\] +(?:using(?: [12]stage[ a-z0-9]{0,20}?)?"
     rb"(?: default|(?P<hit> \([^()]{0,900}\)| '[^']{1,200}'))"
-    rb"|no tuned FlyDSL config|no FlyDSL a16w16 config|(?P<no_row>no row)"
+    rb"|no tuned FlyDSL config|(?P<clamps>no FlyDSL a16w16 config)|(?P<no_row>no row)"
     rb"|(?P<discarded>discarding tuned config) '[^']{0,200}')"
     rb"\sfor\s{0,40}(?:\((?P<key>[^()]{0,900})\))?"
     rb"(?:(?:\s{1,40}with|:\s{1,40}it cannot apply)\s{1,40}swiglu_limit=(?P<limit>[-+.\w]{1,30}))?"
@@ -46,6 +46,8 @@ class AiterLines(LogLines):
                 clamped.add(_unclamped(key))
             elif key in clamped:
                 continue
+            if match["clamps"] and not isinstance(key, InputError):
+                log.clamped_layers.add(key[1].layer())
             if match["hit"]:
                 log.has_hits = True
                 if not isinstance(key, InputError):

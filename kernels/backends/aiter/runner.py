@@ -132,6 +132,7 @@ class AiterRunner(TorchRunner):
         if reason := rows.why_unfit(shape, candidate):
             raise InvalidCandidate(reason)
         self._require_listed(shape, candidate)
+        self._require_right_either_way(shape, candidate)
         call = dispatch.layer_call(self.aiter, shape, callers.sorting_policy(self._engine))
 
         def run(weights: MoeWeights, inputs: MoeInputs, *, second_stage: bool = True) -> Any:
@@ -198,6 +199,21 @@ class AiterRunner(TorchRunner):
         # A shipped row is what runs today, whatever it is called.
         if unknown and candidate != self._spaces.shipped_candidate(shape):
             raise InvalidCandidate(f"this AITER has no kernel {min(unknown)} for the shape")
+
+    def _require_right_either_way(self, shape: MoeShape, candidate: Candidate) -> None:
+        """Holds earlier winners and `--try` rows to the limits that an unknown fact sets."""
+        if not (self.settings.get("may_be_masked") or self.settings.get("may_be_clamped")):
+            return
+        if rows.is_heuristic(candidate) or candidate == self._spaces.shipped_candidate(shape):
+            return  # The server runs this without moetune.
+        if self.settings.get("may_be_masked") and rows.sorts_itself(candidate):
+            raise InvalidCandidate("it takes no expert mask, and the server may have one (--ep)")
+        if self.settings.get("may_be_clamped") and self._drops_clamp(shape, candidate):
+            raise InvalidCandidate("it cannot clamp, and the model may (--swiglu-limit)")
+
+    def _drops_clamp(self, shape: MoeShape, candidate: Candidate) -> bool:
+        ask = partial(dispatch.ask_row, self.aiter, shape)
+        return ask(None).clamps and not ask(candidate).clamps
 
     @property
     def _engine(self) -> str | None:

@@ -245,6 +245,17 @@ def whole_layer(config, x, w1, w2, routing, ids, w1_scale, w2_scale):
         "",
         table(row(**CLAMPED_SHAPE.key(), **CLAMPED_ROW, _tag="swiglu_limit=10")).decode(),
     ),
+    # No one-stage kernel runs under a clamp.
+    (
+        FUSED_MOE,
+        BEFORE_SORT,
+        f"""
+    if metadata.run_1stage and swiglu_limit and activation == ActivationType.Silu:
+        raise NotImplementedError("a one-stage kernel has no clamp")
+{BEFORE_SORT}""",
+    ),
+    # Stage 2's scratch buffers outlive a call.
+    (FUSED_MOE, "", "_STAGE2_SCRATCH = {}\n"),
     # FlyDSL has kernels for bf16 weights, in the tiles of those for int4.
     (
         "aiter/ops/flydsl/moe_kernels.py",

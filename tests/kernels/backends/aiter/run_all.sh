@@ -6,7 +6,7 @@ AITER_DIR=$(realpath "${AITER_DIR:?must name a checkout of AITER}")
 cd "$(dirname "$0")/../../../.."
 tests=tests/kernels/backends/aiter
 
-pytest "$@" $tests tests/kernels/aiter_patch
+pytest "$@" $tests tests/kernels/aiter_patch tests/tuner/bench/test_tables.py
 PRETEND_CU_NUM=304 pytest "$@" $tests/test_drift.py -k gfx942
 
 # Only e4048607, which has the opus kernels, can be changed to behave as later commits do.

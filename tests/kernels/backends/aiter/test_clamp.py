@@ -68,9 +68,15 @@ def test_mxfp4_is_offered_only_the_kernels_that_clamp(runner):
     for candidate in (space.default, *(member for _, member in one_of_each_group(space))):
         runner.check(shape, candidate)
     plain = replace(shape, swiglu_limit=0.0)
-    with pytest.raises(WrongResult, match="reach the activation's clamp"):
-        runner.check(shape, first_of(runner.space(plain), "asm_1stage"))
-    assert families(CpuAiterRunner({"may_be_clamped": True}).space(plain)) == families(space)
+    one_stage = first_of(runner.space(plain), "asm_1stage")
+    # A later AITER raises for it, where e4048607 drops the clamp.
+    with pytest.raises(InvalidCandidate if is_later() else WrongResult, match="clamp"):
+        runner.check(shape, one_stage)
+    unsure = CpuAiterRunner({"may_be_clamped": True})
+    assert families(unsure.space(plain)) == families(space)
+    assert unsure.check(plain, next(iter(space))) < 0.05
+    with pytest.raises(InvalidCandidate, match="--swiglu-limit"):  # It may be an earlier winner.
+        unsure.check(plain, one_stage)
 
 
 @pytest.mark.skipif(is_later(), reason="needs an AITER whose CK does not clamp")
@@ -150,8 +156,10 @@ def test_a_kernel_without_an_expert_mask_never_runs_under_one(runner):
     assert maskless
     with pytest.raises(InvalidCandidate, match="takes no expert mask"):
         runner.check(replace(shape, ep=2), maskless[0])
-    unsure = CpuAiterRunner({"may_be_masked": True}).space(shape)
-    for space in (unsure, runner.space(replace(shape, ep=2))):
+    unsure = CpuAiterRunner({"may_be_masked": True})
+    with pytest.raises(InvalidCandidate, match="--ep"):
+        unsure.check(shape, maskless[0])
+    for space in (unsure.space(shape), runner.space(replace(shape, ep=2))):
         assert not any(map(rows.sorts_itself, (*space, *space.starts)))
 
 
@@ -205,3 +213,11 @@ def test_static_scales_rule_out_whole_layer_kernels(runner):
     space = runner.space(small("fp8_tensor"))
     assert "whole_layer" not in families(space)
     assert "static activation scales" in space.warnings[0]
+
+
+@later_only
+def test_no_kernel_finds_anothers_results_in_aiters_scratch(runner):
+    shape, scratch = small("bf16", token=4), runner.aiter.fmoe._STAGE2_SCRATCH
+    scratch["target"] = "an earlier kernel's results"
+    runner.check(shape, runner.space(shape).default)
+    assert not scratch

@@ -15,6 +15,7 @@ from moetune.tuner.formats import files
 from moetune.tuner.formats.audit import audit
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
+from moetune.tuner.results.best import find_best
 from tests.kernels.backends.aiter.tables import CK2, ONE_STAGE, SHAPE, column, exported, row, table
 from tests.kernels.backends.aiter.test_export import HEURISTIC, swept
 
@@ -36,6 +37,10 @@ def fp8_row(limit=None, **changes):
     return row(**{**FP8.key(), "kernelName1": CK1, "_tag": tag, **changes})
 
 
+def best(database, shape, **more):
+    return find_best(database, Selection(), {**shape.key(), **more}).candidate
+
+
 def limit_rows(written):
     return list(csv.DictReader(io.StringIO(written.files[limits.FILE_NAME].decode())))
 
@@ -55,6 +60,7 @@ def test_fp8_winners_go_to_their_own_table_with_its_shipped_rows(database):
         "AITER_CONFIG_FMOE_SWIGLU_LIMIT=/t/tuned_swiglu_limit_fmoe.csv"
     )
     assert not written.warnings
+    assert [best(database, FP8, swiglu_limit=limit) for limit in (0, 10)] == [ASM, CK]
     alone = export(database, "tuned_swiglu_limit_fmoe", Selection())
     assert alone.files == {limits.FILE_NAME: written.files[limits.FILE_NAME]}
     given = {"a.csv": written.files["tuned_fmoe.csv"], "b.csv": written.files[limits.FILE_NAME]}
@@ -72,6 +78,24 @@ def test_the_clamped_winner_takes_a_row_that_it_shares(database, newest):
     assert "clamped layer of the same key" in written.warnings[0]
     (read,), _ = read_table(written.files["tuned_fmoe.csv"], "t.csv").tuned_rows()
     assert read.shape == clamped(MXFP4)
+    assert {best(database, MXFP4, swiglu_limit=limit) for limit in (None, 0, 10)} == {FLYDSL}
+
+
+def test_best_agrees_with_the_export_where_two_limits_or_a_heuristic_share_a_row(database):
+    newer = replace(FLYDSL, kernel_name2=FLYDSL.kernel_name2.replace("atomic", "reduce"))
+    swept(database, {clamped(MXFP4): FLYDSL, clamped(FP8): HEURISTIC})
+    swept(database, {clamped(MXFP4, 7.0): newer, FP8: CK})
+    (only,), _ = exported(database)
+    assert only["kernelName2"] == newer.kernel_name2
+    assert best(database, MXFP4, swiglu_limit=10) == newer
+    assert best(database, FP8, swiglu_limit=0) == HEURISTIC
+
+
+def test_a_shipped_row_that_no_lookup_reaches_is_left_out_without_a_word(database):
+    swept(database, {FP8: CK}, shipped=table(fp8_row(token=768), fp8_row(token=1024)))
+    ordinary, written = exported(database)
+    assert column(ordinary, "token") == [str(FP8.token), "1024"]
+    assert not written.warnings
 
 
 def test_where_the_heuristic_won_no_row_of_either_table_serves_the_clamp(database):

@@ -167,3 +167,20 @@ def test_a_sweep_runs_eight_flydsl_compiles_at_once_off_the_gpu(tmp_path):
     assert {visible for *_, visible in compiles} == {"none"}
     assert re.search(r"[\d,]+ flydsl\+flydsl", done.stderr)
     assert "compile for itself" not in done.stderr
+
+
+@pytest.mark.skipif(not is_august(), reason="856b644b cannot clamp")
+def test_a_clamped_layers_export_passes_check_and_is_the_next_sweeps_baseline(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SITE)
+    (tmp_path / "shapes.csv").write_text("token,model_dim,inter_dim,expert,topk\n16,512,256,4,2")
+    run = partial(moetune, tmp_path, 256)
+    sweep = ("sweep", "shapes.csv", "--quant", "mxfp4", "--swiglu-limit", "10", "--budget", "3")
+    first = run(*sweep, "--backend", "aiter", "-o", "first.csv")
+    assert ": error:" not in first.stderr
+    run("check", "first.csv")
+    (ours,) = (row for row in read_cells(tmp_path / "first.csv") if "limit" in row["_tag"])
+    again = ("--backend", "aiter", "--db", "other.db", "--baseline", "first.csv", "--seed", "1")
+    second = run(*sweep, *again, "--min-gain", "500", "-o", "second.csv")
+    assert "has no row" not in second.stderr
+    (kept,) = (row for row in read_cells(tmp_path / "second.csv") if "limit" in row["_tag"])
+    assert all(kept[name] == ours[name] for name in ("kernelName1", "kernelName2", "_tag"))
