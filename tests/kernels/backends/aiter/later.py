@@ -106,6 +106,7 @@ def is_mxfp4_moe_scatter_supported(model_dim, topk):
     whole = resolve_fused_moe_impl(str(cfg["kernelName1"])) if cfg is not None else None
     if whole is not None and not is_ep and not has_activation_scales:
         return MOEMetadata(None, None, int(cfg["block_m"]), 0, full_impl=whole)
+    cfg = None if whole else cfg
 {BEFORE_HEURISTIC}""",
     ),
     # FlyDSL v2 lists a scatter epilogue, whether or not the shape has one.

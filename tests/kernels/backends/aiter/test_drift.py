@@ -247,6 +247,7 @@ def test_mxmoe_takes_other_activations_and_no_scatter_is_offered(runner):
 @later_only
 def test_a_row_that_gives_way_on_real_tensors_is_invalid(runner):
     shape = small("mxfp4", model_dim=1024, hidden_pad=64)
-    inline = next(c for c in runner.space(shape) if "f16in" in c.kernel_name1)
+    on_v2 = (each for each in runner.space(shape) if "_layout_" in each.kernel_name2)
+    inline = next(each for each in on_v2 if "f16in" in each.kernel_name1)
     with pytest.raises(InvalidCandidate, match="launches flydsl_moe1"):
         runner.check(shape, inline)
