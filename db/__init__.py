@@ -1,24 +1,27 @@
 """The store of sweeps, trials, winners and releases: the only place with SQL."""
 
-from moetune.db.claims import Claim
-from moetune.db.database import Database
-from moetune.db.records import (
+from moetune.db.changes import (
     Action,
     Author,
     Cause,
-    Check,
     HistoryEntry,
     LabelView,
     Move,
+    RowChange,
+    Subject,
+    local_user,
+)
+from moetune.db.claims import Claim
+from moetune.db.database import Database
+from moetune.db.records import (
+    Check,
     Origin,
     Refused,
-    RowChange,
     Selection,
     ShapeProgress,
     ShapeState,
     StorageError,
     StoredImport,
-    Subject,
     Sweep,
     SweepBusy,
     SweepStatus,
@@ -27,7 +30,6 @@ from moetune.db.records import (
     UnknownSweep,
     Winner,
     WritesStopped,
-    local_user,
 )
 
 __all__ = [

@@ -12,8 +12,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, func, select
 
-from moetune.db import bars, decisions, old_labels, releases, schema, values
-from moetune.db.records import Action, Cause, Check, Move, Subject, SweepStatus, Target
+from moetune.db import bars, decisions, releases, schema, values
+from moetune.db.changes import Action, Cause, Move, Subject
+from moetune.db.records import Check, SweepStatus, Target
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.results import Device
@@ -90,6 +91,8 @@ class Loader:
         table = schema.metadata.tables[name]
         if table is schema.verdicts:
             return self._add_checks(rows)
+        if table is schema.benches:
+            return self._add_benches(rows)
         if name in _REFERENCES.values() and table is not schema.trials:
             # Other tables refer to these rows, so each is stored alone to learn its id.
             self._ids[name] = {row["id"]: self._add_one(table, row) for row in rows}
@@ -115,6 +118,8 @@ class Loader:
         """Create the labels that this database has never had. No other label is touched."""
         connection, arrival = self._connection, self.arrival
         if not has_releases:
+            from moetune.db.migrations import old_labels  # Alembic takes long to import.
+
             old_labels.adopt(connection, set(arrival.sweeps.values()))
         for label in self._labels:
             name, known = label["name"], self._ids["decisions"]
@@ -196,13 +201,6 @@ class Loader:
             return self._decision(row)
         if table is schema.events:
             return self._event(self._translated(table, row))
-        if table is schema.benches:
-            stored = self._translated(table, row)
-            same = {name: stored[name] for name in ("sweep_id", "created_at")}
-            if self._connection.scalar(select(table.c.id).filter_by(**same)):
-                return None
-            self.arrival.benches += 1
-            return stored
         if not self._is_filled(row["sweep_id"]):
             return None
         stored = self._translated(table, row)
@@ -288,6 +286,22 @@ class Loader:
         sweepless = verdicts.update().filter_by(sweep_id=None)
         for run in withdrawn:
             connection.execute(sweepless.filter_by(run=run).values(withdrawn=True))
+
+    def _add_benches(self, rows: Iterable[Row]) -> None:
+        """Store the new benches. Those that were stored here since then stay the latest."""
+        connection, benches = self._connection, schema.benches
+        last_here, later = self._last_id(benches), set[int]()
+        for stored in (self._translated(benches, row) for row in rows):
+            if stored["verdict"] != stored["content"]["verdict"]:
+                raise InputError("a bench's verdict is not the one in its content")
+            own = select(benches.c.id).filter_by(sweep_id=stored["sweep_id"])
+            if not connection.scalar(own.filter_by(created_at=stored["created_at"])):
+                is_later = benches.c.created_at > stored["created_at"]
+                later.update(connection.scalars(own.where(is_later, benches.c.id <= last_here)))
+                connection.execute(benches.insert(), stored)
+                self.arrival.benches += 1
+        for old_id, new_id in zip(sorted(later), count(self._last_id(benches) + 1)):
+            connection.execute(benches.update().filter_by(id=old_id).values(id=new_id))
 
     def _is_known(self, subject: Subject) -> bool:
         new = self.arrival.imports if subject.kind == "import" else self.arrival.sweeps

@@ -10,7 +10,8 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, select, 
 
 from moetune.db import engine_rows, releases, values
 from moetune.db.bar_rules import BarSet, family_of
-from moetune.db.records import Action, Author, Cause, Check, Move, Subject
+from moetune.db.changes import Action, Author, Cause, Move, Subject
+from moetune.db.records import Check
 from moetune.db.schema import (
     candidates,
     decisions,
@@ -50,7 +51,7 @@ _ENGINE_NOTES = (
     .where(release_rows.c.serves, decisions.c.layer_notes.is_not(None))
     .distinct()
 )
-# A label with no rows left still has the table that came with its former ones.
+# Rows that do not serve count too, since an emptied label exports the table that came with them.
 _ENGINE_TABLES = (
     _SERVED.add_columns(sweeps.c.shipped_table_id, targets.c.backend)
     .join(sweeps, sweeps.c.id == decisions.c.sweep_id)

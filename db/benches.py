@@ -1,4 +1,4 @@
-"""The benches of sweeps. The latest to be stored is the one that counts."""
+"""The benches of sweeps. The latest to be stored counts, unless it measured nothing."""
 
 import time
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from sqlalchemy import Connection, func, select
 from moetune.db import values
 from moetune.db.schema import benches, sweeps
 from moetune.db.storage import Store
+
+NOT_USED = "not used"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,13 @@ class Benches(Store):
         """A sweep's benches, newest first. Raises UnknownSweep."""
         with self._storage.reading() as connection:
             return _of_sweep(connection, sweep_id)
+
+    def verdict_of(self, sweep_id: int) -> str | None:
+        """The verdict of a sweep's latest bench in which the server used its table."""
+        query = (
+            select(benches.c.verdict).filter_by(sweep_id=sweep_id).order_by(benches.c.id.desc())
+        )
+        return self._scalar(query.where(benches.c.verdict != NOT_USED).limit(1))
 
     def latest_verdicts(self) -> dict[int, str]:
         """The verdict of each benched sweep, by the sweep's id."""

@@ -10,10 +10,11 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, Table, or_, select, true, union
 from sqlalchemy.exc import IntegrityError
 
-from moetune.db import bars, decisions, schema, values
+from moetune.db import bars, decisions, schema, selections, values
 from moetune.db.arrivals import SIZE, Arrival, Loader, Row, Section
+from moetune.db.changes import Action, Author, Cause
 from moetune.db.imports import drop_abandoned
-from moetune.db.records import Action, Author, Cause, Selection
+from moetune.db.records import Selection
 from moetune.db.storage import Store
 from moetune.kernels.errors import InputError
 
@@ -62,7 +63,7 @@ def _chosen(selection: Selection) -> tuple[Select[Any], Select[Any]]:
 
     def ids(table: Table, name: str) -> Select[Any]:
         placed = table.join(schema.shapes).join(schema.targets)
-        chosen = values.selected(others, table)
+        chosen = selections.selected(others, table)
         return select(table.c[name]).select_from(placed).where(*chosen).correlate(None)
 
     sweeps = select(_sweeps.c.id).where(_sweeps.c.id.in_(ids(schema.sweep_shapes, "sweep_id")))

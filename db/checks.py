@@ -7,7 +7,8 @@ from sqlalchemy import func, select
 from moetune.db import bars
 from moetune.db.bar_rules import BarSet, family_of
 from moetune.db.bars import Recorded
-from moetune.db.records import Author, Check, Subject, Target
+from moetune.db.changes import Author, Subject
+from moetune.db.records import Check, Target
 from moetune.db.schema import verdicts
 from moetune.db.storage import Store
 from moetune.kernels.candidates import Candidate

@@ -6,7 +6,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from moetune.db import values
-from moetune.db.records import ShapeState, Subject, Winner
+from moetune.db.changes import Subject
+from moetune.db.records import ShapeState, Winner
 from moetune.db.schema import candidates, decisions, imports, shapes, sweep_shapes, sweeps, targets
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError

@@ -9,16 +9,9 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from moetune.db import bars, decisions, values
-from moetune.db.records import (
-    Action,
-    Author,
-    Cause,
-    HistoryEntry,
-    Move,
-    Subject,
-    UnknownSweep,
-    Winner,
-)
+from moetune.db.changes import Action, Author, Cause, HistoryEntry, Move, Subject
+from moetune.db.records import UnknownSweep, Winner
+from moetune.db.releases import cause_row, read_event, read_release
 from moetune.db.schema import decisions as decided
 from moetune.db.schema import events, imports, releases, sweeps, verdicts
 from moetune.db.storage import Store
@@ -69,7 +62,7 @@ class History(Store):
                     is_changed, effects.rows = _set_rows(connection, subject, withdrawn, part)
                 rows = len(effects.rows)
                 if is_changed:
-                    row = {**values.cause_row(cause), "created_at": time.time()}
+                    row = {**cause_row(cause), "created_at": time.time()}
                     event_id = connection.execute(events.insert(), row).lastrowid
                     effects.cause = cause._replace(event_id=event_id)
             if dry_run:
@@ -85,10 +78,10 @@ class History(Store):
         with self._storage.reading() as connection:
             if label is not None:
                 own = connection.execute(released.filter_by(label=label))
-                return [values.read_release(row) for row in own][::-1]
+                return [read_release(row) for row in own][::-1]
             both = (
-                [values.read_release(row) for row in connection.execute(released)],
-                [values.read_event(row) for row in connection.execute(lone.limit(limit))],
+                [read_release(row) for row in connection.execute(released)],
+                [read_event(row) for row in connection.execute(lone.limit(limit))],
             )
         # Each list keeps its own order, whatever the clock said.
         newest_first = heapq.merge(*both, key=lambda entry: entry.created_at, reverse=True)

@@ -6,21 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from moetune.db import decisions, lineups, releases, values
-from moetune.db.records import (
-    UNKNOWN_AUTHOR,
-    Action,
-    Author,
-    Cause,
-    LabelView,
-    Move,
-    Refused,
-    Selection,
-    Subject,
-    SweepStatus,
-    UnknownSweep,
-    Winner,
-)
+from moetune.db import decisions, lineups, releases, selections, values
+from moetune.db.changes import UNKNOWN_AUTHOR, Action, Author, Cause, LabelView, Move, Subject
+from moetune.db.records import Refused, Selection, SweepStatus, UnknownSweep, Winner
 from moetune.db.releases import Release
 from moetune.db.schema import decisions as decided
 from moetune.db.schema import imports, labels, release_rows, sweeps
@@ -50,7 +38,8 @@ class Proposal(NamedTuple):
     @property
     def lineup(self) -> list[Winner]:
         lineup = lineups.promoted(self.release.lineup, self.given, replace=self.replace)
-        return [row for row in lineup if row.id not in self.retired]
+        wanted = {row.id for row in (*self.given, *self.release.rows)}
+        return lineups.serving_only([r for r in lineup if r.id not in self.retired], wanted)
 
     def preview(self) -> Move:
         return releases.preview(self.release, self.lineup)
@@ -79,7 +68,7 @@ class Labels(Store):
                     rows=row.rows,
                     reviewed=row.reviewed,
                     sources=sources[row.label],
-                    last_change=values.read_release(row),
+                    last_change=releases.read_release(row),
                 )
                 for row in connection.execute(query)
             ]
@@ -132,7 +121,7 @@ class Labels(Store):
         """The selected rows that one of a label's releases served. Raises UnknownSweep."""
         query = select(decided.c.id).select_from(decisions.PLACED)
         with self._storage.reading() as connection:
-            selected = set(connection.scalars(query.where(*values.selected(filters, decided))))
+            selected = set(connection.scalars(query.where(*selections.selected(filters, decided))))
             return [row for row in _numbered(connection, label, number).rows if row.id in selected]
 
     def has_served(self, label: str, subject: Subject) -> bool:
@@ -202,7 +191,8 @@ class Labels(Store):
                 target = releases.read(connection, label, release.rollback_id)
             else:
                 target = _numbered(connection, label, to)
-            lineup = lineups.rolled_back(target.lineup, {row.id for row in target.rows})
+            served = {row.id for row in target.rows}
+            lineup = lineups.serving_only(target.lineup, served, trusted=served)
             where = f"release {target.number}" if target.number else "before its first release"
             if (move := releases.preview(release, lineup)).is_same:
                 advice = "; `moetune history` lists the releases that --to can name"

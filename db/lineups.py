@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from moetune.db import values
-from moetune.db.records import RowChange, Winner
+from moetune.db.changes import RowChange
+from moetune.db.records import Winner
 
 
 def serving(lineup: Iterable[Winner], trusted: Collection[int] = ()) -> list[Winner]:
@@ -40,21 +41,28 @@ def promoted(lineup: Sequence[Winner], given: Sequence[Winner], *, replace: bool
     return [*front, *behind, *(row for row in given if row.kept_for and not known.have(row))]
 
 
-def dormant(lineup: Sequence[Winner], given: Sequence[Winner]) -> list[Winner]:
-    """The rows that do not serve, other than those that a `given` winner has just replaced."""
-    served = {row.id for row in serving(lineup)}
-    holders = _Holders(row for row in given if row.id in served and row.sweep_id)
-    return [row for row in lineup if row.id not in served and not holders.hide(row)]
+def serving_only(
+    lineup: Sequence[Winner], wanted: Collection[int], trusted: Collection[int] = ()
+) -> list[Winner]:
+    """The line-up without the rows that would serve although they are not `wanted`.
 
-
-def rolled_back(lineup: Sequence[Winner], served: Collection[int]) -> list[Winner]:
-    """An earlier release's line-up, without the rows that would now displace those it `served`.
-
-    Such a row was barred or withdrawn then, and no longer is.
+    After a rollback, those were barred or withdrawn then and no longer are. After a promotion,
+    they are another card's, which an import hid until the promoted rows took its place.
     """
-    while revived := {row.id for row in serving(lineup, served) if row.id not in served}:
+    while any(row.id not in wanted for row in lineup) and (
+        revived := {row.id for row in serving(lineup, trusted) if row.id not in wanted}
+    ):
         lineup = [row for row in lineup if row.id not in revived]
     return list(lineup)
+
+
+def dormant(
+    lineup: Sequence[Winner], rows: Sequence[Winner], given: Sequence[Winner]
+) -> list[Winner]:
+    """What waits behind the `rows` that serve, other than what a `given` winner has replaced."""
+    served = {row.id for row in rows}
+    holders = _Holders(row for row in given if row.id in served and row.sweep_id)
+    return [row for row in lineup if row.id not in served and not holders.hide(row)]
 
 
 def replacements(before: Sequence[Winner], after: Sequence[Winner]) -> list[RowChange]:

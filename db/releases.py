@@ -3,12 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Row, func, select
 
 from moetune.db import decisions, lineups, values
-from moetune.db.records import Action, Cause, Move, Winner
+from moetune.db.changes import Action, Cause, HistoryEntry, Move, Subject
+from moetune.db.records import Winner
 from moetune.db.schema import decisions as decided
 from moetune.db.schema import labels, release_rows, releases
 
@@ -74,7 +75,7 @@ def store(
     move = preview(previous, lineup)
     counts = Counter(change.kind for change in move.changes)
     row = {
-        **values.cause_row(cause),
+        **cause_row(cause),
         "label": previous.label,
         "number": previous.number + 1,
         "rollback_id": rollback_id,
@@ -117,3 +118,25 @@ def follow(
         if label in also or lineups.serving(release.lineup) != release.rows:
             moves.append(store(connection, release, release.lineup, cause, release.rollback_id))
     return moves
+
+
+def cause_row(cause: Cause) -> dict[str, Any]:
+    """The columns that a release and an event share."""
+    texts = {"cause": cause.text, **cause.author._asdict()}
+    kind, number = cause.subject or ("", 0)
+    return {
+        "action": cause.action.value,
+        **{name: values.storable(text) for name, text in texts.items()},
+        **{f"{name}_id": number if kind == name else None for name in ("sweep", "import")},
+    }
+
+
+def read_release(row: Row[Any]) -> HistoryEntry:
+    return values.read_record(HistoryEntry, row, release=row.number)
+
+
+def read_event(row: Row[Any]) -> HistoryEntry:
+    # An event from before releases has no cause in words.
+    cause = row.cause or f"{row.action} {Subject.of(row.sweep_id, row.import_id)}"
+    counts = dict.fromkeys(("rows", "added", "changed", "dropped"), 0)
+    return values.read_record(HistoryEntry, row, release=None, cause=cause, **counts)

@@ -79,8 +79,8 @@ layer_notes = _table(
     UniqueConstraint("target_id", "shape_id"),
 )
 
-# `finished_at` is when it was first done. `bundle` names the bundle that it came in, and
-# `request_key` is the idempotency key of the request that launched it.
+# `bundle` names the bundle that it came in, and `request_key` is the idempotency key of the
+# request that launched it. Only sweeps from before releases have `finished_at`, for `old_labels`.
 sweeps = _table(
     "sweeps",
     _required("status", Text),

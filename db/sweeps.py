@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Update, func, select
 
-from moetune.db import bars, claims, schema, values
+from moetune.db import bars, claims, schema, selections, values
 from moetune.db.claims import Claim
 from moetune.db.decisions import keep_baselines
 from moetune.db.gains import gain_from, mean_gain
@@ -82,7 +82,10 @@ class Sweeps(Store):
         if before:
             wanted = wanted.where(sweeps.c.id < before)
         if label is not None:
-            own, served = sweeps.c.label == label, sweeps.c.id.in_(values.sweeps_of_label(label))
+            own, served = (
+                sweeps.c.label == label,
+                sweeps.c.id.in_(selections.sweeps_of_label(label)),
+            )
             wanted = wanted.where(own if own_label else own | served)
         return [self._with_true_status(sweep) for sweep in self._stored(sweeps.c.id.in_(wanted))]
 
@@ -116,7 +119,7 @@ class Sweeps(Store):
 
     def in_fixed_order(self) -> set[int]:
         """The ids of the sweeps that searched only among sums in a fixed order."""
-        return {row.id for row in self._rows(values.FIXED_ORDER_SWEEPS)}
+        return {row.id for row in self._rows(selections.FIXED_ORDER_SWEEPS)}
 
     def budgets(self, sweep_ids: Iterable[int]) -> dict[int, int | None]:
         """Each sweep's trials per shape, or None where it has no limit."""
@@ -180,8 +183,6 @@ class Sweeps(Store):
         changes: dict[str, Any] = {"ended_at": None}
         if status.ended:
             changes = {"ended_at": time.time(), "cancel_requested": False}
-        if status is SweepStatus.DONE:
-            changes["finished_at"] = func.coalesce(sweeps.c.finished_at, changes["ended_at"])
         said = values.storable(message)
         self._write(_update(sweep_id, status=status.value, message=said, **changes))
 

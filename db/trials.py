@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Row, Text, bindparam, case, func, select, type_coerce
 
-from moetune.db import bars, values
-from moetune.db.records import Author, Check, Selection, Subject, Target, Trial
+from moetune.db import bars, selections, values
+from moetune.db.changes import Author, Subject
+from moetune.db.records import Check, Selection, Target, Trial
 from moetune.db.schema import candidates, rechecks, shapes, sweep_shapes, targets, trials
 from moetune.db.storage import Storage, Store
 from moetune.kernels.candidates import Candidate
@@ -139,7 +140,7 @@ class Trials(Store):
 
     def of_shape(self, target: Target, shape: Shape) -> list[Trial]:
         """The trials of one shape, oldest first, of every sweep that is not withdrawn."""
-        counts = trials.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS)
+        counts = trials.c.sweep_id.not_in(selections.WITHDRAWN_SWEEPS)
         query = _TRIALS.where(*values.is_shape(shape), *values.is_target(target), counts)
         return [_read_trial(row) for row in self._rows(query)]
 
@@ -158,12 +159,12 @@ class Trials(Store):
         self, selection: Selection, *, limit: int, after: int = 0, offset: int = 0
     ) -> list[Trial]:
         """Up to `limit` trials with ids above `after`, oldest first, less the first `offset`."""
-        query = _TRIALS.where(*values.selected(selection, trials), trials.c.id > after)
+        query = _TRIALS.where(*selections.selected(selection, trials), trials.c.id > after)
         return [_read_trial(row) for row in self._rows(query.limit(limit).offset(offset))]
 
     def summaries(self, selection: Selection) -> Iterator[TrialSummary]:
         """The selected trials, oldest first, in bounded memory. Any thread may iterate."""
-        query = _SUMMARIES.where(*values.selected(selection, trials)).limit(BATCH)
+        query = _SUMMARIES.where(*selections.selected(selection, trials)).limit(BATCH)
         after = 0
         while rows := self._rows(query.where(trials.c.id > after)):
             yield from _read_summaries(rows)
@@ -175,7 +176,7 @@ class Trials(Store):
             select(*values.TARGET_COLUMNS)
             .select_from(sweep_shapes.join(shapes).join(targets))
             .where(sweep_shapes.c.trials + sweep_shapes.c.reused_trials > 0)
-            .where(*values.selected(selection, sweep_shapes))
+            .where(*selections.selected(selection, sweep_shapes))
             .distinct()
             .order_by(*values.TARGET_COLUMNS)
         )

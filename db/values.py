@@ -15,25 +15,21 @@ from sqlalchemy import (
     Select,
     Table,
     bindparam,
-    false,
     func,
-    or_,
     select,
 )
 
 from moetune.db import schema
-from moetune.db.records import Cause, HistoryEntry, Selection, Subject, Target, UnknownSweep
+from moetune.db.records import Target, UnknownSweep
 from moetune.kernels import backends
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import BackendUnavailable, InputError
 from moetune.kernels.results import Device, Timing
-from moetune.kernels.shapes import SHAPE_KINDS, MoeShape, Shape, shape_of
+from moetune.kernels.shapes import SHAPE_KINDS, Shape, shape_of
 
 LARGEST_INTEGER = 2**63 - 1
 DECODED_VALUES = 16384
-# Version 0.1 ended the software of a fixed-order sweep with this, so rows and pins still have it.
-FIXED_ORDER_SUFFIX = " deterministic=1"
 
 _Record = TypeVar("_Record")
 
@@ -41,13 +37,6 @@ SHAPE_COLUMNS = (schema.shapes.c.kind, schema.shapes.c.fields.label("shape_field
 CANDIDATE_COLUMN = schema.candidates.c.fields.label("candidate_fields")
 TARGET_COLUMNS = tuple(column for column in schema.targets.c if column.name != "id")
 
-_sweeps = schema.sweeps.alias("any_sweep")
-FIXED_ORDER_SWEEPS = select(_sweeps.c.id).where(
-    func.json_extract(_sweeps.c.options, "$.settings.deterministic") == 1
-)
-WITHDRAWN_SWEEPS = select(_sweeps.c.id).where(_sweeps.c.withdrawn).correlate(None)
-_imports = schema.imports.alias("any_import")
-LIVE_IMPORTS = select(_imports.c.id).where(_imports.c.complete, ~_imports.c.withdrawn)
 _NO_RULES = Dialect()
 
 
@@ -114,82 +103,7 @@ def among(column: ColumnElement[Any], wanted: Iterable[int | str]) -> ColumnElem
     return column.in_(select(func.json_each(json.dumps(list(wanted))).table_valued("value")))
 
 
-def selected(
-    selection: Selection, table: Table, *, with_sweep: bool = True
-) -> list[ColumnElement[bool]]:
-    """The conditions on `table`, once it is joined to its shapes and targets."""
-    target = schema.targets.c
-    wanted = [
-        (target.backend, selection.backend),
-        (target.cu_num, selection.cu_num),
-        (table.c.sweep_id, selection.sweep_id if with_sweep else None),
-        (schema.shapes.c.kind, selection.kind),
-    ]
-    conditions = [column == value for column, value in wanted if value is not None]
-    if selection.import_id is not None:
-        is_row = table is schema.decisions
-        conditions.append(table.c.import_id == selection.import_id if is_row else false())
-    if selection.software is not None:
-        conditions.append(_has_software(table, selection.software))
-    if selection.device is not None:
-        conditions.append(_is_on(selection.device))
-    if selection.label is not None:
-        conditions.append(table.c.sweep_id.in_(sweeps_of_label(selection.label)))
-    if selection.columns:
-        conditions.append(table.c.shape_id.in_(_shapes_with(selection.kind, selection.columns)))
-    return conditions
-
-
-def _is_on(device: str) -> ColumnElement[bool]:
-    """An architecture or a card. A card also takes the imports that name only its kind."""
-    target, card = schema.targets.c, schema.targets.alias("card")
-
-    def is_named(name: ColumnElement[str]) -> ColumnElement[bool]:
-        # File names spell a card with underscores.
-        ours, wanted = (func.replace(func.lower(each), "_", " ") for each in (name, device))
-        return ours == wanted
-
-    of_its_kind = select(card.c.id).where(
-        is_named(card.c.name),
-        card.c.cu_num == target.cu_num,
-        target.arch.in_([card.c.arch, ""]),
-    )
-    is_arch = func.lower(target.arch) == func.lower(device)
-    return or_(is_arch, is_named(target.name), (target.name == "") & of_its_kind.exists())
-
-
-def _has_software(table: Table, software: str) -> ColumnElement[bool]:
-    """A pin with the fixed-order suffix also takes the fixed-order sweeps that lack it."""
-    stored = schema.targets.c.software
-    if not software.endswith(FIXED_ORDER_SUFFIX):
-        return stored == software
-    plain = stored == software.removesuffix(FIXED_ORDER_SUFFIX)
-    return (stored == software) | (plain & table.c.sweep_id.in_(FIXED_ORDER_SWEEPS))
-
-
-def sweeps_of_label(label: str) -> Select[Any]:
-    """The sweeps that measured the rows of a label's release."""
-    rows, decided = schema.release_rows.alias(), schema.decisions.alias()
-    release_id = select(schema.labels.c.release_id).filter_by(name=label).scalar_subquery()
-    served = select(decided.c.sweep_id).join(rows, rows.c.decision_id == decided.c.id)
-    return served.where(rows.c.release_id == release_id, rows.c.serves)
-
-
-def _shapes_with(kind: str | None, columns: Mapping[str, Any]) -> Select[Any]:
-    shapes = schema.shapes.alias()
-    query = select(shapes.c.id)
-    if kind is not None:
-        prefix = _layer(kind, columns)
-        query = query.where(shapes.c.layer.between(prefix, prefix + "~"))
-    for name, value in columns.items():
-        stored = func.json_extract(shapes.c.fields, f"$.{name}")
-        # A sparse column is not stored where it is 0.
-        is_sparse = name in MoeShape.SPARSE_COLUMNS
-        query = query.where((func.coalesce(stored, 0) if is_sparse else stored) == value)
-    return query
-
-
-def _layer(kind: str, columns: Mapping[str, Any]) -> str:
+def layer_prefix(kind: str, columns: Mapping[str, Any]) -> str:
     """The `layer` column, or as much of its beginning as `columns` determine."""
     sizes = (name for name in SHAPE_KINDS[kind].SIZE_COLUMNS if name != "token")
     known = takewhile(columns.__contains__, sizes)
@@ -198,7 +112,11 @@ def _layer(kind: str, columns: Mapping[str, Any]) -> str:
 
 def shape_row(shape: Shape) -> dict[str, Any]:
     columns = shape.columns()
-    return {"layer": _layer(shape.kind, columns), "kind": shape.kind, "fields": _json(columns)}
+    return {
+        "layer": layer_prefix(shape.kind, columns),
+        "kind": shape.kind,
+        "fields": _json(columns),
+    }
 
 
 def candidate_row(candidate: Candidate) -> dict[str, Any]:
@@ -254,28 +172,6 @@ def numbered(connection: Connection, table: Table, number: int, *names: str) -> 
     if 0 < number <= LARGEST_INTEGER and (row := connection.execute(query).first()):
         return row
     raise UnknownSweep(f"there is no {table.name.removesuffix('s')} {number}")
-
-
-def cause_row(cause: Cause) -> dict[str, Any]:
-    """The columns that a release and an event share."""
-    texts = {"cause": cause.text, **cause.author._asdict()}
-    kind, number = cause.subject or ("", 0)
-    return {
-        "action": cause.action.value,
-        **{name: storable(text) for name, text in texts.items()},
-        **{f"{name}_id": number if kind == name else None for name in ("sweep", "import")},
-    }
-
-
-def read_release(row: Row[Any]) -> HistoryEntry:
-    return read_record(HistoryEntry, row, release=row.number)
-
-
-def read_event(row: Row[Any]) -> HistoryEntry:
-    # An event from before releases has no cause in words.
-    cause = row.cause or f"{row.action} {Subject.of(row.sweep_id, row.import_id)}"
-    counts = dict.fromkeys(("rows", "added", "changed", "dropped"), 0)
-    return read_record(HistoryEntry, row, release=None, cause=cause, **counts)
 
 
 def read_record(kind: type[_Record], row: Row[Any], **converted: Any) -> _Record:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, exists, func, select
 
-from moetune.db import bars, values
+from moetune.db import bars, selections, values
+from moetune.db.changes import Author, Subject
 from moetune.db.decisions import MEASURED, PLACED, PRECEDENCE, WINNERS, WITHDRAWN, of, read_winner
-from moetune.db.records import Author, Check, Selection, ShapeState, Subject, Target, Winner
+from moetune.db.records import Check, Selection, ShapeState, Target, Winner
 from moetune.db.schema import (
     decisions,
     imports,
@@ -69,7 +70,7 @@ class Winners(Store):
         """The same as `usable`, but of a named sweep every winner, even if barred or withdrawn."""
         if selection.sweep_id is None:
             return self.usable(selection, patched=patched, limit=limit)
-        return self._newest(selection, values.selected(selection, decisions), patched, limit)
+        return self._newest(selection, selections.selected(selection, decisions), patched, limit)
 
     def usable(
         self, selection: Selection, *, patched: bool = False, limit: int | None = None
@@ -100,7 +101,7 @@ class Winners(Store):
             select(func.max(decisions.c.id))
             .select_from(PLACED.join(release_rows).join(releases, _OF_RELEASE))
             .where(releases.c.label == selection.label)
-            .where(*values.selected(selection.without_label(), decisions))
+            .where(*selections.selected(selection.without_label(), decisions))
             .group_by(targets.c.backend, shapes.c.kind, MEASURED)
         )
         query = WINNERS.where(decisions.c.id.in_(had.correlate(None)))
@@ -127,8 +128,8 @@ class Winners(Store):
             decisions.c.shape_id == shapes.c.id,
             decisions.c.serves,
             ~decisions.c.withdrawn,
-            decisions.c.sweep_id.not_in(values.WITHDRAWN_SWEEPS) & MEASURED
-            | decisions.c.import_id.in_(values.LIVE_IMPORTS),
+            decisions.c.sweep_id.not_in(selections.WITHDRAWN_SWEEPS) & MEASURED
+            | decisions.c.import_id.in_(selections.LIVE_IMPORTS),
         )
         query = select(shapes.c.layer).where(shapes.c.kind == kind, decided).distinct()
         names = [name for name in SHAPE_KINDS[kind].SIZE_COLUMNS if name != "token"]
@@ -178,7 +179,7 @@ def _is_newest(conditions: Iterable[ColumnElement[bool]]) -> ColumnElement[bool]
 
 
 def _selected(selection: Selection, *, with_barred: bool = False) -> list[ColumnElement[bool]]:
-    conditions = values.selected(selection.without_label(), decisions, with_sweep=False)
+    conditions = selections.selected(selection.without_label(), decisions, with_sweep=False)
     if selection.sweep_id is not None:
         # A sweep that is withdrawn as a whole can still be asked for by its id.
         conditions += [of(Subject("sweep", selection.sweep_id)), ~decisions.c.withdrawn]

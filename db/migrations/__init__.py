@@ -8,7 +8,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection
 
-from moetune.db import old_labels
+from moetune.db.migrations import old_labels
 
 FIRST_WITH_RELEASES = "0005"
 

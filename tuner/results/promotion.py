@@ -16,6 +16,7 @@ from moetune.db import (
     Subject,
     Winner,
     lineups,
+    releases,
 )
 from moetune.db.labels import LabelMoved, Proposal
 from moetune.kernels.backends.formats import ExportRequest, TableFile, own_files
@@ -129,21 +130,22 @@ def _review(
     reasons = {row.id: _why_left_out(row) or faults.get(row.id) for row in proposal.given}
     left_out = [f"{row.shape}: {reasons[row.id]}" for row in proposal.given if reasons[row.id]]
     proposal = proposal._replace(given=[row for row in proposal.given if row.id not in faults])
-    move = proposal.preview()
+    move = releases.preview(proposal.release, lineup := proposal.lineup)
     # A restoration or a bar is never refused, so it must find no row that breaks an export.
-    dormant = lineups.dormant(proposal.lineup, proposal.given)
+    dormant = lineups.dormant(lineup, move.rows, proposal.given)
     proposal = proposal._replace(retired={r.id for r in ambiguity.clashing(move.rows, dormant)})
     coming = [
         change
         for change in move.changes
         if change.new and Subject.of(change.new.sweep_id, change.new.import_id) in judged
     ]
-    verdicts = database.benches.latest_verdicts()
+    sweeps = (each for each in judged if each.kind == "sweep")
+    verdicts = {each.name: database.benches.verdict_of(each.number) for each in sweeps}
     doubts = [
         *(
-            f"the latest bench of {subject.name} was `{verdicts[subject.number]}`"
-            for subject in judged
-            if subject.kind == "sweep" and verdicts.get(subject.number) in BAD_BENCHES
+            f"the latest bench of {name} was `{verdict}`"
+            for name, verdict in verdicts.items()
+            if verdict in BAD_BENCHES
         ),
         *_first_few(filter(None, (_doubt(database, change) for change in coming))),
     ]

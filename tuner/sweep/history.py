@@ -3,13 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 from moetune.db import Database, Origin, Selection, Target, Trial
+from moetune.kernels.backends import dialect
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InputError
 from moetune.kernels.matches import NothingFound
 from moetune.kernels.results import Outcome, TrialStatus
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import MoeShape, Shape
 from moetune.tuner.results.best import find_best
 from moetune.tuner.results.grouping import grouped
 from moetune.tuner.search.protocol import ShapeTask
@@ -93,11 +95,19 @@ def label_row(
     database: Database, label: str, target: Target, shape: Shape, *, patched: bool
 ) -> Candidate | None:
     """What a deployment of a label runs for a shape on this device, if the label has a row."""
-    device = target.device
+    device, rules = target.device, dialect(target.backend)
+
+    def variant(each: Shape) -> str:
+        return rules.row_variant(rules.table_key(each))
+
     # An imported CSV names no card, and a file that names one gives no CU count.
-    for name, cu_num in ((device.name, None), (device.arch, device.cu_num)):
+    cards = ((device.name, None), (device.arch, device.cu_num))
+    # A clamp gives a layer a row of its own only in some tables.
+    clamps = ({}, {"swiglu_limit": shape.swiglu_limit}) if isinstance(shape, MoeShape) else ({},)
+    for (name, cu_num), clamp in product(cards, clamps):
         rows = Selection(target.backend, name, cu_num, label=label, kind=shape.kind)
         with suppress(NothingFound, InputError):
-            winner = find_best(database, rows, shape.key(), patched=patched)
-            return None if winner.origin is Origin.UNTUNED else winner.candidate
+            winner = find_best(database, rows, shape.key() | clamp, patched=patched)
+            if variant(winner.shape) == variant(shape):
+                return None if winner.origin is Origin.UNTUNED else winner.candidate
     return None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from moetune.db.values import FIXED_ORDER_SUFFIX
+from moetune.db.selections import FIXED_ORDER_SUFFIX
 from moetune.kernels.harness.digest import DIGEST_PREFIX, source_version
 from moetune.kernels.results import Device
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from moetune.db import Action, Check, Database, Refused, Selection, Subject, SweepStatus, Target
+from moetune.kernels.errors import InputError
 from moetune.kernels.results import Decision, Outcome, Timing, TrialStatus
 from moetune.tuner.formats import bundle, files
 from moetune.tuner.formats.export import export
@@ -119,17 +120,38 @@ def test_a_pass_travels_only_to_lift_a_failure_that_it_came_after(database, away
     assert served(database) == {16: 1}
 
 
+def bench(verdict):
+    setting = {"model": "/models/m", "engine": "vllm", "side_by_side": True, "seconds": 1}
+    timed = {"verdict": verdict, "gain": {}, "created_at": "2026-01-01T00:00:00Z"}
+    return {**setting, **timed, "entrants": [{"name": "stock", "role": "baseline", "batches": []}]}
+
+
 def test_a_bench_made_after_the_first_bundle_travels_once_and_promote_reads_it(database, away):
     store_sweep(away)
     carry(away, database)
-    setting = {"model": "/models/m", "engine": "vllm", "side_by_side": True, "seconds": 1}
-    timed = {"verdict": "slower", "gain": {}, "created_at": "2026-01-01T00:00:00Z"}
-    entrants = [{"name": "stock", "role": "baseline", "batches": []}]
-    away.benches.add(1, "slower", {**setting, **timed, "entrants": entrants})
+    away.benches.add(1, "slower", bench("slower"))
     assert [carry(away, database).benches for _ in range(2)] == [1, 0]
     assert database.benches.of_sweep(1)[0].content["model"] == "m"
     with pytest.raises(Refused, match="was `slower`"):
         promote(database, 1)
+
+
+def test_an_earlier_bench_that_arrives_late_lifts_no_refusal(database, away):
+    store_sweep(away)
+    carry(away, database)
+    away.benches.add(1, "faster", bench("faster"))
+    database.benches.add(1, "slower", bench("slower"))
+    assert carry(away, database).benches == 1
+    with pytest.raises(Refused, match="was `slower`"):
+        promote(database, 1)
+
+
+@pytest.mark.parametrize("verdict", ["fine", "faster"])
+def test_a_bench_whose_verdict_is_unknown_or_not_its_own_is_refused(database, away, verdict):
+    away.benches.add(store_sweep(away), verdict, bench("slower"))
+    with pytest.raises(InputError, match="verdict"):
+        carry(away, database)
+    assert database.sweeps.newest_first() == []
 
 
 def test_a_plug_ins_sweep_breaks_no_lookup_where_the_plug_in_is_missing(database, away):

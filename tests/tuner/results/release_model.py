@@ -83,6 +83,8 @@ class Model:
             for row in old.lineup
             if row not in given and (not replace or any(share_a_key(row, new) for new in given))
         ]
+        while revived := set(self.serving([*given, *kept])) - {*given, *old.served}:
+            kept = [row for row in kept if row not in revived]
         cards = cards_of(served := self.serving([*given, *kept]))
         if old.served and len(cards_of(old.served)) < len(cards) == 2:
             return False

@@ -10,6 +10,7 @@ from moetune.kernels.results import Baseline, BaselineKind, Decision, Device, Ti
 from moetune.tuner.formats.export import export
 from moetune.tuner.formats.imports import import_table
 from moetune.tuner.results.best import find_best
+from moetune.tuner.sweep.history import label_row
 from tests.tuner import stock
 from tests.tuner.simulated.backend import kernel
 from tests.tuner.simulated.workbench import PLUGIN_FOLDER
@@ -60,8 +61,9 @@ def test_a_row_that_lost_in_the_finals_to_the_one_it_replaces_needs_force(databa
 
 
 @pytest.mark.parametrize("verdict", ["slower", "answers differ"])
-def test_only_the_latest_bench_counts(database, verdict):
-    database.benches.add(store_sweep(database), verdict, {"run": 1})
+def test_only_the_latest_bench_that_measured_something_counts(database, verdict):
+    database.benches.add(store_sweep(database), verdict, {"run": 0})
+    database.benches.add(1, "not used", {"run": 1})
     with pytest.raises(Refused, match=f"the latest bench of sweep 1 was `{verdict}`"):
         promote(database, 1)
     database.benches.add(1, "no different", {"run": 2})
@@ -163,3 +165,17 @@ def test_no_withdrawal_uncovers_another_cards_rows(database, monkeypatch):
     promote(database, store_sweep(database, target=new, winner=kernel(1)))
     stock.withdraw(database, "import:1")
     assert [row.sweep_id for row in database.winners.find(PROD)] == [2]
+
+
+def test_a_label_is_the_baseline_of_a_clamped_layer_only_by_its_own_row(database):
+    target = Target("aiter", Device("gfx950", 256, "MI355X", "aiter=1"))
+    plain = SHAPE.with_quant("fp8_block")
+    clamped = replace(plain, swiglu_limit=10.0)
+
+    def baselines():
+        return [label_row(database, "prod", target, s, patched=False) for s in (plain, clamped)]
+
+    promote(database, store_sweep(database, [clamped], target))
+    assert baselines() == [None, TUNED]
+    promote(database, store_sweep(database, [plain], target, winner=DEFAULT))
+    assert baselines() == [DEFAULT, TUNED]

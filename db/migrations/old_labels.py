@@ -13,7 +13,8 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from moetune.db import bars, decisions, lineups, releases
-from moetune.db.records import UNKNOWN_AUTHOR, Action, Cause, Subject, Winner
+from moetune.db.changes import UNKNOWN_AUTHOR, Action, Cause, Subject
+from moetune.db.records import Winner
 from moetune.db.schema import decisions as decided
 from moetune.db.schema import events, sweeps
 
