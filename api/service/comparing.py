@@ -12,7 +12,7 @@ from moetune.kernels.backends.formats import TableFile
 from moetune.kernels.matches import NothingFound
 from moetune.kernels.table import TableRow
 from moetune.tuner.formats import files
-from moetune.tuner.formats.table_files import read_tables
+from moetune.tuner.formats.table_files import read_tables, tables_among
 from moetune.tuner.results import diff
 
 if TYPE_CHECKING:
@@ -79,8 +79,10 @@ def _exported(
         except NothingFound:
             continue
         if written.is_table:
-            contents = [(name, b"".join(files.pieces(c))) for name, c in written.files.items()]
-            rows += _rows(contents, notice)
+            contents = {name: b"".join(files.pieces(c)) for name, c in written.files.items()}
+            rows += _rows(
+                tables_among(contents) if written.folder else [*contents.items()], notice
+            )
     return rows
 
 

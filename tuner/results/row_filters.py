@@ -25,7 +25,9 @@ def part_of(columns: Mapping[str, Any]) -> Part | None:
 
     def includes(row: Winner) -> bool:
         card = row.target.device
-        if "device" in given and given["device"].lower() not in (card.arch, card.name.lower()):
+        if "device" in given and _plain(given["device"]) not in map(
+            _plain, (card.arch, card.name)
+        ):
             return False
         return all(
             _is_equal(getattr(card if name == "cu_num" else row.shape, name, None), cell)
@@ -33,6 +35,11 @@ def part_of(columns: Mapping[str, Any]) -> Part | None:
         )
 
     return Part(includes, spelled(given)) if given else None
+
+
+def _plain(name: str) -> str:
+    """File names spell a card with underscores."""
+    return name.lower().replace("_", " ")
 
 
 def _is_equal(value: object, cell: str) -> bool:

@@ -8,7 +8,9 @@ import pytest
 
 from moetune.db import Database
 from moetune.kernels.backends.formats import Export
+from moetune.kernels.engines.sglang.file_names import down_file
 from moetune.tuner.formats import files
+from tests.kernels.engines.sglang.backend import stored as sglang
 from tests.tuner.stock import VLLM_FILE, store_vllm_sweep
 
 TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
@@ -63,3 +65,16 @@ def test_a_sweep_keeps_the_other_entries_of_the_file_that_it_replaces(moetune, o
     place = zipfile.Path(output) if output.endswith(".zip") else Path(output)
     new = json.loads((place / VLLM_FILE).read_text())
     assert (new["16"]["BLOCK_SIZE_N"], new["2048"]) == (128, old["2048"])
+
+
+def test_an_sglang_folder_is_compared_with_a_label_and_withdrawn_by_its_files_card(moetune):
+    (folder := Path("deployed/configs/triton_3_8_0")).mkdir(parents=True)
+    for name, width in ((sglang.NAME, 64), (down_file(sglang.NAME), 128)):
+        entries = {token: sglang.entry(16, BLOCK_SIZE_N=width) for token in (1, 64)}
+        (folder / name).write_text(json.dumps(entries))
+    assert moetune("import deployed").status == moetune("promote import:1 --to prod").status == 0
+    assert moetune("diff deployed label:prod --json").json() == []
+    assert moetune("withdraw import:1 --device NVIDIA_H100_80GB_HBM3 --token 1").status == 0
+    assert [each["change"] for each in moetune("diff deployed label:prod --json").json()] == [
+        "removed"
+    ]

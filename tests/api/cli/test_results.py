@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -165,3 +166,12 @@ def test_listed_filters_can_be_pasted_into_a_shell(moetune, database):
     store_sweep(database)
     store_sweep(database, target=MI355)
     assert "device='NVIDIA H100' cu_num=132" in moetune(BEST_MOE).err
+
+
+def test_best_takes_the_clamp_that_tells_two_rows_apart(moetune, database):
+    target, plain = replace(MI355, backend="aiter"), SHAPE.with_quant("fp8_block")
+    for shape in (plain, replace(plain, swiglu_limit=10.0)):
+        store_sweep(database, [shape], target)
+    assert "swiglu_limit=10" in moetune(BEST_MOE).err
+    found = (moetune(f"{BEST_MOE} --json --swiglu-limit {limit}").json() for limit in (0, 10))
+    assert [winner["sweep"] for winner in found] == [1, 2]
