@@ -1,4 +1,4 @@
-"""The manual's examples, run as they are written against `moetune serve`."""
+"""The manual's examples, run as they are written against a server."""
 
 import json
 import os
@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from moetune.db import Selection
-from tests.api.servers import MOETUNE, serve_command, served
-from tests.tuner.simulated.workbench import environment
+from tests.api.servers import MOETUNE, served
+from tests.tuner.simulated.workbench import PLUGIN_FOLDER, environment
 from tests.tuner.stock import store_sweep
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
@@ -41,22 +41,21 @@ def run(command, folder, variables):
     return ran.stdout
 
 
-def test_the_weekly_guide_ends_where_it_began(tmp_path):
+def test_the_weekly_guide_ends_where_it_began(tmp_path, monkeypatch):
     """The first week's server lacks the fastest kernel, so the second finds a gain."""
     first, *weekly = blocks("weekly.md", "sh")
     (tmp_path / "config.json").write_text(json.dumps(MODEL))
-    shared = {**environment(tmp_path), "MOETUNE_TOKEN": "secret"}
-    given = shared | {
-        "MODEL": "config.json",
-        "BACKEND": "simulated",
-        "ENGINE": "none",
-        "TP": "1",
-    }
+    monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+    for name, value in environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    given = {"MODEL": "config.json", "BACKEND": "simulated", "ENGINE": "none", "TP": "1"}
     for script, faults in ((first, {"k0": "invalid"}), ("".join(weekly), {})):
-        simulated = json.dumps({"kernels": 2, "faults": faults, "software": f"week={len(faults)}"})
-        with serve_command(tmp_path / "db", **shared, MOETUNE_SIMULATED=simulated) as (_, url):
+        simulated = {"kernels": 2, "faults": faults, "software": f"week={len(faults)}"}
+        monkeypatch.setenv("MOETUNE_SIMULATED", json.dumps(simulated))
+        with served(tmp_path / "db", token="secret", measuring=True) as url:
             command = f'moetune() {{ {shlex.join(MOETUNE)} "$@"; }}\n{script}'
-            printed = run(["sh", "-ec", command], tmp_path, {**given, "MOETUNE_URL": url})
+            variables = {**given, "MOETUNE_URL": url, "MOETUNE_TOKEN": "secret"}
+            printed = run(["sh", "-ec", command], tmp_path, variables)
 
     def text(name):
         return (tmp_path / name).read_text()

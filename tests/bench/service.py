@@ -120,6 +120,9 @@ def time_polling(folder):
         table = client.get(route, params={"label": "prod"}, timeout=None)
         known = {"If-None-Match": table.headers["etag"]}
         polls = [seconds_to_get(client, route, 304, known, label="prod") for _ in range(REQUESTS)]
+    with serve_command(path) as (_, url), client_for(url) as client:
+        restarted = seconds_to_get(client, route, 304, known, label="prod")
+    print(f"its first 304 after a restart, s: {restarted:.2f}")
     print(f"the label's first download, s: {table.elapsed.total_seconds():.1f}")
     print(f"its 304, median ms: {1e3 * median(polls):.1f}; slowest: {1e3 * max(polls):.1f}")
 
