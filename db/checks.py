@@ -31,7 +31,7 @@ class Bars(Store):
     def standing(self, near: Shape | None = None) -> BarSet:
         """The bars that stand: all, or at least those that can reach a row of the shape `near`."""
         with self._storage.reading() as connection:
-            return bars.standing(connection, near and [family_of(near)])
+            return bars.standing(connection, [family_of(near)] if near else None)
 
     def lasting(self, target: Target, shape: Shape) -> Callable[[Candidate], str | None]:
         """Tells why a candidate is barred by other software, so that no pass here lifts that."""
