@@ -254,7 +254,7 @@ def test_patterns_are_judged_on_the_models_own_layers(settings, quant, other):
         ("llama4_text", "feed_forward", "mlp"),
         ("nemotron_h", "mixer", "mlp"),
         ("step3p5", "moe", "mlp"),
-        ("qwen3_moe", "mlp", "ffn"),
+        ("qwen3_moe", "mlp", "block_sparse_moe"),
     ],
 )
 def test_only_a_familys_own_block_excludes_its_experts(model_type, block, other):

@@ -150,7 +150,10 @@ FAMILIES = {
     **dict.fromkeys(("nemotron", "ergo"), Family("relu2", is_gated=False, mlp_width="dense")),
     **dict.fromkeys(("jamba", "lfm2"), Family(blocks=("feed_forward",))),
     **dict.fromkeys(("cohere", "inkling"), Family(mlp_width="experts")),
-    **dict.fromkeys(("deepseek", "kimi", "qwen", "glm", "ernie"), Family(mlp_width="dense")),
+    "kimi": Family(mlp_width="dense"),
+    **dict.fromkeys(
+        ("deepseek", "qwen", "glm", "ernie"), Family(mlp_width="dense", blocks=("mlp",))
+    ),
 }
 
 

@@ -87,9 +87,11 @@ def test_a_layer_that_this_aiter_cannot_clamp_is_refused(runner, quant):
 
 
 @later_only
-@pytest.mark.parametrize("quant", ["fp8_block", "fp8_token", "fp8_tensor", "bf16", "mxfp4"])
+@pytest.mark.parametrize(
+    "quant", ["fp8_block", "fp8_token", "fp8_tensor", "bf16", "mxfp4", "mxfp4_a8"]
+)
 def test_aiter_launches_the_exported_row_of_a_clamped_layer(runner, quant, tmp_path):
-    if quant == "mxfp4" and GFX != "gfx950":
+    if quant.startswith("mxfp4") and GFX != "gfx950":
         pytest.skip("needs PRETEND_CU_NUM=256")
     # For block FP8, AITER ships a row for this shape, which would outrank an ordinary one.
     shape = clamped(quant, expert=later.CLAMPED_SHAPE.expert)
@@ -110,6 +112,12 @@ def test_aiter_launches_the_exported_row_of_a_clamped_layer(runner, quant, tmp_p
     error, launch = serve(runner, shape, written.files, tmp_path)
     assert launch.differs_from(winner) is None
     assert error < 0.05
+
+
+@on_gfx950
+def test_deepseek_v4s_16_bit_activations_are_refused_with_the_variable_that_helps(runner):
+    with pytest.raises(InputError, match="AITER_BF16_FP8_MOE_BOUND=0"):
+        runner.space(clamped("mxfp4_w", gate_mode="interleave"))
 
 
 @later_only
