@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,6 +29,15 @@ from moetune.kernels.ops.chips import Chip
 MOST_COMPILER_THREADS = 16
 
 _only_compiles = ContextVar("only_compiles", default=False)
+_noted: ContextVar[list["Launch"] | None] = ContextVar("noted", default=None)
+
+
+class Launch(NamedTuple):
+    """A compiled kernel as it was launched, with its arguments in the order of its parameters."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: list[Any]
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,16 @@ class Kernel:
     function: Any
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        return partial(self.function.run, grid=grid, warmup=_only_compiles.get())
+        return partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], *first: Any, **named: Any) -> Any:
+        only_compiles, noted = _only_compiles.get(), _noted.get()
+        compiled = self.function.run(*first, grid=grid, warmup=only_compiles, **named)
+        # Triton's interpreter has no compiled kernel.
+        if noted is not None and compiled is not None and not only_compiles:
+            rest = (named[name] for name in self.function.arg_names[len(first) :])
+            noted.append(Launch(compiled, grid, [*first, *rest]))
+        return compiled
 
 
 def kernel(jit: Any = triton.jit, **options: Any) -> Callable[[Callable[..., None]], Kernel]:
@@ -82,6 +100,21 @@ def compiling_only() -> Iterator[None]:
             yield
     finally:
         _only_compiles.reset(token)
+
+
+def is_compiling_only() -> bool:
+    return _only_compiles.get()
+
+
+@contextmanager
+def noting_launches() -> Iterator[list[Launch]]:
+    """Gives the list of this thread's launches of compiled kernels, which grows as they run."""
+    launches: list[Launch] = []
+    token = _noted.set(launches)
+    try:
+        yield launches
+    finally:
+        _noted.reset(token)
 
 
 @lru_cache(4096)

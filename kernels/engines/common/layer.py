@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -17,6 +18,7 @@ from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
+from moetune.kernels.ops.recording import replay_or_record
 from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.reference import MoeInputs, RouterTerms
 from moetune.kernels.runtime import tensors
@@ -57,6 +59,16 @@ class PluginLayer:
         self, w1: Operand, w2: Operand, inputs: MoeInputs, out: Tensor, scores: Scores | None
     ) -> None:
         """Fills `out`. Unlike `fused_moe`, it trusts its arguments and prepared weights."""
+        given = [out, *inputs, *w1, *w2]
+        if scores is not None:
+            given += [scores.logits, scores.padding, scores.token_ids, *(scores.terms or ())]
+        launch = partial(self._launch, w1, w2, inputs, out, scores)
+        replay_or_record((self, scores and scores.routing), given, launch)
+
+    def _launch(
+        self, w1: Operand, w2: Operand, inputs: MoeInputs, out: Tensor, scores: Scores | None
+    ) -> bool:
+        """Runs the call, and tells whether our kernels did all of it."""
         device, chip = out.device, tensors.chip_of(out.device)
         key = MoeKey(
             table=self.table,
@@ -71,6 +83,8 @@ class PluginLayer:
         plan = plan_for(key)
         assert isinstance(plan, MoePlan)  # only a CPU's rows name other kernels
         MoeLaunch(self.spec, plan, chip, w1, w2, inputs, out, scores, self.scale).run()
+        # Around an atomic sum, torch may clear the output or copy the tokens.
+        return not plan.down.atomic
 
     def buckets(self) -> list[int]:
         """The token counts whose rows a call of this layer can reach."""

@@ -48,6 +48,7 @@ def compiles_before_and_after_warm_up(shape):
         patch("moetune.kernels.runtime.tensors.chip_of", lambda _: H100),
         patch("moetune.kernels.runtime.dispatch.chip_of", lambda _: H100),
         patch.object(JITFunction, "_do_compile", note),
+        patch("moetune.kernels.engines.common.layer.replay_or_record", lambda *args: args[-1]()),
         compile_only(H100.arch),
     ):
         served.warm_up(w1, w2, inputs.expert_map)

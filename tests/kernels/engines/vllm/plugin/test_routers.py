@@ -97,7 +97,9 @@ def test_a_router_agrees_with_vllms_and_is_replaced(device, strict, routed_by_us
 def test_vllm_routes_a_long_batch(device, strict, routed_by_us, monkeypatch, name):
     model = Model(name, device)
     monkeypatch.setattr(routing, "MOST_SCORED_TOKENS", SHAPE.token - 1)
-    assert model.error() < 0.01
+    # vLLM compiles its grouped router, and the compiler cannot trace poisoned allocations.
+    with torch.compiler.set_stance("force_eager"):
+        assert model.error() < 0.01
     assert not routed_by_us[-1]
 
 
