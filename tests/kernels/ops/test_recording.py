@@ -141,7 +141,10 @@ def test_a_replay_on_other_tensors_gives_the_same_bits(quant, tokens):
             run(w1, w2, inputs, out, None)
         return out
 
-    others = [w._make(None if t is None else t.roll(1, 0) for t in w) for w in (w1, w2)]
+    def rotated(weight):
+        return weight._make(None if t is None else torch.cat([t[1:], t[:1]]) for t in weight)
+
+    others = rotated(w1), rotated(w2)
     for in_place in (False, True):
         first = output(served.run, w1, w2, 0, in_place)
         with patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as spy:
