@@ -170,8 +170,8 @@ class Recorder:
             if (outcome := record.outcomes.get(candidate)) is None or outcome.ok:
                 break
             self._warn_of_baseline(
-                f"the {kind.value} baseline of {task.shape} is {outcome.status.value} "
-                f"({outcome.reason}), so its gain is over another or none"
+                f"the {kind.value} baseline of {task.shape} could not be timed, so no gain is "
+                f"measured over it ({outcome.status.value}: {outcome.reason})"
             )
             if outcome.status is not TrialStatus.INVALID:
                 break

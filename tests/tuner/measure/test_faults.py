@@ -58,7 +58,7 @@ def test_a_default_that_corrupts_its_worker_is_replaced_with_a_warning(rig, pool
     ended = rig.sweep(pool, (SHAPE,), {"faults": {"default": "poison"}})
 
     assert rig.winners() == {SHAPE: kernel(0)}
-    assert "some baselines could not be timed" in ended.warnings[0]
+    assert f"the default baseline of {SHAPE} could not be timed" in ended.warnings[0]
 
 
 def test_a_winner_that_fails_the_thorough_check_is_overturned(rig, pool):
