@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -133,11 +134,13 @@ def test_a_sweep_that_the_release_left_unfinished_is_resumed(rig, machine, monke
 def test_waiting_for_a_gpu_does_not_use_up_the_time_limit(rig, pool):
     other, plan = GpuLock("elsewhere"), rig.plan(pool, SHAPES, time_limit=30)
     assert other.try_acquire("0", Device("sim", 8, "Simulated GPU", ""))
-    real = time.monotonic
+    # Only the sweep's clock jumps. A server in this process would sleep through the hour.
+    later = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() + 3600})
     with ThreadPoolExecutor(1) as thread, pytest.MonkeyPatch.context() as patch:
         ending = thread.submit(rig.run, pool, plan)
         eventually(lambda: any("waiting for GPU 0" in line for line in rig.notices))
-        patch.setattr(time, "monotonic", lambda: real() + 3600)
+        for module in ("scheduler", "coordinator"):
+            patch.setattr(f"moetune.tuner.sweep.{module}.time", later)
         eventually(lambda: rig.database.sweeps.get(1).seconds.get("waiting for a GPU", 0) > 3000)
         other.release()
         ended = ending.result()
