@@ -7,7 +7,7 @@ from statistics import mean
 import torch
 
 from moetune.kernels.harness.problems import MoeProblem, Routes
-from moetune.kernels.shapes import SWIGLU, MoeShape
+from moetune.kernels.shapes import GELU_TANH, SWIGLU, MoeShape
 
 
 def layer_shape(model_dim, inter_dim, experts, topk, quant="bf16", **fields):
@@ -17,8 +17,11 @@ def layer_shape(model_dim, inter_dim, experts, topk, quant="bf16", **fields):
 qwen3_30b = partial(layer_shape, 2048, 768, 128, 8)
 r1 = partial(layer_shape, 7168, topk=9, quant="mxfp4_w", shared_experts=1)
 gpt_oss = partial(layer_shape, 2880, topk=4, quant="mxfp4_w", act_type=SWIGLU)
+v4_flash = partial(layer_shape, 4096, topk=6, quant="mxfp4_w", swiglu_limit=10.0)
+gemma4 = partial(layer_shape, 2816, experts=128, topk=8, act_type=GELU_TANH)
 
 TOKENS = (1, 16, 128, 512, 4096)
+DECODE_TOKENS = (1, 8, 32, 128)
 HELD_OUT_TOKENS = (1, 3, 24, 72, 200, 900, 3000, 8192)
 SUITES = {
     "main": [
@@ -37,6 +40,10 @@ SUITES = {
     "mx_activations": [
         ("DeepSeek-R1 33x512", r1(512, 33, quant=quant), (16, 128, 512))
         for quant in ("mxfp4", "mxfp4_a8")
+    ],
+    "flagships": [
+        ("DeepSeek-V4-Flash TP4", v4_flash(512, 256), DECODE_TOKENS),
+        ("Gemma 4 26B", gemma4(704), DECODE_TOKENS),
     ],
     # These judge the untuned default, so none may shape it or have shipped rows.
     "held_out": [

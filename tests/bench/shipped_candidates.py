@@ -1,4 +1,4 @@
-"""The layers that have shipped rows, and the plans among which `shipped_rows` chooses."""
+"""The layers to ship rows for, and the plans among which `shipped_rows` chooses."""
 
 import math
 from contextlib import suppress
@@ -13,7 +13,7 @@ from moetune.kernels.ops.moe.tuning.heuristics import default_plan, group_varian
 from moetune.kernels.ops.moe.tuning.space import MOST_GEMV_TOKENS
 from moetune.kernels.ops.moe.variants import GEMV
 from moetune.kernels.shapes import quant_columns
-from tests.bench.ladder_cases import gpt_oss, layer_shape, qwen3_30b, r1
+from tests.bench.ladder_cases import gemma4, gpt_oss, layer_shape, qwen3_30b, r1, v4_flash
 
 LAYERS = {
     "qwen3-30b-fp8": qwen3_30b("fp8_block"),
@@ -46,6 +46,9 @@ LAYERS = {
     "glm-4.7-tp8": layer_shape(5120, 192, 160, 8, "fp8_token"),
     "llama-4-scout-tp8": layer_shape(5120, 1024, 16, 1, doweight_stage1=1),
     "mixtral-fp8": layer_shape(4096, 14336, 8, 2, "fp8_tensor"),
+    "deepseek-v4-flash-tp4": v4_flash(512, 256),
+    "deepseek-v4-flash-tp8": v4_flash(256, 256),
+    "gemma-4-26b": gemma4(704),
 }
 
 
