@@ -65,6 +65,8 @@ GATE_MODES = ("separated", "interleave")
 LARGEST_SIZE = 2**31 - 1
 MAX_ROUTER_EXPERTS = 1024
 MAX_ROUTER_TOPK = 16
+# The `grounded` of a serving engine's gate.
+GATE = 2
 
 
 def q_types_by_block(quant: str) -> dict[int, str]:
@@ -313,7 +315,10 @@ class MoeShape(_Shape):
 
 @dataclass(frozen=True)
 class RouterShape(_Shape):
-    """One router call. A grounded router adds `hidden @ expert_ground.T` to its logits."""
+    """One router call. With `grounded` 1, it adds `hidden @ expert_ground.T` to its logits.
+
+    A GATE has no other logits than that product, and also sorts the tokens by expert.
+    """
 
     kind = "router"
     SIZE_COLUMNS = ("token", "model_dim", "expert", "topk")
@@ -330,13 +335,17 @@ class RouterShape(_Shape):
         _require_range("model_dim", self.model_dim, 1, LARGEST_SIZE)
         _require_range("expert", self.expert, 2, MAX_ROUTER_EXPERTS)
         _require_range("topk", self.topk, 1, min(self.expert, MAX_ROUTER_TOPK))
-        require_choice("dtype", self.dtype, (FP32, BF16, FP16))
-        _require_range("grounded", self.grounded, 0, 1)
+        _require_range("grounded", self.grounded, 0, GATE)
+        require_choice("dtype", self.dtype, (BF16, FP16) if self.is_gate else (FP32, BF16, FP16))
+
+    @property
+    def is_gate(self) -> bool:
+        return self.grounded == GATE
 
     def __str__(self) -> str:
         sizes = f"{self.model_dim} wide, top {self.topk} of {self.expert}"
-        dtype = self.dtype.removeprefix("torch.")
-        return f"{counted(self.token, 'token')}, router {sizes}, {dtype}"
+        dtype, noun = self.dtype.removeprefix("torch."), "gate" if self.is_gate else "router"
+        return f"{counted(self.token, 'token')}, {noun} {sizes}, {dtype}"
 
 
 Shape = MoeShape | RouterShape

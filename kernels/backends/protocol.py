@@ -41,6 +41,8 @@ class Dialect:
     environment: ClassVar[tuple[str, ...]] = ()
     # The servers that call its kernels by default. A single one is the default `--engine`.
     engines: ClassVar[tuple[str, ...]] = ()
+    # Whether its routers include a serving engine's gate, which a plug-in runs.
+    has_gates: ClassVar[bool] = False
     # Whether its sources are files of its own, which `read_inputs` reads.
     has_own_inputs: ClassVar[bool] = False
     # The sizes that its files' names leave out, so that one file serves several layers. Rows that
@@ -140,7 +142,8 @@ class Dialect:
         if shape.kind not in self.kinds:
             return f"the {self.name} backend tunes no {shape.kind} shapes"
         if not isinstance(shape, MoeShape):
-            return None
+            lacks_gates = shape.is_gate and not self.has_gates
+            return f"the {self.name} backend tunes no engine's gate" if lacks_gates else None
         if shape.quant is None or shape.quant not in self.quants:
             quant = shape.quant or f"{shape.q_dtype_a} x {shape.q_dtype_w} at {shape.q_type}"
             return f"the {self.name} backend lacks {quant}; it has {', '.join(self.quants)}"

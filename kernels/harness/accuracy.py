@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -107,6 +107,30 @@ def check_routes(
     if not (miss.abs() <= slack + 1e-6).all():
         raise WrongResult(f"a weight is off by {miss.abs().max().item():.1e}")
     return (miss.norm() / expected.norm()).item()
+
+
+class GateOutput(NamedTuple):
+    """A gate's logits and routes, and its sort: the slots by expert, and each block of them."""
+
+    logits: Tensor
+    weights: Tensor
+    ids: Tensor
+    order: Tensor
+    blocks: Tensor
+
+
+def check_gate(out: GateOutput, expected: Tensor) -> float:
+    """The relative error of a gate's logits. Its routes and its sort must follow from them."""
+    error = check_output(out.logits, expected.float())
+    check_routes(out.weights, out.ids, out.logits)
+    experts, order = out.ids.flatten(), out.order.long()
+    if not order.sort().values.equal(torch.arange(len(order), device=order.device)):
+        raise WrongResult("the sort loses a slot")
+    used = out.blocks[: out.blocks[-1, 0]].tolist()
+    listed = [(start + nth, expert) for expert, start, count in used for nth in range(count)]
+    if listed != list(enumerate(experts[order].tolist())):
+        raise WrongResult("the sort's blocks do not hold their experts' slots")
+    return error
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moetune.kernels.harness.accuracy import check_output, check_routes
+from moetune.kernels.harness.accuracy import check_gate, check_output, check_routes
 from moetune.kernels.quant import Scales, quantize_weight, scale_size
 from moetune.kernels.quant.w8a8 import FP8_BLOCK
-from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics, moe_reference
+from moetune.kernels.reference import MoeInputs, MoeWeights, Numerics, moe_reference, router_scores
 from moetune.kernels.shapes import MoeShape, RouterShape, Shape
 from moetune.kernels.specs import FORMATS
 
@@ -303,12 +303,29 @@ class RouterProblem(Problem):
 
     def weight_bytes(self) -> int:
         shape = self.shape
-        return shape.grounded * shape.expert * shape.model_dim * self.dtype.itemsize
+        return bool(shape.grounded) * shape.expert * shape.model_dim * self.dtype.itemsize
 
     def working_bytes(self, token: int) -> int:
         shape = self.shape
-        width = 64 * shape.grounded * shape.model_dim + 96 * shape.expert
+        width = 64 * bool(shape.grounded) * shape.model_dim + 96 * shape.expert
         return token * width + 8 * self.weight_bytes()
+
+
+class GateProblem(RouterProblem):
+    """A gate reads only the hidden states and the ground."""
+
+    def inputs(self, token: int, routing: Routes, seed: int = 0) -> RouterInputs:
+        logits, hidden = super().inputs(token, routing, seed)
+        assert hidden is not None
+        if routing is Routes.LOPSIDED:
+            hidden = hidden[:1] + hidden / 8
+        return RouterInputs(logits, hidden)
+
+    def judge(
+        self, weights: RouterWeights, inputs: RouterInputs, numerics: Numerics
+    ) -> Callable[[Any], float]:
+        zeros = torch.zeros_like(inputs.logits)
+        return partial(check_gate, expected=router_scores(zeros, inputs.hidden, weights[0], 1.0))
 
 
 def as_checkpointed(weights: MoeWeights, shape: Shape) -> MoeWeights:
@@ -346,4 +363,4 @@ def _joined(chunks: Sequence[Any]) -> Any:
 def problem_for(shape: Shape, device: str) -> Problem:
     if isinstance(shape, MoeShape):
         return MoeProblem(shape, device)
-    return RouterProblem(shape, device)
+    return (GateProblem if shape.is_gate else RouterProblem)(shape, device)

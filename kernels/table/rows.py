@@ -42,7 +42,7 @@ _ARCHITECTURE = re.compile(r"(\w[\w.:+-]{0,63})?", re.ASCII)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOE_ONLY_COLUMNS = tuple(name for name in MOE_COLUMNS if name not in ROUTER_COLUMNS)
 _BOOLEANS = {"True": 1, "False": 0}
-_FLAGS = ("use_g1u1", "doweight_stage1", "grounded", "zero_points")
+_FLAGS = ("use_g1u1", "doweight_stage1", "zero_points")
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def parse_shape(cells: Cells, kind: type[Shape] | None = None) -> Shape:
         name = column.name
         if column.default is not MISSING and not cells.get(name):
             continue
-        if name in _FLAGS:
+        if name in _FLAGS or (name == "grounded" and cells[name] in _BOOLEANS):
             values[name] = flag(cells, name)
         elif column.type is float:
             values[name] = _number(cells, name)

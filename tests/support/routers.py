@@ -5,8 +5,12 @@ from typing import NamedTuple
 import torch
 
 from moetune.kernels.ops.router.selection import Scores
+from moetune.kernels.ops.router.variants import RouterVariant
 from moetune.kernels.reference import RouterTerms, routing_reference
+from moetune.kernels.runtime.tensors import chip_of
+from moetune.kernels.shapes import BF16, GATE
 from moetune.kernels.specs import Routing
+from moetune.kernels.table import ROUTER_HEADER
 
 VOCABULARY, IMAGE_IDS = 12, (4, 8)
 
@@ -38,7 +42,7 @@ class Router(NamedTuple):
         )
 
     def expected(self, scores):
-        logits, _, routing, terms, token_ids = scores
+        logits, _, routing, terms, token_ids, _ = scores
         return routing_reference(logits, self.topk, routing, terms, token_ids)
 
 
@@ -59,3 +63,13 @@ ROUTERS = {
     "sigmoid of the best": Router(16, 1, Routing(False, "sigmoid")),
     "expert scales": Router(128, 8, Routing(expert_scales=True)),
 }
+
+
+def write_gate_rows(path, device, sizes, families):
+    """A router table for a gate's width, experts and top-k, with a family for each token count."""
+    chip, lines = chip_of(torch.device(device)), [ROUTER_HEADER]
+    for token, family in families.items():
+        tile = RouterVariant(family, 16, 16, 64)
+        key = chip.arch, chip.cu_num, token, *sizes, BF16, GATE
+        lines.append((*key, tile.block_m, 2 * tile.multiplies, tile.name, 0, 1.0))
+    path.write_text("".join(",".join(map(str, line)) + "\n" for line in lines))

@@ -11,6 +11,8 @@ const RARE = {
   situ_beta: 0,
   situ_linear_beta: 0,
 };
+// The `grounded` of a serving engine's gate.
+const GATE = 2;
 const VARIANT = { use_g1u1: 1, doweight_stage1: 0, gate_mode: "separated", grounded: 1 };
 const LAYER_COLUMNS = [
   ...["kind", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"],
@@ -65,7 +67,7 @@ export function shapeColumnsOf(shape) {
 export function layerTitle(shape) {
   const sizes =
     shape.kind === "router"
-      ? `Router, ${shape.model_dim}`
+      ? `${shape.grounded === GATE ? "Gate" : "Router"}, ${shape.model_dim}`
       : `${shape.model_dim} × ${shape.inter_dim}`;
   return `${sizes}, top ${shape.topk} of ${shape.expert}`;
 }

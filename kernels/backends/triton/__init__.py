@@ -16,6 +16,7 @@ class TritonDialect(Dialect):
     can_be_deterministic = True
     runner_path = "moetune.kernels.backends.triton.runner:TritonRunner"
     kinds = ("moe", "router")
+    has_gates = True
     activations = tuple(ACTIVATIONS)
     quants = tuple(KERNEL_FORMATS)
     other_blocks = True

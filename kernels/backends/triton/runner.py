@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from moetune.kernels.backends.engines import Peer, ServingEngine, installed_peer, serving_engines
-from moetune.kernels.backends.triton import DIALECT
+from moetune.kernels.backends.triton import DIALECT, gates
 from moetune.kernels.candidates import Candidate, Space
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.harness.compiling import compile_only, invalid_if_triton_refuses
@@ -134,7 +134,7 @@ def compiled_kernels(
 
 def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
     if isinstance(shape, RouterShape):
-        return weights
+        return gates.arranged(weights) if shape.is_gate else weights
     weights = as_checkpointed(weights, shape)
     pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
     return tuple(prepared_operand(weight, scale, weights.quant, chip) for weight, scale in pairs)
@@ -143,7 +143,8 @@ def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
 def _launcher(shape: Shape, candidate: Candidate, chip: Chip) -> Launcher:
     if isinstance(shape, MoeShape):
         return _moe_launcher(LayerSpec.of(shape), MoePlan.of(candidate), chip)
-    return _router_launcher(shape, RouterPlan.of(candidate, shape), chip)
+    launcher = gates.launcher if shape.is_gate else _router_launcher
+    return launcher(shape, RouterPlan.of(candidate, shape), chip)
 
 
 def _moe_launcher(layer: LayerSpec, plan: MoePlan, chip: Chip) -> Launcher:

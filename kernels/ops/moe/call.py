@@ -15,8 +15,7 @@ from moetune.kernels.ops.moe.device.sort import Routes, Sorted
 from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec, LayerSpec
 from moetune.kernels.ops.moe.variants import GemmVariant, Stages
-from moetune.kernels.ops.router.launch import select
-from moetune.kernels.ops.router.selection import Choices, Scores
+from moetune.kernels.ops.router.selection import Scores
 from moetune.kernels.quant.mx import MX_BLOCK
 from moetune.kernels.reference import MoeInputs
 
@@ -89,12 +88,6 @@ class Call:
     def options(self, gemm: GemmSpec, tile: GemmVariant) -> dict[str, Any]:
         """The launch options and the constants of a kernel that runs one GEMM."""
         return _gemm_options(self.chip, self.layer, gemm, tile)
-
-    def route(self) -> None:
-        """Fills `routes` from `scores`, if the caller gave any."""
-        if self.scores is not None:
-            choices = Choices(self.routes.weights, self.routes.ids, self.layer.topk)
-            select(self.chip, self.scores, choices)
 
     def new_rows(self, stage: int, *, quantised: bool = True) -> Rows:
         """Allocates a stage's input."""

@@ -1,4 +1,4 @@
-"""Host code: chooses and launches one of the three sorts."""
+"""Host code: chooses and launches one of the sorts."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.device.counting_sort import Runs, merge_runs_kernel, sort_runs_kernel
 from moetune.kernels.ops.moe.device.routed_sort import routed_sort_kernel
 from moetune.kernels.ops.moe.device.sort import Sorted, sort_kernel
+from moetune.kernels.ops.moe.routing import GateSort, route, run_gate
 from moetune.kernels.ops.moe.specs import QUEUE_COUNTERS
+from moetune.kernels.ops.router.variants import SORTING
 
 # The slots that a program of a sort takes at a time, and the values that it quantises.
 RUN, QUANTISED_AT_ONCE = 512, 8192
@@ -31,6 +33,11 @@ def sort_slots(call: Call) -> Rows:
     )
     x = call.new_rows(1) if quantises else Rows(call.x)
     bins = max(next_power_of_2(layer.experts), call.chip.warp_size)
+    gate = scores and scores.gate
+    if gate and gate.plan.variant.family in SORTING:
+        run_gate(call, GateSort(x, bins))
+        return x
+
     step = min(next_power_of_2(layer.model_dim), QUANTISED_AT_ONCE)
     inputs: dict[str, Any] = dict(
         launch_options(call.chip, warps=8, LAYER=layer),
@@ -49,7 +56,7 @@ def sort_slots(call: Call) -> Rows:
     }
     quantised_tokens = call.tokens if quantises else 0
     grid = (1 + layer.experts + quantised_tokens,)
-    if scores is not None and (height := _routed_tile(call)):
+    if scores is not None and gate is None and (height := _routed_tile(call)):
         routed_sort_kernel[grid](
             LOGITS=scores.logits,
             PADDING=scores.padding,
@@ -62,7 +69,7 @@ def sort_slots(call: Call) -> Rows:
         )
         return x
 
-    call.route()
+    route(call)
     if call.slots * max(bins, 64) <= QUICK_HISTOGRAM:
         sort_kernel[grid](SCAN=RUN, **inputs, **cuts)
         return x

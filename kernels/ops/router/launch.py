@@ -8,6 +8,7 @@ from moetune.kernels.ops.launch import cdiv, launch_options, next_power_of_2
 from moetune.kernels.ops.router.grounding import grounding_kernel
 from moetune.kernels.ops.router.selection import Choices, Scores, select_kernel
 from moetune.kernels.ops.router.variants import LIBRARY, SELECT, SPLIT, RouterPlan, RouterVariant
+from moetune.kernels.specs import Routing
 
 # The partial scores that a selecting program loads at once.
 SELECT_VALUES = 4096
@@ -31,16 +32,35 @@ def run_router(
     out: Choices,
 ) -> None:
     """Fills `out`. The arguments are valid and contiguous, and hold at least one token."""
-    tile, (tokens, experts), splits = plan.variant, logits.shape, max(plan.ksplit, 1)
-    scores = Scores(logits)
+    tile, (tokens, experts), scores = plan.variant, logits.shape, Scores(logits)
     if hidden is None or ground is None:
         return select(chip, scores, out, tile, None, alpha)
     if tile.family == LIBRARY:
         return select(chip, scores, out, tile, (hidden.detach() @ ground.detach().T)[None], alpha)
-    partials = None
-    if tile.family == SPLIT:
-        partials = logits.new_empty((splits, tokens, experts), dtype=torch.float32)
-    grounding_kernel[(cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e), splits)](
+    partials = new_partials(plan, logits) if tile.family == SPLIT else None
+    multiply(plan, chip, hidden, ground, partials, logits, out, alpha)
+    if partials is not None:
+        select(chip, scores, out, selection_for(tokens, experts, len(partials)), partials, alpha)
+
+
+def new_partials(plan: RouterPlan, logits: Tensor) -> Tensor:
+    return logits.new_empty((max(plan.ksplit, 1), *logits.shape), dtype=torch.float32)
+
+
+def multiply(
+    plan: RouterPlan,
+    chip: Chip,
+    hidden: Tensor,
+    ground: Tensor,
+    partials: Tensor | None,
+    logits: Tensor | None = None,
+    out: Choices | None = None,
+    alpha: float = 1.0,
+) -> None:
+    """Fills `partials`. Without them, it adds the product to `logits` and fills `out`."""
+    tile, tokens, experts = plan.variant, len(hidden), len(ground)
+    tiles = cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e)
+    grounding_kernel[(tiles, max(plan.ksplit, 1))](
         HIDDEN=hidden,
         GROUND=ground,
         LOGITS=logits,
@@ -50,12 +70,10 @@ def run_router(
         token_count=tokens,
         WIDTH=hidden.size(1),
         EXPERTS=experts,
-        TOPK=out.ids.size(1),
+        TOPK=0 if out is None else out.ids.size(1),
         NON_TEMPORAL=plan.non_temporal,
-        **launch_options(chip, tile.warps, tile.num_stages, ROUTING=scores.routing, TILE=tile),
+        **launch_options(chip, tile.warps, tile.num_stages, ROUTING=Routing(), TILE=tile),
     )
-    if partials is not None:
-        select(chip, scores, out, selection_for(tokens, experts, splits), partials, alpha)
 
 
 def library_gemm_is_exact() -> bool:

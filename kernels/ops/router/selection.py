@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moetune.kernels.ops.launch import await_previous_kernel, kernel, padded_size
 from moetune.kernels.ops.router.scoring import choose
+from moetune.kernels.ops.router.variants import RouterPlan
 from moetune.kernels.reference import RouterTerms
 from moetune.kernels.specs import Routing
 
@@ -20,10 +21,23 @@ class Choices(NamedTuple):
     stride: int
 
 
+class Gate(NamedTuple):
+    """A serving engine's gate, whose logits are `x @ weight.T + bias`, and the plan to run it by.
+
+    `arrivals` is one int32 that is zero between calls, so calls that share it must not overlap.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    arrivals: Tensor
+    plan: RouterPlan
+
+
 class Scores(NamedTuple):
     """A serving engine's router logits, `[tokens, experts]` and contiguous.
 
     Tokens that `padding` marks get the id -1. `terms` and `token_ids` are what `routing` reads.
+    With a `gate`, the call computes the logits itself, and writes them to `logits`.
     """
 
     logits: Tensor
@@ -31,6 +45,7 @@ class Scores(NamedTuple):
     routing: Routing = Routing()
     terms: RouterTerms | None = None
     token_ids: Tensor | None = None
+    gate: Gate | None = None
 
 
 @triton.jit
@@ -64,6 +79,25 @@ def store_choices(
     tl.store(OUT.ids + offsets, ids, mask)
 
 
+@triton.jit
+def sum_partials(
+    PARTIALS: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    token_count: tl.tensor,
+    splits: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """Sums a tile of PARTIALS, `[splits, tokens, experts]`, reading PARTS splits at a time."""
+    total = tl.zeros((PARTS, offsets.shape[0], offsets.shape[1]), tl.float32)
+    for first in range(0, splits, PARTS):
+        parts = (first + tl.arange(0, PARTS)).to(tl.int64)[:, None, None]
+        pointers = PARTIALS + parts * token_count * EXPERTS + offsets[None, :, :]
+        total += tl.load(pointers, (parts < splits) & mask[None, :, :], 0.0)
+    return tl.sum(total, 0)
+
+
 @kernel(
     do_not_specialize=["token_count", "splits"],
     do_not_specialize_on_alignment=["PADDING", "TOKEN_IDS"],
@@ -85,10 +119,7 @@ def select_kernel(
     PARTS: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    """Routes by LOGITS, plus `alpha` times the sum of PARTIALS if there are any.
-
-    PARTIALS is `[splits, tokens, experts]`, and is read PARTS splits at a time.
-    """
+    """Routes by LOGITS, plus `alpha` times the sum of PARTIALS if there are any."""
     await_previous_kernel(CHIP)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     experts = tl.arange(0, padded_size(EXPERTS))[None, :]
@@ -96,12 +127,8 @@ def select_kernel(
     offsets, mask = tokens * EXPERTS + experts, live & (experts < EXPERTS)
     scores = tl.load(LOGITS + offsets, mask, 0.0)
     if PARTIALS is not None:
-        total = tl.zeros((PARTS, BLOCK_M, experts.shape[1]), tl.float32)
-        for first in range(0, splits, PARTS):
-            parts = (first + tl.arange(0, PARTS)).to(tl.int64)[:, None, None]
-            pointers = PARTIALS + parts * token_count * EXPERTS + offsets[None, :, :]
-            total += tl.load(pointers, (parts < splits) & mask[None, :, :], 0.0)
-        scores = scores.to(tl.float32) + alpha * tl.sum(total, 0)
+        sums = sum_partials(PARTIALS, offsets, mask, token_count, splits, EXPERTS, PARTS)
+        scores = scores.to(tl.float32) + alpha * sums
     token_ids = load_token_ids(TOKEN_IDS, tokens, live)
     weights, ids = choose(scores, TERMS, token_ids, EXPERTS, TOPK, ROUTING)
     store_choices(OUT, weights, without_padding(ids, PADDING, tokens, live), tokens, live, TOPK)

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from moetune.kernels.buckets import round_up
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.shapes import FP32, RouterShape
@@ -12,9 +13,17 @@ FUSED = "fused"  # GEMM, selection and softmax in one kernel
 SPLIT = "split"  # a GEMM split over K and over experts, then SELECT
 LIBRARY = "library"  # the vendor's GEMM, then SELECT
 SELECT = "select"  # selection and softmax alone
+# Only a gate has these two, in which one program chooses the experts and sorts the tokens by them.
+JOINED = "joined"  # SPLIT's GEMM, whose last program to finish is that one
+PAIRED = "paired"  # SPLIT's GEMM, and that program in a second launch
+SORTING = (JOINED, PAIRED)
+MULTIPLYING = (FUSED, SPLIT, *SORTING)
+# That program compares every slot with every other. With more, it runs out of registers.
+MOST_SORTED_SLOTS = 128
 
 _NAME = re.compile(
-    r"moetune_router_(?:(fused|split)_t(\d+)x(\d+)x(\d+)_w(\d+)_s(\d+)|(library|select)_t(\d+)_w(\d+))"
+    r"moetune_router_(?:(fused|split|joined|paired)_t(\d+)x(\d+)x(\d+)_w(\d+)_s(\d+)"
+    r"|(library|select)_t(\d+)_w(\d+))"
 )
 
 
@@ -31,7 +40,7 @@ class RouterVariant:
 
     @property
     def multiplies(self) -> bool:
-        return self.family in (FUSED, SPLIT)
+        return self.family in MULTIPLYING
 
     @property
     def name(self) -> str:
@@ -49,7 +58,7 @@ class RouterVariant:
         numbers = [int(number) for number in digits]
         if any(size.bit_count() != 1 for size in numbers[:4]):
             raise InvalidCandidate(f"{name!r} has a size that is no power of two")
-        if family in (FUSED, SPLIT):
+        if family in MULTIPLYING:
             return cls(family, *numbers)
         return cls(family, numbers[0], warps=numbers[1])
 
@@ -67,13 +76,18 @@ class RouterPlan:
         variant = RouterVariant.parse(candidate.kernel_name1)
         if variant.block_m != candidate.block_m:
             raise InvalidCandidate(f"block_m {candidate.block_m} contradicts the kernel's tile")
-        if candidate.ksplit > 1 and variant.family != SPLIT:
+        if candidate.ksplit > 1 and variant.family not in (SPLIT, *SORTING):
             raise InvalidCandidate(f"{variant.family} kernels do not split K")
         if variant.family == FUSED and variant.block_e < shape.expert:
             raise InvalidCandidate(f"a fused kernel's tile must span all {shape.expert} experts")
         if (variant.family == SELECT) == bool(shape.grounded):
             raise InvalidCandidate("select kernels serve ungrounded routers, and no others do")
-        if variant.family == LIBRARY and shape.dtype != FP32:
+        if variant.family in ((FUSED,) if shape.is_gate else SORTING):
+            router = "a gate" if shape.is_gate else "a router that is no gate"
+            raise InvalidCandidate(f"{variant.family} kernels do not serve {router}")
+        if variant.family in SORTING and not fits_one_program(shape):
+            raise InvalidCandidate(f"one program sorts at most {MOST_SORTED_SLOTS} slots")
+        if variant.family == LIBRARY and shape.dtype != FP32 and not shape.is_gate:
             raise InvalidCandidate("the library's GEMM would round the scores to 16 bits")
         return cls(variant, candidate.ksplit, candidate.use_non_temporal_load)
 
@@ -86,3 +100,8 @@ class RouterPlan:
     def candidate(self) -> Candidate:
         variant = self.variant
         return Candidate(variant.name, "", variant.block_m, self.ksplit, self.non_temporal)
+
+
+def fits_one_program(shape: RouterShape) -> bool:
+    """Whether a gate's slots, padded to powers of two, are few enough for a SORTING kernel."""
+    return round_up(shape.token) * round_up(shape.topk) <= MOST_SORTED_SLOTS

@@ -10,24 +10,31 @@ from moetune.kernels.harness.compiling import compile_only
 from moetune.kernels.harness.problems import MoeProblem
 from moetune.kernels.ops.launch import Kernel
 from moetune.kernels.ops.moe import layer
-from moetune.kernels.ops.moe.layouts import Operand
+from moetune.kernels.ops.moe.layouts import plain_operand
 from moetune.kernels.ops.moe.plans import MoePlan
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.router.launch import new_choices, select
-from moetune.kernels.ops.router.selection import Scores
+from moetune.kernels.ops.router.selection import Gate, Scores
 from tests.kernels.ops import sass
 from tests.support.routers import ROUTERS
 
 
-def routing(chip, shape, candidate):
-    """The names of the kernels of a call that routes its own tokens."""
+def routing(chip, shape, candidate, gate_plan=None):
+    """The assembly of the kernels of a call that routes its own tokens, by name."""
     weights, inputs = MoeProblem(shape, "meta").outline(shape.token)
     logits = inputs.x.new_empty((shape.token, shape.expert))
     scores = Scores(logits, logits.new_empty(shape.token, dtype=torch.bool))
-    arguments = LayerSpec.of(shape), MoePlan.of(candidate), chip, *map(Operand, weights[1:3])
+    if gate_plan:
+        weight, bias = (
+            inputs.x.new_empty(shape.expert, *size) for size in ([shape.model_dim], [])
+        )
+        scores = scores._replace(gate=Gate(weight, bias, inputs.topk_ids.new_empty(1), gate_plan))
+    pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
+    operands = (plain_operand(*pair, shape.quant) for pair in pairs)
+    arguments = LayerSpec.of(shape), MoePlan.of(candidate), chip, *operands
     with compile_only(chip.arch) as kernels:
         layer.MoeLaunch(*arguments, inputs, scores=scores).first_stage()
-    return [kernel.name for kernel in kernels]
+    return {kernel.name.removeprefix("moetune_"): kernel.asm["ptx"] for kernel in kernels}
 
 
 def selection(chip, name):

@@ -3,6 +3,7 @@
 Every program routes all the tokens for itself, in registers, so none waits for another.
 """
 
+import triton
 import triton.language as tl
 
 from moetune.kernels.ops.launch import await_previous_kernel, kernel, padded_size
@@ -45,17 +46,14 @@ def routed_sort_kernel(
         columns = tl.arange(0, padded_size(GLOBAL))[None, :]
         live = tokens < token_count
         scores = tl.load(LOGITS + tokens * GLOBAL + columns, live & (columns < GLOBAL), 0.0)
-        token_ids = load_token_ids(TOKEN_IDS, tokens, live)
-        weights, ids = choose(scores, TERMS, token_ids, GLOBAL, LAYER.topk, ROUTING)
-        places = tl.arange(0, ids.shape[1])[None, :]
-        slots, chosen = tokens * LAYER.topk + places, live & (places < LAYER.topk)
-        ids = tl.where(chosen, without_padding(ids, PADDING, tokens, live), -1)
+        weights, ids, slots, chosen = route_tile(
+            scores, PADDING, TERMS, TOKEN_IDS, tokens, token_count, GLOBAL, ROUTING, LAYER
+        )
         experts = to_local(ROUTES, ids, GLOBAL, LAYER).reshape(TOKENS * ids.shape[1])
         if program == 0:
             tl.store(ROUTES.weights + slots, weights, chosen)
             tl.store(ROUTES.ids + slots, ids, chosen)
-            hits = experts[None, :] == tl.arange(0, BINS)[:, None]
-            cut_blocks(tl.sum(hits.to(tl.int32), 1), SORTED, block_m, last_row)
+            cut_blocks(count_slots(experts, BINS), SORTED, block_m, last_row)
         else:
             mine = experts == program - 1
             earlier = tl.sum(((experts >= 0) & (experts < program - 1)).to(tl.int32))
@@ -64,3 +62,31 @@ def routed_sort_kernel(
     elif LAYER.format.quantises_activations:
         token = program - 1 - LAYER.experts
         quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)
+
+
+@triton.jit
+def route_tile(
+    logits: tl.tensor,
+    PADDING: tl.tensor,
+    TERMS: RouterTerms,
+    TOKEN_IDS: tl.tensor,
+    tokens: tl.tensor,
+    token_count: tl.tensor,
+    GLOBAL: tl.constexpr,
+    ROUTING: tl.constexpr,
+    LAYER: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The weights, ids and slots of `tokens`, and which slots exist. The others' ids are -1."""
+    live = tokens < token_count
+    token_ids = load_token_ids(TOKEN_IDS, tokens, live)
+    weights, ids = choose(logits, TERMS, token_ids, GLOBAL, LAYER.topk, ROUTING)
+    places = tl.arange(0, ids.shape[1])[None, :]
+    slots, chosen = tokens * LAYER.topk + places, live & (places < LAYER.topk)
+    ids = tl.where(chosen, without_padding(ids, PADDING, tokens, live), -1)
+    return weights, ids, slots, chosen
+
+
+@triton.jit
+def count_slots(experts: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    """Each expert's slots, for too few slots to be worth a histogram's atomic adds."""
+    return tl.sum((experts[None, :] == tl.arange(0, BINS)[:, None]).to(tl.int32), 1)

@@ -8,7 +8,7 @@ from moetune.kernels.backends.triton.runner import TritonRunner
 from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.results import Device
-from moetune.kernels.shapes import MoeShape, RouterShape
+from moetune.kernels.shapes import BF16, GATE, MoeShape, RouterShape
 from tests.kernels.backends.contract import BackendContract
 
 
@@ -30,7 +30,14 @@ class TestTriton(BackendContract):
     def runner(self, device):
         return TritonRunner({}) if device == "cuda" else InterpretedRunner({})
 
-    @pytest.fixture(params=[MoeShape(16, 64, 32, 2, 1), RouterShape(16, 64, 8)], ids=str)
+    @pytest.fixture(
+        params=[
+            MoeShape(16, 64, 32, 2, 1),
+            RouterShape(16, 64, 8),
+            RouterShape(4, 256, 8, 2, BF16, GATE),
+        ],
+        ids=str,
+    )
     def shape(self, request):
         return request.param
 

@@ -4,10 +4,11 @@ from moetune.kernels.ops.launch import cdiv
 from moetune.kernels.ops.moe.call import Call
 from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.families.gemv.kernels import gemv_down_kernel, gemv_gate_up_kernel
+from moetune.kernels.ops.moe.routing import route
 
 
 def gate_up(call: Call) -> Rows:
-    call.route()
+    route(call)
     tile, gemm = call.gate_up, call.gemm(1)
     hidden = call.x.new_empty((call.slots, gemm.n))
     gemv_gate_up_kernel[(call.slots * cdiv(gemm.n, tile.block_n),)](
