@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from moetune.db import Selection
 from moetune.kernels.engines import Engine
 from moetune.kernels.errors import InputError
+from moetune.kernels.matches import NothingFound
 from moetune.kernels.table.text import is_gzipped
 from moetune.tuner.bench import tables
 from moetune.tuner.bench.request import server_of
@@ -63,6 +64,9 @@ class TableFinder:
             if selection.sweep_id is not None:
                 operations.sweep(selection.sweep_id)  # Refuses one that does not exist.
             written = operations.export(None, selection)
+            if not written.folder:  # The plug-in also reads the rows for the model's gate.
+                with suppress(NothingFound):
+                    files.save(operations.export("router", selection), folder, in_folder=True)
         if not written.is_table:
             raise InputError("its backend writes no table that a server reads")
         for warning in written.warnings:

@@ -28,7 +28,8 @@ INSTALL = {
         "Install it with: export MOETUNE_CONFIG_FMOE={path}"
     ),
     RouterShape.kind: (
-        "moetune.kernels.runtime.grounded_top2 and route read this table. "
+        "moetune.kernels.runtime.grounded_top2 and route read this table, and the vLLM plug-in "
+        "its gates. "
         "Install it with: export MOETUNE_CONFIG_ROUTER={path}"
     ),
 }

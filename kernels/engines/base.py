@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from moetune.kernels.backends.engines import Peer
 from moetune.kernels.backends.json_configs.naming import Naming
-from moetune.kernels.engines.common.keys import Layer, Rule
+from moetune.kernels.engines.common.keys import Checkpoint, Layer, Rule
 from moetune.kernels.engines.common.plugin import Plugin
 
 
@@ -39,6 +39,10 @@ class Engine(ABC):
 
     def fuses_shared(self, layer: Layer) -> bool:
         """Whether it would build this layer, whose shared experts are among the routed ones."""
+        return False
+
+    def yields_gate(self, checkpoint: Checkpoint) -> bool:
+        """Whether its plug-in can run this model's gate, given tuned rows."""
         return False
 
     def usual_tokens(self, backend: str) -> tuple[int, ...] | None:

@@ -21,10 +21,11 @@ from moetune.kernels.table import TableRow
 from moetune.kernels.table.text import read_document
 
 PLUGIN_TABLE_VARIABLE = "MOETUNE_CONFIG_FMOE"
+GATE_TABLE_VARIABLE, GATE_TABLE = "MOETUNE_CONFIG_ROUTER", "tuned_router.csv"
 AITER_TABLE_VARIABLES = "AITER_CONFIG_FMOE"  # The prefix of them all.
 MOST_EVIDENCE = 6
 
-_PLUGIN_LINE = re.compile(r"moetune: (?:serving|leaving) .*")
+_PLUGIN_LINE = re.compile(r"moetune: (?:serving|leaving|running) .*")
 _SERVED = re.compile(r"serving \d+ of \d+ MoE layers .* token counts tuned=(\w+)")
 
 
@@ -117,7 +118,12 @@ class AiterTable(Table):
 
 def is_table_variable(variable: str, engine: Engine, server: Server) -> bool:
     """Whether a variable gives the server a table, which would make stock no longer stock."""
-    own = (engine.plugin_variable, server.config_variable, PLUGIN_TABLE_VARIABLE)
+    own = (
+        engine.plugin_variable,
+        server.config_variable,
+        PLUGIN_TABLE_VARIABLE,
+        GATE_TABLE_VARIABLE,
+    )
     return variable in own or variable.startswith(AITER_TABLE_VARIABLES)
 
 
@@ -149,6 +155,9 @@ def table_of(
             raise InputError("holds several tables, and the plug-in reads one", source=name)
         (path,) = files
         variables = {**_plugin_switch(engine), PLUGIN_TABLE_VARIABLE: path}
+        # A sweep writes the rows for the model's gate beside its MoE table.
+        if (gates := Path(path).with_name(GATE_TABLE)).is_file():
+            variables[GATE_TABLE_VARIABLE] = str(gates)
         return PluginTable(name, variables, note=table_note(path))
     # Only its folder tells whose a JSON file is.
     if backend == engine.name or (backend in ENGINES and place.is_file()):

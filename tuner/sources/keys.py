@@ -32,13 +32,15 @@ class Keys(NamedTuple):
     """What one backend makes of some sources.
 
     `routers` are those that it leaves to another backend. `left_out` has a sentence for each
-    valid row that it lacks. `settings` are for its runner.
+    valid row that it lacks. `settings` are for its runner. `gates` are those before `shapes`
+    that the engine's plug-in could run.
     """
 
     shapes: list[Shape]
     routers: list[Shape]
     left_out: tuple[str, ...]
     settings: Settings
+    gates: list[Shape]
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class Sources:
         settings.update((UNKNOWNS[name].setting, True) for row, _ in kept for name in row.unknown)
         if server.engine:
             settings["engine"] = server.engine.name
-        return Keys(distinct(shapes), distinct(routers), left_out, settings)
+        gates = (gate for row, shape in kept if (gate := server.gate(row, shape)))
+        return Keys(distinct(shapes), distinct(routers), left_out, settings, distinct(gates))
 
     def unknown(self, options: ShapeOptions) -> list[str]:
         """The facts that some of the sources leave open."""

@@ -9,7 +9,12 @@ from moetune.kernels.backends.aiter.keys import with_gate_mode
 from moetune.kernels.backends.logs import Log
 from moetune.kernels.backends.protocol import Dialect
 from moetune.kernels.engines import ENGINES, Checkpoint, Engine, Layer
-from moetune.kernels.engines.common.keys import USE_ANOTHER_SPLIT, Rule, require_whole_blocks
+from moetune.kernels.engines.common.keys import (
+    USE_ANOTHER_SPLIT,
+    Rule,
+    gate_of,
+    require_whole_blocks,
+)
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.tuner.sources.options import Notice, silent
@@ -122,6 +127,14 @@ class Server:
         calls = [shape.with_token(lowest), shape] if is_split else [shape]
         keys = (rule(Layer(call, checkpoint, self.arch, note)) for call in calls)
         return list(dict.fromkeys(key.with_token(shape.token) for key in keys))
+
+    def gate(self, row: Row, shape: Shape) -> Shape | None:
+        """The key of the gate before one of a row's `shapes`, if the plug-in could run it."""
+        if not (self.engine and self.dialect and self.dialect.has_gates and row.checkpoint):
+            return None
+        if not isinstance(shape, MoeShape) or not self.engine.yields_gate(row.checkpoint):
+            return None
+        return gate_of(shape.with_token(self.dialect.bucket(shape.token)))
 
     def call_behind(self, key: MoeShape, origin: Row) -> MoeShape | None:
         """`key` with the workload that the engine gives `origin`, if that leads to this key."""

@@ -61,7 +61,11 @@ def plan(request: SweepRequest, pool: Pool, notice: Notice, *, dry_run: bool = F
     placements = _Planner(request, pool, notice, dry_run).place_all()
     first = placements[0]
     backend = backends.dialect(first.target.backend)
-    targets = {shape: placed.target for placed in placements for shape in placed.keys.shapes}
+    targets = {
+        shape: placed.target
+        for placed in placements
+        for shape in (*placed.keys.shapes, *placed.keys.gates)
+    }
     baseline = table_rows.serving_rows(baseline_rows, targets)
     if request.baseline:
         table_rows.require_launchable(baseline, targets, request.baseline.source)

@@ -48,6 +48,13 @@ def summary_line(
     )
 
 
+def gate_line(count: int, total: int, buckets: Sequence[int], table: str) -> str:
+    """The line for `count` layers whose gate our kernels run at these token counts."""
+    tokens = ",".join(map(str, buckets))
+    layers = f"{count} of {total} MoE layers"
+    return f"moetune: running the gate of {layers}; token counts {tokens}; {table_note(table)}"
+
+
 def table_note(path: str) -> str:
     """Names a table by its file, and by the first digits that `sha256sum` prints for it."""
     return f"table {path} sha256={hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]}"

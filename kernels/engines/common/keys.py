@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from moetune.kernels.backends.aiter import keys
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import FP4, FP8, MoeShape, q_types_by_block
+from moetune.kernels.shapes import FP4, FP8, GATE, MoeShape, RouterShape, q_types_by_block
 
 # The `Checkpoint.method` of a 16-bit model that the server quantises as it loads it.
 ONLINE = "online"
 USE_ANOTHER_SPLIT = "use a smaller --tp, or split by --ep"
+# In a larger batch, the launches that a fused gate saves are a small part of a layer's time.
+MOST_GATED_TOKENS = 32
 _drops_ep_slot = cache(keys.drops_ep_slot)
 
 
@@ -57,6 +59,16 @@ class Layer(NamedTuple):
 
 
 Rule = Callable[[Layer], MoeShape]
+
+
+def gate_of(key: MoeShape) -> RouterShape | None:
+    """The key of the gate before a plug-in's layer, if our kernels can run it for this call."""
+    if key.token > MOST_GATED_TOKENS or key.hidden_pad or key.shared_experts:
+        return None
+    try:
+        return RouterShape(key.token, key.model_dim, key.global_experts, key.topk, key.dtype, GATE)
+    except InputError:  # The router kernels lack this number of experts, or this top-k.
+        return None
 
 
 def require_whole_blocks(shape: MoeShape, why: str) -> MoeShape:

@@ -60,10 +60,15 @@ class PluginLayer:
     ) -> None:
         """Fills `out`. Unlike `fused_moe`, it trusts its arguments and prepared weights."""
         given = [out, *inputs, *w1, *w2]
+        settings: list[object] = [self]
         if scores is not None:
             given += [scores.logits, scores.padding, scores.token_ids, *(scores.terms or ())]
+            settings.append(scores.routing)
+        if scores is not None and (gate := scores.gate):
+            given += [gate.weight, gate.bias, gate.arrivals]
+            settings.append(gate.plan)
         launch = partial(self._launch, w1, w2, inputs, out, scores)
-        replay_or_record((self, scores and scores.routing), given, launch)
+        replay_or_record(tuple(settings), given, launch)
 
     def _launch(
         self, w1: Operand, w2: Operand, inputs: MoeInputs, out: Tensor, scores: Scores | None
@@ -126,10 +131,11 @@ class PluginLayer:
             weights = x.new_zeros((tokens, self.spec.topk), dtype=torch.float32)
             ids = torch.full_like(weights, -1, dtype=torch.int32)
             inputs, out = MoeInputs(x, weights, ids, expert_map), torch.empty_like(x)
-            for scores in (None, *self._kinds_of_scores(x, terms)):
+            for scores in (None, *self.kinds_of_scores(x, terms)):
                 self.run(w1, w2, inputs, out, scores)
 
-    def _kinds_of_scores(self, x: Tensor, terms: RouterTerms | None) -> Iterator[Scores]:
+    def kinds_of_scores(self, x: Tensor, terms: RouterTerms | None) -> Iterator[Scores]:
+        """Blank scores for the tokens `x`, of each kind that has kernels of its own."""
         # Any larger call that we route runs the kernels that these do.
         if self.routing is None or len(x) > MOST_SCORED_TOKENS:
             return

@@ -53,16 +53,19 @@ class Plugin:
 
     def decline(self, error: Exception) -> None:
         """Warns once for each reason that layers keep the engine's kernels. Raises if strict."""
-        reason = self.reason_of(error)
         if os.environ.get(self.variable, "").strip().lower() == "strict":
+            reason = self.reason_of(error)
             said = f"{self.variable} is strict, and moetune cannot serve a MoE layer: {reason}"
             raise Unsupported(said) from error
-        if reason not in self._warned:
+        self.warn_once(f"MoE layers to {self.title}'s own kernels", error)
+
+    def warn_once(self, leaving: str, error: Exception) -> None:
+        """Says what the plug-in is `leaving` to the engine, unless it has given that reason."""
+        if (reason := self.reason_of(error)) not in self._warned:
             self._warned.add(reason)
             # Only its traceback tells the cause of an error that we did not raise ourselves.
             unforeseen = None if isinstance(error, MoetuneError) else error
-            message = "moetune: leaving MoE layers to %s's own kernels: %s"
-            self.log.warning(message, self.title, reason, exc_info=unforeseen)
+            self.log.warning("moetune: leaving %s: %s", leaving, reason, exc_info=unforeseen)
 
 
 def error_of(step: Callable[[], object]) -> Exception | None:

@@ -33,9 +33,17 @@ class Voters(NamedTuple):
 
 
 def agree(
-    plugin: Plugin, voters: Voters, subject: str, objection: Exception | None, patience_s: float
+    plugin: Plugin,
+    voters: Voters,
+    subject: str,
+    objection: Exception | None,
+    patience_s: float,
+    terms: str = "",
 ) -> Exception | None:
-    """This rank's objection, or else another's, or None if all have voted for `subject`."""
+    """This rank's objection, or else another's, or None if all have voted for `subject`.
+
+    A rank whose `terms` are not those of the first to vote objects.
+    """
     store = voters.store
     _ballots[subject] += 1
     key = f"moetune/{subject}/{_ballots[subject]}"
@@ -45,6 +53,8 @@ def agree(
         verdict = store.compare_set(key, "", verdict).decode()
         return objection or (None if verdict == AGREED else Unsupported(verdict))
 
+    if terms and not objection and store.compare_set(f"{key}/terms", "", terms).decode() != terms:
+        objection = Unsupported("its table differs from another rank's")
     if objection is not None:
         return conclude(f"on rank {voters.rank}, {plugin.reason_of(objection)}")
     if _absence:

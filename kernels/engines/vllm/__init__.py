@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from moetune.kernels.backends.engines import Peer
 from moetune.kernels.engines.base import Engine
-from moetune.kernels.engines.common.keys import Layer, Rule
+from moetune.kernels.engines.common.keys import Checkpoint, Layer, Rule
+from moetune.kernels.engines.vllm.allow_list import GATED_MODELS
 from moetune.kernels.engines.vllm.file_names import NAMING
 from moetune.kernels.engines.vllm.keys import aiter_key, fuses_shared, own_key, plugin_key
 from moetune.kernels.engines.vllm.plugin import PLUGIN
@@ -41,6 +42,9 @@ class Vllm(Engine):
 
     def fuses_shared(self, layer: Layer) -> bool:
         return fuses_shared(layer)
+
+    def yields_gate(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.is_of(*GATED_MODELS)
 
     def usual_tokens(self, backend: str) -> tuple[int, ...] | None:
         powers = tuple(2**power for power in range(LARGEST_BATCH.bit_length()))

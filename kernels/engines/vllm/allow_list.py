@@ -84,6 +84,17 @@ METHODS = {
 # what becomes of the tokens before and after. The self-check sees all that lies between.
 EXPERTS_CLASSES = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 OWN_RUNNERS = ("LatentMoERunner", "TransformersMoERunner")
+# The MoE blocks that call a 16-bit gate themselves and do nothing to its logits, and its name.
+GATES_IN_BLOCKS = {
+    "gpt_oss.MLPBlock": "router",
+    "mixtral.MixtralMoE": "gate",
+    "granitemoe.GraniteMoeMoE": "gate",
+}
+# How the names of those models start, and of the ones that hand such a gate to vLLM's runner.
+GATED_MODELS = (
+    *("gptoss", "mixtral", "granitemoe", "qwen", "olmoe", "mistral"),
+    *("deepseekv3", "deepseekv4", "kimik2", "glmmoedsa", "glm5next"),
+)
 
 TRAINED_QUANTISED = "its 4-bit experts were trained with quantised activations"
 # The models that a server refuses for their classes or parameters, by how their names start.

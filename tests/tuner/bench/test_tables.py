@@ -15,6 +15,8 @@ from moetune.db import Selection
 from moetune.kernels.backends.formats import COPIES, list_of_copies
 from moetune.kernels.engines import ENGINES
 from moetune.kernels.errors import MoetuneError
+from moetune.kernels.shapes import BF16, GATE, RouterShape
+from moetune.kernels.table import read_rows
 from moetune.tuner.bench.results import Verdict
 from tests.api.servers import client_for, served
 from tests.kernels.backends.aiter.machine import needs_aiter
@@ -83,6 +85,16 @@ def test_the_plugin_must_serve_a_row_of_this_very_file(find, database):
     assert "table tuned_fmoe.csv sha256=" in use.evidence[0]
     for log in (serving_line(path), serving_line(tuned=[16]), ""):
         assert not found.use(log, "").is_used
+
+
+def test_the_plugin_gets_the_rows_for_the_gate_if_a_sweep_has_any(find, database):
+    stock.store_sweep(database)
+    stock.store_sweep(database, (stock.SHAPE, RouterShape(16, 256, 8, 2, BF16, GATE)))
+    assert "MOETUNE_CONFIG_ROUTER" not in find("sweep:1").variables
+    variables = find("sweep:2").variables
+    [row] = read_rows(variables["MOETUNE_CONFIG_ROUTER"])
+    assert row.shape.is_gate
+    assert find(variables["MOETUNE_CONFIG_FMOE"]).variables == variables
 
 
 def test_a_copy_of_sglangs_own_file_is_no_use_of_the_table(servers, find):

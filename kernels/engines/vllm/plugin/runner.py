@@ -14,10 +14,11 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.model_executor.utils import is_weights_pre_processed
 
+from moetune.kernels.engines.common.gates import PluginGate
 from moetune.kernels.engines.common.layer import PluginLayer, summary_lines
 from moetune.kernels.engines.common.plugin import Unsupported
 from moetune.kernels.engines.vllm.allow_list import OWN_RUNNERS
-from moetune.kernels.engines.vllm.plugin import PLUGIN, verdicts
+from moetune.kernels.engines.vllm.plugin import PLUGIN, gates, verdicts
 from moetune.kernels.engines.vllm.plugin.experts import our_experts
 from moetune.kernels.engines.vllm.plugin.routers import terms_of
 from moetune.kernels.ops.router.selection import Scores
@@ -52,12 +53,16 @@ def install() -> None:
 class MoetuneRunner(MoERunner):
     """Runs a layer on moetune's kernels if it can, and else exactly as its parent does."""
 
+    calling_block: gates.CallingBlock | None = None
+    # If this is set, the logits that the runner is given are only a placeholder.
+    taken_gate: PluginGate | None = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         verdicts.consider(self)
 
     def process_weights_after_loading(self) -> None:
-        """Logs the summary. vLLM calls this once all layers have built their kernels."""
+        """Finishes the model. vLLM calls this once all layers have built their kernels."""
         super().process_weights_after_loading()
         layer = self.routed_experts
         # A reload in kernel format copies into the parameters, and runs no quantisation method.
@@ -68,10 +73,26 @@ class MoetuneRunner(MoERunner):
                     f"moetune's: reload them in checkpoint format, or unset {PLUGIN.variable}"
                 )
             experts.process_weights_after_loading(layer)
+        # Ranks vote on each gate, so all must go in the same order.
+        runners = sorted(_unreported, key=attrgetter("layer_name"))
+        _unreported.clear()
+        verdicts.kinds.clear()
+        for runner in runners:
+            if experts := our_experts(runner.routed_experts):
+                runner.taken_gate = gates.take(runner, experts, runner.calling_block)
         try:
-            _log_summary()
+            _log_summary(runners)
         except Exception:
             PLUGIN.log.warning("moetune: cannot say which layers it serves", exc_info=True)
+
+    def _forward_impl(self, *args: Any, **named: Any) -> Any:
+        if self.taken_gate is None or self.gate is None:
+            return super()._forward_impl(*args, **named)
+        self.__dict__["gate"] = None  # This hides the submodule, which the parent would call.
+        try:
+            return super()._forward_impl(*args, **named)
+        finally:
+            del self.__dict__["gate"]
 
     def _apply_quant_method(
         self,
@@ -82,12 +103,19 @@ class MoetuneRunner(MoERunner):
         **named: Any,
     ) -> tuple[Tensor | None, Tensor]:
         """Does as the parent does, except that our experts route the tokens where they can."""
-        experts, scores = our_experts(self.routed_experts), None
+        experts, scores, gate = our_experts(self.routed_experts), None, self.taken_gate
+        tokens = len(hidden_states)
+        if gate is not None:
+            size = tokens, self.moe_config.num_experts
+            router_logits = hidden_states.new_empty(size, dtype=gate.dtype)
         if experts is not None and not more and not _has_unknown_argument(**named):
             token_ids = named.get("input_ids")
-            scores = self._scores(
-                experts.plugin_layer, len(hidden_states), router_logits, token_ids
-            )
+            scores = self._scores(experts.plugin_layer, tokens, router_logits, token_ids)
+        if gate is not None and (ours := gate.for_call(tokens)) and scores:
+            scores = scores._replace(gate=ours)
+        elif gate is not None:
+            router_logits = gates.stock_logits(gate.linear, hidden_states)
+            scores = scores and scores._replace(logits=router_logits)
         if experts is None or scores is None:
             return super()._apply_quant_method(
                 hidden_states, router_logits, shared_experts_input, *more, **named
@@ -144,6 +172,8 @@ def _notice_runner(module: nn.Module, name: str, child: nn.Module | None) -> Non
     elif isinstance(child, MoERunner) and _is_known(type(child)):
         child.__class__ = _joined_with(child.__class__)
         verdicts.consider(child)
+    elif isinstance(child, MoetuneRunner) and name == "experts" and child.gate is None:
+        child.calling_block = gates.calling_block(module)
 
 
 def _is_known(runner: type) -> bool:
@@ -156,13 +186,11 @@ def _joined_with(runner: type) -> type:
     return type(f"Moetune{runner.__name__}", (MoetuneRunner, runner), {"__module__": __name__})
 
 
-def _log_summary() -> None:
-    runners = list(_unreported)
-    _unreported.clear()
-    verdicts.kinds.clear()
+def _log_summary(runners: list[MoERunner]) -> None:
     if runners:
         ours = (our_experts(runner.routed_experts) for runner in runners)
         layers = [experts.plugin_layer if experts else None for experts in ours]
         device = torch.device(runners[0].moe_config.device)
-        for line in summary_lines(PLUGIN.title, layers, device):
+        taken = [getattr(runner, "taken_gate", None) for runner in runners]
+        for line in (*summary_lines(PLUGIN.title, layers, device), *gates.summary_lines(taken)):
             PLUGIN.log.info("%s", line)

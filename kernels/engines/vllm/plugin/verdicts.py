@@ -45,7 +45,7 @@ kinds: dict[tuple[object, ...], Kind] = {}
 def consider(runner: MoERunner) -> None:
     """Arranges for a new layer to be checked once it is loaded, unless a rank objects now."""
     objection = error_of(partial(_await_weights, runner))
-    objection = _agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
+    objection = agreed(runner, "built", objection, ranks.BUILD_PATIENCE_S)
     if objection is not None:
         with suppress(Exception):  # Stop awaiting the weights, if this rank had begun to.
             vars(runner.routed_experts.quant_method).pop("process_weights_after_loading", None)
@@ -83,7 +83,7 @@ def _decide(
     objection = error_of(partial(_require_unchanged, runner, method, kind, server))
     if objection is None and not kind.is_checked:
         found = error_of(partial(self_check.require_agreement, runner, kind.plugin_layer, server))
-        kind.objection = _agreed(runner, "checked", found, ranks.LOAD_PATIENCE_S, kind.name)
+        kind.objection = agreed(runner, "checked", found, ranks.LOAD_PATIENCE_S, kind.name)
         kind.is_checked = True
     if objection := objection or kind.objection:
         PLUGIN.decline(objection)
@@ -108,8 +108,13 @@ def _require_unchanged(runner: MoERunner, method: Any, kind: Kind, server: VllmC
         raise Unsupported("the model changed the layer after building it")
 
 
-def _agreed(
-    runner: MoERunner, step: str, objection: Exception | None, patience_s: float, name: str = ""
+def agreed(
+    runner: MoERunner,
+    step: str,
+    objection: Exception | None,
+    patience_s: float,
+    name: str = "",
+    terms: str = "",
 ) -> Exception | None:
     """The objection of any rank that shares the layer, or None if all can serve it."""
     try:
@@ -118,6 +123,6 @@ def _agreed(
             return objection
         group = get_ep_group() if config.dp_size * config.pcp_size > 1 else get_tp_group()
         voters = ranks.Voters(group.cpu_group.get_group_store(), group.rank, group.world_size)
-        return ranks.agree(PLUGIN, voters, subject, objection, patience_s)
+        return ranks.agree(PLUGIN, voters, subject, objection, patience_s, terms)
     except Exception as error:  # The other ranks then time out, and so decline too.
         return objection or error

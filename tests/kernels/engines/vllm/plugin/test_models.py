@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from moetune.kernels.engines.common.keys import Checkpoint
+from moetune.kernels.engines.vllm import ENGINE
 from moetune.kernels.engines.vllm.allow_list import planned_refusal
 from moetune.kernels.shapes import MoeShape
+from moetune.tuner.sources.models.families import folded
 from tests.kernels.engines.vllm.layers import checkpoint
 from tests.kernels.engines.vllm.models import Block, TransformersBlock, built
 from tests.support.families import WIDTH, activation_cell, model_families
@@ -151,8 +153,8 @@ SMALL = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 32),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
 }
-# How the configs of the families that stay stock name them.
-MODEL_TYPES = {"Nemotron 4": "nemotron4", "Muse Spark": "musespark", "Ergo": "ergo"}
+# How a family's configs name it, where that is not the table's name in lower case.
+MODEL_TYPES = {"DeepSeek V3, V3.2, Kimi K2, GLM-5": "deepseekv3", "Granite": "granitemoe"}
 
 
 def laid_out(runner):
@@ -183,12 +185,23 @@ def test_every_row_has_a_block():
 
 
 @pytest.mark.parametrize("family", BLOCKS)
-def test_the_table_says_who_serves_a_family(device, logged, family):
+def test_the_table_says_who_serves_a_family(device, logged, monkeypatch, family):
+    from moetune.kernels.engines.vllm.plugin import gates
+
+    monkeypatch.setattr(gates, "gate_plans", lambda *_: {1: None})
+    # Only whether the gate is of a kind that we take matters here. A CPU cannot run them all.
+    monkeypatch.setattr(gates, "require_agreement", lambda *_: None)
+    monkeypatch.setattr(gates, "stock_logits", lambda _, x: x)
     row, layers = model_families()[family], []
     for block in (BLOCKS[family], *[HASH_LAYER] * (family == "DeepSeek V4")):
         with built(block, device) as (_, runner):
             layers.append(laid_out(runner))
-    names = Checkpoint(names=(MODEL_TYPES.get(family, ""),))
+            if layers[-1] is not None:
+                runner.process_weights_after_loading()
+    names = Checkpoint(names=(MODEL_TYPES.get(family, folded(family)),))
+    has_gate = getattr(runner, "taken_gate", None) is not None
+    assert row["vLLM: gate"] == ("moetune" if has_gate else "vLLM"), logged
+    assert ENGINE.yields_gate(names) == has_gate
     if layers[0] is None:
         assert row["vLLM: experts"] == row["vLLM: routing"] == "vLLM"
         assert row["Notes"]
