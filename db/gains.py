@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from moetune.db.records import Winner
 from moetune.kernels.results import MOST_NOISE
+from moetune.kernels.shapes import RouterShape, Shape
 
 
 class Reference(str, Enum):
@@ -80,6 +81,11 @@ def gain_from(
         return Gain(Reference(baseline_kind), baseline_us, us, noise)
     # The first release stored no baseline, only the default's time.
     return Gain(Reference.DEFAULT, default_us, us, noise) if default_us else None
+
+
+def counts_in_mean(shape: Shape) -> bool:
+    """A gate takes so few microseconds that its ratio would overstate a sweep's gain."""
+    return not (isinstance(shape, RouterShape) and shape.is_gate)
 
 
 def mean_gain(gains: Iterable[Gain | None]) -> float | None:

@@ -17,16 +17,22 @@ from moetune.db.records import ShapeProgress, ShapeState, Sweep, SweepStatus, Ta
 from moetune.db.schema import decisions, layer_notes, shapes, sweep_shapes, sweeps, targets
 from moetune.db.storage import Store
 from moetune.kernels.errors import InputError
-from moetune.kernels.shapes import Shape
+from moetune.kernels.shapes import GATE, Shape
 
 UNFINISHED = (SweepStatus.QUEUED.value, SweepStatus.RUNNING.value)
 INTERRUPTED = "its process ended; `moetune resume` or a server carries on with it"
 
-_TIMES = select(
-    *decisions.c["sweep_id", "us", "noise"],
-    *(func.json_extract(decisions.c.baseline, path) for path in ("$.kind", "$.us")),
-    *decisions.c["peer_us", "default_us"],
-).where(~decisions.c.patched)
+# These are the shapes of `gains.counts_in_mean`.
+_IS_NO_GATE = func.json_extract(shapes.c.fields, "$.grounded").is_distinct_from(GATE)
+_TIMES = (
+    select(
+        *decisions.c["sweep_id", "us", "noise"],
+        *(func.json_extract(decisions.c.baseline, path) for path in ("$.kind", "$.us")),
+        *decisions.c["peer_us", "default_us"],
+    )
+    .join(shapes)
+    .where(~decisions.c.patched, _IS_NO_GATE)
+)
 
 
 class Sweeps(Store):
@@ -98,7 +104,7 @@ class Sweeps(Store):
     def overviews(self, oldest: int, newest: int) -> dict[int, tuple[Target, float | None]]:
         """The first shape's target and the mean gain of each sweep whose id lies in a range.
 
-        The gain is the geometric mean on the stock engine.
+        The gain is the geometric mean on the stock engine, over all but gates.
         """
         own = sweep_shapes.c.sweep_id
         firsts = select(func.min(sweep_shapes.c.id)).where(own.between(oldest, newest))

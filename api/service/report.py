@@ -12,7 +12,15 @@ from moetune.api.schema.sweeps import SweepView
 from moetune.api.schema.winners import WinnerView, name_of
 from moetune.api.service import bench_report, sweep_views
 from moetune.api.service.markdown import code, table, text
-from moetune.db.gains import Reference, gain_of, gain_over_baseline, gain_over_peer, mean_gain
+from moetune.db.gains import (
+    Gain,
+    Reference,
+    counts_in_mean,
+    gain_of,
+    gain_over_baseline,
+    gain_over_peer,
+    mean_gain,
+)
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.shapes import counted
 from moetune.tuner.formats import export_warnings
@@ -53,7 +61,9 @@ class Report(View):
     device: str
     device_name: str
     software: str
-    gain: float | None = Field(description="The geometric mean of the rows' gains.")
+    gain: float | None = Field(
+        description="The geometric mean of the rows' gains, but for gates'."
+    )
     gain_over: str | None = Field(description="What the gains are over, in words.")
     bench: BenchView | None = Field(description="The sweep's latest, on the real server.")
     rows: list[ReportRow]
@@ -86,7 +96,7 @@ def report(database: db.Database, sweep_id: int) -> Report:
     found = Report(
         **sweep.model_dump(include=Report.model_fields.keys() - {"gain", "warnings"}),
         software=sweep.progress[0].software,
-        gain=mean_gain(map(gain_of, winners)),
+        gain=mean_gain(_counted_gains(winners)),
         rows=rows,
         steps=steps,
         warnings=list(dict.fromkeys(warnings + gaps)),
@@ -94,6 +104,10 @@ def report(database: db.Database, sweep_id: int) -> Report:
     )
     found.markdown = "\n".join(_markdown(found, sweep, winners))
     return found
+
+
+def _counted_gains(winners: Iterable[db.Winner]) -> list[Gain]:
+    return [gain for each in winners if counts_in_mean(each.shape) and (gain := gain_of(each))]
 
 
 def _row(winner: db.Winner) -> ReportRow:
@@ -167,7 +181,7 @@ def _markdown(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> 
 def _summary(found: Report, sweep: SweepView, winners: Sequence[db.Winner]) -> Iterator[str]:
     """The gain over what the server would otherwise run, then over what else was timed."""
     if found.gain:
-        shapes = counted(sum(bool(row.gain) for row in found.rows), "shape")
+        shapes = counted(len(_counted_gains(winners)), "shape")
         gain = _times(found.gain).capitalize()
         yield f"**{gain}** over {text(found.gain_over)}, as the geometric mean of {shapes}."
     others = (

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from moetune import db
 from moetune.api.schema.benches import BenchView
 from moetune.api.schema.shapes import ShapeView
 from moetune.api.schema.sweeps import PlanView, ProgressView, Provenance, SweepView, SweepWinner
+from moetune.db.gains import counts_in_mean
 from moetune.kernels.shapes import counted
 from moetune.tuner.results.active import successors
 from moetune.tuner.sweep import Plan
@@ -74,7 +76,8 @@ def whole_sweep_view(database: db.Database, sweep_id: int) -> SweepView:
         )
         for winner, serving in zip(winners, successors(database, winners), strict=True)
     ]
-    names = Counter(winner.before_name for winner in view.winners if winner.before_name)
+    in_mean = compress(view.winners, (counts_in_mean(winner.shape) for winner in winners))
+    names = Counter(winner.before_name for winner in in_mean if winner.before_name)
     view.gain_over = " or ".join(name for name, _ in names.most_common()) or None
     view.noise_warning = _noise_warning(winners)
     return view

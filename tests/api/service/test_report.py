@@ -6,6 +6,7 @@ from moetune.api.service.report import report
 from moetune.api.service.sweep_views import sweep_views
 from moetune.db import Database, SweepStatus
 from moetune.kernels.results import Baseline, BaselineKind, Decision
+from moetune.kernels.shapes import BF16, GATE, RouterShape
 from tests.db.old_databases import unpack
 from tests.tuner.stock import DEFAULT, H100, SHAPE, TUNED
 
@@ -40,6 +41,16 @@ def test_a_step_sums_each_kind_of_layer_and_waits_for_the_slowest_rank(database)
         in found.markdown
     )
     assert "has no winner: out of memory" in found.markdown
+
+
+def test_a_gates_ratio_is_in_its_row_and_not_in_the_sweeps_gain(database):
+    found = reported(
+        database, {SHAPE: (50, 40), RouterShape(16, 256, 8, 2, BF16, GATE): (8, 4)}, []
+    )
+    listed, *_ = sweep_views(database, [database.sweeps.get(1)])
+    assert [found.gain, listed.gain] == pytest.approx([1.25, 1.25])
+    assert [row.gain for row in found.rows] == pytest.approx([1.25, 2])
+    assert "as the geometric mean of 1 shape." in found.markdown
 
 
 def test_no_saving_is_made_up_and_users_text_stays_text(database):
