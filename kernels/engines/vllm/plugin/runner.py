@@ -115,7 +115,7 @@ class MoetuneRunner(MoERunner):
             scores = scores._replace(gate=ours)
         elif gate is not None:
             router_logits = gates.stock_logits(gate.linear, hidden_states)
-            scores = scores and scores._replace(logits=router_logits)
+            scores = scores and scores._replace(logits=router_logits.contiguous())
         if experts is None or scores is None:
             return super()._apply_quant_method(
                 hidden_states, router_logits, shared_experts_input, *more, **named
