@@ -45,6 +45,7 @@ SUITES = {
         ("DeepSeek-V4-Flash TP4", v4_flash(512, 256), DECODE_TOKENS),
         ("Gemma 4 26B", gemma4(704), DECODE_TOKENS),
     ],
+    "many_narrow": [("Qwen3-Next-80B TP2", layer_shape(2048, 256, 512, 10), (72, 320, 900))],
     # These judge the untuned default, so none may shape it or have shipped rows.
     "held_out": [
         ("DeepSeek-V2-Lite", layer_shape(2048, 1408, 64, 6), HELD_OUT_TOKENS),

@@ -1,4 +1,4 @@
-"""Three public models' configs, and seeded weights that make a fault in their experts show."""
+"""Public models' configs, and seeded weights that make a fault in their experts show."""
 
 import json
 import math
@@ -85,6 +85,28 @@ DEEPSEEK_V3_RANK = {
     "num_nextn_predict_layers": 0,
     "quantization_config": BLOCK_FP8,
 }
+# The first twelve layers of Gemma 4 26B-A4B's language model.
+GEMMA_4_LAYERS = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "enable_moe_block": True,
+    "moe_intermediate_size": 704,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "vocab_size": 262144,
+}
 # Qwen's own FP8 checkpoint keeps its routers in bf16.
 QWEN3_GATES = [f"model.layers.{n}.mlp.gate" for n in range(QWEN3_30B["num_hidden_layers"])]
 MODELS = {
@@ -96,6 +118,7 @@ MODELS = {
     # Half its layers, so that two servers fit on one GPU.
     "qwen3-30b-half": {**QWEN3_30B, "num_hidden_layers": 24},
     "deepseek-v3-rank": DEEPSEEK_V3_RANK,
+    "gemma-4-layers": GEMMA_4_LAYERS,
 }
 # The root mean square of MXFP4's sixteen values.
 E2M1_RMS = 2.93
