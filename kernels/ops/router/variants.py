@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import dataclass
 
-from moetune.kernels.buckets import round_up
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.shapes import FP32, RouterShape
@@ -104,4 +103,5 @@ class RouterPlan:
 
 def fits_one_program(shape: RouterShape) -> bool:
     """Whether a gate's slots, padded to powers of two, are few enough for a SORTING kernel."""
-    return round_up(shape.token) * round_up(shape.topk) <= MOST_SORTED_SLOTS
+    doublings = sum((size - 1).bit_length() for size in (shape.token, shape.topk))
+    return 2**doublings <= MOST_SORTED_SLOTS
