@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -12,7 +13,7 @@ from moetune.kernels.errors import InputError
 from moetune.tuner.pools import open_pool
 from tests.tuner.pools.contract import PoolContract, gpus_by
 from tests.tuner.pools.ray_cluster import two_nodes
-from tests.tuner.simulated.workbench import alive, eventually, layer
+from tests.tuner.simulated.workbench import PATIENCE_S, alive, eventually, layer
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,9 @@ def nodes(tmp_path_factory):
 
 @pytest.fixture(scope="class")
 def pool(nodes):
-    with open_pool(nodes.address) as pool:
+    # A busy machine places actors slowly, and a sweep would then do without the slower GPU.
+    patience = patch("moetune.tuner.pools.ray.PLACEMENT_PATIENCE_S", PATIENCE_S)
+    with patience, open_pool(nodes.address) as pool:
         yield pool
 
 
@@ -38,7 +41,7 @@ def test_an_address_with_no_cluster_is_bad_input(nodes):
 
 class TestRayPool(PoolContract):
     def test_the_work_of_a_lost_actor_and_a_lost_node_goes_to_another(self, rig, pool, nodes):
-        script = {"kernels": 60, "trial_s": 0.05}
+        script = {"kernels": 60, "trial_s": 0.05, "gpus_in_step": 2}
         with rig.sweeping(pool, layer(1, 2), script, budget=None) as ending:
             eventually(lambda: len(gpus_by(rig.calls("check"), "gpu")) == 2)
             on_head = next(call for call in rig.calls("check") if call["gpu"] == "node1-0")

@@ -40,6 +40,7 @@ class Script:
     peer: bool = False
     holds: bool = False
     import_until_compiled: int = 0  # `device` answers once the journal has so many compiles
+    gpus_in_step: int = 0  # `hold` answers once so many GPUs have been given a shape
     journal: str = ""
 
 
@@ -76,10 +77,18 @@ class SimulatedRunner(Runner):
             groups.append(Group("patched", BLOCK_M, ((extra,),), stock=False))
         return Space(tuple(groups), DEFAULT, peer=PEER if self.script.peer else None)
 
+    def _await_other_gpus(self):
+        folder = Path(self.script.journal).parent
+        (folder / f"{self._hardware().uuid}.ready").touch()
+        while len(list(folder.glob("*.ready"))) < self.script.gpus_in_step:
+            time.sleep(0.02)
+
     def memory_needed(self, shape):
         return shape.expert * shape.model_dim
 
     def hold(self, shapes):
+        if self.script.gpus_in_step:
+            self._await_other_gpus()
         return self.script.holds
 
     def early_compiles(self, shapes):
