@@ -15,6 +15,7 @@ from moetune.api.cli.terminal import notice
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import counted
+from moetune.kernels.table import ROUTER_FILE_NAME
 from moetune.tuner.formats import files
 from moetune.tuner.formats.table_files import NamedContent, read_tables
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from moetune.db import Selection
     from moetune.kernels.backends.formats import Export
 
-ROUTER_TABLE = "tuned_router.csv"
 MOST_NAMED = 12
 
 
@@ -71,8 +71,8 @@ def check_for_plan(output: Output, plan: PlanView) -> None:
     dialect = backends.dialect(plan.backend)
     files.check_destination(output.path, folder=dialect.writes_folder and not output.is_folder)
     kinds = {shape.kind: shape.backend for shape in plan.shapes}
-    if output.path.name == ROUTER_TABLE and "moe" in kinds:
-        raise InputError(f"{ROUTER_TABLE} is for the routers; name the MoE table", "-o")
+    if output.path.name == ROUTER_FILE_NAME and "moe" in kinds:
+        raise InputError(f"{ROUTER_FILE_NAME} is for the routers; name the MoE table", "-o")
     for table in output.merge:
         kind = _kind(table) if len(kinds) > 1 else next(iter(kinds))
         check_merge(kinds[kind], kind, table)
@@ -169,7 +169,7 @@ def _router_places(output: Output, moe_backend: str | None) -> list[Output]:
         return [] if moe_backend else [output]
     if output.is_folder and not (moe_backend and backends.dialect(moe_backend).writes_folder):
         return [output]
-    beside = Output(output.path.parent / ROUTER_TABLE, is_folder=False)
+    beside = Output(output.path.parent / ROUTER_FILE_NAME, is_folder=False)
     # With no MoE rows the name is free for the routers too, unless it is an MoE table's name.
     is_free = not moe_backend and "fmoe" not in output.path.name and output.path != beside.path
     return [beside, output] if is_free else [beside]

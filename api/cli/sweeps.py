@@ -14,6 +14,7 @@ from moetune.api.cli.connection import Connection
 from moetune.api.cli.terminal import notice, plain, print_json
 from moetune.kernels import backends
 from moetune.kernels.errors import InputError
+from moetune.kernels.table import ROUTER_FILE_NAME
 from moetune.tuner.formats.table_files import read_tables
 from moetune.tuner.search.protocol import DEFAULT_BUDGET, SAMPLERS
 
@@ -27,7 +28,7 @@ That was the demo, on tiny shapes. Next, try your own model:
   moetune shapes MODEL --tp 8                  # its shapes, from a config.json or a model id
   moetune sweep MODEL --tp 8 -o tuned/         # tune them, on a machine with a GPU"""
 OUTPUT_HELP = (
-    f"Write the winners in the backend's format, and routers to {outputs.ROUTER_TABLE}. "
+    f"Write the winners in the backend's format, and routers to {ROUTER_FILE_NAME}. "
     "Rows that are there for other keys stay."
 )
 

@@ -15,7 +15,13 @@ from moetune.kernels.backends.formats import (
 )
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, RouterShape
-from moetune.kernels.table import OWN_FMOE_HEADER, PARAMS_COLUMN, ROUTER_HEADER, TableRow
+from moetune.kernels.table import (
+    OWN_FMOE_HEADER,
+    PARAMS_COLUMN,
+    ROUTER_FILE_NAME,
+    ROUTER_HEADER,
+    TableRow,
+)
 from moetune.kernels.table.faults import Fault
 from moetune.kernels.table.form_audit import form_faults
 from moetune.kernels.table.row_audit import duplicate_keys, unreached_tokens
@@ -48,7 +54,7 @@ class PlainTable(Format):
         self.dialect, self.kind = dialect, kind
         is_router = kind == RouterShape.kind
         self.name = "router" if is_router else "tuned_fmoe"
-        self.file_name = "tuned_router.csv" if is_router else "tuned_fmoe.csv"
+        self.file_name = ROUTER_FILE_NAME if is_router else "tuned_fmoe.csv"
         self.header = ROUTER_HEADER if is_router else OWN_FMOE_HEADER
         self.kernels = f"the {dialect.name} backend's kernels"
         self.install = (

@@ -17,11 +17,11 @@ from moetune.kernels.engines import ENGINES, Engine
 from moetune.kernels.engines.common.server import Server
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, counted
-from moetune.kernels.table import TableRow
+from moetune.kernels.table import ROUTER_FILE_NAME, TableRow
 from moetune.kernels.table.text import read_document
 
 PLUGIN_TABLE_VARIABLE = "MOETUNE_CONFIG_FMOE"
-GATE_TABLE_VARIABLE, GATE_TABLE = "MOETUNE_CONFIG_ROUTER", "tuned_router.csv"
+GATE_TABLE_VARIABLE = "MOETUNE_CONFIG_ROUTER"
 AITER_TABLE_VARIABLES = "AITER_CONFIG_FMOE"  # The prefix of them all.
 MOST_EVIDENCE = 6
 
@@ -156,7 +156,7 @@ def table_of(
         (path,) = files
         variables = {**_plugin_switch(engine), PLUGIN_TABLE_VARIABLE: path}
         # A sweep writes the rows for the model's gate beside its MoE table.
-        if (gates := Path(path).with_name(GATE_TABLE)).is_file():
+        if (gates := Path(path).with_name(ROUTER_FILE_NAME)).is_file():
             variables[GATE_TABLE_VARIABLE] = str(gates)
         return PluginTable(name, variables, note=table_note(path))
     # Only its folder tells whose a JSON file is.
