@@ -6,7 +6,13 @@ from moetune.kernels.ops.launch import cdiv, launch_options, next_power_of_2
 from moetune.kernels.ops.moe.call import Call
 from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.device.gate import gate_kernel
-from moetune.kernels.ops.router.launch import multiply, new_partials, select, selection_for
+from moetune.kernels.ops.router.launch import (
+    multiply,
+    new_partials,
+    select,
+    selection_for,
+    splits_at_once,
+)
 from moetune.kernels.ops.router.selection import Choices
 from moetune.kernels.ops.router.variants import JOINED, SORTING
 
@@ -43,7 +49,7 @@ def run_gate(call: Call, sort: GateSort | None = None) -> None:
         selection = selection_for(call.tokens, experts, splits)
         height, warps = selection.block_m, selection.warps
     if is_joined:
-        routers = cdiv(call.tokens, tile.block_m) * cdiv(experts, tile.block_e) * splits
+        routers = tile.tiles(call.tokens, experts) * splits
     else:
         multiply(gate.plan, call.chip, call.x, gate.weight, partials)
         routers = cdiv(call.tokens, height)
@@ -69,7 +75,7 @@ def run_gate(call: Call, sort: GateSort | None = None) -> None:
         last_row=call.block_count,
         GLOBAL=experts,
         TOKENS=height,
-        PARTS=min(max(at_once // (height * next_power_of_2(experts)), 1), next_power_of_2(splits)),
+        PARTS=splits_at_once(at_once, height, experts, splits),
         BINS=sort.bins if sort else 0,
         STEP=min(next_power_of_2(call.layer.model_dim), at_once),
         **launch_options(

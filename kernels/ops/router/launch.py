@@ -59,8 +59,7 @@ def multiply(
 ) -> None:
     """Fills `partials`. Without them, it adds the product to `logits` and fills `out`."""
     tile, tokens, experts = plan.variant, len(hidden), len(ground)
-    tiles = cdiv(tokens, tile.block_m) * cdiv(experts, tile.block_e)
-    grounding_kernel[(tiles, max(plan.ksplit, 1))](
+    grounding_kernel[(tile.tiles(tokens, experts), max(plan.ksplit, 1))](
         HIDDEN=hidden,
         GROUND=ground,
         LOGITS=logits,
@@ -93,6 +92,12 @@ def selection_for(tokens: int, experts: int, splits: int) -> RouterVariant:
     return RouterVariant(SELECT, max(values // width, 1))
 
 
+def splits_at_once(values: int, tokens: int, experts: int, splits: int) -> int:
+    """How many splits of a tile's partial sums to load together, within so many `values`."""
+    affordable = values // (tokens * next_power_of_2(experts))
+    return max(min(affordable, next_power_of_2(splits)), 1)
+
+
 def select(
     chip: Chip,
     scores: Scores,
@@ -103,7 +108,6 @@ def select(
 ) -> None:
     """Fills `out` from the logits, plus `alpha` times the sum of any `partials`."""
     (tokens, experts), splits = scores.logits.shape, 0 if partials is None else len(partials)
-    affordable = SELECT_VALUES // (tile.block_m * next_power_of_2(experts))
     select_kernel[(cdiv(tokens, tile.block_m),)](
         LOGITS=scores.logits,
         PADDING=scores.padding,
@@ -117,6 +121,6 @@ def select(
         EXPERTS=experts,
         TOPK=out.ids.size(1),
         BLOCK_M=tile.block_m,
-        PARTS=max(min(affordable, next_power_of_2(splits)), 1),
+        PARTS=splits_at_once(SELECT_VALUES, tile.block_m, experts, splits),
         **launch_options(chip, tile.warps, ROUTING=scores.routing),
     )

@@ -48,6 +48,10 @@ class RouterVariant:
         tile = f"t{self.block_m}x{self.block_e}x{self.block_k}"
         return f"moetune_router_{self.family}_{tile}_w{self.warps}_s{self.num_stages}"
 
+    def tiles(self, tokens: int, experts: int) -> int:
+        """How many tiles cover the scores."""
+        return math.ceil(tokens / self.block_m) * math.ceil(experts / self.block_e)
+
     @classmethod
     def parse(cls, name: str) -> "RouterVariant":
         match = _NAME.fullmatch(name)
@@ -92,9 +96,7 @@ class RouterPlan:
 
     def programs(self, shape: RouterShape) -> int:
         """The size of the GEMM's grid."""
-        tile = self.variant
-        tiles = math.ceil(shape.token / tile.block_m) * math.ceil(shape.expert / tile.block_e)
-        return tiles * max(self.ksplit, 1)
+        return self.variant.tiles(shape.token, shape.expert) * max(self.ksplit, 1)
 
     def candidate(self) -> Candidate:
         variant = self.variant
