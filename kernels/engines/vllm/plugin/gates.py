@@ -1,6 +1,6 @@
 """Takes a layer's gate from vLLM, so that our kernels run from the hidden states on.
 
-Most models hand their gate to the runner. A few call it themselves, in code that vLLM compiles
+Some models hand their gate to the runner. Others call it themselves, in code that vLLM compiles
 once for all batch sizes. There the gate passes its input on, and the runner computes the logits.
 """
 

@@ -1,7 +1,7 @@
 """An engine's gate for few tokens: its GEMM, the choice of experts, and the sort by expert.
 
-The GEMM is the grounded router's, split over many programs. Their partial sums are added in the
-order of K, so the logits do not depend on which program finishes last. No program waits for
+The GEMM is the grounded router's, split over many programs. Their partial sums are added in a
+fixed order, so the logits do not depend on which program finishes last. No program waits for
 another.
 """
 
