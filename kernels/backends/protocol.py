@@ -41,6 +41,8 @@ class Dialect:
     environment: ClassVar[tuple[str, ...]] = ()
     # The servers that call its kernels by default. A single one is the default `--engine`.
     engines: ClassVar[tuple[str, ...]] = ()
+    # Whether a key may have several rows, which `row_variant` and `takes_row` then tell apart.
+    has_row_variants: ClassVar[bool] = False
     # Whether its routers include a serving engine's gate, which a plug-in runs.
     has_gates: ClassVar[bool] = False
     # Whether its sources are files of its own, which `read_inputs` reads.

@@ -74,6 +74,8 @@ def find_best(
 def _holder(database: Database, filters: Selection, winner: Winner, *, patched: bool) -> Winner:
     """The winner whose row an export gives this one's calls, such as a clamped layer's."""
     rules = dialect(winner.target.backend)
+    if not rules.has_row_variants:
+        return winner
     same_key = replace(filters, kind=winner.shape.kind, columns=winner.shape.key())
     for rival in active_winners(installed(database.winners.usable(same_key, patched=patched))):
         cards = {rival.target.device.name, winner.target.device.name} - {""}

@@ -21,6 +21,7 @@ _NO_MX_UNITS = ("gfx908", "gfx90a", "gfx942")
 
 class AiterDialect(Dialect):
     name = "aiter"
+    has_row_variants = True
     runner_path = "moetune.kernels.backends.aiter.runner:AiterRunner"
     quants = tuple(quant for quant in FORMATS if quant not in ("nvfp4_w", "int8_w"))
     sparse_columns = ("extra_routes", "swiglu_limit", "situ_beta", "situ_linear_beta")
