@@ -14,11 +14,10 @@ from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.shapes import MoeShape, Shape
 from moetune.kernels.specs import ACTIVATIONS
-from moetune.kernels.table import OWN_KERNEL_PREFIX, TableRow, read_rows
+from moetune.kernels.table import OWN_KERNEL_PREFIX, TABLE_VARIABLES, TableRow, read_rows
 
 TablePath = str | os.PathLike[str] | None
 
-VARIABLES = {"moe": "MOETUNE_CONFIG_FMOE", "router": "MOETUNE_CONFIG_ROUTER"}
 SHIPPED = {
     "moe": Path(__file__).with_name("shipped") / "tuned_fmoe.csv",
     "router": Path(__file__).with_name("shipped") / "tuned_router.csv",
@@ -29,7 +28,7 @@ log = logging.getLogger("moetune")
 
 def table_path(kind: str, table: TablePath) -> str:
     """The argument, else the environment's table, else the one that comes with moetune."""
-    return os.fspath(table or os.environ.get(VARIABLES[kind]) or SHIPPED[kind])
+    return os.fspath(table or os.environ.get(TABLE_VARIABLES[kind]) or SHIPPED[kind])
 
 
 def find_row(path: str, chip: Chip, shape: Shape) -> tuple[TableRow | None, str]:

@@ -27,6 +27,8 @@ FMOE_HEADER = ("gfx", "cu_num", *MoeShape.KEY_COLUMNS, *_FMOE_RESULT_COLUMNS)
 OWN_FMOE_HEADER = (*FMOE_HEADER, "use_non_temporal_load")
 ROUTER_HEADER = ("gfx", "cu_num", *ROUTER_COLUMNS, *_ROUTER_RESULT_COLUMNS)
 ROUTER_FILE_NAME = "tuned_router.csv"
+# The environment variable that gives moetune's own kernels a table of each kind.
+TABLE_VARIABLES = {"moe": "MOETUNE_CONFIG_FMOE", "router": "MOETUNE_CONFIG_ROUTER"}
 # What a table must have, beyond its shapes, to be a tuned one.
 TUNED_COLUMNS = ("cu_num", "block_m", "kernelName1")
 OWN_KERNEL_PREFIX = "moetune_"

@@ -17,11 +17,9 @@ from moetune.kernels.engines import ENGINES, Engine
 from moetune.kernels.engines.common.server import Server
 from moetune.kernels.errors import InputError
 from moetune.kernels.shapes import MoeShape, counted
-from moetune.kernels.table import ROUTER_FILE_NAME, TableRow
+from moetune.kernels.table import ROUTER_FILE_NAME, TABLE_VARIABLES, TableRow
 from moetune.kernels.table.text import read_document
 
-PLUGIN_TABLE_VARIABLE = "MOETUNE_CONFIG_FMOE"
-GATE_TABLE_VARIABLE = "MOETUNE_CONFIG_ROUTER"
 AITER_TABLE_VARIABLES = "AITER_CONFIG_FMOE"  # The prefix of them all.
 MOST_EVIDENCE = 6
 
@@ -118,12 +116,7 @@ class AiterTable(Table):
 
 def is_table_variable(variable: str, engine: Engine, server: Server) -> bool:
     """Whether a variable gives the server a table, which would make stock no longer stock."""
-    own = (
-        engine.plugin_variable,
-        server.config_variable,
-        PLUGIN_TABLE_VARIABLE,
-        GATE_TABLE_VARIABLE,
-    )
+    own = (engine.plugin_variable, server.config_variable, *TABLE_VARIABLES.values())
     return variable in own or variable.startswith(AITER_TABLE_VARIABLES)
 
 
@@ -154,10 +147,10 @@ def table_of(
         if len(files) > 1:
             raise InputError("holds several tables, and the plug-in reads one", source=name)
         (path,) = files
-        variables = {**_plugin_switch(engine), PLUGIN_TABLE_VARIABLE: path}
+        variables = {**_plugin_switch(engine), TABLE_VARIABLES["moe"]: path}
         # A sweep writes the rows for the model's gate beside its MoE table.
         if (gates := Path(path).with_name(ROUTER_FILE_NAME)).is_file():
-            variables[GATE_TABLE_VARIABLE] = str(gates)
+            variables[TABLE_VARIABLES["router"]] = str(gates)
         return PluginTable(name, variables, note=table_note(path))
     # Only its folder tells whose a JSON file is.
     if backend == engine.name or (backend in ENGINES and place.is_file()):

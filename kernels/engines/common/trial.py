@@ -11,10 +11,10 @@ import torch
 from moetune.kernels.backends.triton.logs import table_note
 from moetune.kernels.engines.common.plugin import Plugin, Unsupported, Untuned
 from moetune.kernels.errors import InputError
-from moetune.kernels.runtime.tables import SHIPPED, VARIABLES, table_path
+from moetune.kernels.runtime.tables import SHIPPED, table_path
 from moetune.kernels.runtime.tensors import chip_of
 from moetune.kernels.shapes import MoeShape
-from moetune.kernels.table import read_rows
+from moetune.kernels.table import TABLE_VARIABLES, read_rows
 
 SAMPLE = MoeShape(token=16, model_dim=256, inter_dim=128, expert=4, topk=2)
 
@@ -71,7 +71,7 @@ class Trial(NamedTuple):
 def _table(device: torch.device | None) -> str:
     path = table_path("moe", None)
     rows = read_rows(path)
-    source = "shipped" if path == os.fspath(SHIPPED["moe"]) else f"from {VARIABLES['moe']}"
+    source = "shipped" if path == os.fspath(SHIPPED["moe"]) else f"from {TABLE_VARIABLES['moe']}"
     said = f"{table_note(path)} ({source}): {len(rows)} rows"
     if device is None:
         return said
