@@ -57,7 +57,7 @@ REGISTERS = 2**16
 def estimate_us(
     plan: RouterPlan, shape: RouterShape, chip: Chip, rates: Mapping[str, float] = RATES
 ) -> float:
-    tile, splits = plan.variant, max(plan.ksplit, 1)
+    tile, splits = plan.variant, plan.splits
     if not tile.multiplies:
         return _select_us(tile, shape, chip, rates)
     total = _gemm_us(plan, shape, chip, rates)
@@ -75,7 +75,7 @@ def _gemm_us(
 ) -> float:
     tile, bits = plan.variant, 32 if shape.dtype == FP32 else 16
     kind = f"{'wgmma' if tile.block_m >= 64 and tile.warps >= 4 else 'mma'}.{bits}"
-    steps = math.ceil(math.ceil(shape.model_dim / tile.block_k) / max(plan.ksplit, 1))
+    steps = math.ceil(math.ceil(shape.model_dim / tile.block_k) / plan.splits)
     values, sums = (tile.block_m + tile.block_e) * tile.block_k, tile.block_m * tile.block_e
     work_us = 1e-6 * (
         values * rates[f"{kind}.value_ps"] + sums * tile.block_k * rates[f"{kind}.product_ps"]

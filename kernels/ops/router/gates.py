@@ -48,7 +48,7 @@ def all_plans(shape: RouterShape, chip: Chip) -> list[RouterPlan]:
 def distance_from_usual(plan: RouterPlan, shape: RouterShape, chip: Chip) -> float:
     """How far a plan is, in doublings, from narrow tiles that have their whole split in flight."""
     tile = plan.variant
-    depth = shape.model_dim / max(plan.ksplit, 1)
+    depth = shape.model_dim / plan.splits
     ratios = tile.block_e / BLOCKS_E[0], depth / (tile.block_k * tile.num_stages)
     waves = plan.programs(shape) / max(chip.cu_num, 1)
     return sum(abs(math.log2(ratio)) for ratio in ratios) + waves

@@ -40,11 +40,11 @@ def run_router(
     partials = new_partials(plan, logits) if tile.family == SPLIT else None
     multiply(plan, chip, hidden, ground, partials, logits, out, alpha)
     if partials is not None:
-        select(chip, scores, out, selection_for(tokens, experts, len(partials)), partials, alpha)
+        select(chip, scores, out, selection_for(tokens, experts, plan.splits), partials, alpha)
 
 
 def new_partials(plan: RouterPlan, logits: Tensor) -> Tensor:
-    return logits.new_empty((max(plan.ksplit, 1), *logits.shape), dtype=torch.float32)
+    return logits.new_empty((plan.splits, *logits.shape), dtype=torch.float32)
 
 
 def multiply(
@@ -59,7 +59,7 @@ def multiply(
 ) -> None:
     """Fills `partials`. Without them, it adds the product to `logits` and fills `out`."""
     tile, tokens, experts = plan.variant, len(hidden), len(ground)
-    grounding_kernel[(tile.tiles(tokens, experts), max(plan.ksplit, 1))](
+    grounding_kernel[(tile.tiles(tokens, experts), plan.splits)](
         HIDDEN=hidden,
         GROUND=ground,
         LOGITS=logits,

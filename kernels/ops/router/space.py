@@ -44,7 +44,7 @@ def _option(plan: RouterPlan, shape: RouterShape) -> Option:
     tile = plan.variant
     key = f"{tile.name}_nt" if plan.non_temporal else tile.name
     if tile.family == SPLIT:
-        selection = selection_for(shape.token, shape.expert, max(plan.ksplit, 1))
+        selection = selection_for(shape.token, shape.expert, plan.splits)
         key += f"_{plan.ksplit}_{selection.block_m}"
     elif tile.family in SORTING:
         key += f"_{plan.ksplit}_{shape.token}"

@@ -94,9 +94,14 @@ class RouterPlan:
             raise InvalidCandidate("the library's GEMM would round the scores to 16 bits")
         return cls(variant, candidate.ksplit, candidate.use_non_temporal_load)
 
+    @property
+    def splits(self) -> int:
+        """The parts of K. A `ksplit` of 0 means one."""
+        return max(self.ksplit, 1)
+
     def programs(self, shape: RouterShape) -> int:
         """The size of the GEMM's grid."""
-        return self.variant.tiles(shape.token, shape.expert) * max(self.ksplit, 1)
+        return self.variant.tiles(shape.token, shape.expert) * self.splits
 
     def candidate(self) -> Candidate:
         variant = self.variant
