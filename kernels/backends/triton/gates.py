@@ -1,7 +1,6 @@
 """Runs a gate for a sweep as a plug-in does: from the hidden states to the sorted routes."""
 
 import torch
-from torch import Tensor
 
 from moetune.kernels.harness.accuracy import GateOutput
 from moetune.kernels.harness.problems import RouterInputs, RouterWeights
@@ -22,24 +21,19 @@ from moetune.kernels.shapes import FP16, RouterShape
 EXPERT_STAGES = Stages(GemmVariant(1, SWAP, 16, 64, 64), GemmVariant(2, SWAP, 16, 64, 64))
 
 
-def arranged(weights: RouterWeights) -> tuple[Tensor, Tensor]:
-    """The gate's weight, and its count of arrivals."""
-    assert weights.expert_ground is not None
-    return weights.expert_ground, weights.expert_ground.new_zeros(1, dtype=torch.int32)
-
-
 def launcher(shape: RouterShape, plan: RouterPlan, chip: Chip) -> Launcher:
     quant = "fp16" if shape.dtype == FP16 else "bf16"
     layer = LayerSpec(shape.model_dim, 64, shape.expert, shape.topk, quant, fp16=quant == "fp16")
 
-    def run(weights: tuple[Tensor, Tensor], inputs: RouterInputs) -> GateOutput:
-        (weight, arrivals), x = weights, inputs.hidden
+    def run(weights: RouterWeights, inputs: RouterInputs) -> GateOutput:
+        weight, x = weights.expert_ground, inputs.hidden
+        assert weight is not None
         assert x is not None
         if plan.variant.family == LIBRARY:
             scores = Scores(x @ weight.T)
         else:
             logits = torch.empty_like(inputs.logits)
-            scores = Scores(logits, gate=Gate(weight, None, arrivals, plan))
+            scores = Scores(logits, gate=Gate(weight, None, plan))
         routes, unread = new_choices(scores.logits, shape.topk)[:2], Operand(weight)
         call = Call(
             layer, EXPERT_STAGES, chip, unread, unread, MoeInputs(x, *routes), scores=scores

@@ -134,7 +134,7 @@ def compiled_kernels(
 
 def _arranged(shape: Shape, weights: Any, chip: Chip) -> Any:
     if isinstance(shape, RouterShape):
-        return gates.arranged(weights) if shape.is_gate else weights
+        return weights
     weights = as_checkpointed(weights, shape)
     pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
     return tuple(prepared_operand(weight, scale, weights.quant, chip) for weight, scale in pairs)

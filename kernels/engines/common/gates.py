@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ def gate_plans(layer: PluginLayer, device: torch.device) -> dict[int, RouterPlan
     return {bucket: plan for bucket, plan in plans.items() if plan.variant.multiplies}
 
 
-@dataclass
+@dataclass(frozen=True)
 class PluginGate:
     """One layer's gate. `linear` is the engine's module, whose logits have the type `dtype`."""
 
@@ -42,16 +41,11 @@ class PluginGate:
     plans: Mapping[int, RouterPlan]
     dtype: torch.dtype
 
-    @cached_property
-    def arrivals(self) -> Tensor:
-        return self.linear.weight.new_zeros(1, dtype=torch.int32)
-
     def for_call(self, tokens: int) -> Gate | None:
         """What runs the gate for so many tokens, or None if the engine should."""
-        # The first call is never inside a CUDA graph, and a later one may be.
-        arrivals, plan = self.arrivals, self.plans.get(round_up(tokens))
+        plan = self.plans.get(round_up(tokens))
         # The parameters are read anew, since a reload or an offload may replace them.
-        return None if plan is None else Gate(self.linear.weight, self.linear.bias, arrivals, plan)
+        return None if plan is None else Gate(self.linear.weight, self.linear.bias, plan)
 
 
 def require_agreement(

@@ -65,7 +65,7 @@ class PluginLayer:
             given += [scores.logits, scores.padding, scores.token_ids, *(scores.terms or ())]
             settings.append(scores.routing)
         if scores is not None and (gate := scores.gate):
-            given += [gate.weight, gate.bias, gate.arrivals]
+            given += [gate.weight, gate.bias]
             settings.append(gate.plan)
         launch = partial(self._launch, w1, w2, inputs, out, scores)
         replay_or_record(tuple(settings), given, launch)

@@ -14,7 +14,7 @@ from moetune.kernels.ops.router.launch import (
     splits_at_once,
 )
 from moetune.kernels.ops.router.selection import Choices
-from moetune.kernels.ops.router.variants import JOINED, SORTING
+from moetune.kernels.ops.router.variants import PAIRED
 
 # The partial sums that a thread of `gate_kernel` loads at once, and the values that it quantises.
 VALUES_PER_THREAD = 32
@@ -37,29 +37,24 @@ def route(call: Call) -> None:
 
 
 def run_gate(call: Call, sort: GateSort | None = None) -> None:
-    """Computes the logits and routes by them. Only a SORTING plan can take a `sort`."""
+    """Computes the logits and routes by them. Only a PAIRED plan can take a `sort`."""
     assert call.scores is not None
     assert call.scores.gate is not None
     scores, gate, experts = call.scores, call.scores.gate, call.global_experts
     tile, partials = gate.plan.variant, new_partials(gate.plan, scores.logits)
-    splits, is_joined = len(partials), tile.family == JOINED
-    if tile.family in SORTING:
+    splits = len(partials)
+    if tile.family == PAIRED:
         height, warps = next_power_of_2(call.tokens), tile.warps
     else:
         selection = selection_for(call.tokens, experts, splits)
         height, warps = selection.block_m, selection.warps
-    if is_joined:
-        routers = tile.tiles(call.tokens, experts) * splits
-    else:
-        multiply(gate.plan, call.chip, call.x, gate.weight, partials)
-        routers = cdiv(call.tokens, height)
+    multiply(gate.plan, call.chip, call.x, gate.weight, partials)
+    routers = cdiv(call.tokens, height)
     at_once = VALUES_PER_THREAD * warps * call.chip.warp_size
     quantised = sort.x if sort and call.layer.format.quantises_activations else None
     gate_kernel[(routers + (call.tokens if quantised else 0),)](
         X=call.x,
-        WEIGHT=gate.weight if is_joined else None,
         BIAS=gate.bias,
-        ARRIVALS=gate.arrivals if is_joined else None,
         PARTIALS=partials,
         LOGITS=scores.logits,
         PADDING=scores.padding,
@@ -78,12 +73,5 @@ def run_gate(call: Call, sort: GateSort | None = None) -> None:
         PARTS=splits_at_once(at_once, height, experts, splits),
         BINS=sort.bins if sort else 0,
         STEP=min(next_power_of_2(call.layer.model_dim), at_once),
-        **launch_options(
-            call.chip,
-            warps,
-            tile.num_stages if is_joined else 1,
-            ROUTING=scores.routing,
-            TILE=tile if is_joined else None,
-            LAYER=call.layer,
-        ),
+        **launch_options(call.chip, warps, ROUTING=scores.routing, LAYER=call.layer),
     )

@@ -12,7 +12,7 @@ from moetune.kernels.ops.moe.device.routed_sort import routed_sort_kernel
 from moetune.kernels.ops.moe.device.sort import Sorted, sort_kernel
 from moetune.kernels.ops.moe.routing import GateSort, route, run_gate
 from moetune.kernels.ops.moe.specs import QUEUE_COUNTERS
-from moetune.kernels.ops.router.variants import SORTING
+from moetune.kernels.ops.router.variants import PAIRED
 
 # The slots that a program of a sort takes at a time, and the values that it quantises.
 RUN, QUANTISED_AT_ONCE = 512, 8192
@@ -34,7 +34,7 @@ def sort_slots(call: Call) -> Rows:
     x = call.new_rows(1) if quantises else Rows(call.x)
     bins = max(next_power_of_2(layer.experts), call.chip.warp_size)
     gate = scores and scores.gate
-    if gate and gate.plan.variant.family in SORTING:
+    if gate and gate.plan.variant.family == PAIRED:
         run_gate(call, GateSort(x, bins))
         return x
 

@@ -1,6 +1,5 @@
 """Device code: `hidden @ expert_ground.T` at fp32 accuracy, with top-k as its epilogue."""
 
-import triton
 import triton.language as tl
 
 from moetune.kernels.ops.launch import await_previous_kernel, below, kernel, load_streamed
@@ -32,33 +31,6 @@ def grounding_kernel(
     """
     await_previous_kernel(CHIP)
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    acc, tokens, offsets, mask = grounded_tile(
-        HIDDEN, GROUND, tile, split, splits, token_count, WIDTH, EXPERTS, NON_TEMPORAL, TILE, CHIP
-    )
-    if PARTIALS is not None:
-        part = split.to(tl.int64) * token_count * EXPERTS
-        tl.store(PARTIALS + part + offsets, acc, mask)
-    else:
-        scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
-        weights, ids = choose(scores, None, None, EXPERTS, TOPK, ROUTING)
-        store_choices(OUT, weights, ids, tokens, tokens < token_count, TOPK)
-
-
-@triton.jit
-def grounded_tile(
-    HIDDEN: tl.tensor,
-    GROUND: tl.tensor,
-    tile: tl.tensor,
-    split: tl.tensor,
-    splits: tl.tensor,
-    token_count: tl.tensor,
-    WIDTH: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    NON_TEMPORAL: tl.constexpr,
-    TILE: tl.constexpr,
-    CHIP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """One tile's sums over a split of K, its tokens, and its offsets and mask in the scores."""
     EXPERT_TILES: tl.constexpr = (EXPERTS + TILE.block_e - 1) // TILE.block_e
     first_token = (tile // EXPERT_TILES).to(tl.int64) * TILE.block_m
     tokens = first_token + tl.arange(0, TILE.block_m)[:, None]
@@ -76,4 +48,12 @@ def grounded_tile(
         rows = GROUND + experts[:, None].to(tl.int64) * WIDTH
         ground = tl.load(rows + columns, known[:, None] & in_range, 0.0)
         acc = exact_dot(x, ground, acc, CHIP)
-    return acc, tokens, tokens * EXPERTS + experts[None, :], live & known[None, :]
+
+    offsets, mask = tokens * EXPERTS + experts[None, :], live & known[None, :]
+    if PARTIALS is not None:
+        part = split.to(tl.int64) * token_count * EXPERTS
+        tl.store(PARTIALS + part + offsets, acc, mask)
+    else:
+        scores = tl.load(LOGITS + offsets, mask, 0.0).to(tl.float32) + alpha * acc
+        weights, ids = choose(scores, None, None, EXPERTS, TOPK, ROUTING)
+        store_choices(OUT, weights, ids, tokens, tokens < token_count, TOPK)

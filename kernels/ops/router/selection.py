@@ -22,14 +22,10 @@ class Choices(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """A serving engine's gate, whose logits are `x @ weight.T + bias`, and the plan to run it by.
-
-    `arrivals` is one int32 that is zero between calls, so calls that share it must not overlap.
-    """
+    """An engine's gate, whose logits are `x @ weight.T + bias`, and the plan that runs it."""
 
     weight: Tensor
     bias: Tensor | None
-    arrivals: Tensor
     plan: RouterPlan
 
 

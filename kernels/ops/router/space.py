@@ -6,7 +6,7 @@ from moetune.kernels.ops.router import gates
 from moetune.kernels.ops.router.enumeration import all_plans, selecting_plans
 from moetune.kernels.ops.router.heuristics import default_plan, promising_plans
 from moetune.kernels.ops.router.launch import selection_for
-from moetune.kernels.ops.router.variants import SORTING, SPLIT, RouterPlan
+from moetune.kernels.ops.router.variants import PAIRED, SPLIT, RouterPlan
 from moetune.kernels.shapes import RouterShape
 
 
@@ -46,7 +46,7 @@ def _option(plan: RouterPlan, shape: RouterShape) -> Option:
     if tile.family == SPLIT:
         selection = selection_for(shape.token, shape.expert, plan.splits)
         key += f"_{plan.ksplit}_{selection.block_m}"
-    elif tile.family in SORTING:
+    elif tile.family == PAIRED:
         key += f"_{plan.ksplit}_{shape.token}"
     knobs = ("block_e", "block_k", "warps", "num_stages") if tile.multiplies else ("warps",)
     return Option(tile.name, {knob: getattr(tile, knob) for knob in knobs}, key)

@@ -12,16 +12,14 @@ FUSED = "fused"  # GEMM, selection and softmax in one kernel
 SPLIT = "split"  # a GEMM split over K and over experts, then SELECT
 LIBRARY = "library"  # the vendor's GEMM, then SELECT
 SELECT = "select"  # selection and softmax alone
-# Only a gate has these two, in which one program chooses the experts and sorts the tokens by them.
-JOINED = "joined"  # SPLIT's GEMM, whose last program to finish is that one
-PAIRED = "paired"  # SPLIT's GEMM, and that program in a second launch
-SORTING = (JOINED, PAIRED)
-MULTIPLYING = (FUSED, SPLIT, *SORTING)
+# Only a gate has this one.
+PAIRED = "paired"  # SPLIT's GEMM, then one program that chooses the experts and sorts the tokens
+MULTIPLYING = (FUSED, SPLIT, PAIRED)
 # That program compares every slot with every other. With more, it runs out of registers.
 MOST_SORTED_SLOTS = 128
 
 _NAME = re.compile(
-    r"moetune_router_(?:(fused|split|joined|paired)_t(\d+)x(\d+)x(\d+)_w(\d+)_s(\d+)"
+    r"moetune_router_(?:(fused|split|paired)_t(\d+)x(\d+)x(\d+)_w(\d+)_s(\d+)"
     r"|(library|select)_t(\d+)_w(\d+))"
 )
 
@@ -79,16 +77,16 @@ class RouterPlan:
         variant = RouterVariant.parse(candidate.kernel_name1)
         if variant.block_m != candidate.block_m:
             raise InvalidCandidate(f"block_m {candidate.block_m} contradicts the kernel's tile")
-        if candidate.ksplit > 1 and variant.family not in (SPLIT, *SORTING):
+        if candidate.ksplit > 1 and variant.family not in (SPLIT, PAIRED):
             raise InvalidCandidate(f"{variant.family} kernels do not split K")
         if variant.family == FUSED and variant.block_e < shape.expert:
             raise InvalidCandidate(f"a fused kernel's tile must span all {shape.expert} experts")
         if (variant.family == SELECT) == bool(shape.grounded):
             raise InvalidCandidate("select kernels serve ungrounded routers, and no others do")
-        if variant.family in ((FUSED,) if shape.is_gate else SORTING):
+        if variant.family == (FUSED if shape.is_gate else PAIRED):
             router = "a gate" if shape.is_gate else "a router that is no gate"
             raise InvalidCandidate(f"{variant.family} kernels do not serve {router}")
-        if variant.family in SORTING and not fits_one_program(shape):
+        if variant.family == PAIRED and not fits_one_program(shape):
             raise InvalidCandidate(f"one program sorts at most {MOST_SORTED_SLOTS} slots")
         if variant.family == LIBRARY and shape.dtype != FP32 and not shape.is_gate:
             raise InvalidCandidate("the library's GEMM would round the scores to 16 bits")
@@ -109,6 +107,6 @@ class RouterPlan:
 
 
 def fits_one_program(shape: RouterShape) -> bool:
-    """Whether a gate's slots, padded to powers of two, are few enough for a SORTING kernel."""
+    """Whether a gate's slots, padded to powers of two, are few enough for a PAIRED kernel."""
     doublings = sum((size - 1).bit_length() for size in (shape.token, shape.topk))
     return 2**doublings <= MOST_SORTED_SLOTS

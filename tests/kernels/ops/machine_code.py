@@ -28,7 +28,7 @@ def routing(chip, shape, candidate, gate_plan=None):
         weight, bias = (
             inputs.x.new_empty(shape.expert, *size) for size in ([shape.model_dim], [])
         )
-        scores = scores._replace(gate=Gate(weight, bias, inputs.topk_ids.new_empty(1), gate_plan))
+        scores = scores._replace(gate=Gate(weight, bias, gate_plan))
     pairs = (weights.w1, weights.w1_scale), (weights.w2, weights.w2_scale)
     operands = (plain_operand(*pair, shape.quant) for pair in pairs)
     arguments = LayerSpec.of(shape), MoePlan.of(candidate), chip, *operands

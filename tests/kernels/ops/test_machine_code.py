@@ -32,7 +32,6 @@ ARRIVAL = "mbarrier.arrive.shared"
 SHARED_MEMORY_STEP = re.compile(
     rf"\s({ARRIVAL}|bar\.sync|ld\.shared|st\.shared|ldmatrix|stmatrix|wgmma\.\w+)\b"
 )
-GLOBAL_MEMORY_STEP = re.compile(r"\s(atom\.global\.\w+\.\w+|bar\.sync|ld\.global|st\.global)\b")
 
 
 def child():
@@ -79,21 +78,15 @@ def test_routing_compiles_into_the_sort_of_few_tokens(compiler, token, kernels):
 @pytest.mark.parametrize(
     ("family", "kernels"),
     [
-        ("joined", ["moe_gate"]),
         ("paired", ["router_grounding", "moe_gate"]),
         ("split", ["router_grounding", "moe_gate", "moe_sort"]),
     ],
 )
-def test_a_gate_compiles_to_one_two_or_three_launches(compiler, family, kernels):
+def test_a_gate_compiles_to_two_or_three_launches(compiler, family, kernels):
     shape, gate = SHAPE.with_quant("fp8_block"), RouterPlan(RouterVariant(family, 16, 16, 128), 4)
     call = H100, shape, moe_space(shape, H100).default, gate
     codes = compiler.submit(routing, *call).result()
     assert list(codes) == [*kernels, "moe_gate_up", "moe_quantise"]
-    if family == "joined":
-        # One thread counts its program's arrival, so barriers must order the others around it.
-        steps = GLOBAL_MEMORY_STEP.findall(codes["moe_gate"])
-        arrival = steps.index("atom.global.gpu.acq_rel")
-        assert steps[arrival - 1] == steps[arrival + 1] == "bar.sync"
 
 
 @pytest.mark.parametrize(("chip", "name"), [(H100, "groups"), (MI300X, "hash and images")])

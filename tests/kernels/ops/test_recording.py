@@ -70,7 +70,8 @@ def by_role(value, roles):
         return [by_role(each, roles) for each in value]
     if hasattr(value, "block_shape"):
         return by_role([value.base, list(value.shape), list(value.strides)], roles)
-    if torch.is_tensor(value) or (isinstance(value, int) and value > 2**32):
+    # A Python that is not position-independent has its heap just above 4 MiB.
+    if torch.is_tensor(value) or (isinstance(value, int) and value > 2**22):
         address = value.data_ptr() if torch.is_tensor(value) else value
         return roles.setdefault(address, f"buffer {len(roles)}")
     return value

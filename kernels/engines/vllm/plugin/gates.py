@@ -6,7 +6,6 @@ once for all batch sizes. There the gate passes its input on, and the runner com
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -68,8 +67,7 @@ def take(
         block.gate.__class__ = DeferredGate
         # vLLM keys its compiled graphs by this, and they now lack the gate's GEMM.
         block.server.additional_config.setdefault("moetune_gates", []).append(runner.layer_name)
-    # A copy has no counter yet. One made now would lie among the weights, which sleep discards.
-    return replace(taken[0])
+    return taken[0]
 
 
 def stock_logits(linear: nn.Module, x: Tensor) -> Tensor:

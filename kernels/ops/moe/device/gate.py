@@ -1,8 +1,7 @@
-"""An engine's gate for few tokens: its GEMM, the choice of experts, and the sort by expert.
+"""The second launch of an engine's gate: the choice of experts, and the sort by expert.
 
-The GEMM is the grounded router's, split over many programs. Their partial sums are added in a
-fixed order, so the logits do not depend on which program finishes last. No program waits for
-another.
+The first is the grounded router's GEMM, split over many programs. Their partial sums are added
+here, in a fixed order.
 """
 
 import triton
@@ -12,7 +11,6 @@ from moetune.kernels.ops.launch import await_previous_kernel, kernel, padded_siz
 from moetune.kernels.ops.moe.device.activations import Rows, quantise_rows
 from moetune.kernels.ops.moe.device.routed_sort import count_slots, route_tile
 from moetune.kernels.ops.moe.device.sort import Routes, Sorted, cut_blocks, to_local
-from moetune.kernels.ops.router.grounding import grounded_tile
 from moetune.kernels.ops.router.selection import sum_partials
 from moetune.kernels.reference import RouterTerms
 
@@ -23,9 +21,7 @@ from moetune.kernels.reference import RouterTerms
 )
 def gate_kernel(
     X: tl.tensor,
-    WEIGHT: tl.tensor,
     BIAS: tl.tensor,
-    ARRIVALS: tl.tensor,
     PARTIALS: tl.tensor,
     LOGITS: tl.tensor,
     PADDING: tl.tensor,
@@ -45,50 +41,28 @@ def gate_kernel(
     BINS: tl.constexpr,
     STEP: tl.constexpr,
     ROUTING: tl.constexpr,
-    TILE: tl.constexpr,
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
     """The first `routers` programs fill LOGITS and ROUTES, and each later one quantises a token.
 
-    With WEIGHT they fill PARTIALS first, and the last to finish routes all the tokens. Without
-    it, each routes TOKENS of them. SORTED is filled if it is given, so one program must route all.
+    Each routes TOKENS tokens. SORTED is filled if it is given, so one program must route all.
     """
     await_previous_kernel(CHIP)
-    WIDTH: tl.constexpr = LAYER.model_dim
     program = tl.program_id(0)
     if program < routers:
-        if WEIGHT is None:
-            first_token, has_sums = program * TOKENS, True
-        else:
-            tile, split = program // splits, program % splits
-            acc, _, offsets, mask = grounded_tile(
-                X, WEIGHT, tile, split, splits, token_count, WIDTH, GLOBAL, False, TILE, CHIP
-            )
-            tl.store(PARTIALS + split * token_count * GLOBAL + offsets, acc, mask)
-            first_token, has_sums = 0, _arrives_last(ARRIVALS, routers)
-        if has_sums:
-            tokens = first_token + tl.arange(0, TOKENS)[:, None]
-            logits = _logits(PARTIALS, BIAS, LOGITS, tokens, token_count, splits, GLOBAL, PARTS)
-            weights, ids, slots, chosen = route_tile(
-                logits, PADDING, TERMS, TOKEN_IDS, tokens, token_count, GLOBAL, ROUTING, LAYER
-            )
-            tl.store(ROUTES.weights + slots, weights, chosen)
-            tl.store(ROUTES.ids + slots, ids, chosen)
-            if SORTED is not None:
-                _sort(to_local(ROUTES, ids, GLOBAL, LAYER), slots, SORTED, block_m, last_row, BINS)
+        tokens = program * TOKENS + tl.arange(0, TOKENS)[:, None]
+        logits = _logits(PARTIALS, BIAS, LOGITS, tokens, token_count, splits, GLOBAL, PARTS)
+        weights, ids, slots, chosen = route_tile(
+            logits, PADDING, TERMS, TOKEN_IDS, tokens, token_count, GLOBAL, ROUTING, LAYER
+        )
+        tl.store(ROUTES.weights + slots, weights, chosen)
+        tl.store(ROUTES.ids + slots, ids, chosen)
+        if SORTED is not None:
+            _sort(to_local(ROUTES, ids, GLOBAL, LAYER), slots, SORTED, block_m, last_row, BINS)
     elif QUANTISED is not None:
-        quantise_rows(X, QUANTISED, program - routers, token_count, 1, WIDTH, STEP, LAYER)
-
-
-@triton.jit
-def _arrives_last(ARRIVALS: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Whether every program has now stored its sums, which this one may then read."""
-    # One thread counts for the program, so the stores of all its threads must come first.
-    tl.debug_barrier()
-    is_last = tl.atomic_add(ARRIVALS, 1, sem="acq_rel", scope="gpu") == programs - 1
-    tl.store(ARRIVALS, 0, is_last)
-    return is_last
+        token = program - routers
+        quantise_rows(X, QUANTISED, token, token_count, 1, LAYER.model_dim, STEP, LAYER)
 
 
 @triton.jit

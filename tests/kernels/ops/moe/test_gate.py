@@ -19,7 +19,7 @@ from tests.support.routers import ROUTERS, Router
 
 SORTED = plan("swap_t16x64x128_w4_s3", "swap_t16x64x128_w4_s3_reduce")
 GEMV = plan("gemv_t1x64x256_w8_s1", "gemv_t1x64x128_w8_s2_r2_reduce")
-FAMILIES = ("joined", "paired", "split")
+FAMILIES = ("paired", "split")
 
 
 def gate_plan(family, ksplit=2, block_e=16):
@@ -33,7 +33,7 @@ def gated(layer, family, router=None, dtype=torch.bfloat16, **tile):
     chance = torch.Generator().manual_seed(1)
     weight = torch.randn(router.experts, shape.model_dim, generator=chance).to(x) / 8
     bias = torch.randn(router.experts, generator=chance).to(x)
-    gate = Gate(weight, bias, x.new_zeros(1, dtype=torch.int32), gate_plan(family, **tile))
+    gate = Gate(weight, bias, gate_plan(family, **tile))
     scores = router.scores(shape.token, x.device, dtype)._replace(gate=gate)
     scores.logits.fill_(torch.nan)
     return scores, torch.addmm(bias.double(), x.double(), weight.double().T).to(dtype)
@@ -59,14 +59,13 @@ def test_a_layer_gives_the_bits_that_it_gives_from_the_same_logits(
     assert out.equal(layer.launch(experts, scores=scores._replace(gate=None)))
     assert ids.equal(layer.inputs.topk_ids)
     assert out.any()
-    assert not scores.gate.arrivals.any()
 
 
 @pytest.mark.parametrize("name", ["six groups", "hash and images", "sigmoid of the best"])
 def test_a_gate_routes_as_the_models_router_does(device, name):
     router = ROUTERS[name]
     layer = Layer(MoeShape(3, 64, 32, 2, router.topk, ep=router.experts // 2), device)
-    scores, logits = gated(layer, "joined", router, torch.float32, ksplit=0, block_e=64)
+    scores, logits = gated(layer, "paired", router, torch.float32, ksplit=0, block_e=64)
     layer.launch(SORTED, scores=scores)
     weights, ids = router.expected(scores._replace(logits=logits))
     assert layer.inputs.topk_ids.equal(ids)
@@ -75,7 +74,7 @@ def test_a_gate_routes_as_the_models_router_does(device, name):
 
 def test_tokens_that_all_choose_alike_fill_several_blocks(device):
     layer = Layer(MoeShape(20, 64, 32, 4, 2), device)
-    scores, _ = gated(layer, "joined")
+    scores, _ = gated(layer, "paired")
     scores.gate.bias[1:3] = 100
     out = layer.launch(SORTED, scores=scores)
     assert layer.inputs.topk_ids.sort().values.tolist() == [[1, 2]] * 20
@@ -84,9 +83,9 @@ def test_tokens_that_all_choose_alike_fill_several_blocks(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("token", [1, 8, 16])
-def test_replays_give_the_same_bits_whichever_program_finishes_last(token):
+def test_replays_of_a_gate_give_the_same_bits(token):
     layer = Layer(MoeShape(token, 7168, 64, 256, 8), "cuda")
-    scores, logits = gated(layer, "joined", dtype=torch.float32, ksplit=16)
+    scores, logits = gated(layer, "paired", dtype=torch.float32, ksplit=16)
     inputs = [layer.inputs.x.clone(), -layer.inputs.x]
     layer.launch(SORTED, scores=scores)
     torch.testing.assert_close(scores.logits, logits, atol=1e-3, rtol=1e-3)
@@ -118,7 +117,7 @@ def test_a_sweep_finds_a_fault_in_each_step(device, said):
     problem, chip = problem_for(shape, device), chip_of(torch.device(device))
     weights, inputs = problem.weights(), problem.inputs(4, Routes.EQUAL)
     judge = problem.judge(weights, inputs, None)
-    out = gates.launcher(shape, gate_plan("joined"), chip).run(gates.arranged(weights), inputs)
+    out = gates.launcher(shape, gate_plan("paired"), chip).run(weights, inputs)
     assert judge(out) < 0.004
     FAULTS[said](out)
     with pytest.raises(WrongResult, match=said):
@@ -145,7 +144,7 @@ def test_a_sweep_starts_from_the_engines_gate_and_tries_each_family(shape, famil
 @pytest.mark.parametrize(
     ("shape", "family", "said"),
     [
-        (RouterShape(8, 256, 16, 2, BF16), "joined", "do not serve a router that is no gate"),
+        (RouterShape(8, 256, 16, 2, BF16), "paired", "do not serve a router that is no gate"),
         (RouterShape(8, 256, 16, 2, BF16, GATE), "fused", "do not serve a gate"),
         (RouterShape(32, 256, 16, 9, BF16, GATE), "paired", "at most 128 slots"),
     ],

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moetune.kernels.ops.moe import routing
+from moetune.kernels.engines.common.layer import PluginLayer
 from tests.kernels.engines.vllm.models import built
 from tests.kernels.engines.vllm.plugin.test_models import BLOCKS, normal
 from tests.support.families import EXPERTS, TOPK
@@ -11,19 +11,20 @@ from tests.support.routers import write_gate_rows
 
 WIDTH = 128
 SMALL = {"hidden_size": WIDTH, "intermediate_size": 32, "moe_intermediate_size": 32}
-ROWS = {1: "joined", 4: "paired", 8: "library"}
+ROWS = {1: "paired", 4: "split", 8: "library"}
 
 
 @pytest.fixture
 def gated_tokens(logged, monkeypatch):
     """The token counts of the calls whose gate our kernels have run."""
-    counts, new_partials = [], routing.new_partials
+    counts, run = [], PluginLayer.run
 
-    def noting(plan, logits):
-        counts.append(len(logits))
-        return new_partials(plan, logits)
+    def noting(layer, w1, w2, inputs, out, scores):
+        if scores is not None and scores.gate is not None:
+            counts.append(len(out))
+        run(layer, w1, w2, inputs, out, scores)
 
-    monkeypatch.setattr(routing, "new_partials", noting)
+    monkeypatch.setattr(PluginLayer, "run", noting)
     return counts
 
 
@@ -69,7 +70,7 @@ def test_a_block_gives_the_same_with_its_gate_taken(device, logged, gated_tokens
 def test_a_gate_in_compiled_code_leaves_the_graph_and_changes_its_key(device, gated_tokens, rows):
     from vllm.config import get_current_vllm_config
 
-    rows(WIDTH, {1: "joined"})
+    rows(WIDTH, {1: "paired"})
     with built(small("gpt-oss"), device) as (block, runner), torch.no_grad():
         names = [name for name, _ in block.named_parameters()]
         loaded(block, runner)
@@ -80,7 +81,7 @@ def test_a_gate_in_compiled_code_leaves_the_graph_and_changes_its_key(device, ga
 
 
 def test_reloaded_gate_weights_are_the_ones_used(device, gated_tokens, rows):
-    rows(WIDTH, {1: "joined"})
+    rows(WIDTH, {1: "paired"})
     with built(small("Qwen3"), device) as (block, runner), torch.no_grad():
         x = normal(device, 1, WIDTH).bfloat16()
         before = loaded(block, runner)(x.clone())
@@ -92,7 +93,7 @@ def test_reloaded_gate_weights_are_the_ones_used(device, gated_tokens, rows):
 
 
 def test_vllm_gets_true_logits_when_it_records_the_routes(device, gated_tokens, rows):
-    rows(WIDTH, {1: "joined"})
+    rows(WIDTH, {1: "paired"})
     with built(small("gpt-oss"), device) as (block, runner), torch.no_grad():
         x, recorded = normal(device, 1, WIDTH).bfloat16(), []
         logits = block.router(x)
@@ -132,7 +133,7 @@ def lose_the_bias(block, monkeypatch):
 def test_a_gate_that_we_would_get_wrong_stays_vllms(
     device, logged, rows, monkeypatch, change, said
 ):
-    rows(WIDTH, {1: "joined"})
+    rows(WIDTH, {1: "paired"})
     with built(small("gpt-oss"), device) as (block, runner):
         change(block, monkeypatch)
         loaded(block, runner)
