@@ -1,7 +1,9 @@
 """Stopwatches. Each turns a cycle of calls into a function that times one call, in µs."""
 
+import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,7 +71,7 @@ class GraphClock:
         # torch.cuda.graph is avoided: it empties the allocator, which costs more than a timing.
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _garbage_kept():
             calls[0]()
             self._stream.synchronize()
             graph.capture_begin(self._pool)
@@ -80,6 +82,18 @@ class GraphClock:
             finally:
                 graph.capture_end()
         return graph, output
+
+
+@contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """An old graph may be garbage, and destroying it during a capture would void the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 Clock = WallClock | GraphClock
