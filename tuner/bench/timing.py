@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from moetune.kernels.engines.common.server import Tokens
@@ -13,6 +13,9 @@ from moetune.tuner.bench.client import Mark, ServerClient
 TOKENS_PER_EVENT = 16
 NEW_TOKENS = 1 + 5 * TOKENS_PER_EVENT
 STEPS_AHEAD = 2
+# How a server splits a batch's arrivals varies, so a first token is timed several times. That
+# takes at most this share of the round's own time.
+MOST_FIRST_TOKENS, FIRST_TOKENS_SHARE = 9, 0.5
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,14 @@ def time_batch(client: ServerClient, prompts: Sequence[Tokens]) -> Times:
     marks = client.stream(prompts, NEW_TOKENS, TOKENS_PER_EVENT)
     if (times := times_of(marks)) is None:
         raise client.process.failure("sent each sequence in one piece, so it cannot be timed")
-    # An engine launches steps ahead, and the last ones would run into the next server's turn.
-    time.sleep(STEPS_AHEAD * times.tpot_ms / 1e3)
-    return times
+    # An engine launches steps ahead, and the last ones would run into the next request.
+    pause_s, firsts = STEPS_AHEAD * times.tpot_ms / 1e3, [times.ttft_ms]
+    time.sleep(pause_s)
+    prefill_s, round_s = (max(each[end].seconds for each in marks) for end in (0, -1))
+    for _ in range(min(MOST_FIRST_TOKENS - 1, round(FIRST_TOKENS_SHARE * round_s / prefill_s))):
+        firsts.append(_ttft_ms(client.stream(prompts, 1, TOKENS_PER_EVENT)))
+        time.sleep(pause_s)
+    return replace(times, ttft_ms=median(firsts))
 
 
 def times_of(sequences: Sequence[Sequence[Mark]]) -> Times | None:
@@ -50,10 +58,14 @@ def times_of(sequences: Sequence[Sequence[Mark]]) -> Times | None:
     tokens = sum(marks[-1].tokens for marks in sequences)
     return Times(
         tpot_ms=1e3 * median(steps),
-        ttft_ms=1e3 * fmean(marks[0].seconds for marks in sequences),
+        ttft_ms=_ttft_ms(sequences),
         throughput=tokens / max(marks[-1].seconds for marks in sequences),
         ran_together=bool(steady),
     )
+
+
+def _ttft_ms(sequences: Sequence[Sequence[Mark]]) -> float:
+    return 1e3 * fmean(marks[0].seconds for marks in sequences)
 
 
 def _stretches(marks: Sequence[Mark]) -> Iterator[tuple[Mark, Mark]]:

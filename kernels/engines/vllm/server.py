@@ -67,6 +67,9 @@ class VllmServer(Server):
             "VLLM_HOST_IP": LOOPBACK,
             "VLLM_LOGGING_LEVEL": "INFO",
         }
+        # Left to itself, vLLM would compile the same Triton kernels anew for each server.
+        kernels = Path(os.environ.get("TRITON_HOME") or "~", ".triton/cache").expanduser()
+        variables["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR") or str(kernels)
         if setup.largest_batch > USUAL_PROMPTS:  # Setting it also changes the compile cache's key.
             variables["VLLM_MAX_COMPLETION_PROMPTS"] = str(setup.largest_batch)
         if setup.name:

@@ -28,6 +28,20 @@ def test_a_faster_plugin_is_timed_in_turns_on_the_same_requests(servers, engine)
     assert not list(servers.folder.glob("moetune-*"))
 
 
+def test_one_late_first_token_in_each_round_decides_nothing(servers):
+    stock, ours = servers.bench(table={"delay_s": 0.02}).bench.entrants
+    assert ours.batches[0].ttft_ms == pytest.approx(stock.batches[0].ttft_ms, rel=0.005)
+
+
+def test_vllms_servers_share_their_kernels_but_not_their_graphs(servers, monkeypatch):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.setenv("TRITON_HOME", "/scratch")
+    servers.bench()
+    one, other = (each["variables"] for each in servers.journal("started"))
+    assert one["TRITON_CACHE_DIR"] == other["TRITON_CACHE_DIR"] == "/scratch/.triton/cache"
+    assert one.get("VLLM_CACHE_ROOT") != other.get("VLLM_CACHE_ROOT")
+
+
 def test_stock_against_stock_is_no_different_and_stops_once_it_is_precise(servers, monkeypatch):
     monkeypatch.setenv("MOETUNE_VLLM", "strict")
     servers.script()

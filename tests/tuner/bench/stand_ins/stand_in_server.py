@@ -28,6 +28,7 @@ TABLE_VARIABLES += ("VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR")
 class Script:
     step_s = 0.004
     first_start_slowness = 1.0
+    delay_s = 0.0  # before a request for more than one token starts
     sleeps = False  # Otherwise each event only says when it would have come.
     noise = 0.01  # in log-probabilities, from how the tokens are batched
     fault = None  # [phase, batch, error in log-probability]
@@ -82,7 +83,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, prompts, new_tokens, interval):
         batch, script = len(prompts), self.script
-        note(timed=self.name, batch=batch, prompts=zlib.crc32(repr(prompts).encode()))
+        if new_tokens > 1:
+            note(timed=self.name, batch=batch, prompts=zlib.crc32(repr(prompts).encode()))
         if script.timed_request == "crash":
             print("RuntimeError: CUDA error: an illegal memory access was encountered")
             os._exit(3)
@@ -94,7 +96,7 @@ class Handler(BaseHTTPRequestHandler):
         step_s = script.step_s * (1 + batch / 32) * (1 + 0.004 * uniform(self.name, prompts))
         began = time.monotonic()
         for tokens in sorted({*range(1, new_tokens, interval), new_tokens}):
-            due_s = step_s * (4 + tokens)
+            due_s = step_s * (4 + tokens) + script.delay_s * (new_tokens > 1)
             if script.sleeps:
                 time.sleep(max(began + due_s - time.monotonic(), 0))
             events = "".join(
@@ -211,7 +213,7 @@ def serve(handler):
     if not (seen := FOLDER / f"seen-{handler.name}").exists():
         seen.touch()
         script.step_s *= script.first_start_slowness
-    kept = ("MOETUNE_", "VLLM_", "SGLANG_", "AITER_", "CUDA_")
+    kept = ("MOETUNE_", "VLLM_", "SGLANG_", "AITER_", "CUDA_", "TRITON_")
     variables = {name: value for name, value in os.environ.items() if name.startswith(kept)}
     note(started=handler.name, arguments=sys.argv[1:], variables=variables)
     if script.leaves_daemon:
