@@ -114,7 +114,7 @@ class _ModelConfig:
 
 
 @contextmanager
-def built(block, device):
+def built(block, device, most_tokens=16):
     """The model's block and its MoE runner, with seeded weights that are yet to be laid out."""
     from vllm.config import SchedulerConfig, set_current_vllm_config
     from vllm.distributed import parallel_state
@@ -128,7 +128,7 @@ def built(block, device):
         if find_spec(needs) is None:
             sys.modules.setdefault(name, _SpareModule(name))
     batches = SchedulerConfig.default_factory(
-        max_model_len=16, max_num_batched_tokens=16, max_num_seqs=1
+        max_model_len=16, max_num_batched_tokens=most_tokens, max_num_seqs=1
     )
     server = stock.server_config(device, scheduler_config=batches)
     server.model_config = _ModelConfig(block.settings)
