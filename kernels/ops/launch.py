@@ -5,6 +5,10 @@ it still runs. Every program therefore calls `await_previous_kernel` before it w
 and before it reads anything that kernel wrote. What earlier kernels wrote may be read sooner,
 through `load_early`.
 
+Programs that start early go to whichever SMs have room by then, and stay there. A grid too small
+to fill the chip can so crowd onto a few SMs, and take up to three times as long. The kernel before
+such a grid does not admit it early.
+
 Device code names no global `tl.constexpr`. With one, Triton 3.6's cache key depends on which
 kernel a process ran first, and a worker would miss what the compiling processes have built.
 That version also forgets the field names of a record that is appended to a tuple, so device code
@@ -142,17 +146,18 @@ def padded_size(count: int) -> int:
 
 
 @triton.jit
-def await_previous_kernel(CHIP: tl.constexpr) -> None:
+def await_previous_kernel(CHIP: tl.constexpr, admits_next: tl.tensor = True) -> None:
     if CHIP.has_pdl:
         gdc_wait()
-        gdc_launch_dependents()
+        if admits_next:
+            gdc_launch_dependents()
 
 
 @triton.jit
 def admit_next_kernel(CHIP: tl.constexpr) -> None:
-    """Lets the next kernel start even before this one's wait, which hides its launch.
+    """Lets the next kernel start once every program has got here or ended, to hide its launch.
 
-    Only a call's last kernel may do so, since a call's first kernel reads nothing early.
+    Only a call's last kernel may do so before its wait, since a call's first reads nothing early.
     """
     if CHIP.has_pdl:
         gdc_launch_dependents()

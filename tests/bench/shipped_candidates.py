@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from moetune.kernels.errors import InvalidCandidate
+from moetune.kernels.ops.moe.families import family_of
 from moetune.kernels.ops.moe.families.persistent import FP8
 from moetune.kernels.ops.moe.family import SORTED, Workload
 from moetune.kernels.ops.moe.plans import MoePlan
@@ -15,6 +16,7 @@ from moetune.kernels.ops.moe.variants import GEMV
 from moetune.kernels.shapes import quant_columns
 from tests.bench.ladder_cases import gemma4, gpt_oss, layer_shape, qwen3_30b, r1, v4_flash
 
+BUCKETS = [2**power for power in range(15)]
 LAYERS = {
     "qwen3-30b-fp8": qwen3_30b("fp8_block"),
     "deepseek-v3-tp8": layer_shape(7168, 256, 256, 8, "fp8_block"),
@@ -52,6 +54,11 @@ LAYERS = {
 }
 
 
+def machine_code(tile):
+    """Variants for which this is equal share their compiled kernel."""
+    return family_of(tile).compiled(tile)
+
+
 def _plans_of(spec, rows):
     return {
         row.shape.token: MoePlan.of(row.candidate).in_fixed_order()
@@ -65,15 +72,20 @@ class KernelPool:
 
     They are those of the present `rows` in a fixed order, those of the default's shortlists, and
     for each of the former's second stages, so many `neighbours` in the search space.
-    A layer that has no rows yet starts from those that it would have without its shared experts.
+    Only buckets of up to `most_tokens` are tuned again. A layer that has no rows yet gets them
+    all, and starts from those that it would have without its shared experts.
     """
 
-    def __init__(self, layer, chip, rows, neighbours):
+    def __init__(self, layer, chip, rows, neighbours, most_tokens):
         self.layer, self._chip, self._spec = layer, chip, LayerSpec.of(layer)
         shared = layer.shared_experts
         unfused = replace(self._spec, experts=layer.expert - shared, topk=layer.topk - shared)
-        self._present = _plans_of(self._spec, rows) or _plans_of(unfused, rows)
-        self.buckets = sorted(self._present)
+        own = _plans_of(self._spec, rows)
+        self.buckets = (
+            [bucket for bucket in sorted(own) if bucket <= most_tokens] if own else BUCKETS
+        )
+        present = own or _plans_of(unfused, rows)
+        self._present = {bucket: present[bucket] for bucket in self.buckets if bucket in present}
         self.plans = [plan for bucket in self.buckets for plan in self.starts(bucket)]
         for plan in dict.fromkeys(self._present.values()):
             self.plans += self._nearest_plans(plan, neighbours)
@@ -96,10 +108,10 @@ class KernelPool:
         """The plan with each other kernel of the pool at one stage, in each of its schedules."""
         field = "gate_up" if stage == 1 else "down"
         alike = [other for other in self.plans if other.non_temporal == plan.non_temporal]
-        compiled = {getattr(other, field).compiled() for other in alike}
+        compiled = {machine_code(getattr(other, field)) for other in alike}
         plans = []
         for tile in self._variants(plan, stage):
-            if tile.compiled() in compiled and not (stage == 1 and plan.ksplit > 1):
+            if machine_code(tile) in compiled and not (stage == 1 and plan.ksplit > 1):
                 with suppress(InvalidCandidate):
                     plans.append(MoePlan.of(replace(plan, **{field: tile}).candidate()))
         return plans

@@ -1,6 +1,6 @@
 """Tunes the MoE table that is shipped with moetune. It needs an H100, and a few minutes.
 
-    python -m tests.bench.shipped_rows OUT_DIR [--layers NAME ...] [--neighbours N]
+    python -m tests.bench.shipped_rows OUT_DIR [--layers NAME ...] [--most-tokens N]
 
 A sweep of all its rows would mostly wait for compiles. So each layer compiles one pool of
 kernels, and each bucket takes the best pair from it. A pair must beat the untuned default in two
@@ -9,10 +9,8 @@ separate races. OUT_DIR gets the whole table after each layer, and every timing.
 
 import argparse
 import math
-import multiprocessing
-import os
 import sys
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import wait
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -21,7 +19,6 @@ import torch
 from moetune.kernels.backends.formats import ExportRequest, Measured, TableFile
 from moetune.kernels.backends.runtime_table import RuntimeTable
 from moetune.kernels.backends.triton import DIALECT
-from moetune.kernels.backends.triton.runner import compiled_kernels
 from moetune.kernels.errors import InvalidCandidate, WrongResult
 from moetune.kernels.harness.compiling import invalid_if_triton_refuses
 from moetune.kernels.harness.gpu import describe_gpu
@@ -30,8 +27,8 @@ from moetune.kernels.ops.chips import Chip
 from moetune.kernels.runtime.tables import SHIPPED
 from moetune.kernels.table import read_rows
 from moetune.kernels.table.writing import csv_bytes
-from tests.bench.shipped_candidates import LAYERS, KernelPool
-from tests.bench.shipped_timer import FILLS, LayerTimer
+from tests.bench.shipped_candidates import BUCKETS, LAYERS, KernelPool
+from tests.bench.shipped_timer import FILLS, Compilers, LayerTimer
 
 FINALISTS, HEAT_ROUNDS, FINAL_ROUNDS = 3, 2, 5
 # A plan that takes this much longer than the best under the first routing is dropped.
@@ -109,22 +106,6 @@ class BucketRace:
         return sorted(self.timings, key=self._score)
 
 
-def compile_jobs(pool, chip):
-    """The arguments of `compiled_kernels` that build each of the pool's kernels once."""
-    jobs, shapes = {}, [pool.layer.with_token(pool.buckets[end]) for end in (0, -1)]
-    for plan in pool.plans:
-        for tile in (plan.gate_up, plan.down):
-            kernel = tile.compiled(), tile.repeat * (tile.block_m == 1), plan.non_temporal
-            key = *kernel, plan.ksplit * (tile.stage == 1)
-            jobs.setdefault(key, (chip, shapes[0], plan.candidate(), tile.stage))
-    # A long batch has a sort of its own.
-    return [(chip, shapes[1], pool.default(pool.buckets[-1]).candidate(), 1), *jobs.values()]
-
-
-def build(*arguments):
-    compiled_kernels(*arguments)
-
-
 def tuned_rows(name, pool, timer, device):
     """Each bucket's winner, and the rows of `timings.csv`."""
     for bucket in pool.buckets:
@@ -156,17 +137,18 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--neighbours", type=int, default=2, help="of each present second stage")
+    parser.add_argument("--most-tokens", type=int, default=BUCKETS[-1], help="larger rows stay")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     device, rows = describe_gpu("triton"), read_rows(SHIPPED["moe"])
     chip, winners, timings = Chip(device.arch, device.cu_num), [], []
-    # The timing process needs a core of its own.
-    workers = max(len(os.sched_getaffinity(0)) - 1, 1)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as compilers:
+    with Compilers(chip) as compilers:
         layers = []
         for name in arguments.layers:
-            pool = KernelPool(LAYERS[name], chip, rows, arguments.neighbours)
-            compiles = [compilers.submit(build, *job) for job in compile_jobs(pool, chip)]
+            pool = KernelPool(
+                LAYERS[name], chip, rows, arguments.neighbours, arguments.most_tokens
+            )
+            compiles = compilers.start(pool.layer, pool.plans, pool.buckets)
             layers.append((name, pool, compiles))
         for name, pool, compiles in layers:
             timer = LayerTimer(pool.layer, pool.buckets[-1], "cuda", GraphClock())

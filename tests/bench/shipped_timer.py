@@ -1,10 +1,14 @@
-"""Checks and times plans on one layer's weights, for `shipped_rows`."""
+"""Compiles, checks and times plans on one layer's weights, for `shipped_rows` and `shortlists`."""
 
 import math
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 
+from moetune.kernels.backends.triton.runner import compiled_kernels
 from moetune.kernels.harness.accuracy import check_output
 from moetune.kernels.harness.problems import (
     STATIC_ACTIVATION_SCALE,
@@ -18,12 +22,36 @@ from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.reference import Numerics, moe_reference
 from moetune.kernels.runtime.tensors import chip_of
 from tests.bench.ladder_cases import drawn_inputs
+from tests.bench.shipped_candidates import machine_code
 
 SEED = 1
 # The share of a bucket that each routing fills, since few batches are a power of two.
 FILLS = {"uniform": 1, "zipf": 0.75}
 # From this many slots, a call's time hardly varies with its routing, so two calls make a timing.
 MANY_SLOTS = 8192
+
+
+class Compilers(ProcessPoolExecutor):
+    """Fills Triton's cache ahead of the timing process, which needs a core of its own."""
+
+    def __init__(self, chip):
+        workers = max(len(os.sched_getaffinity(0)) - 1, 1)
+        super().__init__(workers, multiprocessing.get_context("spawn"))
+        self._chip = chip
+
+    def start(self, layer, plans, buckets):
+        """The futures that build each of the plans' kernels once."""
+        # A long batch has a sort of its own.
+        jobs = {"sort": (layer.with_token(max(buckets)), plans[-1].candidate(), 1)}
+        for plan in plans:
+            for tile in (plan.gate_up, plan.down):
+                key = machine_code(tile), plan.non_temporal, plan.ksplit * (tile.stage == 1)
+                jobs.setdefault(key, (layer.with_token(1), plan.candidate(), tile.stage))
+        return [self.submit(_build, self._chip, *job) for job in jobs.values()]
+
+
+def _build(*arguments):
+    compiled_kernels(*arguments)
 
 
 class LayerTimer:

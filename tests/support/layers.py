@@ -12,6 +12,7 @@ from moetune.kernels.harness.problems import (
     as_checkpointed,
     torch_dtype,
 )
+from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import plain_operand, prepacked_operand, prepared_operand
 from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
@@ -124,6 +125,6 @@ class Layer:
         w1, w2 = w1._replace(bias=weights.w1_bias), w2._replace(bias=weights.w2_bias)
         if stored:
             spec, w1, w2 = stored(spec, w1, w2)
-        require_runnable(chosen, spec, chip)
+        require_runnable(chosen, spec, Chip("sm_90", 132) if prepacked else chip)
         with poisoned_allocations():
             return MoeLaunch(spec, chosen, chip, w1, w2, self.inputs, out, scores, scale).run()

@@ -21,6 +21,8 @@ from moetune.kernels.reference import MoeInputs
 
 # The values that a program of `quantise_kernel` takes at a time.
 QUANTISED_AT_ONCE = 2048
+# Programs for each compute unit, up to which stage 2 gains by starting on an empty chip.
+SPARSE_GRID = 3
 
 
 class Call:
@@ -88,6 +90,10 @@ class Call:
     def options(self, gemm: GemmSpec, tile: GemmVariant) -> dict[str, Any]:
         """The launch options and the constants of a kernel that runs one GEMM."""
         return _gemm_options(self.chip, self.layer, gemm, tile)
+
+    def fills_chip(self, programs: int) -> bool:
+        """Whether a grid is large enough to be admitted early: see `ops.launch`."""
+        return programs > SPARSE_GRID * self.chip.cu_num
 
     def new_rows(self, stage: int, *, quantised: bool = True) -> Rows:
         """Allocates a stage's input."""

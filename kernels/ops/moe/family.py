@@ -33,6 +33,18 @@ class Workload:
         """Whether the starts and the cost model were measured on this chip and weight layout."""
         return self.chip.hopper and self.prepacked == self.layer.format.four_bit
 
+    @property
+    def has_eight_row_mma(self) -> bool:
+        """Whether to offer the kernels that multiply prepacked weights by 8 rows of input.
+
+        Before 3.8, Triton shuffles such a product's weights between lanes, at 50% more work.
+        """
+        if not (self.prepacked and self.chip.has_wgmma):
+            return False
+        import triton
+
+        return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+
 
 @dataclass(frozen=True)
 class Family:
@@ -58,8 +70,8 @@ class Family:
     # A variant without its run-time arguments. Equal ones share machine code.
     compiled: Callable[[GemmVariant], GemmVariant] = GemmVariant.compiled
     takes_ksplit: bool = False
-    # Whether it loads weights through a software pipeline.
-    is_pipelined: bool = True
+    # Whether a variant loads weights through a software pipeline.
+    is_pipelined: Callable[[GemmVariant], bool] = lambda tile: True
     # The family that runs its tiles in a fixed order, if it can only sum atomically itself.
     fixed_order_twin: str | None = None
 

@@ -39,6 +39,10 @@ class MoePlan(Stages):
         )
         return replace(self, gate_up=gate_up, down=down)
 
+    @property
+    def multiplies_eight_rows(self) -> bool:
+        return self.gate_up.block_m == 8 or self.gate_up.mma or self.down.mma
+
     def candidate(self) -> Candidate:
         names = self.gate_up.name, self.down.name
         return Candidate(*names, self.gate_up.block_m, self.ksplit, self.non_temporal)

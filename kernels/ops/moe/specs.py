@@ -159,6 +159,11 @@ class GemmSpec:
         return CHUNK if self.prepacked else self.block if self.block_fp8 else 0
 
     @property
+    def chunks(self) -> int:
+        """The chunks in a row of prepacked weights."""
+        return -(-self.k // CHUNK)
+
+    @property
     def narrow_blocks(self) -> bool:
         """Whether it is block FP8 with blocks below 128, of which a tile may span several."""
         return self.block_fp8 and self.block < CHUNK

@@ -5,7 +5,7 @@ from itertools import product
 
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec
-from moetune.kernels.ops.moe.variants import SWAP, TILE, GemmVariant
+from moetune.kernels.ops.moe.variants import GEMV, SWAP, TILE, GemmVariant
 
 # The registers of a thread that may hold sums.
 MOST_ACCUMULATORS = 160
@@ -16,6 +16,7 @@ TMA_BOX = 256
 MOST_SPARE_CHUNKS = 1 / 10
 KNOBS = ("block_n", "block_k", "warps", "num_stages", "repeat")
 NO_FP8 = "only persistent kernels take fp8, and only for mxfp4 or mxfp4_a8"
+NO_MMA = "only gemv kernels take mma, and only for prepared 4-bit weights with 16-bit inputs"
 NO_TMA = "TMA needs Hopper or later, and whole 16-byte rows of plain values"
 
 
@@ -25,11 +26,17 @@ def format_refusal(
     """Why a tile does not fit the weights' blocks. With `spans_scales` it may span several."""
     if tile.fp8:
         return NO_FP8
+    if tile.mma and not (tile.family == GEMV and has_mma_gemv(gemm)):
+        return NO_MMA
     if tile.block_k < max(least_depth, gemm.chunk, gemm.block):
         return "its depth is below the quantisation's block"
     if gemm.block_fp8 and not spans_scales and tile.block_n > gemm.block:
         return "its columns would span several scales"
     return None
+
+
+def has_mma_gemv(gemm: GemmSpec) -> bool:
+    return gemm.prepacked and not gemm.format.quantises_activations
 
 
 def mma_refusal(
@@ -45,7 +52,8 @@ def mma_refusal(
     if gemm.chunk and _overshoots(tile, gemm):
         return f"its depth does not divide {gemm.k}"
     is_low = tile.block_m % height_step or (tile.tail and tile.block_m < 64)
-    if is_low or tile.block_n < (32 if gemm.format.four_bit else 16):
+    spans_block = gemm.format.mx_activations or (gemm.format.four_bit and not gemm.prepacked)
+    if is_low or tile.block_n < (32 if spans_block else 16):
         return "the tile is too small"
     return None
 

@@ -11,13 +11,13 @@ SWAP = "swap"  # weights on the M axis, which suits few tokens and dequantised w
 SCALED = "scaled"  # as `tile`, but on gfx950's matrix instructions for packed MX values
 PERSISTENT = "persistent"  # as `swap`, but some warps load while others multiply; sm_90 only
 FUSED = "fused"  # as `swap`, but one kernel runs both GEMMs of a narrow expert
-GEMV = "gemv"  # no sort and no MMA: a program serves one token
+GEMV = "gemv"  # no sort: a program serves one token
 
 _NAME = re.compile(
     r"moetune_moe(?P<stage>[12])_(?P<family>tile|swap|scaled|persistent|fused|gemv)"
     r"_t(?P<block_m>\d+)x(?P<block_n>\d+)x(?P<block_k>\d+)_w(?P<warps>\d+)_s(?P<num_stages>\d+)"
     r"(?:_g(?P<group>\d+))?(?:_r(?P<repeat>\d+))?(?P<tma>_tma)?(?P<tail>_tail)?(?P<fp8>_fp8)?"
-    r"(?:(?P<atomic>_atomic)|_reduce)?"
+    r"(?P<mma>_mma)?(?:(?P<atomic>_atomic)|_reduce)?"
 )
 
 
@@ -31,6 +31,7 @@ class GemmVariant:
     `group` is the L2 swizzle: how many blocks run side by side on the same columns. A stage-2
     program computes `repeat` tiles. `num_stages` is the depth of the software pipeline.
     With `fp8`, a persistent kernel multiplies MX values on the FP8 tensor cores.
+    With `mma`, a gemv kernel multiplies on the tensor cores.
     """
 
     stage: int
@@ -46,6 +47,7 @@ class GemmVariant:
     tail: bool = False
     atomic: bool = False
     fp8: bool = False
+    mma: bool = False
 
     @property
     def name(self) -> str:
@@ -57,6 +59,7 @@ class GemmVariant:
             self.tma and "tma",
             self.tail and "tail",
             self.fp8 and "fp8",
+            self.mma and "mma",
             self.stage == 2 and ("atomic" if self.atomic else "reduce"),
         ]
         return "_".join(part for part in parts if part)

@@ -46,14 +46,14 @@ def selection(chip, name):
     return kernels[0].asm["amdgcn" if chip.amd else "ptx"]
 
 
-def compiled(chip, shape, candidate):
+def compiled(chip, shape, candidate, stage=None):
     """Each kernel's assembly and shared memory, by name."""
     return {
         kernel.src.fn.__name__: (
             kernel.asm["amdgcn" if chip.amd else "ptx"],
             kernel.metadata.shared,
         )
-        for kernel in compiled_kernels(chip, shape, candidate)
+        for kernel in compiled_kernels(chip, shape, candidate, stage)
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+import triton
 
 from moetune.kernels.backends.triton import DIALECT
 from moetune.kernels.ops.chips import Chip
@@ -139,9 +140,9 @@ def test_persistent_kernels_compile_to_specialised_warps(build, quant, tiles, op
 
 
 def shipped_kinds():
-    """For each family and height of kernel in the shipped table, a row that names one."""
+    """For each family and height of kernel in the shipped table, a row and stage with one."""
     return {
-        f"{tile.family}{'_fp8' * tile.fp8}-{tile.block_m}": row
+        f"{tile.family}{'_fp8' * tile.fp8}{'_mma' * tile.mma}-{tile.block_m}": (row, tile.stage)
         for row in read_rows(SHIPPED["moe"])
         for tile in map(
             GemmVariant.parse, (row.candidate.kernel_name1, row.candidate.kernel_name2)
@@ -150,10 +151,10 @@ def shipped_kinds():
 
 
 @pytest.mark.parametrize(
-    "row", [pytest.param(row, id=kind) for kind, row in shipped_kinds().items()]
+    ("row", "stage"), [pytest.param(*case, id=kind) for kind, case in shipped_kinds().items()]
 )
-def test_a_shipped_row_of_each_family_and_height_compiles(build, row):
-    kernels = build(H100, row.shape, row.candidate)
+def test_a_shipped_row_of_each_family_and_height_compiles(build, row, stage):
+    kernels = build(H100, row.shape, row.candidate, stage)
     assert fits(kernels, H100)
     if "persistent_kernel" in kernels:
         # One thread arrives for its warpgroup, so all of it must have finished with the slot.
@@ -208,14 +209,24 @@ def test_prepacked_weights_are_decoded_in_registers(build, quant):
         ("int4_w", plan("swap_t16x64x128_w4_s3", "swap_t16x64x256_w4_s3_r8_reduce", ksplit=4)),
         ("mxfp4_w", plan("swap_t16x32x256_w4_s3", "swap_t16x64x128_w4_s4_reduce")),
         ("mxfp4_w", plan("fused_t16x128x128_w4_s3", "fused_t16x256x128_w4_s3_atomic")),
+        ("int4_w", plan("gemv_t1x8x256_w4_s4_mma", "gemv_t1x64x256_w4_s3_mma_reduce")),
     ],
-    ids=["split", "deep", "fused"],
+    ids=["split", "deep", "fused", "gemv"],
 )
 def test_no_compiled_step_overwrites_weights_that_an_mma_still_reads(compiler, quant, chosen):
+    if chosen.multiplies_eight_rows and triton.__version__.startswith(("3.6.", "3.7.")):
+        pytest.skip("this Triton runs the default in its place")
     call = H100, SHAPE.with_quant(quant), chosen.candidate()
     writes = compiler.submit(overwritten_operands, *call).result()
     assert writes
     assert not any(writes.values())
+
+
+def test_no_pipelined_load_of_stage_1s_output_compiles_to_before_the_wait(build):
+    """With one step along K, Triton pipelines the loop over the token's experts."""
+    chosen = plan("gemv_t1x8x256_w4_s4_mma", "gemv_t1x64x256_w4_s3_mma_reduce")
+    code, _ = build(H100, SHAPE.with_quant("int4_w"), chosen.candidate())["gemv_down_kernel"]
+    assert code.index("griddepcontrol.wait") < code.index("cp.async")
 
 
 @pytest.mark.parametrize(

@@ -51,24 +51,26 @@ def load_packed(
 @triton.jit
 def load_prepacked(
     W: Operand,
-    expert: tl.tensor,
+    origin: tl.tensor,
     rows: tl.tensor,
     k: tl.tensor,
     DEPTH: tl.constexpr,
     GEMM: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> tl.tensor:
-    """Prepacked weights, less their row scales. `layouts` draws the bits and names the axes."""
+    """Prepacked weights, less their row scales. `layouts` draws the bits and names the axes.
+
+    `k` counts from the chunk `origin`, and that from the first expert's first.
+    """
     HEIGHT: tl.constexpr = rows.shape[0]
     SPAN: tl.constexpr = DEPTH // 128
-    CHUNKS: tl.constexpr = (GEMM.k + 127) // 128
-    first = (expert * (CHUNKS * GEMM.rows) + rows)[:, None]
+    first = (origin * GEMM.rows + rows)[:, None]
     word = tl.arange(0, SPAN * 16)[None, :]
     pointers = W.data + first * 16 + (word // 16 * (GEMM.rows * 16) + word % 16)
-    mask = below(k // 8 + word, CHUNKS * 16, SPAN * 16)
+    mask = below(k // 8 + word, GEMM.chunks * 16, SPAN * 16)
     words = load_streamed(pointers + k // 128 * (GEMM.rows * 16), mask, GEMM.non_temporal, CHIP)
     words = words.reshape(HEIGHT, SPAN, 4, 4)
-    scales = _load_scale_words(W, expert, rows, k, SPAN, GEMM)
+    scales = _load_scale_words(W, origin, rows, k, SPAN, GEMM)
     w = tl.arange(0, 4)[None, None, None, :]
     values = decode_words(words, scales, w, W, GEMM, CHIP)  # row, chunk, q, w, p, j % 2, j // 2
     return values.permute(0, 1, 3, 6, 5, 2, 4).reshape(HEIGHT, DEPTH)
@@ -95,16 +97,15 @@ def decode_words(
 @triton.jit
 def _load_scale_words(
     W: Operand,
-    expert: tl.tensor,
+    origin: tl.tensor,
     rows: tl.tensor,
     k: tl.tensor,
     SPAN: tl.constexpr,
     GEMM: tl.constexpr,
 ) -> tl.tuple:
     """Each word of the scales of SPAN chunks, as `[row, chunk, 1, 1]`."""
-    CHUNKS: tl.constexpr = (GEMM.k + 127) // 128
     STRIDE: tl.constexpr = GEMM.scale_words * GEMM.rows
-    first = W.block_scales.to(tl.pointer_type(tl.int32)) + (expert * (CHUNKS * STRIDE) + rows)
+    first = W.block_scales.to(tl.pointer_type(tl.int32)) + (origin * STRIDE + rows)
     words = ()
     for index in tl.static_range(GEMM.scale_words):
         if SPAN == 1:
@@ -112,7 +113,7 @@ def _load_scale_words(
         else:
             chunk = k // 128 + tl.arange(0, SPAN)[None, :]
             word = tl.load(
-                first[:, None] + (chunk * STRIDE + index * GEMM.rows), chunk < CHUNKS, 0
+                first[:, None] + (chunk * STRIDE + index * GEMM.rows), chunk < GEMM.chunks, 0
             )
         words += (word[:, :, None, None],)
     return words

@@ -48,7 +48,7 @@ def gate_kernel(
 
     Each routes TOKENS tokens. SORTED is filled if it is given, so one program must route all.
     """
-    await_previous_kernel(CHIP)
+    await_previous_kernel(CHIP, admits_next=False)
     program = tl.program_id(0)
     if program < routers:
         tokens = program * TOKENS + tl.arange(0, TOKENS)[:, None]

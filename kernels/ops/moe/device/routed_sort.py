@@ -39,7 +39,7 @@ def routed_sort_kernel(
     CHIP: tl.constexpr,
 ) -> None:
     """Does what `sort_kernel` does, on the same grid, and fills the weights and ids of ROUTES."""
-    await_previous_kernel(CHIP)
+    await_previous_kernel(CHIP, admits_next=False)
     program = tl.program_id(0)
     if program <= LAYER.experts:
         tokens = tl.arange(0, TOKENS)[:, None]

@@ -104,7 +104,7 @@ def sort_kernel(
     LAYER: tl.constexpr,
     CHIP: tl.constexpr,
 ) -> None:
-    await_previous_kernel(CHIP)
+    await_previous_kernel(CHIP, admits_next=False)
     program, slot_count = tl.program_id(0), token_count * LAYER.topk
     if program == 0:
         counts = tl.zeros((BINS,), tl.int32)

@@ -13,6 +13,11 @@ import triton.language as tl
 from moetune.kernels.ops.launch import below
 from moetune.kernels.ops.moe.device.activations import Rows
 from moetune.kernels.ops.moe.device.microscaling import load_mx, scaled_dot
+from moetune.kernels.ops.moe.device.register_operand import (
+    await_earlier_mmas,
+    from_load_order,
+    load_order,
+)
 from moetune.kernels.ops.moe.device.weights import block_scale_row, load_row_scales, load_weights
 from moetune.kernels.ops.moe.layouts import Operand
 
@@ -138,8 +143,8 @@ def accumulate(
     DTYPE: tl.constexpr = sample.dtype
     DEPTH: tl.constexpr = sample.shape[1]
     WIDTH: tl.constexpr = GEMM.halves * TILE.block_n
-    if GEMM.format.four_bit and CHIP.has_wgmma:
-        _await_earlier_mmas()
+    if GEMM.format.four_bit:
+        await_earlier_mmas(TILE, CHIP)
     for part in tl.static_range(len(inputs)):
         column = _within_k(k + part * DEPTH, part * DEPTH, GEMM, TILE)
         if TILE.tma:
@@ -152,12 +157,9 @@ def accumulate(
                 W.data, W.block_scales, rows, True, k, TILE.block_k, GEMM.k, STREAMED, CHIP
             )
         elif GEMM.prepacked and WIDTH >= 16 * TILE.warps:
-            # A load deals out rows eight to a warp, and the tensor cores want sixteen. Asking
-            # for them in that order spares the decoded weights a trip through shared memory.
-            order = _swap_axes(tl.arange(0, WIDTH)[:, None], TILE.warps, 2).reshape(WIDTH)
-            rows = _weight_rows(order, n, GEMM, TILE)
+            rows = _weight_rows(load_order(WIDTH, TILE.warps), n, GEMM, TILE)
             w = load_weights(W, expert, rows, column, DEPTH, DTYPE, GEMM, CHIP)
-            w = _swap_axes(w, 2, TILE.warps)
+            w = from_load_order(w, TILE.warps)
         else:
             rows = _weight_rows(tl.arange(0, WIDTH), n, GEMM, TILE)
             w = load_weights(W, expert, rows, column, DEPTH, DTYPE, GEMM, CHIP)
@@ -166,18 +168,6 @@ def accumulate(
             sums += (_dot(tiles[band], inputs[part][band], w, W, expert, n, column, GEMM, TILE),)
         tiles = sums
     return tiles
-
-
-@triton.jit
-def _await_earlier_mmas() -> None:
-    """Waits until the tensor cores have read the last step's decoded weights from registers.
-
-    Triton leaves an MMA running into the next step, whose decoding then overwrites its operand
-    (triton-lang/triton#9433). That gives wrong results when the tensor cores are busy.
-    """
-    tl.inline_asm_elementwise(
-        "wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1
-    )
 
 
 @triton.jit
@@ -256,11 +246,3 @@ def _weight_rows(
     if GEMM.n % TILE.block_n != 0:
         columns = tl.minimum(columns, GEMM.n - 1)
     return places // TILE.block_n * GEMM.n + columns
-
-
-@triton.jit
-def _swap_axes(tile: tl.tensor, OUTER: tl.constexpr, INNER: tl.constexpr) -> tl.tensor:
-    """Sees the rows as `[..., OUTER, INNER, 8]`, and swaps the two."""
-    REST: tl.constexpr = tile.shape[0] // (8 * OUTER * INNER)
-    parts = tile.reshape(REST, OUTER, INNER, 8, tile.shape[1])
-    return parts.permute(0, 2, 1, 3, 4).reshape(tile.shape)

@@ -21,7 +21,7 @@ def load_weights(
 ) -> tl.tensor:
     """`[rows, DEPTH]` from column `k`, finite past K. 4-bit values come scaled, as DTYPE."""
     if GEMM.prepacked:
-        return load_prepacked(W, expert, rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
+        return load_prepacked(W, expert * GEMM.chunks, rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
     elif GEMM.format.four_bit:
         return load_packed(W, expert * GEMM.rows + rows, k, DEPTH, GEMM, CHIP).to(DTYPE)
     else:

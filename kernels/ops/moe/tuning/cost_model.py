@@ -16,32 +16,44 @@ BYTES_PER_US = 3e6
 HEIGHT_OVER_MEAN = 1.4
 # One SM's time, by family and bits of a weight. `weight_ps` loads and decodes a weight, and
 # `product_ps` multiplies it by one token. The last `tail` programs of an SM run with none beside.
+# `scan_ps` reads a column of the input once more, to find a token's FP8 scale. Where tokens
+# share an expert, a gemv reads the share `reread` of its weights from memory again. With no
+# pipeline, it also reads more slowly, by `lag`.
 RATES: Mapping[str, float] = {
     "gemv.4.weight_ps": 24,
-    "gemv.8.weight_ps": 15,
-    "gemv.16.weight_ps": 42,
-    "gemv.program_us": 0.043,
-    "gemv.tail": 6.5,
-    "tiled.4.weight_ps": 11,
-    "tiled.8.weight_ps": 8.9,
-    "tiled.16.weight_ps": 34,
-    "tiled.4.product_ps": 0.17,
-    "tiled.8.product_ps": 0.36,
-    "tiled.16.product_ps": 0.13,
-    "tiled.program_us": 0.27,
-    "tiled.tail": 0.37,
-    "tiled.step_us": 0.74,
-    "tiled.start_us": 3,
-    "tiled.split_us": 3,
-    "persistent.4.weight_ps": 5.6,
-    "persistent.8.weight_ps": 1.7,
-    "persistent.16.weight_ps": 14,
-    "persistent.4.product_ps": 0.27,
+    "gemv.8.weight_ps": 9.3,
+    "gemv.16.weight_ps": 24,
+    "gemv.program_us": 0.073,
+    "gemv.tail": 12,
+    "gemv.8.lag": 0.1,
+    "gemv.reread": 0.36,
+    "gemv.scan_ps": 27,
+    "mma.reread": 0.33,
+    "mma.weight_ps": 17,
+    "mma.program_us": 0.072,
+    "mma.tail": 0.74,
+    "mma.step_us": 0.36,
+    "mma.start_us": 2.4,
+    "tiled.4.weight_ps": 13,
+    "tiled.8.weight_ps": 11,
+    "tiled.16.weight_ps": 25,
+    "tiled.4.product_ps": 0.096,
+    "tiled.8.product_ps": 0.31,
+    "tiled.16.product_ps": 0.17,
+    "tiled.program_us": 0.22,
+    "tiled.tail": 0.79,
+    "tiled.step_us": 0.33,
+    "tiled.start_us": 3.2,
+    "tiled.split_us": 4.5,
+    "persistent.4.weight_ps": 6.4,
+    "persistent.8.weight_ps": 1.4,
+    "persistent.16.weight_ps": 12,
+    "persistent.4.product_ps": 0.26,
     "persistent.8.product_ps": 0.3,
     "persistent.16.product_ps": 0.26,
-    "persistent.program_us": 1.4,
-    "persistent.tail": 0.55,
-    "persistent.start_us": 6.9,
+    "persistent.program_us": 1.3,
+    "persistent.tail": 0.72,
+    "persistent.start_us": 6.4,
 }
 
 
@@ -56,7 +68,7 @@ def _gemm_us(
     tile: GemmVariant, splits: int, workload: Workload, rates: Mapping[str, float]
 ) -> float:
     layer, gemm = workload.layer, workload.layer.gemm(tile.stage)
-    family = tile.family if tile.family in (GEMV, PERSISTENT) else "tiled"
+    family = "mma" if tile.mma else tile.family if tile.family in (GEMV, PERSISTENT) else "tiled"
 
     def rate(name: str) -> float:
         by_bits = rates.get(f"{family}.{gemm.format.bits}.{name}")
@@ -65,7 +77,7 @@ def _gemm_us(
     slots = layer.experts * workload.tokens_per_expert
     active = layer.experts * -math.expm1(-workload.tokens_per_expert)
     blocks = active + max(slots / tile.block_m - active / 2, 0)
-    if family == GEMV:  # It also works through the slots that belong to other ranks.
+    if tile.family == GEMV:  # It also works through the slots that belong to other ranks.
         blocks = workload.tokens * layer.topk
     height: float = tile.block_m
     if family == PERSISTENT or tile.tail:
@@ -75,9 +87,14 @@ def _gemm_us(
     weights = gemm.halves * tile.block_n * tile.block_k * steps
     tile_us = weights * (rate("weight_ps") + rate("product_ps") * height) * 1e-6
     tile_us += rate("program_us")
+    if gemm.format.fp8_scaling == "row":
+        tile_us += tile.repeat * gemm.k * rate("scan_ps") * 1e-6
+    if tile.mma:  # Its warps split K between them.
+        steps /= max(16 * tile.warps / (gemm.halves * tile.repeat * tile.block_n), 1)
     tiles = blocks * math.ceil(gemm.n / tile.block_n) * splits
+    read = (active + rate("reread") * (slots - active)) * (1 + rate("lag"))
     bounds = (
-        active * gemm.rows * gemm.k * gemm.weight_bytes / BYTES_PER_US,
+        read * gemm.rows * gemm.k * gemm.weight_bytes / BYTES_PER_US,
         tile_us * (tiles / workload.chip.cu_num + rate("tail")),
         steps * rate("step_us"),
     )

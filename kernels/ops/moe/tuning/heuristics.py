@@ -12,8 +12,16 @@ from moetune.kernels.ops.moe.variants import GEMV, GemmVariant
 
 # The cost model ranks only what it was fitted on: these heights for each number of bits in a
 # weight, and these tokens an expert for each height.
-BLOCKS_M = {16: (16, 32, 80, 128), 8: (16, 32, 64, 128), 4: (16, 32, 48, 80, 128)}
-LOADS = {16: (0, 24), 32: (3, 48), 48: (8, 72), 64: (8, inf), 80: (12, 160), 128: (30, inf)}
+BLOCKS_M = {16: (16, 32, 80, 128), 8: (16, 32, 64, 128), 4: (8, 16, 32, 48, 80, 128)}
+LOADS = {
+    8: (0, 4),
+    16: (0, 24),
+    32: (3, 48),
+    48: (8, 72),
+    64: (8, inf),
+    80: (12, 160),
+    128: (30, inf),
+}
 MOST_GEMV_TOKENS = 4
 KSPLIT = 4
 
@@ -36,15 +44,18 @@ def shortlist(workload: Workload) -> list[MoePlan]:
     """The plans among which the cost model chooses the default."""
     gemm = workload.layer.gemm(1)
     plans = starting_plans(workload, 1, GEMV) if workload.tokens <= MOST_GEMV_TOKENS else []
-    for block_m in BLOCKS_M[gemm.format.bits]:
+    blocks_m = [
+        size for size in BLOCKS_M[gemm.format.bits] if size > 8 or workload.has_eight_row_mma
+    ]
+    for block_m in blocks_m:
         least, most = LOADS[block_m]
-        is_filled = block_m == 16 or 2 * workload.tokens > block_m
+        is_filled = block_m == blocks_m[0] or 2 * workload.tokens > block_m
         if is_filled and least <= workload.tokens_per_expert <= most:
             starts = starting_plans(workload, block_m)
             # In taller blocks of 4-bit weights, `swap` only stands in for a persistent kernel.
             plans += starts[:1] if gemm.format.four_bit and block_m > 16 else starts
-    can_split = [plan for plan in plans if plan.gate_up.block_m == 16 and gemm.k >= 256 * KSPLIT]
-    return plans + [replace(plan, ksplit=KSPLIT) for plan in can_split]
+    lowest = [plan for plan in plans if plan.gate_up.block_m == blocks_m[0]]
+    return plans + [replace(plan, ksplit=KSPLIT) for plan in lowest if gemm.k >= 256 * KSPLIT]
 
 
 def group_variants(

@@ -13,7 +13,7 @@ from moetune.kernels.ops.moe.tuning.heuristics import default_plan, group_varian
 from moetune.kernels.ops.moe.variants import GemmVariant
 from moetune.kernels.shapes import MoeShape
 
-BLOCKS_M = (16, 32, 48, 64, 80, 128, 144, 160)
+BLOCKS_M = (8, 16, 32, 48, 64, 80, 128, 144, 160)
 KSPLITS = (2, 4, 8)
 MOST_GEMV_TOKENS = 8
 # Programs for each compute unit. With more, the chip is full without a split of K.
@@ -45,9 +45,11 @@ def moe_space(shape: MoeShape, chip: Chip, *, deterministic: bool = False) -> Sp
 
 def _blocks_m(workload: Workload) -> list[int]:
     """The block_m values to try: from an eighth of an expert's tokens up to all the tokens."""
-    covering = next((block_m for block_m in BLOCKS_M if block_m >= workload.tokens), BLOCKS_M[-1])
+    # A block of 8 spares the tensor cores' time, which matters only beside decoding weights.
+    offered = BLOCKS_M if workload.has_eight_row_mma else BLOCKS_M[1:]
+    covering = next((block_m for block_m in offered if block_m >= workload.tokens), offered[-1])
     least = min(workload.tokens_per_expert / 8, 64)
-    blocks_m = [block_m for block_m in BLOCKS_M if least <= block_m <= covering]
+    blocks_m = [block_m for block_m in offered if least <= block_m <= covering]
     return [1, *blocks_m] if workload.tokens <= MOST_GEMV_TOKENS else blocks_m
 
 
@@ -62,7 +64,7 @@ def _groups(workload: Workload, name: str, block_m: int, deterministic: bool) ->
     splittable = tuple(tile for tile in firsts if family_of(tile).takes_ksplit)
     ksplits = [0, *_ksplits(workload, block_m)] if splittable else [0]
     # NVIDIA's pipelined copies take no eviction policy.
-    can_stream = chip.amd or not family_of(firsts[0]).is_pipelined
+    can_stream = chip.amd or not family_of(firsts[0]).is_pipelined(firsts[0])
     groups = []
     for ksplit, non_temporal in product(ksplits, (False, True) if can_stream else (False,)):
         gate_up, down = (layer.gemm(stage, workload.prepacked, non_temporal) for stage in (1, 2))

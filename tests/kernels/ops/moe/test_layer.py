@@ -71,6 +71,29 @@ def test_prepacked_weights_match_the_reference(device, quant, family, dtype):
 
 
 @pytest.mark.parametrize(
+    ("quant", "changes", "first", "second"),
+    [
+        ("mxfp4_w", {"act_type": SWIGLU, "ep": 2}, "16x128_w4_s3", "16x128_w4_s3_r2"),
+        ("int4_w/64z", {"dtype": FP16, "topk": 3}, "32x256_w4_s4", "32x256_w4_s3_r2"),
+        ("nvfp4_w", {"use_g1u1": 0, "doweight_stage1": 1}, "16x128_w4_s3", "32x128_w1_s4"),
+    ],
+    ids=["split K", "two passes over the experts", "ungated, and one warp"],
+)
+def test_gemv_on_the_tensor_cores_matches_the_reference(device, quant, changes, first, second):
+    shape = in_whole_blocks(in_quant(replace(MoeShape(2, 300, 136, 3, 2), **changes), quant))
+    layer = Layer(shape, device, biased=True)
+    chosen = plan(f"gemv_t1x{first}_mma", f"gemv_t1x{second}_mma_reduce")
+    assert layer.error(layer.launch(chosen, prepacked=True)) < 0.006
+
+
+@pytest.mark.parametrize(("quant", "ksplit"), [("mxfp4_w", 0), ("int4_w", 2)])
+def test_blocks_of_eight_on_two_warps_match_the_reference(device, quant, ksplit):
+    layer = Layer(in_quant(MoeShape(11, 256, 32, 2, 2), quant), device)
+    chosen = plan("swap_t8x16x128_w2_s4", "swap_t8x32x128_w2_s4_reduce", ksplit)
+    assert layer.error(layer.launch(chosen, prepacked=True)) < 0.006
+
+
+@pytest.mark.parametrize(
     ("quant", "changes"),
     [
         ("bf16", {"act_type": GELU, "doweight_stage1": 1, "use_g1u1": 0}),

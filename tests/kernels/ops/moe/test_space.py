@@ -11,7 +11,9 @@ from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.ops.moe.tuning.heuristics import default_plan
 from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.moe.variants import GemmVariant
-from moetune.kernels.shapes import MoeShape
+from moetune.kernels.runtime.dispatch import MoeKey, plan_for
+from moetune.kernels.runtime.tables import SHIPPED
+from moetune.kernels.shapes import SWIGLU, MoeShape
 from tests.bench.cost_model import recorded_cases
 from tests.support.layers import QUANTS, in_quant, in_whole_blocks, plan
 
@@ -89,9 +91,37 @@ def test_a_fused_row_runs_as_two_kernels_in_a_fixed_order():
     )
 
 
-def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline():
-    groups = moe_space(R1.with_token(4), H100).groups
-    assert {group.family for group in groups if group.use_non_temporal_load} == {"gemv"}
+@pytest.mark.parametrize(("quant", "families"), [("mxfp4", {"gemv"}), ("mxfp4_w", set())])
+def test_nvidia_offers_non_temporal_loads_only_without_a_pipeline(quant, families):
+    groups = moe_space(R1.with_token(4).with_quant(quant), H100).groups
+    assert {group.family for group in groups if group.use_non_temporal_load} == families
+
+
+@pytest.mark.parametrize(
+    ("quant", "chip", "heights", "has_mma"),
+    [
+        ("int4_w", H100, {1, 8}, True),
+        ("mxfp4", H100, {1, 8}, False),
+        ("bf16", H100, {1, 16}, False),
+        ("int4_w", MI355X, {1, 16}, False),
+    ],
+)
+def test_few_tokens_have_their_own_kernels_for_prepacked_weights(quant, chip, heights, has_mma):
+    groups = moe_space(R1.with_token(4).with_quant(quant), chip).groups
+    assert {group.block_m for group in groups} == heights
+    assert {option.name.endswith("_mma") for option in groups[0].stages[0]} == {has_mma}
+
+
+@pytest.mark.parametrize("token", [1, 8])
+@pytest.mark.parametrize(("version", "is_offered"), [("3.7.1", False), ("3.10.0+git", True)])
+def test_older_tritons_keep_to_the_older_kernels(monkeypatch, token, version, is_offered):
+    monkeypatch.setattr("triton.__version__", version)
+    monkeypatch.setattr("moetune.kernels.runtime.dispatch.chip_of", lambda _: H100)
+    shape = MoeShape(token, 2880, 2880, 32, 4, SWIGLU).with_quant("mxfp4_w")
+    key = MoeKey(str(SHIPPED["moe"]), None, True, True, token, LayerSpec.of(shape), 32, True)
+    space = moe_space(shape, H100, deterministic=True)
+    plans = [plan_for.__wrapped__(key), *map(MoePlan.of, (space.default, *space.starts))]
+    assert {each.multiplies_eight_rows for each in plans} == {is_offered}
 
 
 @pytest.mark.parametrize(
@@ -122,6 +152,11 @@ def test_names_that_spell_no_plan_are_refused(first, second, block_m, message):
         ("fp8_block", "swap_t16x64x64_w4_s3", "below"),
         ("fp8_block", "fused_t16x128x128_w4_s3", "do not quantise"),
         ("mxfp4_w", "persistent_t16x64x128_w8_s3_fp8", "only for mxfp4 or"),
+        ("mxfp4_w", "swap_t16x64x128_w4_s3_mma", "only gemv kernels take mma"),
+        ("mxfp4_w", "persistent_t16x64x128_w8_s3_mma", "only gemv kernels take mma"),
+        ("mxfp4", "gemv_t1x8x128_w4_s3_mma", "with 16-bit inputs"),
+        ("bf16", "gemv_t1x8x128_w4_s3_mma", "prepared 4-bit weights"),
+        ("mxfp4", "swap_t8x16x128_w2_s3", "too small"),
         ("bf16", "persistent_t16x64x128_w8_s3", "is 64 deep"),
     ],
 )
@@ -135,6 +170,8 @@ def test_the_default_is_near_the_best_plan_in_the_recording_that_shaped_it():
     losses = [
         times[default_plan(workload)] / min(times.values())
         for workload, times in recorded_cases().items()
+        if default_plan(workload) in times
     ]
+    assert len(losses) > 350
     assert geometric_mean(losses) < 1.02
     assert max(losses) < 1.2

@@ -1,15 +1,18 @@
 """The `gemv` family: matrix-vector products for a few tokens."""
 
+from collections.abc import Iterator
 from itertools import product
 
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.family import Family, Workload, starts_in
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec
-from moetune.kernels.ops.moe.tiling import KNOBS, NO_TMA, format_refusal, up_to
+from moetune.kernels.ops.moe.tiling import KNOBS, NO_TMA, format_refusal, has_mma_gemv, up_to
 from moetune.kernels.ops.moe.variants import GEMV, GemmVariant, Stages
 
+MOST_MMA_SPLITS = 4
+
 # The pairs that did well on an H100, by the bits of a weight.
-_MEASURED = {
+_MEASURED: dict[int, tuple[tuple[str, str], ...]] = {
     16: (
         ("gemv_t1x2x2048_w4_s1", "gemv_t1x4x256_w4_s3_r8"),
         ("gemv_t1x2x1024_w4_s4", "gemv_t1x16x128_w4_s1_r8"),
@@ -23,31 +26,58 @@ _MEASURED = {
         ("gemv_t1x2x1024_w4_s1", "gemv_t1x4x256_w4_s1_r4"),
     ),
 }
+_MEASURED_MMA = (
+    ("gemv_t1x8x128_w4_s4_mma", "gemv_t1x8x128_w4_s4_r8_mma"),
+    ("gemv_t1x8x256_w1_s4_mma", "gemv_t1x8x128_w4_s6_r8_mma"),
+    ("gemv_t1x8x256_w2_s4_mma", "gemv_t1x16x128_w4_s4_r8_mma"),
+    ("gemv_t1x32x256_w4_s4_mma", "gemv_t1x16x256_w4_s3_r4_mma"),
+)
 _PORTABLE = (("gemv_t1x4x1024_w4_s1", "gemv_t1x8x256_w4_s1_r4"),)
+
+
+def _takes_mma(workload: Workload) -> bool:
+    return workload.has_eight_row_mma and has_mma_gemv(workload.layer.gemm(1, prepacked=True))
 
 
 def _starts(workload: Workload, block_m: int) -> list[Stages]:
     pairs = _MEASURED[workload.layer.format.bits] if workload.is_measured else _PORTABLE
+    if workload.is_measured and _takes_mma(workload):
+        pairs = _MEASURED_MMA
     return starts_in({1: pairs}, block_m)
 
 
 def _variants(workload: Workload, stage: int, block_m: int) -> tuple[GemmVariant, ...]:
-    """The variants to try. They unroll `num_stages` steps, and stage 2 takes `repeat` experts."""
+    """The variants to try. Stage 2 takes `repeat` experts at a time."""
     if block_m != 1:
         return ()
     gemm, chip = workload.layer.gemm(stage, workload.prepacked), workload.chip
     choices = [1] if stage == 1 else up_to((1, 2, 4, 8), workload.layer.topk)
-    variants = []
-    for block_n, block_k, warps, repeat in product(
-        (2, 4, 8, 16, 32, 64), up_to((128, 256, 512, 1024, 2048, 4096), gemm.k), (4, 8), choices
+    listed = _mma_variants if _takes_mma(workload) else _fma_variants
+    tiles = (tile for repeat in choices for tile in listed(stage, repeat, gemm, chip))
+    return tuple(tile for tile in tiles if not _refusal(tile, gemm, chip))
+
+
+def _fma_variants(stage: int, repeat: int, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
+    """They have no pipeline, and unroll `num_stages` steps."""
+    for block_n, block_k, warps in product(
+        (2, 4, 8, 16, 32, 64), up_to((128, 256, 512, 1024, 2048, 4096), gemm.k), (4, 8)
     ):
         values = gemm.halves * repeat * block_n * block_k // (warps * chip.warp_size)
         steps = -(-gemm.k // block_k)
         if 8 <= values <= 256 and (steps <= 32 or block_k >= 2048):
             for unroll in sorted({1, steps if steps <= 8 else 4}):
-                tile = GemmVariant(stage, GEMV, 1, block_n, block_k, warps, unroll, repeat=repeat)
-                variants.append(tile)
-    return tuple(tile for tile in variants if not _refusal(tile, gemm, chip))
+                yield GemmVariant(stage, GEMV, 1, block_n, block_k, warps, unroll, repeat=repeat)
+
+
+def _mma_variants(stage: int, repeat: int, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
+    """A warp multiplies 16 rows at a time. A tile with fewer splits K to fill them."""
+    for block_n, block_k, warps, stages in product(
+        (4, 8, 16, 32), up_to((128, 256), gemm.k), (1, 2, 4), (3, 4, 6)
+    ):
+        splits = 16 * warps / (gemm.halves * repeat * block_n)
+        if 0.5 <= splits <= min(MOST_MMA_SPLITS, max(gemm.k // block_k, 1)):
+            sizes = block_n, block_k, warps, stages
+            yield GemmVariant(stage, GEMV, 1, *sizes, repeat=repeat, mma=True)
 
 
 def _refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
@@ -73,5 +103,5 @@ GEMV_FAMILY = Family(
     pair_refusal=_pair_refusal,
     features=lambda tile, gemm, chip: {f"gemv.{knob}": getattr(tile, knob) for knob in KNOBS},
     compiled=lambda tile: tile,  # Its `repeat` is a compile-time constant.
-    is_pipelined=False,
+    is_pipelined=lambda tile: tile.mma,
 )

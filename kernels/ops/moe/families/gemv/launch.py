@@ -16,6 +16,8 @@ def gate_up(call: Call) -> Rows:
         W=call.w1,
         ROUTES=call.routes,
         HIDDEN=hidden,
+        # Without an MMA, stage 2 loads its first weights while it waits.
+        admits_down=int(not call.down.mma or call.fills_chip(_down_programs(call))),
         GLOBAL=call.global_experts,
         **call.options(gemm, tile),
     )
@@ -24,7 +26,7 @@ def gate_up(call: Call) -> Rows:
 
 def down(call: Call, hidden: Rows) -> None:
     tile, gemm = call.down, call.gemm(2)
-    gemv_down_kernel[(call.tokens * cdiv(gemm.n, tile.block_n),)](
+    gemv_down_kernel[(_down_programs(call),)](
         HIDDEN=hidden.data,
         W=call.w2,
         ROUTES=call.scaled_routes,
@@ -33,3 +35,7 @@ def down(call: Call, hidden: Rows) -> None:
         CHOICES=tile.repeat,
         **call.options(gemm, tile),
     )
+
+
+def _down_programs(call: Call) -> int:
+    return call.tokens * cdiv(call.layer.model_dim, call.down.block_n)

@@ -13,7 +13,7 @@ from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.families.persistent.program import Program, step_depth
 from moetune.kernels.ops.moe.family import SORTED, Family, StartTable, Workload, starts_in
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec, LayerSpec
-from moetune.kernels.ops.moe.tiling import NO_FP8, in_each_order, up_to
+from moetune.kernels.ops.moe.tiling import NO_FP8, NO_MMA, in_each_order, up_to
 from moetune.kernels.ops.moe.variants import PERSISTENT, GemmVariant, Stages
 
 # The group of the kernels that multiply MX values on the FP8 tensor cores.
@@ -43,6 +43,8 @@ def _starts(workload: Workload, block_m: int) -> list[Stages]:
 def _refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
     if tile.fp8 and not gemm.format.mx_activations:
         return NO_FP8
+    if tile.mma:
+        return NO_MMA
     is_readable = gemm.prepacked or not (gemm.format.four_bit or gemm.narrow_blocks)
     if not (chip.has_wgmma and is_readable and gemm.n % 16 == gemm.k % 16 == 0):
         return "persistent kernels need sm_90, widths in 16s, prepared weights and blocks of 128"

@@ -24,10 +24,12 @@ WARPGROUP_ROWS = 64
 # The pairs that did well on an H100, by the bits of a weight.
 _MEASURED: dict[int, StartTable] = {
     16: {
-        48: (
+        16: (
             ("swap_t{}x32x128_w4_s4", "swap_t{}x128x128_w4_s3_tma"),
             ("swap_t{}x32x256_w4_s4", "swap_t{}x64x128_w4_s4_tma"),
         ),
+        # With any larger tile, two programs would not fit in an SM's shared memory.
+        48: (("swap_t{}x32x128_w4_s4", "swap_t{}x64x128_w4_s4_tma"),),
         80: (("tile_t{}x64x64_w4_s4_tma", "tile_t{}x128x64_w4_s4_g8_tma"),),
         128: (("tile_t{}x128x64_w8_s4_g8_tail", "tile_t{}x256x64_w8_s4_g8_tma_tail"),),
         160: (("tile_t{}x64x64_w4_s5_g8", "tile_t{}x128x64_w8_s5_g1024"),),
@@ -41,6 +43,12 @@ _MEASURED: dict[int, StartTable] = {
         160: (),
     },
     4: {
+        8: (
+            ("swap_t{}x64x128_w4_s3", "swap_t{}x128x128_w4_s3"),
+            ("swap_t{}x32x256_w4_s4", "swap_t{}x64x512_w4_s3_r8"),
+            ("swap_t{}x32x128_w4_s4", "swap_t{}x64x128_w4_s4"),
+            ("swap_t{}x16x256_w2_s4", "swap_t{}x32x256_w2_s4"),
+        ),
         16: (
             ("swap_t{}x32x256_w4_s3", "swap_t{}x64x256_w4_s3_r8"),
             ("swap_t{}x64x128_w4_s3", "swap_t{}x64x256_w4_s3_r8"),
@@ -104,13 +112,16 @@ def _variants(
     stage: int, block_m: int, gemm: GemmSpec, chip: Chip, scaled: bool
 ) -> tuple[GemmVariant, ...]:
     depths = (64, 128, 256) if gemm.weight_bytes == 2 else (128, 256, 512)
+    widths, warp_counts = (32, 64, 128) if gemm.gated else (64, 128, 256), [4, 8]
+    if block_m < 16:  # Narrow tiles of two warps spread a few experts more evenly over the chip.
+        widths, warp_counts = (widths[0] // 2, *widths[:2]), [2, 4]
     tiles = (
         GemmVariant(stage, family, block_m, block_n, block_k, warps, stages)
         for family, block_n, block_k, warps, stages in product(
             (SCALED,) if scaled else (TILE, SWAP),
-            up_to((32, 64, 128) if gemm.gated else (64, 128, 256), gemm.n),
+            up_to(widths, gemm.n),
             up_to(depths if chip.has_wgmma or scaled else (64, 128, 256), max(gemm.k, 128)),
-            (4, 8),
+            warp_counts,
             (2, 3, 4, 5) if chip.has_wgmma else (2, 3),
         )
     )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moetune.kernels.ops.launch import await_previous_kernel, below, kernel
+from moetune.kernels.ops.launch import admit_next_kernel, await_previous_kernel, below, kernel
 from moetune.kernels.ops.moe.device.activations import (
     Rows,
     activate,
@@ -36,7 +36,7 @@ class Epilogue(NamedTuple):
     slot_count: Any
 
 
-@kernel(do_not_specialize=["slot_count", "block_count", "group", "cleared"])
+@kernel(do_not_specialize=["slot_count", "block_count", "group", "cleared", "admits_down"])
 def gate_up_kernel(
     X: Rows,
     W: Operand,
@@ -50,6 +50,7 @@ def gate_up_kernel(
     block_count: tl.tensor,
     group: tl.tensor,
     cleared: tl.tensor,
+    admits_down: tl.tensor,
     LAYER: tl.constexpr,
     GEMM: tl.constexpr,
     TILE: tl.constexpr,
@@ -60,7 +61,7 @@ def gate_up_kernel(
     With PARTIALS it is a split-K GEMM along the grid's second axis, and `merge_kernel` finishes.
     It also zeroes the first `cleared` rows of OUT, for a stage 2 that sums atomically.
     """
-    await_previous_kernel(CHIP)
+    await_previous_kernel(CHIP, admits_down != 0)
     columns = tl.cdiv(GEMM.n, TILE.block_n)
     expert, start, count, column = claim_tile(SORTED, block_count, columns, group, CHIP)
     epilogue = Epilogue(ROUTES, HIDDEN, PARTIALS, slot_count)
@@ -104,6 +105,7 @@ def _gate_up_block(
         k = step * TILE.block_k
         x = load_inputs(X, gathered, k, GEMM, TILE, CHIP)
         tiles = accumulate(tiles, x, W, W_TMA, expert, n, k, GEMM, TILE, CHIP)
+    admit_next_kernel(CHIP)
     for band in tl.static_range(len(bands)):
         _finish_band(args, bands[band], slots[band], tiles[band], LAYER, GEMM, TILE, CHIP)
 
@@ -139,7 +141,7 @@ def _finish_band(
         _store_hidden(activate(gate, up, LAYER, CHIP), HIDDEN, positions, live, n, LAYER)
 
 
-@kernel(do_not_specialize=["slot_count", "block_count", "splits"])
+@kernel(do_not_specialize=["slot_count", "block_count", "splits", "admits_down"])
 def merge_kernel(
     PARTIALS: tl.tensor,
     W: Operand,
@@ -149,6 +151,7 @@ def merge_kernel(
     slot_count: tl.tensor,
     block_count: tl.tensor,
     splits: tl.tensor,
+    admits_down: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAYER: tl.constexpr,
@@ -157,7 +160,7 @@ def merge_kernel(
 ) -> None:
     """Sums the parts of a split K, and ends stage 1. The grid's second axis cuts a block."""
     expert, start, count, tile = claim_tile(SORTED, block_count, tl.cdiv(GEMM.n, BLOCK_N), 1, CHIP)
-    await_previous_kernel(CHIP)
+    await_previous_kernel(CHIP, admits_down != 0)
     within = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
     live, positions = within < count, (start + within).to(tl.int64)
     columns = tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]

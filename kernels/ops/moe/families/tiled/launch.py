@@ -12,7 +12,7 @@ from moetune.kernels.ops.moe.families.tiled.gate_up import gate_up_kernel, merge
 from moetune.kernels.ops.moe.layouts import Operand
 from moetune.kernels.ops.moe.sorting import sort_slots
 from moetune.kernels.ops.moe.specs import GemmSpec
-from moetune.kernels.ops.moe.variants import GemmVariant
+from moetune.kernels.ops.moe.variants import PERSISTENT, GemmVariant
 
 MERGE_ROWS, MERGE_COLUMNS = 8, 128
 
@@ -38,6 +38,7 @@ def gate_up(call: Call) -> Rows:
         block_count=call.block_count,
         group=min(tile.group, call.block_count),
         cleared=call.rows_to_clear,
+        admits_down=_admits_down(call),
         **call.options(gemm, tile),
     )
     if partials is not None:
@@ -56,6 +57,7 @@ def _merge(call: Call, gemm: GemmSpec, partials: Tensor, hidden: Rows) -> None:
         slot_count=call.slots,
         block_count=call.block_count,
         splits=call.plan.ksplit,
+        admits_down=_admits_down(call),
         BLOCK_M=MERGE_ROWS,
         BLOCK_N=MERGE_COLUMNS,
         **launch_options(call.chip, warps=4, LAYER=call.layer, GEMM=gemm),
@@ -64,7 +66,7 @@ def _merge(call: Call, gemm: GemmSpec, partials: Tensor, hidden: Rows) -> None:
 
 def down(call: Call, hidden: Rows) -> None:
     tile, gemm, target = call.down, call.gemm(2), call.down_target()
-    down_kernel[(call.block_count * cdiv(gemm.n, tile.block_n * tile.repeat),)](
+    down_kernel[(_down_programs(call),)](
         HIDDEN=hidden,
         W=call.w2,
         W_TMA=_descriptor(call.w2, gemm, tile),
@@ -77,6 +79,15 @@ def down(call: Call, hidden: Rows) -> None:
         **call.options(gemm, tile),
     )
     call.sum_experts(target)
+
+
+def _down_programs(call: Call) -> int:
+    return call.block_count * cdiv(call.layer.model_dim, call.down.block_n * call.down.repeat)
+
+
+def _admits_down(call: Call) -> int:
+    """Persistent programs cannot crowd, since each takes a whole SM."""
+    return int(call.down.family == PERSISTENT or call.fills_chip(_down_programs(call)))
 
 
 def _descriptor(weight: Operand, gemm: GemmSpec, tile: GemmVariant) -> TensorDescriptor | None:
