@@ -14,7 +14,7 @@ TOKENS_PER_EVENT = 16
 NEW_TOKENS = 1 + 5 * TOKENS_PER_EVENT
 STEPS_AHEAD = 2
 # How a server splits a batch's arrivals varies, so a first token is timed several times. That
-# takes at most this share of the round's own time.
+# takes up to about this share of the round's own time.
 MOST_FIRST_TOKENS, FIRST_TOKENS_SHARE = 9, 0.5
 
 

@@ -42,7 +42,7 @@ def run_gate(call: Call, sort: GateSort | None = None) -> None:
     assert call.scores.gate is not None
     scores, gate, experts = call.scores, call.scores.gate, call.global_experts
     tile, partials = gate.plan.variant, new_partials(gate.plan, scores.logits)
-    splits = len(partials)
+    splits = gate.plan.splits
     if tile.family == PAIRED:
         height, warps = next_power_of_2(call.tokens), tile.warps
     else:

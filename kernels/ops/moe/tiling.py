@@ -39,6 +39,11 @@ def has_mma_gemv(gemm: GemmSpec) -> bool:
     return gemm.prepacked and not gemm.format.quantises_activations
 
 
+def gemv_splits(tile: GemmVariant, gemm: GemmSpec) -> float:
+    """The splits of K that give each warp of an `mma` gemv its 16 rows. Below 1, it has more."""
+    return 16 * tile.warps / (gemm.halves * tile.repeat * tile.block_n)
+
+
 def mma_refusal(
     tile: GemmVariant, gemm: GemmSpec, chip: Chip, *, least_depth: int = 32, height_step: int = 8
 ) -> str | None:

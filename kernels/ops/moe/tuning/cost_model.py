@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from moetune.kernels.ops.moe.family import Workload
 from moetune.kernels.ops.moe.plans import MoePlan
+from moetune.kernels.ops.moe.tiling import gemv_splits
 from moetune.kernels.ops.moe.variants import GEMV, PERSISTENT, GemmVariant
 
 BYTES_PER_US = 3e6
@@ -90,7 +91,7 @@ def _gemm_us(
     if gemm.format.fp8_scaling == "row":
         tile_us += tile.repeat * gemm.k * rate("scan_ps") * 1e-6
     if tile.mma:  # Its warps split K between them.
-        steps /= max(16 * tile.warps / (gemm.halves * tile.repeat * tile.block_n), 1)
+        steps /= max(gemv_splits(tile, gemm), 1)
     tiles = blocks * math.ceil(gemm.n / tile.block_n) * splits
     read = (active + rate("reread") * (slots - active)) * (1 + rate("lag"))
     bounds = (

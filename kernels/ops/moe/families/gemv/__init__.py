@@ -6,7 +6,14 @@ from itertools import product
 from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.moe.family import Family, Workload, starts_in
 from moetune.kernels.ops.moe.specs import CHUNK, GemmSpec
-from moetune.kernels.ops.moe.tiling import KNOBS, NO_TMA, format_refusal, has_mma_gemv, up_to
+from moetune.kernels.ops.moe.tiling import (
+    KNOBS,
+    NO_TMA,
+    format_refusal,
+    gemv_splits,
+    has_mma_gemv,
+    up_to,
+)
 from moetune.kernels.ops.moe.variants import GEMV, GemmVariant, Stages
 
 MOST_MMA_SPLITS = 4
@@ -70,14 +77,14 @@ def _fma_variants(stage: int, repeat: int, gemm: GemmSpec, chip: Chip) -> Iterat
 
 
 def _mma_variants(stage: int, repeat: int, gemm: GemmSpec, chip: Chip) -> Iterator[GemmVariant]:
-    """A warp multiplies 16 rows at a time. A tile with fewer splits K to fill them."""
     for block_n, block_k, warps, stages in product(
         (4, 8, 16, 32), up_to((128, 256), gemm.k), (1, 2, 4), (3, 4, 6)
     ):
-        splits = 16 * warps / (gemm.halves * repeat * block_n)
-        if 0.5 <= splits <= min(MOST_MMA_SPLITS, max(gemm.k // block_k, 1)):
-            sizes = block_n, block_k, warps, stages
-            yield GemmVariant(stage, GEMV, 1, *sizes, repeat=repeat, mma=True)
+        tile = GemmVariant(
+            stage, GEMV, 1, block_n, block_k, warps, stages, repeat=repeat, mma=True
+        )
+        if 0.5 <= gemv_splits(tile, gemm) <= min(MOST_MMA_SPLITS, max(gemm.k // block_k, 1)):
+            yield tile
 
 
 def _refusal(tile: GemmVariant, gemm: GemmSpec, chip: Chip) -> str | None:
