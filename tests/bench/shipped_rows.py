@@ -148,8 +148,8 @@ def main():
             pool = KernelPool(
                 LAYERS[name], chip, rows, arguments.neighbours, arguments.most_tokens
             )
-            compiles = compilers.start(pool.layer, pool.plans, pool.buckets)
-            layers.append((name, pool, compiles))
+            if pool.buckets:
+                layers.append((name, pool, compilers.start(pool.layer, pool.plans, pool.buckets)))
         for name, pool, compiles in layers:
             timer = LayerTimer(pool.layer, pool.buckets[-1], "cuda", GraphClock())
             wait(compiles)
