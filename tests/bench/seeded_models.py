@@ -106,6 +106,8 @@ GEMMA_4_LAYERS = {
     "head_dim": 256,
     "sliding_window": 1024,
     "vocab_size": 262144,
+    # With tied random weights, a token would always be followed by itself.
+    "tie_word_embeddings": False,
 }
 # Qwen's own FP8 checkpoint keeps its routers in bf16.
 QWEN3_GATES = [f"model.layers.{n}.mlp.gate" for n in range(QWEN3_30B["num_hidden_layers"])]
@@ -150,7 +152,8 @@ def fill(named_tensors, layers):
             exponent = 127 + round(math.log2(gain / E2M1_RMS / math.sqrt(32 * data.size(-1))))
             data.random_(exponent - 1, exponent + 2)
         elif "weight_scale" in name:
-            data.uniform_(0.75, 1.25).mul_(gain / math.sqrt(128 * data.size(-1)))
+            spread = torch.empty_like(data, dtype=torch.float32).uniform_(0.75, 1.25)
+            data.copy_(spread * (gain / math.sqrt(128 * data.size(-1))))
         elif data.dtype == torch.uint8:
             data.random_(0, 256)
         elif data.dtype == torch.float8_e4m3fn:

@@ -42,6 +42,7 @@ class Block(NamedTuple):
         module = import_module(module)
         known = {
             **SIZES,
+            **self.settings,
             **dict.fromkeys(("layer_idx", "layer_id"), 1),
             "vllm_config": server,
             "config": server.model_config.hf_config,
