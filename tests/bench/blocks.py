@@ -6,7 +6,7 @@
 | stock | vLLM alone |
 | their_gate | The plug-in, with vLLM's gate |
 | moetune | The plug-in, with the gate rows that are shipped, or in MOETUNE_CONFIG_ROUTER |
-| shared_as_routed | The same as their_gate, with the shared expert as one that every token chooses |
+| shared_as_routed | As their_gate, with the shared expert as one that every token chooses |
 """
 
 import argparse
