@@ -25,6 +25,8 @@ FEWEST_SEQUENCES, MOST_SEQUENCES = 4, 16
 LONGEST_PROMPT = 256
 # Answers differ above this many times the baseline's own gap, and above the least limit.
 OWN_GAPS, LEAST_LIMIT = 2, 0.015
+# A larger decode runs the kernels that a prefill runs, and so shows the baseline almost no gap.
+LARGEST_UNLIKE_PREFILL = 32
 # One batch size has few tokens, so its gap must pass the limit by this many standard errors.
 STANDARD_ERRORS = 3
 # An impossible token's log-probability is -9999 or -inf, which would swamp a mean.
@@ -95,7 +97,9 @@ def own_answers(own: Comparison) -> Answers:
     A prefill may give the same bits however it is batched, and then shows no noise at all. The
     median over batch sizes keeps a fault in one of the baseline's rows from raising the limit.
     """
-    parts = {key: pairs for key, pairs in own.items() if pairs}
+    parts = {
+        key: pairs for key, pairs in own.items() if pairs and key[0] <= LARGEST_UNLIKE_PREFILL
+    }
     gaps = {
         phase: median(fmean(_gaps(pairs)) for (_, of), pairs in parts.items() if of == phase)
         for phase in PHASES

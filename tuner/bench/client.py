@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import httpx
 
-from moetune.kernels.engines.common.server import LOOPBACK, Scores, Server, Tokens
+from moetune.kernels.engines.common.server import (
+    BATCH_HEADER,
+    LOOPBACK,
+    PAUSE_HEADER,
+    Scores,
+    Server,
+    Tokens,
+)
 from moetune.kernels.errors import MoetuneError
 from moetune.tuner.bench.process import ServerProcess
 
@@ -80,7 +87,8 @@ class ServerClient:
     ) -> list[list[Mark]]:
         """Generates one batch, and gives each sequence's progress."""
         body = self._api.timed_request(prompts, new_tokens, interval)
-        request = self._http.build_request("POST", self._api.generate_route, json=body)
+        route, headers = self._api.generate_route, {BATCH_HEADER: str(len(prompts))}
+        request = self._http.build_request("POST", route, json=body, headers=headers)
         marks: list[list[Mark]] = [[] for _ in prompts]
         with self._failing_clearly():
             for seconds, event in _events(self._arrivals(request)):
@@ -120,6 +128,7 @@ class ServerClient:
             if reply.is_error:
                 reply.read()
                 reply.raise_for_status()
+            sent += float(reply.headers.get(PAUSE_HEADER, 0))
             for piece in reply.iter_bytes():
                 pieces.append((seconds := time.perf_counter() - sent, piece))
                 if seconds > self._timeout_s:  # A hung server may still send keep-alives.

@@ -15,7 +15,7 @@ from moetune.tuner.bench.request import BenchRequest
 from moetune.tuner.bench.timing import time_batch
 
 # Without --rounds. Side by side, a batch size stops once its gains are precise.
-FEWEST_ROUNDS, MOST_ROUNDS = 8, 40
+FEWEST_ROUNDS, MOST_ROUNDS = 8, 32
 ROUNDS_BY_RESTARTS = 16
 POLL_S = 0.1
 # A warm server has hung if a request takes this much longer than twice its whole warm-up.

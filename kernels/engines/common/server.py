@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 LOOPBACK = "127.0.0.1"
+# A timed request gives its number of prompts. The reply may give seconds that are not to count.
+BATCH_HEADER, PAUSE_HEADER = "x-moetune-batch", "x-moetune-pause"
 
 Tokens = Sequence[int]
 Json = Mapping[str, Any]

@@ -51,6 +51,7 @@ class VllmServer(Server):
     def command(self, setup: ServerSetup) -> list[str]:
         wanted: dict[str, object] = {}
         required = ["--host", LOOPBACK, "--port", str(setup.port), "--no-enable-prefix-caching"]
+        required += ["--middleware", f"{__package__}.admission.WholeBatches"]
         if setup.largest_batch > USUAL_SEQUENCES:
             wanted["--max-num-seqs"] = setup.largest_batch
         if setup.shares_gpus:

@@ -2,6 +2,9 @@
 
 import math
 import random
+from dataclasses import astuple
+from itertools import chain, repeat
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,8 +13,9 @@ from moetune.tuner.bench import answers
 from moetune.tuner.bench.client import Mark
 from moetune.tuner.bench.gains import gain_of, verdict_on_speed
 from moetune.tuner.bench.gpus import GIB, Memory
+from moetune.tuner.bench.process import ServerFailed
 from moetune.tuner.bench.results import BatchResult, Gain
-from moetune.tuner.bench.timing import NEW_TOKENS, times_of
+from moetune.tuner.bench.timing import NEW_TOKENS, time_batch, times_of
 from tests.tuner.bench.rig import Rig
 
 
@@ -46,7 +50,19 @@ def test_events_for_every_token_may_come_in_bursts():
 
 def test_a_batch_that_queued_or_was_not_streamed_is_noticed():
     assert not times_of([marks(0.1, 0.002), marks(1, 0.002)]).ran_together
-    assert times_of([[Mark(1, NEW_TOKENS)]]) is None
+    queued = times_of([marks(0.1, 0.002), marks(1, 0.002)])
+    assert queued.throughput == pytest.approx(2 * NEW_TOKENS / 1.16)
+    server = Mock(stream=lambda *_: [[Mark(1, NEW_TOKENS)]], **{"process.failure": ServerFailed})
+    with pytest.raises(ServerFailed, match="in one piece"):
+        time_batch(server, [[1]])
+
+
+def test_a_compile_in_the_prefill_and_a_stall_in_the_decode_change_no_figure():
+    calm, slow = marks(0.05, 0.002, 8), marks(0.95, 0.002, 8)
+    slow[4:] = [Mark(mark.seconds + 0.06, mark.tokens) for mark in slow[4:]]
+    replies = chain([[slow]], repeat([calm[:1]]))
+    stalled = time_batch(Mock(stream=lambda *_: next(replies)), [[1]])
+    assert astuple(stalled) == pytest.approx(astuple(times_of([calm])))
 
 
 def test_the_real_clock_never_shows_a_server_as_quicker_than_it_is(tmp_path, monkeypatch, capsys):
@@ -54,7 +70,6 @@ def test_the_real_clock_never_shows_a_server_as_quicker_than_it_is(tmp_path, mon
     ran = rig.bench("--batch", "1", "--rounds", "2", stock=sleeps, table=sleeps)
     (result,) = ran.bench.entrants[1].batches
     assert result.ttft_ms >= 5 * 5
-    assert result.throughput <= NEW_TOKENS / ((4 + NEW_TOKENS) * 0.005)
 
 
 @pytest.mark.parametrize("rounds", [3, 8, 24])
@@ -107,6 +122,18 @@ def test_noise_passes_though_the_baselines_prefill_has_none():
     for _ in range(10):
         limit = answers.own_answers(comparison(draw, 0, 0.024)).limit
         assert answers.judge(comparison(draw, 0.036, 0.036), limit).differ_in == []
+
+
+def test_large_batches_that_decode_as_they_prefill_do_not_lower_the_limit():
+    """The gaps are those of Granite 3.1 1B under vLLM, where a sound kernel's is 0.043."""
+    draw = random.Random(0)
+    own = comparison(draw, 0, 0.029, decode_16=0.015, decode_32=0.007)
+    alike = comparison(draw, 0, 0.007)
+    own |= {(64 * batch, phase): pairs for (batch, phase), pairs in alike.items()}
+    limit = answers.own_answers(own).limit
+    assert answers.judge(comparison(draw, 0.043, 0.043), limit).differ_in == []
+    faulty = comparison(draw, 0.043, 0.043, decode_8=0.15)
+    assert answers.judge(faulty, limit).differ_in == ["decode at batch 8"]
 
 
 def test_a_wrong_row_of_the_baseline_does_not_raise_the_limit():

@@ -31,6 +31,7 @@ def test_a_faster_plugin_is_timed_in_turns_on_the_same_requests(servers, engine)
 def test_one_late_first_token_in_each_round_decides_nothing(servers):
     stock, ours = servers.bench(table={"delay_s": 0.02}).bench.entrants
     assert ours.batches[0].ttft_ms == pytest.approx(stock.batches[0].ttft_ms, rel=0.005)
+    assert ours.batches[0].throughput == pytest.approx(stock.batches[0].throughput, rel=0.005)
 
 
 def test_vllms_servers_share_their_kernels_but_not_their_graphs(servers, monkeypatch):
