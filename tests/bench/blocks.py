@@ -104,7 +104,8 @@ def entrants_of(model, device):
         if runner.taken_gate:
             runner.taken_gate = replace(runner.taken_gate, plans={})
             yield "their_gate", block
-    if runner.shared_experts is not None:
+    # vLLM's router for DeepSeek-V4 has no kernel for 257 experts.
+    if model is MODELS["deepseek-v3-rank"]:
         with loaded(with_shared_as_routed(model), device, with_plugin=True) as (block, _):
             block.gate.e_score_correction_bias.data[-1] = 100
             # A compiled model adds the shared expert within its next norm. These blocks launch a

@@ -20,6 +20,7 @@ from moetune.kernels.ops.router.cost_model import RATES, estimate_us
 from moetune.kernels.ops.router.heuristics import shortlist
 from moetune.kernels.ops.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.runtime import tables
+from moetune.kernels.shapes import GATE
 from tests.bench.router_sizes import SHIPPED, shape_of
 from tests.bench.router_trials import H100, OURS, TORCH
 
@@ -115,6 +116,8 @@ def make_table(path, write):
         )
         if shape in with_torch:
             gains[shape] = with_torch[shape][None] / us
+    # The gates' rows come from a sweep, and not from the survey.
+    rows += pd.read_csv(tables.SHIPPED["router"]).query(f"grounded == {GATE}").to_dict("records")
     text = pd.DataFrame(rows).to_csv(index=False, lineterminator="\n")
     print(text, end="")
     _print_gains(gains)
