@@ -14,8 +14,9 @@ from moetune.tuner.bench.prompts import Prompts, stand_in_tokens
 from moetune.tuner.bench.request import BenchRequest
 from moetune.tuner.bench.timing import time_batch
 
-# Without --rounds. Side by side, a batch size stops once its gains are precise.
-FEWEST_ROUNDS, MOST_ROUNDS = 8, 32
+# Without --rounds. Side by side, a batch size stops once its gains are precise, and all
+# stop once the rounds have taken TIMING_S.
+FEWEST_ROUNDS, MOST_ROUNDS, TIMING_S = 8, 48, 210.0
 ROUNDS_BY_RESTARTS = 16
 POLL_S = 0.1
 # A warm server has hung if a request takes this much longer than twice its whole warm-up.
@@ -146,6 +147,7 @@ class Contest:
     def _time_in_turns(self, rivals: Sequence[Entrant], stint: int, rounds: int | None) -> None:
         """Each round starts with the next entrant, and all get that round's prompts."""
         batches, most = list(self._request.batches), rounds or MOST_ROUNDS
+        deadline = time.monotonic() + TIMING_S
         for number in range(most):
             first = number % len(rivals)
             for batch in batches:
@@ -155,7 +157,8 @@ class Contest:
                     if entrant.competes:
                         self._time(entrant, gains.Round(stint, batch, number))
             if not rounds and number + 1 >= FEWEST_ROUNDS and first + 1 == len(rivals):
-                batches = self._imprecise_batches(rivals[1:])
+                is_late = time.monotonic() > deadline
+                batches = [] if is_late else self._imprecise_batches(rivals[1:])
 
     def _time(self, entrant: Entrant, key: gains.Round) -> None:
         with self._asking(entrant) as client:

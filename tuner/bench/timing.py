@@ -18,7 +18,7 @@ TOKENS_PER_EVENT = 8
 NEW_TOKENS = 1 + 10 * TOKENS_PER_EVENT
 STEPS_AHEAD = 2
 # Within these limits, a batch's prefill is repeated for about this share of the round's time.
-FEWEST_REPEATS, MOST_REPEATS, REPEATS_SHARE = 2, 8, 0.5
+FEWEST_REPEATS, MOST_REPEATS, REPEATS_SHARE = 3, 8, 0.5
 
 # The progress of each sequence of one request.
 Reply = Sequence[Sequence[Mark]]

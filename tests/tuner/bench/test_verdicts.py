@@ -55,6 +55,16 @@ def test_stock_against_stock_is_no_different_and_stops_once_it_is_precise(server
     assert len(servers.journal("timed")) == 2 * 2 * (1 + 8)
 
 
+@pytest.mark.parametrize(("timing_s", "rounds"), [(0, 8), (600, 12)])
+def test_noisy_rounds_end_with_their_time_or_their_count(servers, monkeypatch, timing_s, rounds):
+    monkeypatch.setattr("moetune.tuner.bench.gains.MARGIN", 0)
+    monkeypatch.setattr("moetune.tuner.bench.contest.MOST_ROUNDS", 12)
+    monkeypatch.setattr("moetune.tuner.bench.contest.TIMING_S", timing_s)
+    servers.script()
+    ran = servers.command("bench", "toy", "--engine", "vllm", "--batch", "8", "--json")
+    assert ran.bench.entrants[1].batches[0].rounds == rounds
+
+
 @pytest.mark.parametrize(
     ("engine", "fault", "where"),
     [

@@ -1,8 +1,12 @@
 """The real vLLM takes the bench's options and requests."""
 
+from inspect import signature
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import get_args
 
 from moetune.kernels.engines.common.server import ServerSetup
+from moetune.kernels.engines.vllm.admission import WholeBatches
 from moetune.kernels.engines.vllm.server import SERVER
 
 
@@ -18,7 +22,19 @@ def test_its_engine_takes_the_options_for_a_shared_gpu(stock_vllm, monkeypatch):
     given, frontends = parser.parse_known_args(SERVER.command(setup)[5:])
     assert (given.enable_prefix_caching, given.max_model_len) == (False, -1)
     assert (given.kv_cache_memory_bytes, given.max_num_seqs) == (2**30, 512)
-    assert frontends[-4:] == ["--host", "127.0.0.1", "--port", "12345"]
+    assert frontends[-6:-1] == ["--host", "127.0.0.1", "--port", "12345", "--middleware"]
+    assert resolve_name(frontends[-1]) is WholeBatches
+
+
+def test_it_can_be_paused_as_the_middleware_asks(stock_vllm):
+    from vllm.engine.protocol import EngineClient
+    from vllm.v1.engine import PauseMode
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    assert {"mode", "clear_cache"} <= set(signature(EngineClient.pause_generation).parameters)
+    assert "keep" in get_args(PauseMode)
+    assert callable(EngineClient.resume_generation)
+    assert callable(OutputProcessor.get_num_unfinished_requests)
 
 
 def test_it_knows_every_field_of_both_requests(stock_vllm):
