@@ -1,15 +1,17 @@
 import pytest
 import torch
 
+from moetune.kernels.engines.common.keys import gate_of
 from moetune.kernels.errors import InputError
 from moetune.kernels.harness.accuracy import check_routes
 from moetune.kernels.harness.problems import RouterProblem, Routes
+from moetune.kernels.ops.chips import Chip
 from moetune.kernels.ops.router import launch
 from moetune.kernels.ops.router.variants import RouterPlan, RouterVariant
 from moetune.kernels.reference import route_reference, router_scores
 from moetune.kernels.runtime import grounded_top2, route
 from moetune.kernels.runtime import router as runtime_router
-from moetune.kernels.runtime.tables import SHIPPED
+from moetune.kernels.runtime.tables import SHIPPED, find_row
 from moetune.kernels.shapes import MoeShape, RouterShape
 from moetune.kernels.table import read_rows
 from tests.kernels.runtime.tables import write_table
@@ -88,6 +90,14 @@ def test_the_shipped_rows_can_run():
     assert all(
         RouterPlan.of(row.candidate, row.shape).candidate() == row.candidate for row in rows
     )
+
+
+@pytest.mark.parametrize("size", [(2880, 2880, 32, 4), (2048, 768, 128, 8)])
+def test_the_shipped_gates_are_found_from_their_layers(size):
+    for tokens in (1, 2, 3, 8, 16, 24, 32):
+        gate = gate_of(MoeShape(tokens, *size))
+        row, _ = find_row(str(SHIPPED["router"]), Chip("sm_90", 132), gate)
+        assert RouterPlan.of(row.candidate, gate).variant.multiplies
 
 
 @pytest.mark.parametrize(
