@@ -49,8 +49,8 @@ def test_events_for_every_token_may_come_in_bursts():
 
 
 def test_a_batch_that_queued_or_was_not_streamed_is_noticed():
-    assert not times_of([marks(0.1, 0.002), marks(1, 0.002)]).ran_together
     queued = times_of([marks(0.1, 0.002), marks(1, 0.002)])
+    assert not queued.ran_together
     assert queued.throughput == pytest.approx(2 * NEW_TOKENS / 1.16)
     server = Mock(stream=lambda *_: [[Mark(1, NEW_TOKENS)]], **{"process.failure": ServerFailed})
     with pytest.raises(ServerFailed, match="in one piece"):
@@ -70,6 +70,7 @@ def test_the_real_clock_never_shows_a_server_as_quicker_than_it_is(tmp_path, mon
     ran = rig.bench("--batch", "1", "--rounds", "2", stock=sleeps, table=sleeps)
     (result,) = ran.bench.entrants[1].batches
     assert result.ttft_ms >= 5 * 5
+    assert result.throughput <= NEW_TOKENS / ((4 + NEW_TOKENS) * 0.005)
 
 
 @pytest.mark.parametrize("rounds", [3, 8, 24])
