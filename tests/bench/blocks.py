@@ -22,19 +22,20 @@ import torch
 from moetune.kernels.engines.vllm import plugin
 from moetune.kernels.harness.timing import GraphClock
 from tests.bench import graphs
-from tests.bench.seeded_models import DEEPSEEK_V3_RANK, GPT_OSS_20B, OFFLINE, QWEN3_30B, fill
+from tests.bench.seeded_models import (
+    BLOCK_FP8,
+    DEEPSEEK_V3_RANK,
+    GPT_OSS_20B,
+    OFFLINE,
+    QWEN3_30B,
+    fill,
+)
 from tests.kernels.engines.vllm.layers import checkpoint, running_vllm
 from tests.kernels.engines.vllm.models import Block, built
 from tests.kernels.engines.vllm.plugin.test_models import BLOCKS
 
 TOKENS = (1, 2, 4, 8, 16, 32, 128)
 COLUMNS = ("model", "tokens", "entrant", "us", "error")
-
-
-def block_fp8(*ignored):
-    sizes = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    return checkpoint("fp8", **sizes, ignored_layers=list(ignored))
-
 
 # One rank at TP4.
 DEEPSEEK_V4_FLASH_RANK = {
@@ -51,10 +52,12 @@ MODELS = {
     "qwen3-30b-fp8": Block(
         BLOCKS["Qwen3"].path,
         {**QWEN3_30B, "shared_expert_intermediate_size": 0},
-        block_fp8("model.layers.1.mlp.gate"),
+        checkpoint("fp8", **BLOCK_FP8, ignored_layers=["model.layers.1.mlp.gate"]),
     ),
     "deepseek-v3-rank": Block(
-        "model_executor.models.deepseek_v2.DeepseekV2MoE", DEEPSEEK_V3_RANK, block_fp8()
+        "model_executor.models.deepseek_v2.DeepseekV2MoE",
+        DEEPSEEK_V3_RANK,
+        checkpoint("fp8", **BLOCK_FP8),
     ),
     "deepseek-v4-flash-rank": BLOCKS["DeepSeek V4"]._replace(settings=DEEPSEEK_V4_FLASH_RANK),
 }
@@ -126,6 +129,7 @@ def rows_of(name, clock, device="cuda"):
             calls = calls_of(block, cycle[:, :tokens])
             outputs[tokens, entrant] = calls[0]().float()
             stopwatches.setdefault(tokens, {})[entrant] = clock.stopwatch(calls)
+            # The graph reads these weights and this workspace after its block is left.
             held.append((calls, workspace()))
     for tokens in TOKENS:
         stock = outputs[tokens, "stock"]
