@@ -68,15 +68,19 @@ class VllmServer(Server):
             "VLLM_HOST_IP": LOOPBACK,
             "VLLM_LOGGING_LEVEL": "INFO",
         }
-        # Left to itself, vLLM would compile the same Triton kernels anew for each server.
-        kernels = Path(os.environ.get("TRITON_HOME") or "~", ".triton/cache").expanduser()
-        variables["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR") or str(kernels)
+        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        root = Path(os.environ.get("VLLM_CACHE_ROOT") or f"{caches}/vllm").expanduser()
+        # Left to itself, vLLM would compile the same kernels anew for each server.
+        kernel_caches = {
+            "TRITON_CACHE_DIR": Path(os.environ.get("TRITON_HOME") or "~", ".triton/cache"),
+            "DG_JIT_CACHE_DIR": root / "deep_gemm",
+        }
+        for name, folder in kernel_caches.items():
+            variables[name] = os.environ.get(name) or str(folder.expanduser())
         if setup.largest_batch > USUAL_PROMPTS:  # Setting it also changes the compile cache's key.
             variables["VLLM_MAX_COMPLETION_PROMPTS"] = str(setup.largest_batch)
         if setup.name:
             # No entrant may load a graph that another compiled, or write beside it at once.
-            caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-            root = Path(os.environ.get("VLLM_CACHE_ROOT") or f"{caches}/vllm").expanduser()
             variables["VLLM_CACHE_ROOT"] = str(root / "moetune" / setup.name)
         return variables
 

@@ -36,10 +36,13 @@ def test_one_late_first_token_in_each_round_decides_nothing(servers):
 
 def test_vllms_servers_share_their_kernels_but_not_their_graphs(servers, monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.delenv("DG_JIT_CACHE_DIR", raising=False)
     monkeypatch.setenv("TRITON_HOME", "/scratch")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", "/scratch/vllm")
     servers.bench()
     one, other = (each["variables"] for each in servers.journal("started"))
     assert one["TRITON_CACHE_DIR"] == other["TRITON_CACHE_DIR"] == "/scratch/.triton/cache"
+    assert one["DG_JIT_CACHE_DIR"] == other["DG_JIT_CACHE_DIR"] == "/scratch/vllm/deep_gemm"
     assert one.get("VLLM_CACHE_ROOT") != other.get("VLLM_CACHE_ROOT")
 
 

@@ -213,7 +213,7 @@ def serve(handler):
     if not (seen := FOLDER / f"seen-{handler.name}").exists():
         seen.touch()
         script.step_s *= script.first_start_slowness
-    kept = ("MOETUNE_", "VLLM_", "SGLANG_", "AITER_", "CUDA_", "TRITON_")
+    kept = ("MOETUNE_", "VLLM_", "SGLANG_", "AITER_", "CUDA_", "TRITON_", "DG_")
     variables = {name: value for name, value in os.environ.items() if name.startswith(kept)}
     note(started=handler.name, arguments=sys.argv[1:], variables=variables)
     if script.leaves_daemon:
