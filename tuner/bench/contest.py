@@ -16,7 +16,7 @@ from moetune.tuner.bench.timing import time_batch
 
 # Without --rounds. Side by side, a batch size stops once its gains are precise, and all
 # stop once the rounds have taken TIMING_S.
-FEWEST_ROUNDS, MOST_ROUNDS, TIMING_S = 8, 48, 210.0
+FEWEST_ROUNDS, MOST_ROUNDS, TIMING_S = 8, 96, 210.0
 ROUNDS_BY_RESTARTS = 16
 POLL_S = 0.1
 # A warm server has hung if a request takes this much longer than twice its whole warm-up.
@@ -147,17 +147,18 @@ class Contest:
     def _time_in_turns(self, rivals: Sequence[Entrant], stint: int, rounds: int | None) -> None:
         """Each round starts with the next entrant, and all get that round's prompts."""
         batches, most = list(self._request.batches), rounds or MOST_ROUNDS
-        deadline = time.monotonic() + TIMING_S
+        began = time.monotonic()
         for number in range(most):
-            first = number % len(rivals)
+            first, seconds = number % len(rivals), time.monotonic() - began
+            share = max(number / most, 0 if rounds else seconds / max(TIMING_S, seconds, 1))
             for batch in batches:
                 names = ", ".join(entrant.name for entrant in rivals if entrant.competes)
-                self._display.status(f"timing {names}: round {number + 1}", number / most)
+                self._display.status(f"timing {names}: round {number + 1}", share)
                 for entrant in [*rivals[first:], *rivals[:first]]:
                     if entrant.competes:
                         self._time(entrant, gains.Round(stint, batch, number))
             if not rounds and number + 1 >= FEWEST_ROUNDS and first + 1 == len(rivals):
-                is_late = time.monotonic() > deadline
+                is_late = time.monotonic() > began + TIMING_S
                 batches = [] if is_late else self._imprecise_batches(rivals[1:])
 
     def _time(self, entrant: Entrant, key: gains.Round) -> None:
