@@ -54,6 +54,21 @@ SUITES = {
         ("dots.llm1", layer_shape(4096, 1408, 128, 6, "fp8_token"), HELD_OUT_TOKENS),
         ("gpt-oss-120b TP4", gpt_oss(768, 128), HELD_OUT_TOKENS),
     ],
+    # Other sizes with no shipped rows, at token counts between those above.
+    "unseen": [
+        (name, layer, (2, 6, 12, 48, 128, 320, 640, 1500))
+        for name, layer in {
+            "Granite 3.1 3B": layer_shape(1536, 512, 40, 8),
+            "Ling-flash TP4": layer_shape(4096, 256, 256, 8),
+            "ERNIE-4.5-21B": layer_shape(2560, 1536, 64, 6),
+            "GLM-4.5-Air TP4": layer_shape(4096, 352, 128, 8),
+            "DBRX TP8": layer_shape(6144, 1344, 16, 4),
+            "Qwen3-Next-80B": layer_shape(2048, 512, 512, 10, "fp8_block"),
+            "Hunyuan-A13B TP4": layer_shape(4096, 768, 64, 8, "fp8_tensor"),
+            "Qwen1.5-MoE": layer_shape(2048, 1408, 60, 4, "fp8_token"),
+            "LFM2-8B-A1B": layer_shape(2048, 1792, 32, 4, "int4_w"),
+        }.items()
+    ],
 }
 
 # An expert's popularity is its rank to the power of minus this.

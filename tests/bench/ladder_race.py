@@ -3,7 +3,12 @@
 from functools import partial
 
 from moetune.kernels.engines.common.peer import ERROR_LIMIT
-from moetune.kernels.harness.problems import MoeProblem, as_checkpointed, torch_dtype
+from moetune.kernels.harness.problems import (
+    STATIC_ACTIVATION_SCALE,
+    MoeProblem,
+    as_checkpointed,
+    torch_dtype,
+)
 from moetune.kernels.reference import Numerics, moe_reference
 from moetune.kernels.runtime import fused_moe, prepare
 from tests.bench import graphs
@@ -69,7 +74,12 @@ class LayerRace:
         return results
 
     def _our_judge(self, shape, inputs):
-        numerics = Numerics.of(shape.quant, inputs.x.dtype, block=shape.quant_block)
+        numerics = Numerics.of(
+            shape.quant,
+            inputs.x.dtype,
+            block=shape.quant_block,
+            input_scale=STATIC_ACTIVATION_SCALE,
+        )
         return self._problem.judge(self._plain, inputs, numerics)
 
     def _peer_judge(self, shape, inputs):

@@ -11,6 +11,7 @@ BACKENDS = {
     "bf16": ("triton", "flashinfer_cutedsl", "flashinfer_cutlass"),
     "fp8_block": ("triton", "deep_gemm", "humming", "flashinfer_cutlass"),
     "fp8_token": ("triton", "cutlass", "humming"),
+    "fp8_tensor": ("triton", "cutlass"),
     "mxfp4_w": ("triton", "triton_unfused", "humming", "marlin", "flashinfer_cutlass"),
     "nvfp4_w": ("humming", "marlin"),
     "int4_w": ("triton", "humming", "marlin"),

@@ -47,9 +47,10 @@ def test_no_layer_could_be_timed_from_the_cache():
         assert MoeProblem(layer, "meta").weight_bytes() >= 3 * H100_L2_BYTES
 
 
-def test_no_held_out_layer_has_shipped_rows():
+@pytest.mark.parametrize("suite", ["held_out", "unseen"])
+def test_no_untuned_layer_has_shipped_rows(suite):
     shipped = {LayerSpec.of(row.shape) for row in read_rows(SHIPPED["moe"])}
-    assert not shipped & {LayerSpec.of(layer) for _, layer, _ in SUITES["held_out"]}
+    assert not shipped & {LayerSpec.of(layer) for _, layer, _ in SUITES[suite]}
 
 
 @pytest.mark.parametrize(("routing", "least", "most"), [("uniform", 1, 1.3), ("zipf", 6, 12)])
