@@ -90,6 +90,10 @@ def _checked(runner: MoERunner, experts: MoetuneExperts, block: CallingBlock | N
     linear = runner.gate if block is None else block.gate
     if type(linear) is not GateLinear or runner._fse_fuse_gate:
         raise Unsupported("the model computes its logits in a way of its own")
+    # A sweep races torch's GEMM, so its rows say nothing where vLLM has a faster one.
+    theirs_up_to = linear.LL_BF16_MAX_TOKENS if linear.allow_ll_bf16_gemm else 0
+    if not (plans := {bucket: plan for bucket, plan in plans.items() if bucket > theirs_up_to}):
+        raise NoRows("vLLM has its low-latency GEMM for those token counts")
     if layer.routing is None or config.pcp_size > 1:
         raise Unsupported("vLLM routes these layers")
     refuse_any(

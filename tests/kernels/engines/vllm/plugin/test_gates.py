@@ -103,6 +103,19 @@ def test_vllm_gets_true_logits_when_it_records_the_routes(device, gated_tokens, 
         assert recorded[0].tolist() == logits.topk(TOPK).indices.tolist()
 
 
+@pytest.mark.parametrize("buckets", [(1, 16), (1, 16, 32)])
+def test_vllms_low_latency_gemm_keeps_its_token_counts(device, logged, rows, monkeypatch, buckets):
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
+
+    monkeypatch.setattr(ll_bf16, "ll_bf16_gemm", torch.nn.functional.linear)
+    rows(WIDTH, dict.fromkeys(buckets, "paired"))
+    with built(small("Qwen3"), device, 32) as (block, runner), torch.no_grad():
+        block.gate.allow_ll_bf16_gemm = True
+        loaded(block, runner)
+    assert tuple(runner.taken_gate.plans if runner.taken_gate else ()) == buckets[2:]
+    assert not any("leaving" in line for line in logged)
+
+
 def scale_the_logits(block, monkeypatch):
     def forward(x):
         return block.experts(hidden_states=x, router_logits=2 * block.router(x))
