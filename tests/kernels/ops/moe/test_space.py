@@ -167,18 +167,9 @@ def test_plans_that_would_misread_the_weights_are_refused(quant, first, message)
 
 
 def test_the_default_is_near_the_best_plan_in_the_recording_that_shaped_it():
-    cases = recorded_cases()
-    untimed = {
-        workload for workload, times in cases.items() if default_plan(workload) not in times
-    }
-    # Blocks of 8 are yet to be recorded for these experts and token counts.
-    assert sorted((each.layer.experts, each.tokens) for each in untimed) == [
-        (257, 64), (384, 64), (384, 128),
-    ]  # fmt: skip
     losses = [
         times[default_plan(workload)] / min(times.values())
-        for workload, times in cases.items()
-        if workload not in untimed
+        for workload, times in recorded_cases().items()
     ]
     assert geometric_mean(losses) < 1.02
     assert max(losses) < 1.2
