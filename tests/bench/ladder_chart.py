@@ -34,7 +34,8 @@ def draw(measured, routing):
         panel.set_title("\n".join([*model.split(), quant]), fontsize=9)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("time over the hardware floor\n(lower is better)")
-    panels[0].legend(frameon=False, loc="upper left")
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, frameon=False, loc="outside upper center", ncols=len(ENTRANTS))
     figure.supxlabel("tokens", fontsize=10)
     return figure
 
