@@ -87,7 +87,7 @@ def _checked(runner: MoERunner, experts: MoetuneExperts, block: CallingBlock | N
     device = torch.device(config.device)
     if not (plans := gate_plans(layer, device)):
         raise NoRows("the router table has no row for it")
-    linear = runner.gate if block is None else block.gate
+    linear: Any = runner.gate if block is None else block.gate
     if type(linear) is not GateLinear or runner._fse_fuse_gate:
         raise Unsupported("the model computes its logits in a way of its own")
     # A sweep races torch's GEMM, so its rows say nothing where vLLM has a faster one.
