@@ -46,7 +46,7 @@ SUITES = {
         ("Gemma 4 26B", gemma4(704), DECODE_TOKENS),
     ],
     "many_narrow": [("Qwen3-Next-80B TP2", layer_shape(2048, 256, 512, 10), (72, 320, 900))],
-    # These judge the untuned default, so none may shape it or have shipped rows.
+    # These judge the untuned default, so none may be in its recording or have shipped rows.
     "held_out": [
         ("DeepSeek-V2-Lite", layer_shape(2048, 1408, 64, 6), HELD_OUT_TOKENS),
         ("Phi-3.5-MoE TP4", layer_shape(4096, 1600, 16, 2), HELD_OUT_TOKENS),

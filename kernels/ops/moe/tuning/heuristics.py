@@ -24,6 +24,9 @@ LOADS = {
 }
 MOST_GEMV_TOKENS = 4
 KSPLIT = 4
+# On 16-bit experts this narrow, blocks of 32 are recorded 9% to 29% behind the best plan. The
+# cost model does not see that.
+NARROW_INTER_DIM = 256
 
 
 def default_plan(workload: Workload) -> MoePlan:
@@ -47,6 +50,8 @@ def shortlist(workload: Workload) -> list[MoePlan]:
     blocks_m = [
         size for size in BLOCKS_M[gemm.format.bits] if size > 8 or workload.has_eight_row_mma
     ]
+    if gemm.format.bits == 16 and workload.layer.inter_dim <= NARROW_INTER_DIM:
+        blocks_m.remove(32)
     for block_m in blocks_m:
         least, most = LOADS[block_m]
         is_filled = block_m == blocks_m[0] or 2 * workload.tokens > block_m

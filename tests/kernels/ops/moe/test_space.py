@@ -6,9 +6,10 @@ import pytest
 from moetune.kernels.candidates import Candidate
 from moetune.kernels.errors import InvalidCandidate
 from moetune.kernels.ops.chips import Chip
+from moetune.kernels.ops.moe.family import Workload
 from moetune.kernels.ops.moe.plans import MoePlan, require_runnable
 from moetune.kernels.ops.moe.specs import LayerSpec
-from moetune.kernels.ops.moe.tuning.heuristics import default_plan
+from moetune.kernels.ops.moe.tuning.heuristics import default_plan, shortlist
 from moetune.kernels.ops.moe.tuning.space import moe_space
 from moetune.kernels.ops.moe.variants import GemmVariant
 from moetune.kernels.runtime.dispatch import MoeKey, plan_for
@@ -173,3 +174,10 @@ def test_the_default_is_near_the_best_plan_in_the_recording_that_shaped_it():
     ]
     assert geometric_mean(losses) < 1.02
     assert max(losses) < 1.2
+
+
+@pytest.mark.parametrize(("inter_dim", "has_32"), [(192, False), (256, False), (512, True)])
+def test_narrow_16_bit_experts_take_no_default_with_blocks_of_32(inter_dim, has_32):
+    layer = LayerSpec(2048, inter_dim, 512, 10, "bf16")
+    plans = shortlist(Workload(layer, H100, False, 512, layer.experts))
+    assert {plan.gate_up.block_m for plan in plans} == ({16, 32} if has_32 else {16})
