@@ -147,18 +147,21 @@ class Contest:
     def _time_in_turns(self, rivals: Sequence[Entrant], stint: int, rounds: int | None) -> None:
         """Each round starts with the next entrant, and all get that round's prompts."""
         batches, most = list(self._request.batches), rounds or MOST_ROUNDS
-        began = time.monotonic()
+        began, share_of_time = time.monotonic(), 0.0
         for number in range(most):
-            first, seconds = number % len(rivals), time.monotonic() - began
-            share = max(number / most, 0 if rounds else seconds / max(TIMING_S, seconds, 1))
+            first, share = number % len(rivals), max(number / most, share_of_time)
             for batch in batches:
                 names = ", ".join(entrant.name for entrant in rivals if entrant.competes)
                 self._display.status(f"timing {names}: round {number + 1}", share)
                 for entrant in [*rivals[first:], *rivals[:first]]:
                     if entrant.competes:
                         self._time(entrant, gains.Round(stint, batch, number))
-            if not rounds and number + 1 >= FEWEST_ROUNDS and first + 1 == len(rivals):
-                is_late = time.monotonic() > began + TIMING_S
+            if rounds:
+                continue
+            seconds = time.monotonic() - began
+            is_late = seconds >= TIMING_S
+            share_of_time = 1.0 if is_late else seconds / TIMING_S
+            if number + 1 >= FEWEST_ROUNDS and first + 1 == len(rivals):
                 batches = [] if is_late else self._imprecise_batches(rivals[1:])
 
     def _time(self, entrant: Entrant, key: gains.Round) -> None:
