@@ -58,7 +58,6 @@ SUITES = {
     "unseen": [
         (name, layer, (2, 6, 12, 48, 128, 320, 640, 1500))
         for name, layer in {
-            "Granite 3.1 3B": layer_shape(1536, 512, 40, 8),
             "Ling-flash TP4": layer_shape(4096, 256, 256, 8),
             "ERNIE-4.5-21B": layer_shape(2560, 1536, 64, 6),
             "GLM-4.5-Air TP4": layer_shape(4096, 352, 128, 8),

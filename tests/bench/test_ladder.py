@@ -17,6 +17,7 @@ from moetune.kernels.shapes import MoeShape
 from moetune.kernels.table import read_rows
 from moetune.tuner.sources import ShapeOptions, read_sources
 from tests.bench import graphs, ladder, ladder_race, peers
+from tests.bench.cost_model import recorded_cases
 from tests.bench.ladder_cases import SUITES, ZIPF_EXPONENTS, drawn_inputs, floor_us
 from tests.bench.presorted_flashinfer import best_tactic, padded_sort
 
@@ -47,10 +48,11 @@ def test_no_layer_could_be_timed_from_the_cache():
         assert MoeProblem(layer, "meta").weight_bytes() >= 3 * H100_L2_BYTES
 
 
-@pytest.mark.parametrize("suite", ["held_out", "unseen"])
-def test_no_untuned_layer_has_shipped_rows(suite):
-    shipped = {LayerSpec.of(row.shape) for row in read_rows(SHIPPED["moe"])}
-    assert not shipped & {LayerSpec.of(layer) for _, layer, _ in SUITES[suite]}
+@pytest.mark.parametrize("suite", ["held_out", "unseen", "many_narrow"])
+def test_no_untuned_layer_has_shipped_rows_or_is_in_the_defaults_recording(suite):
+    layers = {LayerSpec.of(layer) for _, layer, _ in SUITES[suite]}
+    assert not layers & {LayerSpec.of(row.shape) for row in read_rows(SHIPPED["moe"])}
+    assert not layers & {workload.layer for workload in recorded_cases()}
 
 
 @pytest.mark.parametrize(("routing", "least", "most"), [("uniform", 1, 1.3), ("zipf", 6, 12)])

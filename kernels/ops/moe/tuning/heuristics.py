@@ -24,8 +24,8 @@ LOADS = {
 }
 MOST_GEMV_TOKENS = 4
 KSPLIT = 4
-# On 16-bit experts this narrow, blocks of 32 are recorded 9% to 29% behind the best plan. The
-# cost model does not see that.
+# On 16-bit experts this narrow, blocks of 32 lose in a way that the cost model does not see: by
+# 9% or more at a width of 192, and by about 6% at 256.
 NARROW_INTER_DIM = 256
 
 
