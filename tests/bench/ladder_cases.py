@@ -6,7 +6,13 @@ from statistics import mean
 
 import torch
 
-from moetune.kernels.harness.problems import MoeProblem, Routes
+from moetune.kernels.harness.problems import (
+    STATIC_ACTIVATION_SCALE,
+    MoeProblem,
+    Routes,
+    torch_dtype,
+)
+from moetune.kernels.reference import Numerics
 from moetune.kernels.shapes import GELU_TANH, SWIGLU, MoeShape
 
 
@@ -84,6 +90,12 @@ def as_vllm_runs(layer):
     if layer.quant in ("mxfp4", "mxfp4_a8"):
         layer = layer.with_quant("mxfp4_w")
     return replace(layer, shared_experts=0)
+
+
+def our_numerics(layer):
+    """How our kernels round on a layer whose weights are `as_checkpointed`."""
+    dtype, block = torch_dtype(layer.dtype), layer.quant_block
+    return Numerics.of(layer.quant, dtype, block=block, input_scale=STATIC_ACTIVATION_SCALE)
 
 
 def drawn_inputs(shape, routing, count, device, seed=UNSEEN_SEED):

@@ -3,16 +3,11 @@
 from functools import partial
 
 from moetune.kernels.engines.common.peer import ERROR_LIMIT
-from moetune.kernels.harness.problems import (
-    STATIC_ACTIVATION_SCALE,
-    MoeProblem,
-    as_checkpointed,
-    torch_dtype,
-)
-from moetune.kernels.reference import Numerics, moe_reference
+from moetune.kernels.harness.problems import MoeProblem, as_checkpointed, torch_dtype
+from moetune.kernels.reference import moe_reference
 from moetune.kernels.runtime import fused_moe, prepare
 from tests.bench import graphs
-from tests.bench.ladder_cases import as_vllm_runs
+from tests.bench.ladder_cases import as_vllm_runs, our_numerics
 
 # Our one entrant that admits atomic sums.
 ANY_ORDER = "moetune_any_order"
@@ -74,13 +69,7 @@ class LayerRace:
         return results
 
     def _our_judge(self, shape, inputs):
-        numerics = Numerics.of(
-            shape.quant,
-            inputs.x.dtype,
-            block=shape.quant_block,
-            input_scale=STATIC_ACTIVATION_SCALE,
-        )
-        return self._problem.judge(self._plain, inputs, numerics)
+        return self._problem.judge(self._plain, inputs, our_numerics(shape))
 
     def _peer_judge(self, shape, inputs):
         """Checks a peer only by its relative L2 error, since each rounds in its own way."""

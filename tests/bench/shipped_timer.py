@@ -10,18 +10,13 @@ import torch
 
 from moetune.kernels.backends.triton.runner import compiled_kernels
 from moetune.kernels.harness.accuracy import check_output
-from moetune.kernels.harness.problems import (
-    STATIC_ACTIVATION_SCALE,
-    MoeProblem,
-    as_checkpointed,
-    copied,
-)
+from moetune.kernels.harness.problems import MoeProblem, as_checkpointed, copied
 from moetune.kernels.ops.moe.layer import MoeLaunch
 from moetune.kernels.ops.moe.layouts import prepared_operand
 from moetune.kernels.ops.moe.specs import LayerSpec
 from moetune.kernels.reference import Numerics, moe_reference
 from moetune.kernels.runtime.tensors import chip_of
-from tests.bench.ladder_cases import drawn_inputs
+from tests.bench.ladder_cases import drawn_inputs, our_numerics
 from tests.bench.shipped_candidates import machine_code
 
 SEED = 1
@@ -72,12 +67,7 @@ class LayerTimer:
             )
             for routing in FILLS
         }
-        self._numerics = Numerics.of(
-            layer.quant,
-            torch.bfloat16,
-            block=layer.quant_block,
-            input_scale=STATIC_ACTIVATION_SCALE,
-        )
+        self._numerics = our_numerics(layer)
         self._reference = partial(
             moe_reference,
             plain,
